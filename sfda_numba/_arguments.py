@@ -1,0 +1,91 @@
+"""Checks of the arguments that all public functions share."""
+
+import math
+import operator
+import os
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._problems import Array
+
+Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
+
+INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
+_EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
+_DTYPES = {(False, False): "f", (True, False): "d", (False, True): "F", (True, True): "D"}
+
+
+def as_array(name: str, value: ArrayLike, kinds: str = NUMERIC) -> Array:
+    """The argument as a plain array with a dtype of one of these kinds, sharing memory if it can."""
+    array = value if type(value) is np.ndarray else _convert(name, value)
+    if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
+        array = _convert(name, array.tolist()).reshape(array.shape)
+    elif array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # such as bfloat16
+        array = array.astype(np.float32)
+    if array.dtype.kind in kinds:
+        return array
+    if array.size == 0:  # an empty list has no dtype of its own
+        return np.empty(array.shape, np.intp)
+    raise TypeError(f"{name} has dtype {array.dtype}; expected {_EXPECTED[kinds]}")
+
+
+def _convert(name: str, value: Any) -> Array:
+    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise ValueError(f"{name} has masked entries; fill them first, with `{name}.filled(...)`")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from error
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} can't be read as a NumPy array: {error}") from error
+
+
+def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dtype[Any]:
+    """Single precision if all the main tensors are single or half, and otherwise double."""
+    is_double = any(x.dtype.char not in "efF" for x in tensors)
+    return np.dtype(_DTYPES[is_double, is_complex])
+
+
+def finite_scalar(name: str, value: Any) -> float:
+    """The argument as a finite float."""
+    array = as_array(name, value, REAL)
+    if array.ndim:
+        raise ValueError(f"{name} has shape {array.shape}; expected a scalar")
+    if not math.isfinite(array):
+        raise ValueError(f"{name} is {value}; expected a finite number")
+    return float(array)
+
+
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+
+
+def check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, int | np.bool_):
+            raise TypeError(f"{name} is {value!r}; expected True or False")
+
+
+def uses_reference(backend: Backend) -> bool:
+    """Check the choice of backend, and return whether it is the reference rather than the CPU."""
+    check_choice("backend", backend, ("auto", "cpu", "cuda", "reference"))
+    if backend == "cuda":
+        raise NotImplementedError("backend is 'cuda', but there are no GPU kernels yet; use 'cpu'")
+    return backend == "reference"
+
+
+def worker_count(workers: Any) -> int:
+    """The number of threads. Negative values count back from the usable cores, as in `scipy.fft`."""
+    try:
+        count = operator.index(workers)
+    except TypeError:
+        raise TypeError(f"workers is {workers!r}; expected an integer") from None
+    if count > 0:
+        return count
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not -cores <= count < 0:
+        raise ValueError(f"workers is {count}; expected a positive number, or -1 down to -{cores}")
+    return cores + 1 + count

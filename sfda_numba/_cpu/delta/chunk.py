@@ -1,0 +1,100 @@
+"""The chunk-WY method.
+
+With λ the decays, e the erase keys and γ_t = λ_t ⋯ λ_1, a chunk takes the state S to
+
+    u_t = β_t v_t* − (γ_t e_t)* S − Σ_{s<t} (e_t* y_ts) u_s     the writes, by substitution
+    o_t* = (γ_t q_t)* S + Σ_{s≤t} (q_t* y_ts) u_s
+    S ← γ S + Σ_s y_s u_s
+
+where y_ts = λ_t ⋯ λ_{s+1} k_s comes from the paper's recursion Y_t = [λ_t Y_{t−1}, k_t]. That takes
+products alone, so no decay is too strong. No sum has a term for a later token, not even one
+multiplied by zero, so a NaN can't travel back in time.
+"""
+
+from ..elementary import exp
+from ..jit import step
+from ..simd import View, conj, fma, lane_sum, lanes, row_sums, span, spans, zeros
+from .frame import checked, defer_decay
+from .workspace import CHUNK, PANEL, Factors, Frame, ROWS, Tokens
+
+
+@step
+def build_readers(tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last: bool) -> None:
+    """Decay the erase keys and queries from the chunk's start. `tokens.log_decay` becomes λ."""
+    for c in spans(tokens.k.shape[1], lanes(frame.lag, 1)):
+        gamma, log_gamma = frame.lag[c], zeros(frame.lag, c)
+        for t in range(count):
+            log_decay = checked(tokens.log_decay[t, c])
+            tokens.log_decay[t, c] = decay = exp(log_decay)
+            gamma *= decay
+            log_gamma += log_decay
+            factors.readers[t, c] = gamma * conj(tokens.erase[t, c])
+            factors.readers[CHUNK + t, c] = gamma * conj(tokens.q[t, c])
+        defer_decay(frame, c, log_gamma, factors.gamma, is_last)
+
+
+@step
+def build_writers(tokens: Tokens, count: int, lag: View, factors: Factors) -> None:
+    """Run the recursion for Y, and take its products with each erase key and query on the way."""
+    writers, overlaps, decay = factors.writers, factors.overlaps, tokens.log_decay
+    channels, width = writers.shape[1], lanes(writers, 1)
+    for t in range(count):
+        for earlier in spans(t, 4):
+            erased = seen = zeros(writers, (earlier, span(0, width)))
+            for c in spans(channels, width):
+                writers[earlier, c] = y = decay[t, c] * writers[earlier, c]
+                erased = fma(conj(tokens.erase[t, c]), y, erased)
+                seen = fma(conj(tokens.q[t, c]), y, seen)
+            overlaps[t, earlier], overlaps[CHUNK + t, earlier] = row_sums(erased), row_sums(seen)
+        own = zeros(writers, span(0, width))
+        for c in spans(channels, width):
+            writers[t, c] = k = tokens.k[t, c]
+            own = fma(conj(tokens.q[t, c]), k, own)
+        overlaps[CHUNK + t, t] = lane_sum(own)
+    for c in spans(channels, width):
+        ahead = 1.0 / lag[c]
+        for t in range(count):
+            writers[t, c] *= ahead
+
+
+@step
+def read_state(panel: View, readers: View, reads: View) -> None:
+    """Multiply the readers by one panel of the state."""
+    columns = span(0, lanes(panel, PANEL))
+    for rows in spans(2 * CHUNK, ROWS):
+        total = zeros(panel, (rows, columns))
+        for i in range(panel.shape[0]):
+            total = fma(readers[rows, i, None], panel[i, columns], total)
+        reads[rows, columns] = total
+
+
+@step
+def solve_writes(v: View, beta: View, overlaps: View, reads: View, scale: float, out: View) -> None:
+    """Find the outputs for one panel of values, and leave the writes in the first rows of `reads`.
+
+    Rows past the end of a short chunk are computed from leftovers, and never used.
+    """
+    columns = span(0, lanes(reads, PANEL))
+    for t in range(CHUNK):
+        write = beta[t, 0] * conj(v[t, columns]) - reads[t, columns]
+        output = reads[CHUNK + t, columns]
+        for s in range(t):
+            earlier = reads[s, columns]
+            write = fma(-overlaps[t, s], earlier, write)
+            output = fma(overlaps[CHUNK + t, s], earlier, output)
+        reads[t, columns] = write
+        out[t, columns] = scale * conj(fma(overlaps[CHUNK + t, t], write, output))
+
+
+@step
+def update_state(panel: View, writers: View, writes: View, gamma: View, is_last: bool) -> None:
+    """Decay one panel of the state and add the writes, which are summed first so as to round once."""
+    columns = span(0, lanes(panel, PANEL))
+    for rows in spans(panel.shape[0], ROWS):
+        total = zeros(panel, (rows, columns))
+        for t in range(writers.shape[0]):
+            total = fma(writers[t, rows, None], writes[t, columns], total)
+        state = panel[rows, columns]
+        if is_last:
+            total = fma(gamma[1, rows, None], state, total)
+        panel[rows, columns] = fma(gamma[0, rows, None], state, total)

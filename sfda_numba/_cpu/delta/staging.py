@@ -1,0 +1,142 @@
+"""From the caller's arrays to a chunk of tokens in the frame."""
+
+import math
+from typing import NamedTuple
+
+from ..jit import inline, step
+from ..simd import View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
+from ..transfer import gather
+from . import frame as frames
+from .workspace import Frame, Workspace
+
+_NORM_FLOOR = 1e-6
+
+
+class Operands(NamedTuple):
+    """The arrays with a token axis: all (B, T, heads, ·), or one head's chunk as (tokens, ·).
+
+    All but `output` are erased. The last axis of an absent one is empty.
+    """
+
+    q: View
+    k: View
+    v: View
+    log_decay: View
+    beta: View
+    phase: View
+    rotation: View
+    permutation: View
+    erase: View
+    output: View
+
+
+@inline
+def is_given(operand: View) -> bool:
+    return operand.shape[-1] > 0
+
+
+@inline
+def window(whole: Operands, b: int, tokens: slice, head: int, columns: slice) -> Operands:
+    """Some tokens of one value head, and some of their value columns."""
+    key_head = head * whole.k.shape[2] // whole.v.shape[2]
+    return Operands(
+        whole.q[b, tokens, key_head],
+        whole.k[b, tokens, key_head],
+        whole.v[b, tokens, head, columns],
+        whole.log_decay[b, tokens, head],
+        whole.beta[b, tokens, head],
+        whole.phase[b, tokens, head],
+        whole.rotation[b, tokens, head],
+        whole.permutation[b, tokens, head],
+        whole.erase[b, tokens, head],
+        whole.output[b, tokens, head, columns],
+    )
+
+
+@inline
+def prefetch_token(chunk: Operands, t: int) -> None:
+    """A head's tokens lie too far apart for the processor to see them coming."""
+    prefetch(chunk.q[t])
+    prefetch(chunk.k[t])
+    prefetch(chunk.v[t])
+    prefetch(chunk.log_decay[t])
+    prefetch(chunk.phase[t])
+    prefetch(chunk.rotation[t])
+    prefetch(chunk.permutation[t])
+    prefetch(chunk.erase[t])
+    prefetch(chunk.output[t])
+
+
+@inline
+def _squared_norm(row: View, factor: float) -> float:
+    width = lanes(row, 1)
+    total = parts(zeros(row, span(0, width)))
+    for c in spans(row.shape[0], width):
+        x = parts(row[c]) * factor
+        total = fma(x, x, total)
+    return lane_sum(total)
+
+
+@step
+def _normalize(block: View) -> None:
+    for t in range(block.shape[0]):
+        row = block[t]
+        factor, squared = 1.0, _squared_norm(row, 1.0)
+        while squared == math.inf and factor > 0:  # the squares overflow before the norm does
+            factor *= 2.0**-64
+            squared = _squared_norm(row, factor)
+        factor /= math.sqrt(squared + _NORM_FLOOR * factor * factor)
+        for c in spans(row.shape[0], lanes(row, 1)):
+            row[c] *= factor
+
+
+@inline
+def stage(chunk: Operands, work: Workspace, frame: Frame, normalize: bool) -> None:
+    """Fill `work.tokens` from the chunk, and advance the frame past it."""
+    tokens, controls = work.tokens, work.controls
+    count, d = chunk.k.shape
+    q, k, erase = tokens.q[:count], tokens.k[:count], tokens.erase[:count]
+    keys = (q, k, erase)
+    key_count = 3 if is_given(chunk.erase) else 2
+    log_decay, steps = tokens.log_decay[:count], controls.steps[:count]
+
+    gather(chunk.q, q)
+    gather(chunk.k, k)
+    gather(chunk.v, tokens.v)
+    gather(chunk.log_decay, log_decay)
+    gather(chunk.beta, tokens.beta)
+    if is_given(chunk.erase):
+        gather(chunk.erase, erase)
+    if is_given(chunk.phase):
+        gather(chunk.phase, steps)
+    if normalize:
+        _normalize(q)
+        _normalize(k)
+
+    if is_given(chunk.permutation):
+        frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)
+        slots = controls.slots[:count, :d]
+        for which in range(key_count):
+            frames.move_to_slots(keys[which], slots, work.factors.writers[0])
+        frames.move_to_slots(log_decay, slots, controls.sines[0])
+        if is_given(chunk.phase):
+            frames.move_to_slots(steps, slots, controls.spare[0])
+
+    if is_given(chunk.phase):
+        frames.advance_angles(frame.angle, controls, count, d)
+        for which in range(key_count):
+            frames.undo_phases(keys[which], controls.cosines, controls.sines)
+
+    if is_given(chunk.rotation):
+        gather(chunk.rotation, steps)
+        frames.advance_angles(frame.angle, controls, count, d // 2)
+        for block in (log_decay, controls.cosines[:count], controls.sines[:count]):
+            frames.share_in_pairs(block)
+        for which in range(key_count):
+            frames.undo_rotations(keys[which], controls.cosines, controls.sines)
+
+    if not is_given(chunk.erase):
+        for t in range(count):
+            beta = tokens.beta[t, 0]
+            for c in spans(k.shape[1], lanes(k, 1)):
+                erase[t, c] = beta * k[t, c]

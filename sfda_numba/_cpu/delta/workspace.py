@@ -1,0 +1,132 @@
+"""The scratch space of one thread. Its size doesn't depend on the length of the sequence."""
+
+import functools
+import math
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..machine import REGISTERS, VECTOR_BYTES
+from ..simd import View
+from ..transfer import aligned
+
+#: Tokens in a chunk. The pairs within a chunk cost more as it grows, and passes over the state less.
+CHUNK = 8
+#: A tile of a matrix product is ROWS rows of PANEL registers: half of all registers, which is
+#: enough to hide the latency of a multiply-add and leaves room for the operands.
+PANEL = 2
+ROWS = REGISTERS // 2 // PANEL
+
+
+class Tokens(NamedTuple):
+    """A chunk of one head's tokens. Rows are padded with zeros to whole vectors."""
+
+    q: View  # (CHUNK, channels)
+    k: View  # (CHUNK, channels)
+    erase: View  # (CHUNK, channels)
+    log_decay: View  # (CHUNK, channels), real
+    beta: View  # (CHUNK, a vector), real, in column 0
+    v: View  # (CHUNK, columns)
+    output: View  # (CHUNK, columns)
+
+
+class Controls(NamedTuple):
+    """The same chunk's change of frame."""
+
+    steps: View  # (CHUNK, channels), float64: phases or rotations
+    cosines: View  # (CHUNK, channels), real
+    sines: View  # (CHUNK, channels), real
+    slots: View  # (CHUNK, channels), int32
+    spare: View  # (2, channels), float64
+
+
+class Frame(NamedTuple):
+    """What separates the stored state from the true one, for each head of a job.
+
+    Row i of the true state is ``exp(pending + i·angle)[slot] * stored[slot]``, for
+    ``slot = slots[i]``. Beside a rotation, an angle turns a pair of rows instead.
+    """
+
+    angle: View  # (heads, 2, channels), float64: a sum and its rounding error
+    pending: View  # (heads, channels), float64: log decay that is yet to be applied
+    lag: View  # (heads, channels), real: exp(pending)
+    slots: View  # (heads, channels), int32
+
+
+class Factors(NamedTuple):
+    """The WY factors of a chunk; see `chunk`."""
+
+    readers: View  # (2 CHUNK, channels): rows of W*, then their counterparts for the queries
+    writers: View  # (CHUNK, channels): rows of Yᵀ
+    overlaps: View  # (2 CHUNK, CHUNK): each reader's product with the earlier writers
+    gamma: View  # (2, channels), real: the decay to apply to the state, and its rounding error
+    reads: View  # (2 CHUNK, a panel): the readers' products with the state
+
+
+class Workspace(NamedTuple):
+    tokens: Tokens
+    controls: Controls
+    frame: Frame
+    factors: Factors
+    #: (heads, panels, channels, a panel): the states, in strips that stay in the first-level cache.
+    panels: View
+
+
+def panel_width(dtype: np.dtype[Any]) -> int:
+    """How many columns of the state make a panel."""
+    return PANEL * VECTOR_BYTES // dtype.itemsize
+
+
+def _allocate(dtype: np.dtype[Any], d: int, columns: int, heads: int, packs: bool) -> Workspace:
+    real = np.finfo(dtype).dtype
+    vector, width = VECTOR_BYTES // real.itemsize, panel_width(dtype)
+    unit = math.lcm(vector, ROWS)
+    channels = -(-d // unit) * unit
+    return Workspace(
+        Tokens(
+            q=aligned(dtype, CHUNK, channels),
+            k=aligned(dtype, CHUNK, channels),
+            erase=aligned(dtype, CHUNK, channels),
+            log_decay=aligned(real, CHUNK, channels),
+            beta=aligned(real, CHUNK, vector),
+            v=aligned(dtype, CHUNK, columns),
+            output=aligned(dtype, CHUNK, columns),
+        ),
+        Controls(
+            steps=aligned(np.float64, CHUNK, channels),
+            cosines=aligned(real, CHUNK, channels),
+            sines=aligned(real, CHUNK, channels),
+            slots=aligned(np.int32, CHUNK, channels),
+            spare=aligned(np.float64, 2, channels),
+        ),
+        Frame(
+            angle=aligned(np.float64, heads, 2, channels),
+            pending=aligned(np.float64, heads, channels),
+            lag=aligned(real, heads, channels),
+            slots=aligned(np.int32, heads, channels),
+        ),
+        Factors(
+            readers=aligned(dtype, 2 * CHUNK, channels),
+            writers=aligned(dtype, CHUNK, channels),
+            overlaps=aligned(dtype, 2 * CHUNK, CHUNK),
+            gamma=aligned(real, 2, channels),
+            reads=aligned(dtype, 2 * CHUNK, width),
+        ),
+        panels=aligned(dtype, heads, columns // width if packs else 0, channels, width),
+    )
+
+
+class _PerThread(threading.local):
+    """Allocating takes as long as decoding a token, so each thread keeps its latest workspaces."""
+
+    def __init__(self) -> None:
+        self.allocate = functools.lru_cache(maxsize=4)(_allocate)
+
+
+_this_thread = _PerThread()
+
+
+def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, packs: bool) -> Workspace:
+    """Room for jobs of so many columns and heads, with `Workspace.panels` only if it `packs`."""
+    return _this_thread.allocate(dtype, d, columns, heads, packs)

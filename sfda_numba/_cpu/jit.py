@@ -1,0 +1,181 @@
+"""The decorators that compile kernels. Nothing is compiled until a kernel is first called.
+
+`numba.njit` optimises each function and turns it into machine code, and then does both again in
+every caller. Here a `kernel` and its steps are optimised once, as a whole program, which takes a
+third of the time and lets LLVM drop the fields of a named tuple that a step doesn't use.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numba import types
+from numba.core import compiler
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+from .simd.views import Erased, ViewType
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_Signature = tuple[types.Type, ...]
+
+
+def step(function: _F) -> _F:
+    """Make a function callable from kernels, with positional arguments."""
+    return _register(function, "noinline")
+
+
+def inline(function: _F) -> _F:
+    """Like `step`, but part of its caller, so that tiles stay in registers across the call."""
+    return _register(function, "alwaysinline")
+
+
+def complex_step(function: _F) -> _F:
+    """Like `step`, for one that is reached only when its first argument is a complex view.
+
+    Numba types both sides of a branch, so for a real view this compiles to nothing.
+    """
+    return _register(function, "noinline", lambda view: isinstance(view.dtype, types.Complex))
+
+
+def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
+    """Compile an entry point that releases the GIL and is cached on disk.
+
+    It takes scalars, arrays and named tuples of them. Arrays arrive as views, and unless they
+    are `Erased` their last axis must be contiguous. The kernel is compiled once for each value
+    of `key`, a cheap function of the arguments that must determine all of their types.
+    """
+
+    def decorate(function: _F) -> _F:
+        variants: dict[Any, Any] = {}
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            variant = key(*arguments)
+            if variant not in variants:
+                with global_compiler_lock:
+                    variants[variant] = _program(function, tuple(map(_type_of, arguments)))
+            return variants[variant].entry_point(*arguments)
+
+        return cast(_F, call)
+
+    return decorate
+
+
+def _type_of(value: Any) -> types.Type:
+    if isinstance(value, Erased):
+        return ViewType(None, value.ndim, dense=False)
+    if isinstance(value, np.ndarray):
+        return ViewType(numba.from_dtype(value.dtype), value.ndim, dense=True)
+    if isinstance(value, tuple):
+        return types.BaseTuple.from_types([_type_of(item) for item in value], type(value))
+    return numba.typeof(value)
+
+
+def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None = None) -> _F:
+    @functools.cache
+    def fragment(signature: _Signature) -> Any:
+        if applies and not applies(signature[0]):
+            return None
+        result = _compile(function, signature, _Fragment)
+        result.library.get_function(result.fndesc.mangled_name).add_function_attribute(inlining)
+        return result
+
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: _Signature, keywords: Any) -> Any:
+            signature = tuple(map(types.unliteral, arguments))
+            result = fragment(signature)
+            return result.signature if result else types.none(*signature)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = fragment(signature.args)
+        if not result:
+            return context.get_dummy_value()
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, signature, values)
+
+    infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(emit)
+    return function
+
+
+@functools.cache
+def _program(function: Callable[..., Any], signature: _Signature) -> Any:
+    cache = _SourceCache(function, signature)
+    result = cache.load_overload(signature, cpu_target.target_context)
+    if result is None:
+        result = _compile(function, signature, _Program)
+        cache.save_overload(signature, result)
+    return result
+
+
+def _compile(function: Callable[..., Any], signature: _Signature, library_type: Any) -> Any:
+    flags = compiler.Flags()
+    flags.nrt = False  # kernels allocate nothing
+    flags.error_model = "numpy"  # division by zero follows IEEE 754
+    flags.no_cfunc_wrapper = flags.release_gil = True
+    flags.no_compile = flags.no_cpython_wrapper = library_type is _Fragment
+    context = cpu_target.target_context
+    library = library_type(context.codegen(), function.__qualname__)
+    library.enable_object_caching()
+    return compiler.compile_extra(
+        cpu_target.typing_context, context, function, signature, None, flags, {}, library
+    )
+
+
+class _Fragment(JITCodeLibrary):
+    """A step's LLVM IR, left as it is."""
+
+    def _optimize_functions(self, module: llvm.ModuleRef) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Program(JITCodeLibrary):
+    """A kernel, linked with its steps."""
+
+    _optimize_functions = _Fragment._optimize_functions
+
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == llvm.Linkage.linkonce_odr:
+                function.linkage = llvm.Linkage.internal
+        # The kernels are vectorised already.
+        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False)
+        passes.run(self._final_module, builder)
+
+
+class _SourceCache(FunctionCache):
+    """Numba's cache, made stale by an edit to any kernel source and not just the entry point's.
+
+    Each variant has files of its own, so processes that compile at once can't mix theirs up.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: _Signature) -> None:
+        super().__init__(function)
+        config = numba.config
+        variant = repr((signature, config.CPU_NAME, config.CPU_FEATURES, config.BOUNDSCHECK))
+        name = f"{self._impl.filename_base}.{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
+        self._cache_file = IndexDataCacheFile(self._cache_path, name, _source_digest())
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

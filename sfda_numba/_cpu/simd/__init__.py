@@ -1,0 +1,71 @@
+"""Explicit vector code for Numba kernels, in NumPy's notation.
+
+LLVM's auto-vectoriser doesn't keep a block of a matrix in registers, so kernels say so themselves:
+
+- A `View` is an array argument: borrowed memory, with no reference count and no negative indices.
+- A `Span` is a slice whose length is known at compile time.
+- A `Tile` is what indexing a view with spans gives: a small matrix in registers, which broadcasts
+  like a NumPy array.
+
+A matrix product, for any real or complex dtype and any instruction set, is then::
+
+    for rows in spans(m, 4):
+        for columns in spans(n, lanes(b, 2)):
+            total = zeros(b, (rows, columns))
+            for i in range(depth):
+                total = fma(a[rows, i, None], b[i, columns], total)
+            c[rows, columns] = total
+
+``NUMBA_BOUNDSCHECK=1`` checks every access through a view, vectors included.
+"""
+
+from . import indexing as indexing
+from .lanewise import (
+    any_lane,
+    astype,
+    conj,
+    fma,
+    fused,
+    quarter_turn,
+    repeat_lanes,
+    rint,
+    row_sums,
+    shift_into_exponent,
+    parts,
+    times_i,
+    lane_sum,
+    where,
+)
+from .spans import Span, clip, span, spans
+from .tiles import Tile
+from .views import Erased, View, holds, has_step, lanes, prefetch, typed, zeros
+
+__all__ = [
+    "Erased",
+    "Span",
+    "Tile",
+    "View",
+    "any_lane",
+    "astype",
+    "clip",
+    "conj",
+    "fma",
+    "fused",
+    "holds",
+    "has_step",
+    "lanes",
+    "prefetch",
+    "quarter_turn",
+    "repeat_lanes",
+    "rint",
+    "row_sums",
+    "shift_into_exponent",
+    "span",
+    "spans",
+    "parts",
+    "times_i",
+    "lane_sum",
+    "typed",
+    "where",
+    "zeros",
+]

@@ -1,0 +1,97 @@
+"""Spans: slices whose length is part of their type."""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    make_attribute_wrapper,
+    models,
+    register_model,
+)
+
+#: In annotations, a span. Spans exist only in compiled code.
+Span: TypeAlias = Any
+
+
+class SpanType(types.Type):
+    """`width` indices from ``.start``. If `clipped`, those from ``.stop`` on are left out."""
+
+    def __init__(self, width: int, clipped: bool = False) -> None:
+        self.width, self.clipped = width, clipped
+        super().__init__(f"Span({width}, {clipped})")
+
+
+class _SpansType(types.SimpleIteratorType):
+    def __init__(self, width: int) -> None:
+        super().__init__(f"Spans({width})", SpanType(width))
+
+
+@register_model(SpanType)
+class _SpanModel(models.StructModel):
+    def __init__(self, manager: Any, span: SpanType) -> None:
+        super().__init__(manager, span, [("start", types.intp), ("stop", types.intp)])
+
+
+@register_model(_SpansType)
+class _SpansModel(models.StructModel):
+    def __init__(self, manager: Any, spans: _SpansType) -> None:
+        members = [("next", types.EphemeralPointer(types.intp)), ("stop", types.intp)]
+        super().__init__(manager, spans, members)
+
+
+make_attribute_wrapper(SpanType, "start", "start")
+make_attribute_wrapper(SpanType, "stop", "stop")
+
+
+def _make_span(builder: ir.IRBuilder, start: ir.Value, width: int) -> ir.Value:
+    stop = builder.add(start, start.type(width), flags=["nsw"])
+    return cgutils.make_anonymous_struct(builder, [start, stop])
+
+
+@intrinsic(prefer_literal=True)
+def span(_: Any, start: Any, width: Any) -> Any:
+    """``slice(start, start + width)``, for a constant `width`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return _make_span(builder, values[0], width.literal_value)
+
+    return SpanType(width.literal_value)(types.intp, width), emit
+
+
+@intrinsic
+def clip(_: Any, columns: Any, stop: Any) -> Any:
+    """The span, cut off at `stop`. The lanes past the cut load as zero and are not stored."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.insert_value(values[0], values[1], 1)
+
+    return SpanType(columns.width, clipped=True)(columns, types.intp), emit
+
+
+@intrinsic(prefer_literal=True)
+def spans(_: Any, stop: Any, width: Any) -> Any:
+    """Iterate over spans of a constant `width` that cover ``range(stop)``; the last may overhang."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        cursor = cgutils.alloca_once_value(builder, values[0].type(0))
+        return cgutils.make_anonymous_struct(builder, [cursor, values[0]])
+
+    return _SpansType(width.literal_value)(types.intp, width), emit
+
+
+@lower_builtin("iternext", _SpansType)
+@iternext_impl(RefType.UNTRACKED)
+def _next_span(
+    context: Any, builder: ir.IRBuilder, signature: Any, values: Any, result: Any
+) -> None:
+    cursor, stop = cgutils.unpack_tuple(builder, values[0], 2)
+    start = builder.load(cursor)
+    current = _make_span(builder, start, signature.args[0].yield_type.width)
+    builder.store(builder.extract_value(current, 1), cursor)
+    result.set_valid(builder.icmp_signed("<", start, stop))
+    result.yield_(current)

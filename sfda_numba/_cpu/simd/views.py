@@ -1,0 +1,158 @@
+"""Views: the form that NumPy arrays take inside a kernel.
+
+A view borrows its array's memory for the length of the call. Unlike Numba's arrays it has no
+reference count to maintain, and its type says nothing of layout or writability, so one compiled
+kernel serves every array.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import (
+    NativeValue,
+    intrinsic,
+    make_attribute_wrapper,
+    models,
+    register_model,
+    unbox,
+)
+from numba.np.numpy_support import as_dtype
+
+from ..machine import CACHE_LINE, VECTOR_BYTES, call_llvm
+from .tiles import TileType
+
+#: In annotations, an array as a kernel sees it.
+View: TypeAlias = Any
+
+
+class Erased(np.ndarray[Any, Any]):
+    """Marks a kernel argument, as ``array.view(Erased)``, whose dtype is known only at run time.
+
+    It may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
+    """
+
+
+class ViewType(types.Type):
+    """`dtype` is None if erased. A `dense` view's last axis is known to be contiguous."""
+
+    def __init__(self, dtype: types.Type | None, ndim: int, dense: bool) -> None:
+        self.dtype, self.ndim, self.dense = dtype, ndim, dense
+        super().__init__(f"View({dtype}, {ndim}, {dense})")
+
+
+@register_model(ViewType)
+class _ViewModel(models.StructModel):
+    def __init__(self, manager: Any, view: ViewType) -> None:
+        extents = types.UniTuple(types.intp, view.ndim)
+        members = [("data", types.voidptr), ("shape", extents), ("strides", extents)]
+        if view.dtype is None:
+            members += [("kind", types.uint8), ("itemsize", types.intp)]
+        super().__init__(manager, view, members)
+
+
+make_attribute_wrapper(ViewType, "shape", "shape")
+
+
+@unbox(ViewType)
+def _borrow(view_type: ViewType, array: ir.Value, c: Any) -> NativeValue:
+    native = c.context.make_array(types.Array(types.uint8, view_type.ndim, "A"))(
+        c.context, c.builder
+    )
+    address = c.builder.bitcast(native._getpointer(), c.pyapi.voidptr)
+    c.pyapi.numba_array_adaptor(array, address)
+    view = c.context.make_helper(c.builder, view_type)
+    view.data, view.shape, view.strides = native.data, native.shape, native.strides
+    if view_type.dtype is None:
+        dtype = c.pyapi.object_getattr_string(array, "dtype")
+        kind = c.pyapi.object_getattr_string(dtype, "kind")
+        view.kind, view.itemsize = c.builder.load(c.pyapi.string_as_string(kind)), native.itemsize
+        c.pyapi.decref(kind)
+        c.pyapi.decref(dtype)
+    return NativeValue(view._getvalue())
+
+
+def itemsize(dtype: types.Type) -> int:
+    """The size of one element, in bytes."""
+    return as_dtype(dtype).itemsize
+
+
+@intrinsic
+def holds(_: Any, erased: Any, scalar_type: Any) -> Any:
+    """Whether an erased view has elements of this NumPy type."""
+    dtype = as_dtype(scalar_type.instance_type)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        view = context.make_helper(builder, erased, values[0])
+        return builder.and_(
+            builder.icmp_unsigned("==", view.kind, view.kind.type(ord(dtype.kind))),
+            builder.icmp_unsigned("==", view.itemsize, view.itemsize.type(dtype.itemsize)),
+        )
+
+    return types.boolean(erased, scalar_type), emit
+
+
+@intrinsic
+def typed(_: Any, erased: Any, scalar_type: Any) -> Any:
+    """An erased view, as one of the type that it `holds`."""
+    result = ViewType(scalar_type.instance_type, erased.ndim, dense=False)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return cgutils.make_anonymous_struct(builder, cgutils.unpack_tuple(builder, values[0], 3))
+
+    return result(erased, scalar_type), emit
+
+
+@intrinsic
+def has_step(_: Any, view: Any, step: Any) -> Any:
+    """Whether neighbours on the last axis lie `step` elements apart. Spans need a step of 1."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        strides = context.make_helper(builder, view, values[0]).strides
+        expected = builder.mul(values[1], values[1].type(itemsize(view.dtype)))
+        return builder.icmp_signed("==", builder.extract_value(strides, view.ndim - 1), expected)
+
+    return types.boolean(view, types.intp), emit
+
+
+@intrinsic(prefer_literal=True)
+def lanes(_: Any, view: Any, registers: Any) -> Any:
+    """How many of the view's elements fill so many registers, as a compile-time constant."""
+    count = registers.literal_value * VECTOR_BYTES // itemsize(view.dtype)
+
+    def emit(context: Any, *_: Any) -> ir.Value:
+        return context.get_constant(types.intp, count)
+
+    return types.literal(count)(view, registers), emit
+
+
+@intrinsic
+def zeros(_: Any, view: Any, index: Any) -> Any:
+    """A tile of zeros like ``view[index]``, for one span or a pair of them."""
+    rows, columns = index if isinstance(index, types.BaseTuple) else (None, index)
+    result = TileType(view.dtype, rows.width if rows else 1, columns.width)
+    return result(view, index), lambda context, *_: context.get_constant_null(result)
+
+
+@intrinsic
+def prefetch(_: Any, row: Any) -> Any:
+    """Start bringing a one-dimensional view into the second-level cache, if it is contiguous."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        view = context.make_helper(builder, row, values[0])
+        length, stride = (builder.extract_value(x, 0) for x in (view.shape, view.strides))
+        size = view.itemsize if row.dtype is None else stride.type(itemsize(row.dtype))
+        start = builder.ptrtoint(view.data, stride.type)
+        stop = builder.add(start, builder.mul(length, size))
+        first = builder.and_(start, start.type(-CACHE_LINE))
+        read, second_level, data = (ir.IntType(32)(flag) for flag in (0, 2, 1))
+        with (
+            builder.if_then(builder.icmp_signed("==", stride, size)),
+            cgutils.for_range_slice(builder, first, stop, start.type(CACHE_LINE)) as (line, _),
+        ):
+            address = builder.inttoptr(line, cgutils.voidptr_t)
+            call_llvm(builder, "prefetch.p0", ir.VoidType(), address, read, second_level, data)
+
+    return types.void(row), emit

@@ -1,0 +1,97 @@
+"""Moving blocks between the caller's arrays and scratch space.
+
+Strides, dtypes and ragged edges are dealt with here, so that the arithmetic sees none of them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .jit import complex_step, inline, step
+from .machine import CACHE_LINE
+from .simd import Erased, Tile, View, any_lane, clip, has_step, holds, lanes, parts, span, spans
+from .simd import typed, zeros
+
+_READABLE = frozenset(map(np.dtype, "fdFD"))
+
+
+def readable(array: NDArray[Any], dtype: DTypeLike) -> Erased:
+    """The array as an argument for `gather`. It is converted to `dtype` only if it has to be."""
+    return (array if array.dtype in _READABLE else converted(array, dtype)).view(Erased)
+
+
+def converted(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """``array.astype(dtype)``, except that broadcast axes stay broadcast."""
+    core = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+    with np.errstate(over="ignore"):
+        return np.broadcast_to(core.astype(dtype), array.shape)
+
+
+def aligned(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+    """An array of zeros that starts on a cache line."""
+    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+@inline
+def not_finite(x: Tile) -> Tile:
+    """Which real components of `x` are infinite or NaN."""
+    return parts(x - x) != 0.0
+
+
+@step
+def copy(source: View, target: View) -> None:
+    """Copy a matrix to the first rows of `target`, dropping columns or adding zeros to fit."""
+    count, have = source.shape
+    want, width = target.shape[1], lanes(target, 1)
+    if has_step(source, 1) or have == 1:
+        whole = min(have, want) // width * width
+        for row in range(count):
+            for c in spans(whole, width):
+                target[row, c] = source[row, c]
+            for start in range(whole, want, width):
+                c = span(start, width)
+                target[row, clip(c, want)] = source[row, clip(c, have)]
+        return
+    for row in range(count):
+        if has_step(source, 0):
+            for c in spans(min(have, want), width):
+                target[row, clip(c, want)] = source[row, 0]
+        else:
+            for column in range(min(have, want)):
+                target[row, column] = source[row, column]
+        for column in range(have, want):
+            target[row, column] = 0
+
+
+@complex_step
+def _gather_complex(target: View, source: View) -> None:
+    if holds(source, np.complex64):
+        copy(typed(source, np.complex64), target)
+    else:
+        copy(typed(source, np.complex128), target)
+
+
+@step
+def gather(source: View, target: View) -> None:
+    """`copy` from a matrix that was made `readable`."""
+    if holds(source, np.float32):
+        copy(typed(source, np.float32), target)
+    elif holds(source, np.float64):
+        copy(typed(source, np.float64), target)
+    else:
+        _gather_complex(target, source)
+
+
+@step
+def is_finite(matrix: View) -> bool:
+    """Whether every entry is finite."""
+    count, size = matrix.shape
+    width = lanes(matrix, 1)
+    faults = not_finite(zeros(matrix, span(0, width)))
+    for row in range(count):
+        for c in spans(size, width):
+            faults |= not_finite(matrix[row, clip(c, size)])
+    return not any_lane(faults)

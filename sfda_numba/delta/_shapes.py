@@ -1,0 +1,175 @@
+"""Checks of delta attention's shapes and dtypes, which turn arguments into a problem."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._arguments import INTEGER, NUMERIC, REAL, as_array, finite_scalar, result_dtype
+from .._problems import Array, DeltaProblem
+
+_NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
+
+
+class Layout:
+    """The sizes that `k` and `v` set, and whether the caller has dropped the batch and head axes."""
+
+    def __init__(self, q: Array, k: Array, v: Array, is_packed: bool) -> None:
+        if q.ndim == 3:
+            raise ValueError(
+                f"q has shape {q.shape}, which is ambiguous: pass q[None] if it is (T, H, d), or "
+                "q[:, :, None] if it is (B, T, d), and likewise for the other arguments"
+            )
+        if q.ndim not in (2, 4):
+            raise ValueError(f"q has shape {q.shape}; expected (B, T, H, d) or (T, d)")
+        if k.shape != q.shape:
+            raise ValueError(f"k has shape {k.shape}; expected that of q, {q.shape}")
+        self.is_bare, self.is_packed = q.ndim == 2, is_packed
+        shared = q.ndim // 2
+        if v.ndim != q.ndim or v.shape[:shared] != q.shape[:shared]:
+            names = "(T, dv) with T" if self.is_bare else "(B, T, HV, dv) with B, T"
+            sizes = ", ".join(map(str, q.shape[:shared]))
+            raise ValueError(f"v has shape {v.shape}; expected {names} = {sizes}, as in q")
+        key_heads, self.d = self.full(k).shape[2:]
+        self.batch, self.length, self.heads, self.dv = self.full(v).shape
+        if self.heads and (not key_heads or self.heads % key_heads):
+            raise ValueError(f"v has {self.heads} heads; expected a multiple of q's {key_heads}")
+
+    def full(self, array: Array) -> Array:
+        """An array with a token axis, given any axes that the caller has dropped."""
+        return array[None, :, None] if self.is_bare else array
+
+    def gate(
+        self, name: str, value: ArrayLike, kinds: str, *endings: tuple[int, ...], scalar: bool = False
+    ) -> Array:
+        """A gate or control of shape (B, T, HV) plus any of these endings, broadcast to the first."""
+        array = as_array(name, value, kinds)
+        tokens = self.batch, self.length, self.heads
+        if array.shape == tokens + endings[0] and not self.is_bare:
+            return array
+        if scalar and array.ndim == 0:
+            return _stretch(array.reshape(1, 1, 1), tokens)
+        shapes = [((self.length,) if self.is_bare else tokens) + ending for ending in endings]
+        for shape, ending in zip(shapes, endings, strict=True):
+            sizes = zip(array.shape, shape, strict=False)
+            if array.ndim == len(shape) and all(have in (1, want) for have, want in sizes):
+                array = self.full(array if ending == endings[0] else array[..., None])
+                return _stretch(array, tokens + endings[0])
+        expected = " or ".join([*map(str, shapes), *["a scalar"] * scalar])
+        raise ValueError(
+            f"{name} has shape {array.shape}; expected {expected}, where any axis may have size 1"
+        )
+
+    def full_state(self, state: Array, sequences: int) -> Array:
+        """The initial state as (N, HV, d, dv)."""
+        shape = sequences, self.heads, self.d, self.dv
+        expected = shape[: self.is_packed] + shape[2:] if self.is_bare else shape
+        if state.shape != expected:
+            raise ValueError(f"initial_state has shape {state.shape}; expected {expected}")
+        if not self.is_bare:
+            return state
+        return state[:, None] if self.is_packed else state[None, None]
+
+    def as_given(self, output: Array, state: Array) -> tuple[Array, Array]:
+        """The results, without any axes that the caller has dropped."""
+        if not self.is_bare:
+            return output, state
+        return output[0, :, 0], state[:, 0] if self.is_packed else state[0, 0]
+
+
+def _stretch(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
+def make_problem(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    log_decay: ArrayLike | None,
+    beta: ArrayLike,
+    phase: ArrayLike | None,
+    rotation: ArrayLike | None,
+    permutation: ArrayLike | None,
+    erase: ArrayLike | None,
+    scale: float | None,
+    normalize: bool,
+    initial_state: ArrayLike | None,
+    cu_seqlens: ArrayLike | None,
+) -> tuple[DeltaProblem, Layout]:
+    """Check everything about the arguments of `sfda` except the values in its arrays."""
+    q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
+    layout = Layout(q, k, v, is_packed=cu_seqlens is not None)
+    d = decays = layout.d
+
+    if rotation is not None:
+        if phase is not None or permutation is not None:
+            other = "phase" if phase is not None else "permutation"
+            raise ValueError(f"rotation and {other} are both given; expected at most one of them")
+        if d % 2:
+            raise ValueError(f"rotation turns pairs of channels, but d is {d}; expected an even d")
+        decays = d // 2
+        rotation = layout.gate("rotation", rotation, REAL, (decays,))
+    if phase is not None:
+        phase = layout.gate("phase", phase, REAL, (d,))
+    if permutation is not None:
+        permutation = layout.gate("permutation", permutation, INTEGER, (d,))
+    if erase is not None:
+        erase = layout.gate("erase", erase, NUMERIC, (d,))
+    if log_decay is None:
+        log_decay = _stretch(_NO_DECAY, (layout.batch, layout.length, layout.heads, decays))
+    else:
+        log_decay = layout.gate("log_decay", log_decay, REAL, (decays,), ())
+    beta = layout.gate("beta", beta, REAL, (), scalar=True)
+
+    bounds = _bounds(cu_seqlens, layout)
+    if initial_state is not None:
+        initial_state = layout.full_state(as_array("initial_state", initial_state), len(bounds) - 1)
+
+    is_complex = phase is not None or any(
+        x is not None and x.dtype.kind == "c" for x in (q, k, v, erase, initial_state)
+    )
+    problem = DeltaProblem(
+        layout.full(q),
+        layout.full(k),
+        layout.full(v),
+        log_decay,
+        beta,
+        phase,
+        rotation,
+        permutation,
+        erase,
+        initial_state,
+        bounds,
+        max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale),
+        bool(normalize),
+        result_dtype((q, k, v), is_complex),
+    )
+    return problem, layout
+
+
+def _bounds(cu_seqlens: ArrayLike | None, layout: Layout) -> Array:
+    if cu_seqlens is None:
+        return np.arange(layout.batch + 1, dtype=np.int64) * layout.length
+    bounds = as_array("cu_seqlens", cu_seqlens, INTEGER)
+    if bounds.ndim != 1 or not len(bounds):
+        raise ValueError(f"cu_seqlens has shape {bounds.shape}; expected (N + 1,) for N sequences")
+    if layout.batch != 1:
+        raise ValueError(f"cu_seqlens is given with B = {layout.batch}; expected B = 1")
+    return bounds.astype(np.int64)
+
+
+def check_overwritable(state: object, problem: DeltaProblem) -> None:
+    """Raise unless the final state can be written into the caller's initial one."""
+    if state is None:
+        raise ValueError("overwrite_state is True, but initial_state is None; expected an array")
+    if not isinstance(state, np.ndarray):
+        raise TypeError(
+            f"initial_state is a {type(state).__name__}; overwrite_state needs a NumPy array"
+        )
+    if state.dtype != problem.dtype:
+        raise TypeError(
+            f"initial_state has dtype {state.dtype}; overwrite_state needs the result's, "
+            f"{problem.dtype}"
+        )
+    if not state.flags.writeable:
+        raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
+    if not state.flags.forc and state.size and 0 in np.squeeze(state).strides:
+        raise ValueError("initial_state is a broadcast view; overwrite_state needs a copy of it")

@@ -1,0 +1,87 @@
+"""Checks of the values in delta attention's arrays.
+
+Backends turn a bad value into NaN, so most calls never need to read their inputs a second time.
+"""
+
+import itertools
+
+import numpy as np
+
+from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
+
+
+def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
+    """Check the bounds of packed sequences, or else replace bad ones with a problem of NaN."""
+    bounds, length = problem.bounds, problem.v.shape[1]
+    falls = np.flatnonzero(bounds[1:] < bounds[:-1])
+    if bounds[0] == 0 and bounds[-1] == length and not len(falls):
+        return problem
+    if not check_values and len(bounds) > 1:
+        return problem._replace(
+            bounds=np.arange(len(bounds), dtype=np.int64) * length // (len(bounds) - 1),
+            beta=np.broadcast_to(np.nan, problem.beta.shape),
+        )
+    if len(falls):
+        before, after = bounds[falls[0] : falls[0] + 2]
+        raise ValueError(f"cu_seqlens falls from {before} to {after}; expected running totals")
+    raise ValueError(f"cu_seqlens runs from {bounds[0]} to {bounds[-1]}; expected 0 to T = {length}")
+
+
+def check_gates(problem: DeltaProblem) -> None:
+    """Raise if a gate or control is out of range."""
+    if (largest := np.fmax.reduce(problem.log_decay, axis=None, initial=0)) > 0:
+        raise ValueError(
+            f"log_decay has the positive entry {largest}; expected values in [-inf, 0]. "
+            "Was a decay passed for its logarithm?"
+        )
+    for name, angles in ("phase", problem.phase), ("rotation", problem.rotation):
+        if angles is not None:
+            sizes = np.abs(angles, dtype=np.float64)
+            if (largest := sizes.max(initial=0, where=sizes < np.inf)) > LARGEST_ANGLE:
+                raise ValueError(
+                    f"{name} has a step of {largest:g} radians; expected at most {LARGEST_ANGLE:g}"
+                )
+    if problem.permutation is not None:
+        d = problem.permutation.shape[3]
+        is_bad = (np.sort(problem.permutation) != np.arange(d)).any(axis=3)
+        if is_bad.any():
+            b, t, h = np.argwhere(is_bad)[0]
+            raise ValueError(
+                f"permutation is {problem.permutation[b, t, h]} at batch {b}, token {t}, head {h}; "
+                f"expected each of 0 to {d - 1} once"
+            )
+
+
+def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
+    """Raise if a result isn't finite although all the inputs that it depends on are."""
+    heads = problem.v.shape[2]
+
+    def faults(array: Array) -> Array:
+        """By token and value head, with the batch's tokens end to end."""
+        found = ~np.isfinite(array).all(axis=3)
+        return found.reshape(-1, found.shape[2]).repeat(heads // found.shape[2], axis=1)
+
+    carried = problem.k, problem.v, problem.phase, problem.rotation, problem.erase
+    inherited = np.logical_or.reduce([faults(x) for x in carried if x is not None])
+    inherited |= faults(problem.beta[..., None])
+    inherited |= np.isnan(problem.log_decay).any(axis=3).reshape(-1, heads)
+    unexplained = faults(result.output) & ~faults(problem.q)
+
+    is_clean = result.started_finite
+    if is_clean is None:
+        is_clean = np.ones(problem.state_shape[:2], bool)
+        if problem.initial_state is not None:
+            is_clean = np.isfinite(problem.initial_state).all(axis=(2, 3))
+    ends_badly = ~np.isfinite(result.state).all(axis=(2, 3))
+
+    for n, (start, stop) in enumerate(itertools.pairwise(problem.bounds)):
+        # Row t tells whether all is finite before token t; the last row stands for the state.
+        clean = np.logical_and.accumulate(np.vstack([is_clean[n], ~inherited[start:stop]]))
+        overflows = np.vstack([unexplained[start:stop] & clean[1:], ends_badly[n] & clean[-1]])
+        if overflows.any():
+            t, h = np.argwhere(overflows)[0]
+            raise OverflowError(
+                f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} tokens "
+                f"of sequence {n}, head {h}. The recurrence is stable only if beta·|k|² ≤ 2: pass "
+                "normalize=True, or scale k or beta down"
+            )
