@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .jit import inline
-from .simd import Tile, astype, fma, rint, shift_into_exponent, where
+from .simd import Tile, astype, fma, polynomial, rint, shift_into_exponent, where
 
 #: What `math.pi` lacks.
 PI_LOW = 1.2246467991473532e-16
@@ -43,14 +43,6 @@ def _for_precision(_: Any, x: Any, pair: Any) -> Any:
 
 
 @inline
-def _polynomial(x: Tile, coefficients: tuple[float, ...]) -> Tile:
-    value = fma(x, coefficients[-1], coefficients[-2])
-    for degree in range(len(coefficients) - 3, -1, -1):
-        value = fma(x, value, coefficients[degree])
-    return value
-
-
-@inline
 def exp(x: Tile) -> Tile:
     """``e**x``, for `x` below the point of overflow. Exactly 1 at 0, and exactly 0 at ``-inf``."""
     underflow, rounder = _for_precision(x, _UNDERFLOW), _for_precision(x, _ROUNDER)
@@ -58,7 +50,7 @@ def exp(x: Tile) -> Tile:
     biased = fma(x, _LOG2_E, rounder)
     power = biased - rounder
     rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
-    return _polynomial(rest, _for_precision(x, _EXP)) * shift_into_exponent(biased)
+    return polynomial(rest, _for_precision(x, _EXP)) * shift_into_exponent(biased)
 
 
 @inline
@@ -68,5 +60,5 @@ def sincos(angle: Tile, like: Any) -> tuple[Tile, Tile]:
     x = astype(fma(half_turns, -PI_LOW, fma(half_turns, -math.pi, angle)), like)
     sign = fma(abs(astype(half_turns, like)), -2.0, 1.0)
     square = x * x
-    sine = _polynomial(square, _for_precision(x, _SIN)) * (x * sign)
-    return sine, _polynomial(square, _for_precision(x, _COS)) * sign
+    sine = polynomial(square, _for_precision(x, _SIN)) * (x * sign)
+    return sine, polynomial(square, _for_precision(x, _COS)) * sign

@@ -46,24 +46,29 @@ def copy(source: View, target: View) -> None:
     """Copy a matrix to the first rows of `target`, dropping columns or adding zeros to fit."""
     count, have = source.shape
     want, width = target.shape[1], lanes(target, 1)
-    if has_step(source, 1) or have == 1:
-        whole = min(have, want) // width * width
+    whole = min(have, want) // width * width
+    is_contiguous = has_step(source, 1)
+
+    if whole and (is_contiguous or has_step(source, 0)):
         for row in range(count):
-            for c in spans(whole, width):
-                target[row, c] = source[row, c]
-            for start in range(whole, want, width):
-                c = span(start, width)
-                target[row, clip(c, want)] = source[row, clip(c, have)]
-        return
-    for row in range(count):
-        if has_step(source, 0):
-            for c in spans(min(have, want), width):
-                target[row, clip(c, want)] = source[row, 0]
+            if is_contiguous:
+                for c in spans(whole, width):
+                    target[row, c] = source[row, c]
+            else:
+                for c in spans(whole, width):
+                    target[row, c] = source[row, 0]
+    else:
+        whole = 0
+
+    for start in range(whole, want, width):
+        c = span(start, width)
+        if c.stop <= want and (is_contiguous or have == 1):
+            for row in range(count):
+                target[row, c] = source[row, clip(c, have)]
         else:
-            for column in range(min(have, want)):
-                target[row, column] = source[row, column]
-        for column in range(have, want):
-            target[row, column] = 0
+            for column in range(start, min(c.stop, want)):
+                for row in range(count):
+                    target[row, column] = source[row, column] if column < have else 0
 
 
 @complex_step
@@ -90,8 +95,11 @@ def is_finite(matrix: View) -> bool:
     """Whether every entry is finite."""
     count, size = matrix.shape
     width = lanes(matrix, 1)
+    whole = size // width * width
     faults = not_finite(zeros(matrix, span(0, width)))
-    for row in range(count):
-        for c in spans(size, width):
-            faults |= not_finite(matrix[row, clip(c, size)])
+    for row in range(count if whole else 0):
+        for c in spans(whole, width):
+            faults |= not_finite(matrix[row, c])
+    for row in range(count if whole < size else 0):
+        faults |= not_finite(matrix[row, clip(span(whole, width), size)])
     return not any_lane(faults)

@@ -21,16 +21,24 @@ from .workspace import CHUNK, PANEL, Factors, Frame, ROWS, Tokens
 @step
 def build_readers(tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last: bool) -> None:
     """Decay the erase keys and queries from the chunk's start. `tokens.log_decay` becomes λ."""
-    for c in spans(tokens.k.shape[1], lanes(frame.lag, 1)):
-        gamma, log_gamma = frame.lag[c], zeros(frame.lag, c)
+    decay, readers, lag = tokens.log_decay, factors.readers, frame.lag
+    channels, width = decay.shape[1], lanes(decay, 1)
+    for c in spans(channels, width):
+        log_gamma = zeros(decay, c)
         for t in range(count):
-            log_decay = checked(tokens.log_decay[t, c])
-            tokens.log_decay[t, c] = decay = exp(log_decay)
-            gamma *= decay
-            log_gamma += log_decay
-            factors.readers[t, c] = gamma * conj(tokens.erase[t, c])
-            factors.readers[CHUNK + t, c] = gamma * conj(tokens.q[t, c])
-        defer_decay(frame, c, log_gamma, factors.gamma, is_last)
+            log_gamma += checked(decay[t, c])
+        factors.gamma[0, c] = log_gamma
+    for rows in spans(count, 4):  # several rows at once, for the exponential's long latency
+        for c in spans(channels, width):
+            decay[rows, c] = exp(checked(decay[rows, c]))
+    for c in spans(channels, width):
+        gamma = lag[c]
+        for t in range(count):
+            gamma *= decay[t, c]
+            readers[t, c] = gamma * conj(tokens.erase[t, c])
+            readers[CHUNK + t, c] = gamma * conj(tokens.q[t, c])
+    for c in spans(channels, width):
+        defer_decay(frame, c, factors.gamma[0, c], factors.gamma, is_last)
 
 
 @step
@@ -94,7 +102,9 @@ def update_state(panel: View, writers: View, writes: View, gamma: View, is_last:
         total = zeros(panel, (rows, columns))
         for t in range(writers.shape[0]):
             total = fma(writers[t, rows, None], writes[t, columns], total)
-        state = panel[rows, columns]
         if is_last:
-            total = fma(gamma[1, rows, None], state, total)
-        panel[rows, columns] = fma(gamma[0, rows, None], state, total)
+            panel[rows, columns], total = total, panel[rows, columns]
+            panel[rows, columns] = fma(gamma[1, rows, None], total, panel[rows, columns])
+            panel[rows, columns] = fma(gamma[0, rows, None], total, panel[rows, columns])
+        else:
+            panel[rows, columns] = fma(gamma[0, rows, None], panel[rows, columns], total)

@@ -60,11 +60,11 @@ def checked(log_decay: Tile) -> Tile:
 
 
 @inline
-def defer_decay(frame: Frame, c: Span, log_decay: Tile, gamma: View, is_last: bool) -> Tile:
-    """Add to the pending decay, put the part that is due in `gamma`, and return the new lag.
+def defer_decay(frame: Frame, c: Span, log_decay: Tile, gamma: View, is_last: bool) -> None:
+    """Add to the pending decay, and put the part that is due in `gamma`.
 
     At the end of a sequence all of it is due. It is then given with its rounding error, so that
-    a sequence that comes a token at a time gathers no bias.
+    a sequence that comes in many short calls gathers no bias.
     """
     pending = frame.pending[c] + log_decay
     if is_last:
@@ -76,10 +76,8 @@ def defer_decay(frame: Frame, c: Span, log_decay: Tile, gamma: View, is_last: bo
         exponent = astype(pending, gamma)
         decay, is_due = exp(exponent), exponent < _DUE
         gamma[0, c] = where(is_due, decay, 1.0)
-        gamma[1, c] = 0.0
         frame.lag[c] = where(is_due, 1.0, decay)
         frame.pending[c] = where(is_due, 0.0, pending)
-    return frame.lag[c]
 
 
 @step

@@ -11,10 +11,11 @@ from ..simd import Erased
 from ..transfer import converted, readable
 from .forward import Options, States, forward
 from .staging import Operands
-from .workspace import CHUNK, panel_width, workspace
+from .workspace import CHUNK, Method, panel_width, workspace
 
 # Below this mean length, packing the state for the chunk method costs more than it saves.
 _SHORTEST_CHUNKED = 5
+_TINY = 16
 # Up to this mean length a state is updated where it lies. Longer calls work on a copy, which is
 # cheap beside them and leaves the state whole if they fail.
 _LONGEST_IN_PLACE = 2 * CHUNK
@@ -56,21 +57,30 @@ def solve(
     states = States(problem.bounds, readable(initial, dtype), final, started_finite)
     operands = _operands(problem, output)
 
-    is_chunked = method == "chunk" or (method == "auto" and tokens >= _SHORTEST_CHUNKED * sequences)
+    chosen = _method(method, tokens / sequences, d, dv * dtype.itemsize)
     vectors = dv * dtype.itemsize / VECTOR_BYTES + _SETUP_VECTORS
     products = 6 if dtype.kind == "c" else 3
     seconds = (tokens + sequences) * all_heads * (d + CHUNK) * vectors * products / _RATE
     thread_count = threads.useful_threads(workers, seconds)
     heads, columns = _job_shape(problem, thread_count)
-    options = Options(problem.scale, problem.normalize, heads, columns, is_chunked)
+    options = Options(problem.scale, problem.normalize, heads, columns)
     thread_count = min(thread_count, sequences * -(-all_heads // heads) * -(-dv // columns))
 
     def work(shift: threads.Shift) -> bool:
-        room = workspace(dtype, d, columns, heads, is_chunked)
+        room = workspace(dtype, d, columns, heads, chosen)
         return forward(operands, states, options, room, shift)
 
     finite = threads.run(work, thread_count, seconds=seconds, total=output.size, progress=progress)
     return DeltaResult(output, final, all(finite), started_finite if in_place else None)
+
+
+def _method(asked: str, length: float, d: int, row_bytes: int) -> Method:
+    if asked == "chunk":
+        return Method.CHUNK
+    if length < _SHORTEST_CHUNKED:
+        return Method.DIRECT
+    is_tiny = d * -(-row_bytes // 16) <= _TINY
+    return Method.RECURRENT if asked == "recurrent" or is_tiny else Method.CHUNK
 
 
 def _operands(problem: DeltaProblem, output: Array) -> Operands:

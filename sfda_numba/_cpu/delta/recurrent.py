@@ -1,45 +1,70 @@
 """The recurrent method: two sweeps over the state for each token.
 
-It works on the state where it lies, row by row, which is what decoding needs.
+A few tokens update the state where it lies, which is what decoding needs. A long sequence works
+on a double-precision copy, because single precision would round away steps that are small.
 """
 
-from ..jit import step
-from ..simd import View, clip, conj, fma, lanes, spans
-from .frame import checked, defer_decay
-from .workspace import Frame, Tokens
+import numpy as np
+
+from ..elementary import exp
+from ..jit import inline, step
+from ..simd import Span, View, any_lane, astype, clip, conj, fma, lanes, prefetch, span, spans, zeros
+from ..transfer import is_finite, not_finite
+from .frame import checked
+from .workspace import Tokens
+
+# This many independent sums hide the latency of a multiply-add.
+_STRIP = 4
+
+
+@inline
+def _apply_token(
+    state: View, columns: Span, tokens: Tokens, t: int, decay: View, scale: float, upcoming: View
+) -> bool:
+    """Update a strip of the state's columns and read it. Return whether it was finite before."""
+    d = state.shape[0]
+    rounded, error = decay[0, t * d :], decay[1, t * d :]
+    write = tokens.beta[t, 0] * conj(astype(tokens.v[t, columns], state))
+    for i in range(d):
+        write = fma(-rounded[i] * tokens.erase[t, i].conjugate(), state[i, columns], write)
+    # A fault in the state shows in the write, which saves a sweep to look for one.
+    strip = slice(columns.start, columns.stop)
+    was_finite = t > 0 or not any_lane(not_finite(write)) or is_finite(state[:, strip])
+
+    output = zeros(state, columns)
+    for i in range(d):
+        prefetch(upcoming[i, strip])
+        old = state[i, columns]
+        new = fma(tokens.k[t, i], write, fma(rounded[i], old, error[i] * old))
+        state[i, columns] = new
+        output = fma(tokens.q[t, i].conjugate(), new, output)
+    tokens.output[t, columns] = scale * conj(output)
+    return was_finite
 
 
 @step
-def apply_tokens(
-    state: View, tokens: Tokens, count: int, frame: Frame, gamma: View, scale: float, is_last: bool
-) -> None:
-    """Advance the state through the staged tokens, and fill in their outputs."""
-    d, columns = state.shape
-    width = lanes(state, 1)
-    for t in range(count):
-        q, k, erase = tokens.q[t], tokens.k[t], tokens.erase[t]
-        write, output = tokens.v[t], tokens.output[t]
+def apply_tokens(state: View, tokens: Tokens, count: int, decay: View, scale: float, upcoming: View) -> bool:
+    """Advance the state through the staged tokens, and fill in their outputs.
 
-        for c in spans(d, lanes(gamma, 1)):
-            log_decay = checked(tokens.log_decay[t, c])
-            lag = defer_decay(frame, c, log_decay, gamma, is_last and t == count - 1)
-            erase[c] = -(lag * gamma[0, c]) * conj(erase[c])
-            k[c] *= 1.0 / lag
-            q[c] = lag * conj(q[c])
-        for j in spans(write.shape[0], width):
-            write[j], output[j] = tokens.beta[t, 0] * conj(write[j]), 0.0
+    The two rows of `decay` have the state's precision. They get each decay and its rounding error,
+    so that a sequence that comes a token at a time gathers no bias.
+    """
+    d, size = state.shape
+    width = lanes(decay, 1)
+    for t in range(count):  # end to end, so that small heads fill their vectors
+        for c in spans(d, width):
+            decay[0, span(t * d + c.start, width)] = tokens.log_decay[t, c]
+    for c in spans(count * d, width):
+        decay[0, c] = exact = exp(astype(checked(decay[0, c]), np.float64))
+        decay[1, c] = exact - decay[0, c]
 
-        for i in range(d):
-            row, weight = state[i], erase[i]
-            for j in spans(columns, width):
-                write[j] = fma(weight, row[clip(j, columns)], write[j])
-
-        for i in range(d):
-            row, key, query, decay, error = state[i], k[i], q[i], gamma[0, i], gamma[1, i]
-            for j in spans(columns, width):
-                old = row[clip(j, columns)]
-                row[clip(j, columns)] = new = fma(decay, old, fma(error, old, key * write[j]))
-                output[j] = fma(query, new, output[j])
-
-        for j in spans(columns, width):
-            output[j] = scale * conj(output[j])
+    wide, narrow = lanes(state, _STRIP), lanes(state, 1)
+    was_finite = True
+    whole = size // wide * wide
+    for columns in spans(whole, wide):
+        for t in range(count):
+            was_finite &= _apply_token(state, columns, tokens, t, decay, scale, upcoming)
+    for start in range(whole, size, narrow):
+        for t in range(count):
+            was_finite &= _apply_token(state, clip(span(start, narrow), size), tokens, t, decay, scale, upcoming)
+    return was_finite

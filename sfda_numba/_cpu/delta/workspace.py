@@ -1,5 +1,6 @@
 """The scratch space of one thread. Its size doesn't depend on the length of the sequence."""
 
+import enum
 import functools
 import math
 import threading
@@ -17,27 +18,36 @@ CHUNK = 8
 #: enough to hide the latency of a multiply-add and leaves room for the operands.
 PANEL = 2
 ROWS = REGISTERS // 2 // PANEL
+# The recurrent method stages this many bytes of keys at once: many tokens, if heads are small.
+_BLOCK_BYTES = 2048
+
+
+class Method(enum.IntEnum):
+    CHUNK = enum.auto()
+    RECURRENT = enum.auto()
+    #: Recurrent, on the final state's own memory.
+    DIRECT = enum.auto()
 
 
 class Tokens(NamedTuple):
     """A chunk of one head's tokens. Rows are padded with zeros to whole vectors."""
 
-    q: View  # (CHUNK, channels)
-    k: View  # (CHUNK, channels)
-    erase: View  # (CHUNK, channels)
-    log_decay: View  # (CHUNK, channels), real
-    beta: View  # (CHUNK, a vector), real, in column 0
-    v: View  # (CHUNK, columns)
-    output: View  # (CHUNK, columns)
+    q: View  # (tokens, channels)
+    k: View  # (tokens, channels)
+    erase: View  # (tokens, channels)
+    log_decay: View  # (tokens, channels), real
+    beta: View  # (tokens, a vector), real, in column 0
+    v: View  # (tokens, columns)
+    output: View  # (tokens, columns)
 
 
 class Controls(NamedTuple):
     """The same chunk's change of frame."""
 
-    steps: View  # (CHUNK, channels), float64: phases or rotations
-    cosines: View  # (CHUNK, channels), real
-    sines: View  # (CHUNK, channels), real
-    slots: View  # (CHUNK, channels), int32
+    steps: View  # (tokens, channels), float64: phases or rotations
+    cosines: View  # (tokens, channels), real
+    sines: View  # (tokens, channels), real
+    slots: View  # (tokens, channels), int32
     spare: View  # (2, channels), float64
 
 
@@ -65,12 +75,20 @@ class Factors(NamedTuple):
 
 
 class Workspace(NamedTuple):
+    """Everything that a job needs. The states of the methods not in use are empty."""
+
+    method: Method
     tokens: Tokens
     controls: Controls
     frame: Frame
     factors: Factors
-    #: (heads, panels, channels, a panel): the states, in strips that stay in the first-level cache.
+    #: (heads, panels, channels, a panel): the chunk method's states. A panel stays in the cache.
     panels: View
+    #: (heads, d, columns): the recurrent method's states, in double precision.
+    precise: View
+    #: (2, tokens · channels): the recurrent methods' decays, real and float64.
+    decay: View
+    precise_decay: View
 
 
 def panel_width(dtype: np.dtype[Any]) -> int:
@@ -78,26 +96,30 @@ def panel_width(dtype: np.dtype[Any]) -> int:
     return PANEL * VECTOR_BYTES // dtype.itemsize
 
 
-def _allocate(dtype: np.dtype[Any], d: int, columns: int, heads: int, packs: bool) -> Workspace:
-    real = np.finfo(dtype).dtype
+def _allocate(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
+    real, double = np.finfo(dtype).dtype, np.promote_types(dtype, np.float64)
     vector, width = VECTOR_BYTES // real.itemsize, panel_width(dtype)
     unit = math.lcm(vector, ROWS)
     channels = -(-d // unit) * unit
+    is_recurrent = method == Method.RECURRENT
+    count = max(CHUNK, _BLOCK_BYTES // (channels * dtype.itemsize)) if is_recurrent else CHUNK
+    panels = columns // width if method == Method.CHUNK else 0
     return Workspace(
+        method,
         Tokens(
-            q=aligned(dtype, CHUNK, channels),
-            k=aligned(dtype, CHUNK, channels),
-            erase=aligned(dtype, CHUNK, channels),
-            log_decay=aligned(real, CHUNK, channels),
-            beta=aligned(real, CHUNK, vector),
-            v=aligned(dtype, CHUNK, columns),
-            output=aligned(dtype, CHUNK, columns),
+            q=aligned(dtype, count, channels),
+            k=aligned(dtype, count, channels),
+            erase=aligned(dtype, count, channels),
+            log_decay=aligned(real, count, channels),
+            beta=aligned(real, count, vector),
+            v=aligned(dtype, count, columns),
+            output=aligned(dtype, count, columns),
         ),
         Controls(
-            steps=aligned(np.float64, CHUNK, channels),
-            cosines=aligned(real, CHUNK, channels),
-            sines=aligned(real, CHUNK, channels),
-            slots=aligned(np.int32, CHUNK, channels),
+            steps=aligned(np.float64, count, channels),
+            cosines=aligned(real, count, channels),
+            sines=aligned(real, count, channels),
+            slots=aligned(np.int32, count, channels),
             spare=aligned(np.float64, 2, channels),
         ),
         Frame(
@@ -113,7 +135,10 @@ def _allocate(dtype: np.dtype[Any], d: int, columns: int, heads: int, packs: boo
             gamma=aligned(real, 2, channels),
             reads=aligned(dtype, 2 * CHUNK, width),
         ),
-        panels=aligned(dtype, heads, columns // width if packs else 0, channels, width),
+        panels=aligned(dtype, heads, panels, channels, width),
+        precise=aligned(double, heads if is_recurrent else 0, d, columns),
+        decay=aligned(real, 2, count * channels),
+        precise_decay=aligned(np.float64, 2, count * channels),
     )
 
 
@@ -127,6 +152,6 @@ class _PerThread(threading.local):
 _this_thread = _PerThread()
 
 
-def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, packs: bool) -> Workspace:
-    """Room for jobs of so many columns and heads, with `Workspace.panels` only if it `packs`."""
-    return _this_thread.allocate(dtype, d, columns, heads, packs)
+def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
+    """Room for jobs of so many columns and heads."""
+    return _this_thread.allocate(dtype, d, columns, heads, method)

@@ -133,6 +133,25 @@ def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 @intrinsic
+def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
+    """A real polynomial by Horner's rule, from a tuple that starts with the constant term."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        rows = []
+        for row in cgutils.unpack_tuple(builder, values[0], x.height):
+            value, *rest = (
+                rows_of(context, builder, coefficient, coefficients.dtype, x)[0]
+                for coefficient in reversed(cgutils.unpack_tuple(builder, values[1]))
+            )
+            for coefficient in rest:
+                value = call_on_rows(builder, "fmuladd", row, value, coefficient)
+            rows.append(value)
+        return cgutils.pack_array(builder, rows)
+
+    return x(x, coefficients), emit
+
+
+@intrinsic
 def where(_: Any, condition: Any, x: Any, y: Any) -> Any:
     """Real `x` where the condition holds, else `y`."""
     result = broadcast_type((condition, x, y))
