@@ -14,6 +14,7 @@ Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 
 INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
+_FLAGS = int | np.bool_
 _DTYPES = {(False, False): "f", (True, False): "d", (False, True): "F", (True, True): "D"}
 
 
@@ -65,7 +66,7 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
 
 def check_flags(**flags: Any) -> None:
     for name, value in flags.items():
-        if not isinstance(value, int | np.bool_):
+        if not isinstance(value, _FLAGS):
             raise TypeError(f"{name} is {value!r}; expected True or False")
 
 

@@ -30,6 +30,8 @@ class DeltaProblem(NamedTuple):
     initial_state: Array | None  # (N, HV, d, dv)
     #: Sequence n holds tokens bounds[n] to bounds[n + 1], counted through the whole batch.
     bounds: NDArray[np.int64]
+    #: The length of the longest sequence.
+    longest: int
     scale: float
     normalize: bool
     #: The dtype of the results.
@@ -47,5 +49,5 @@ class DeltaResult(NamedTuple):
     state: Array  # (N, HV, d, dv)
     #: True only if both are finite throughout.
     is_finite: bool
-    #: (N, HV): whether the initial state was finite, from a backend that has overwritten it.
-    started_finite: NDArray[np.bool_] | None = None
+    #: (N, HV): where the initial state wasn't finite, from a backend that has overwritten it.
+    had_faults: NDArray[np.bool_] | None = None

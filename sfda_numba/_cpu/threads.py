@@ -85,7 +85,7 @@ def useful_threads(workers: int, seconds: float) -> int:
 
 
 def run(
-    work: Callable[[Shift], _T], threads: int, *, seconds: float, total: int, progress: bool
+    work: Callable[[Shift], _T], threads: int, seconds: float, total: int, progress: bool
 ) -> list[_T]:
     """Call `work` on so many threads, and return the results of those that took part.
 

@@ -113,8 +113,8 @@ def sfda(
         If an argument is bad. `initial_state` is then untouched.
     OverflowError
         If finite inputs give results that aren't. The recurrence is stable when
-        :math:`0 \le \beta |k|^2 \le 2`. An overwritten state survives this, and Ctrl-C, only if the
-        sequences have more than 16 tokens on average.
+        :math:`0 \le \beta |k|^2 \le 2`. An overwritten state survives this, and Ctrl-C, only if a
+        sequence has more than 16 tokens.
 
     Notes
     -----
@@ -184,7 +184,7 @@ def sfda(
     output, state = layout.as_given(output, state)
     if not overwrite_state:
         return output, state
-    target = cast(NDArray[Any], initial_state)
+    target = cast("NDArray[Any]", initial_state)
     if not in_place:
         target[...] = state
     return output, target

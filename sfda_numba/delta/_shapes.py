@@ -138,6 +138,7 @@ def make_problem(
         erase,
         initial_state,
         bounds,
+        layout.length if cu_seqlens is None else int(np.diff(bounds).max(initial=0)),
         max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale),
         bool(normalize),
         result_dtype((q, k, v), is_complex),

@@ -19,6 +19,7 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
     if not check_values and len(bounds) > 1:
         return problem._replace(
             bounds=np.arange(len(bounds), dtype=np.int64) * length // (len(bounds) - 1),
+            longest=length,
             beta=np.broadcast_to(np.nan, problem.beta.shape),
         )
     if len(falls):
@@ -67,16 +68,16 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
     inherited |= np.isnan(problem.log_decay).any(axis=3).reshape(-1, heads)
     unexplained = faults(result.output) & ~faults(problem.q)
 
-    is_clean = result.started_finite
-    if is_clean is None:
-        is_clean = np.ones(problem.state_shape[:2], bool)
+    had_faults = result.had_faults
+    if had_faults is None:
+        had_faults = np.zeros(problem.state_shape[:2], bool)
         if problem.initial_state is not None:
-            is_clean = np.isfinite(problem.initial_state).all(axis=(2, 3))
+            had_faults = ~np.isfinite(problem.initial_state).all(axis=(2, 3))
     ends_badly = ~np.isfinite(result.state).all(axis=(2, 3))
 
     for n, (start, stop) in enumerate(itertools.pairwise(problem.bounds)):
         # Row t tells whether all is finite before token t; the last row stands for the state.
-        clean = np.logical_and.accumulate(np.vstack([is_clean[n], ~inherited[start:stop]]))
+        clean = ~np.logical_or.accumulate(np.vstack([had_faults[n], inherited[start:stop]]))
         overflows = np.vstack([unexplained[start:stop] & clean[1:], ends_badly[n] & clean[-1]])
         if overflows.any():
             t, h = np.argwhere(overflows)[0]

@@ -5,6 +5,6 @@ is staged in a `workspace`, moved into the `frame` where only real decay is left
 by one of two methods: `chunk` or `recurrent`.
 """
 
-from .plan import solve, works_in_place
+from .launch import solve, works_in_place
 
 __all__ = ["solve", "works_in_place"]

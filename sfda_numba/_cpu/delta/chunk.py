@@ -103,8 +103,5 @@ def update_state(panel: View, writers: View, writes: View, gamma: View, is_last:
         for t in range(writers.shape[0]):
             total = fma(writers[t, rows, None], writes[t, columns], total)
         if is_last:
-            panel[rows, columns], total = total, panel[rows, columns]
-            panel[rows, columns] = fma(gamma[1, rows, None], total, panel[rows, columns])
-            panel[rows, columns] = fma(gamma[0, rows, None], total, panel[rows, columns])
-        else:
-            panel[rows, columns] = fma(gamma[0, rows, None], panel[rows, columns], total)
+            total = fma(gamma[1, rows, None], panel[rows, columns], total)
+        panel[rows, columns] = fma(gamma[0, rows, None], panel[rows, columns], total)

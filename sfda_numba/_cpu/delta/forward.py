@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
-from ..simd import View, lanes
+from ..simd import View
 from ..threads import Shift, claim, report
 from ..transfer import copy, gather, is_finite
 from . import chunk
 from . import frame as frames
-from .recurrent import apply_tokens
+from .recurrent import apply_directly, apply_to_copy
 from .staging import Operands, is_given, prefetch_token, stage, window
 from .workspace import CHUNK, Frame, Method, Workspace
 
@@ -20,8 +20,8 @@ class States(NamedTuple):
     bounds: View  # (N + 1,)
     initial: View  # (N, HV, d, dv), erased
     final: View  # (N, HV, d, dv)
-    #: (N, HV). Empty unless `final` is `initial`, whose faults would otherwise be forgotten.
-    started_finite: View
+    #: (N, HV): where `initial` isn't finite. Empty unless `final` is `initial` and overwrites it.
+    had_faults: View
 
 
 class Options(NamedTuple):
@@ -53,7 +53,7 @@ def forward(
         first, left = number // parts % groups * options.heads, number % parts * options.columns
         columns = slice(left, min(left + options.columns, dv))
         job = Job(number // (groups * parts), first, min(options.heads, heads - first), columns)
-        _begin(job, states, work)
+        _begin(job, operands, states, work)
         all_finite &= _walk(job, operands, states, options, work, shift)
         all_finite &= _finish(job, operands, states, work)
         number = claim(shift)
@@ -62,16 +62,16 @@ def forward(
 
 
 @inline
-def _begin(job: Job, states: States, work: Workspace) -> None:
+def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> None:
     """Put each head's initial state where the method keeps it."""
-    is_in_place = is_given(states.started_finite)
+    is_in_place = is_given(states.had_faults)
     for h in range(job.heads):
-        frames.reset(frames.of_head(work.frame, h))
+        frames.reset(frames.of_head(work.frame, h), is_given(operands.permutation))
         n, head = job.sequence, job.first_head + h
         initial = states.initial[n, head, :, job.columns]
         final = states.final[n, head, :, job.columns]
         if is_in_place and work.method != Method.DIRECT and not is_finite(final):
-            states.started_finite[n, head] = False
+            states.had_faults[n, head] = True
         if work.method == Method.CHUNK:
             width = work.panels.shape[3]
             for p in range(-(-final.shape[1] // width)):
@@ -107,14 +107,12 @@ def _walk(
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
                 _apply_chunk(work.panels[h], work, frame, count, upcoming, scale, end == stop)
             elif work.method == Method.RECURRENT:
-                padded = -(-size // lanes(work.precise, 1)) * lanes(work.precise, 1)
-                apply_tokens(work.precise[h, :, :padded], tokens, count, work.precise_decay, scale, work.precise[h, :, :0])
+                apply_to_copy(work.precise[h], size, tokens, count, work.precise_decay, scale)
             else:
                 state = states.final[n, head, :, job.columns]
-                later = states.final[n, min(head + 1, states.final.shape[1] - 1), :, job.columns]
-                was_finite = apply_tokens(state, tokens, count, work.decay, scale, later)
-                if t == start and not was_finite and is_given(states.started_finite):
-                    states.started_finite[n, head] = False
+                was_finite = apply_directly(state, tokens, count, work.decay, scale)
+                if t == start and not was_finite and is_given(states.had_faults):
+                    states.had_faults[n, head] = True
             all_finite &= is_finite(tokens.output[:count, :size])
             copy(tokens.output[:count], current.output)
         if not report(shift, count * job.heads * size):

@@ -44,12 +44,12 @@ def of_head(frames: Frame, head: int) -> Frame:
 
 
 @step
-def reset(frame: Frame) -> None:
+def reset(frame: Frame, permutes: bool) -> None:
     """Start from the identity."""
     for c in spans(frame.lag.shape[0], lanes(frame.lag, 1)):
         frame.angle[0, c] = frame.angle[1, c] = frame.pending[c] = 0.0
         frame.lag[c] = 1.0
-    for i in range(frame.slots.shape[0]):
+    for i in range(frame.slots.shape[0] if permutes else 0):
         frame.slots[i] = i
 
 
@@ -133,10 +133,10 @@ def _follow(permutation: View, current: View, slots: View) -> bool:
     taken = 0
     for i in range(d):
         source = permutation[i]
-        if not 0 <= source < d:
+        if np.uint64(source) >= np.uint64(d):  # negative ones too
             return False
-        slots[i] = current[source]
-        taken |= slots[i]
+        slots[i] = slot = current[source]
+        taken |= slot
         current[source] = -1
     return taken >= 0
 
@@ -165,7 +165,10 @@ def move_to_slots(block: View, slots: View, spare: View) -> None:
         row, places = block[t], slots[t]
         for c in spans(d, lanes(block, 1)):
             spare[c] = row[c]
-        for i in range(d):
+        for i in range(0, d - 3, 4):  # unrolled, as the loop would cost more than its body
+            row[places[i]], row[places[i + 1]] = spare[i], spare[i + 1]
+            row[places[i + 2]], row[places[i + 3]] = spare[i + 2], spare[i + 3]
+        for i in range(d - d % 4, d):
             row[places[i]] = spare[i]
 
 

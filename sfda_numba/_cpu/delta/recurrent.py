@@ -1,70 +1,121 @@
 """The recurrent method: two sweeps over the state for each token.
 
-A few tokens update the state where it lies, which is what decoding needs. A long sequence works
-on a double-precision copy, because single precision would round away steps that are small.
+A long sequence works on a double-precision copy of the state, because single precision would round
+away steps that are small. A few tokens update the state where it lies, which is what decoding needs.
+
+The two rows of `decay` have the state's precision. They hold each decay and its rounding error, so
+that a sequence that comes a token at a time gathers no bias.
 """
 
 import numpy as np
 
 from ..elementary import exp
 from ..jit import inline, step
-from ..simd import Span, View, any_lane, astype, clip, conj, fma, lanes, prefetch, span, spans, zeros
-from ..transfer import is_finite, not_finite
+from ..simd import Span, Tile, View, astype, clip, conj, fma, lanes, span, spans, zeros
+from ..transfer import is_finite
 from .frame import checked
 from .workspace import Tokens
 
-# This many independent sums hide the latency of a multiply-add.
+# This many registers of independent sums hide the latency of a multiply-add.
 _STRIP = 4
+# A state in main memory is swept so many rows at a time, which reads it nearly in order.
+_BAND = 8
 
 
 @inline
-def _apply_token(
-    state: View, columns: Span, tokens: Tokens, t: int, decay: View, scale: float, upcoming: View
-) -> bool:
-    """Update a strip of the state's columns and read it. Return whether it was finite before."""
-    d = state.shape[0]
-    rounded, error = decay[0, t * d :], decay[1, t * d :]
-    write = tokens.beta[t, 0] * conj(astype(tokens.v[t, columns], state))
-    for i in range(d):
-        write = fma(-rounded[i] * tokens.erase[t, i].conjugate(), state[i, columns], write)
-    # A fault in the state shows in the write, which saves a sweep to look for one.
-    strip = slice(columns.start, columns.stop)
-    was_finite = t > 0 or not any_lane(not_finite(write)) or is_finite(state[:, strip])
-
-    output = zeros(state, columns)
-    for i in range(d):
-        prefetch(upcoming[i, strip])
-        old = state[i, columns]
-        new = fma(tokens.k[t, i], write, fma(rounded[i], old, error[i] * old))
-        state[i, columns] = new
-        output = fma(tokens.q[t, i].conjugate(), new, output)
-    tokens.output[t, columns] = scale * conj(output)
-    return was_finite
-
-
-@step
-def apply_tokens(state: View, tokens: Tokens, count: int, decay: View, scale: float, upcoming: View) -> bool:
-    """Advance the state through the staged tokens, and fill in their outputs.
-
-    The two rows of `decay` have the state's precision. They get each decay and its rounding error,
-    so that a sequence that comes a token at a time gathers no bias.
-    """
-    d, size = state.shape
+def _tabulate_decay(log_decay: View, count: int, d: int, decay: View) -> None:
     width = lanes(decay, 1)
     for t in range(count):  # end to end, so that small heads fill their vectors
         for c in spans(d, width):
-            decay[0, span(t * d + c.start, width)] = tokens.log_decay[t, c]
+            decay[0, span(t * d + c.start, width)] = log_decay[t, c]
     for c in spans(count * d, width):
         decay[0, c] = exact = exp(astype(checked(decay[0, c]), np.float64))
         decay[1, c] = exact - decay[0, c]
 
+
+@inline
+def _predict(
+    state: View, rows: range, columns: Span, reader: View, write: Tile
+) -> Tile:
+    """Subtract from the write what these rows of the decayed state hold for the key."""
+    for i in rows:
+        write = fma(reader[i], state[i, columns], write)
+    return write
+
+
+@inline
+def _update(
+    state: View, rows: range, columns: Span, k: View, q: View, decay: View, write: Tile, read: Tile
+) -> Tile:
+    """Decay these rows and add the write. Add to the read what they then hold for the query."""
+    for i in rows:
+        old = state[i, columns]
+        state[i, columns] = new = fma(k[i], write, fma(decay[0, i], old, decay[1, i] * old))
+        read = fma(q[i].conjugate(), new, read)
+    return read
+
+
+@inline
+def _apply_to_strip(
+    state: View, j: Span, tokens: Tokens, count: int, decay: View, scale: float
+) -> None:
+    d = state.shape[0]
+    for t in range(count):
+        own = decay[:, t * d :]
+        write = tokens.beta[t, 0] * conj(astype(tokens.v[t, j], state))
+        for i in range(d):
+            write = fma(-own[0, i] * tokens.erase[t, i].conjugate(), state[i, j], write)
+        read = _update(state, range(d), j, tokens.k[t], tokens.q[t], own, write, zeros(state, j))
+        tokens.output[t, j] = scale * conj(read)
+
+
+@step
+def apply_to_copy(state: View, size: int, tokens: Tokens, count: int, decay: View, scale: float) -> None:
+    """Advance `size` columns of a padded state through the staged tokens, and fill in the outputs."""
+    _tabulate_decay(tokens.log_decay, count, state.shape[0], decay)
     wide, narrow = lanes(state, _STRIP), lanes(state, 1)
-    was_finite = True
     whole = size // wide * wide
-    for columns in spans(whole, wide):
-        for t in range(count):
-            was_finite &= _apply_token(state, columns, tokens, t, decay, scale, upcoming)
+    for j in spans(whole, wide):
+        _apply_to_strip(state, j, tokens, count, decay, scale)
     for start in range(whole, size, narrow):
-        for t in range(count):
-            was_finite &= _apply_token(state, clip(span(start, narrow), size), tokens, t, decay, scale, upcoming)
+        _apply_to_strip(state, span(start, narrow), tokens, count, decay, scale)
+
+
+@step
+def apply_directly(state: View, tokens: Tokens, count: int, decay: View, scale: float) -> bool:
+    """Likewise for a state in the caller's memory. Return whether it was finite to begin with."""
+    d, size = state.shape
+    _tabulate_decay(tokens.log_decay, count, d, decay)
+    wide, narrow = lanes(state, _STRIP), lanes(state, 1)
+    whole = size // wide * wide
+    was_finite = True
+    for t in range(count):
+        q, k, erase, own = tokens.q[t], tokens.k[t], tokens.erase[t], decay[:, t * d :]
+        write, read = tokens.v[t], tokens.output[t]
+        for c in spans(size, narrow):
+            write[c], read[c] = tokens.beta[t, 0] * conj(write[c]), 0.0
+        for c in spans(d, narrow):
+            erase[c] = -own[0, c] * conj(erase[c])
+
+        for first in range(0, d, _BAND):
+            rows = range(first, min(first + _BAND, d))
+            for j in spans(whole, wide):
+                write[j] = _predict(state, rows, j, erase, write[j])
+            for start in range(whole, size, narrow):
+                c = span(start, narrow)
+                write[c] = _predict(state, rows, clip(c, size), erase, write[c])
+
+        if t == 0:  # a fault in the state shows in the write, which saves a sweep to look for one
+            was_finite = is_finite(tokens.v[:1, :size]) or is_finite(state)
+
+        for first in range(0, d, _BAND):
+            rows = range(first, min(first + _BAND, d))
+            for j in spans(whole, wide):
+                read[j] = _update(state, rows, j, k, q, own, write[j], read[j])
+            for start in range(whole, size, narrow):
+                c = span(start, narrow)
+                read[c] = _update(state, rows, clip(c, size), k, q, own, write[c], read[c])
+
+        for c in spans(size, narrow):
+            read[c] = scale * conj(read[c])
     return was_finite

@@ -1,0 +1,78 @@
+"""From a problem to the kernel's arguments, and back to a result."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..._problems import Array, DeltaProblem, DeltaResult
+from .. import threads
+from ..simd import Erased
+from ..transfer import converted, readable
+from .forward import Options, States, forward
+from .plan import plan
+from .staging import Operands
+from .workspace import workspace
+
+# Up to this length a state is updated where it lies. Longer calls work on a copy, which is cheap
+# beside them and leaves the state whole if they fail.
+_LONGEST_IN_PLACE = 16
+
+_INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
+
+
+def works_in_place(problem: DeltaProblem) -> bool:
+    """Whether `solve` can and should overwrite the initial state as it goes."""
+    state = problem.initial_state
+    return (
+        state is not None
+        and (state.strides[3] == state.itemsize or state.shape[3] == 1)
+        and problem.longest <= _LONGEST_IN_PLACE
+    )
+
+
+def solve(
+    problem: DeltaProblem, method: str, in_place: bool, workers: int, progress: bool
+) -> DeltaResult:
+    """Run a problem whose state isn't empty."""
+    dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
+    batch, length, heads, _ = problem.v.shape
+    chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
+
+    output = np.empty(problem.v.shape, dtype)
+    final = initial if in_place and initial is not None else np.empty(shape, dtype)
+    if initial is None:
+        initial = np.broadcast_to(np.zeros((), dtype), shape)
+    had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
+    operands = _operands(problem, output)
+    states = States(problem.bounds, readable(initial, dtype), final, had_faults)
+    options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns)
+
+    def work(shift: threads.Shift) -> bool:
+        room = workspace(dtype, shape[2], chosen.columns, chosen.heads, chosen.method)
+        return forward(operands, states, options, room, shift)
+
+    finite = threads.run(work, chosen.threads, chosen.seconds, output.size, progress)
+    return DeltaResult(output, final, all(finite), had_faults if in_place else None)
+
+
+def _operands(problem: DeltaProblem, output: Array) -> Operands:
+    dtype, permutation = problem.dtype, problem.permutation
+    real = dtype.char.lower()
+    absent = output[..., :0].view(Erased)
+
+    def optional(array: Array | None, dtype: DTypeLike) -> Erased:
+        return absent if array is None else readable(array, dtype)
+
+    if permutation is not None and permutation.dtype not in _INDEX_TYPES:
+        permutation = converted(permutation, np.int32 if permutation.itemsize < 4 else np.int64)
+    return Operands(
+        readable(problem.q, dtype),
+        readable(problem.k, dtype),
+        readable(problem.v, dtype),
+        readable(problem.log_decay, real),
+        readable(problem.beta[..., None], real),
+        optional(problem.phase, np.float64),
+        optional(problem.rotation, np.float64),
+        absent if permutation is None else permutation.view(Erased),
+        optional(problem.erase, dtype),
+        output,
+    )
