@@ -15,12 +15,14 @@ Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
 _FLAGS = int | np.bool_
-_DTYPES = {(False, False): "f", (True, False): "d", (False, True): "F", (True, True): "D"}
+_SINGLE = frozenset("efF")
 
 
 def as_array(name: str, value: ArrayLike, kinds: str = NUMERIC) -> Array:
-    """The argument as a plain array with a dtype of one of these kinds, sharing memory if it can."""
-    array = value if type(value) is np.ndarray else _convert(name, value)
+    """The argument as a plain array of one of these kinds of dtype, sharing memory if it can."""
+    if type(value) is np.ndarray and value.dtype.kind in kinds:
+        return value
+    array = _convert(name, value)
     if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
         array = _convert(name, array.tolist()).reshape(array.shape)
     elif array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # such as bfloat16
@@ -45,8 +47,8 @@ def _convert(name: str, value: Any) -> Array:
 
 def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dtype[Any]:
     """Single precision if all the main tensors are single or half, and otherwise double."""
-    is_double = any(x.dtype.char not in "efF" for x in tensors)
-    return np.dtype(_DTYPES[is_double, is_complex])
+    is_single = {x.dtype.char for x in tensors} <= _SINGLE
+    return np.dtype(("dD", "fF")[is_single][is_complex])
 
 
 def finite_scalar(name: str, value: Any) -> float:
@@ -79,14 +81,16 @@ def uses_reference(backend: Backend) -> bool:
 
 
 def worker_count(workers: Any) -> int:
-    """The number of threads. Negative values count back from the usable cores, as in `scipy.fft`."""
+    """The number of threads. As in `scipy.fft`, negative values count back from the cores."""
     try:
         count = operator.index(workers)
     except TypeError:
         raise TypeError(f"workers is {workers!r}; expected an integer") from None
     if count > 0:
         return count
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     if not -cores <= count < 0:
         raise ValueError(f"workers is {count}; expected a positive number, or -1 down to -{cores}")
     return cores + 1 + count

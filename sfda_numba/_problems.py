@@ -36,10 +36,8 @@ class DeltaProblem(NamedTuple):
     normalize: bool
     #: The dtype of the results.
     dtype: np.dtype[Any]
-
-    @property
-    def state_shape(self) -> tuple[int, int, int, int]:
-        return len(self.bounds) - 1, self.v.shape[2], self.k.shape[3], self.v.shape[3]
+    #: (N, HV, d, dv)
+    state_shape: tuple[int, int, int, int]
 
 
 class DeltaResult(NamedTuple):

@@ -9,9 +9,9 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-_FEATURES = (
-    get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-).split(",")
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
+    ","
+)
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
@@ -25,9 +25,7 @@ _FLUSH_TO_ZERO = 1 << (15 if _IS_X86 else 24)  # the bit in MXCSR, or in FPCR
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
-def call_llvm(
-    builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
-) -> ir.Value:
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     """Call the LLVM intrinsic of this name."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")

@@ -5,9 +5,12 @@ they change other libraries' thread counts. Instead each thread runs the same ke
 jobs from a shared counter until there are none left.
 """
 
+import contextlib
+import math
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,13 +23,11 @@ from .simd import View
 
 _T = TypeVar("_T")
 
-# Waking a thread takes about a tenth of this, in seconds.
-_WORTH_A_THREAD = 4e-4
+# The seconds that it takes to wake a thread and get it into its kernel.
+_START = 3e-5
 # Work expected to take longer leaves the calling thread free to notice Ctrl-C.
 _WORTH_WATCHING = 0.1
 _WATCH_INTERVAL = 0.05
-# Threads are made only when all others are busy, so this merely has to be out of reach.
-_MOST_THREADS = 4096
 
 _NEXT_JOB, _DONE, _STOP = range(3)
 
@@ -68,66 +69,93 @@ def report(_: Any, shift: Any, amount: Any) -> Any:
     return types.boolean(shift, types.int64), emit
 
 
-def _reset_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="sfda_numba")
+class _Helper(threading.Thread):
+    """A thread that sleeps between calls. An executor is too slow for a decoding step."""
+
+    def __init__(self) -> None:
+        super().__init__(name="sfda_numba", daemon=True)
+        self.tasks: SimpleQueue[tuple[Callable[[Shift], Any], Shift] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[Any] = SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        for work, shift in iter(self.tasks.get, None):
+            try:
+                outcome = work(shift)
+            except BaseException as error:
+                outcome = error
+            del work, shift  # they hold the caller's arrays
+            self._outcomes.put(outcome)
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the result of the task, or raise `queue.Empty` after the timeout."""
+        outcome = self._outcomes.get(timeout=timeout)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
 
-_pool: ThreadPoolExecutor
-_reset_pool()
+_idle: list[_Helper] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_pool)
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _hire() -> _Helper:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _Helper()
 
 
 def useful_threads(workers: int, seconds: float) -> int:
     """How many of the workers to wake for work that would take one of them this long."""
-    return max(1, min(workers, int(seconds / _WORTH_A_THREAD)))
+    # They start one after another, so the time is about seconds / n + n * _START.
+    return max(1, min(workers, int(math.sqrt(seconds / _START))))
 
 
 def run(
     work: Callable[[Shift], _T], threads: int, seconds: float, total: int, progress: bool
 ) -> list[_T]:
-    """Call `work` on so many threads, and return the results of those that took part.
+    """Call `work` on so many threads, and return their results.
 
     `seconds` is a rough time for a single thread, and `total` is the sum that the kernels report.
     """
     # Each row of counters has a cache line to itself.
     counters = np.zeros((threads + 1, 2 * CACHE_LINE // 8), np.int64)
-    shifts = [Shift(counters[-1], counters[thread]) for thread in range(threads)]
+    shared = counters[threads]
     is_watched = seconds > _WORTH_WATCHING
-    if threads == 1 and not is_watched:
-        return [work(shifts[0])]
-
-    futures: list[Future[_T]] = []
+    helpers: list[_Helper] = []
     try:
-        futures.extend(_pool.submit(work, shift) for shift in shifts[not is_watched :])
+        for thread in range(not is_watched, threads):
+            helpers.append(_hire())
+            helpers[-1].tasks.put((work, Shift(shared, counters[thread])))
         if is_watched:
-            _watch(futures, counters[:, _DONE], total, progress)
-            return [future.result() for future in futures]
-        return [work(shifts[0]), *(future.result() for future in futures if not future.cancel())]
+            results = _watch(helpers, counters[:, _DONE], total, progress)
+        else:
+            results = [work(Shift(shared, counters[0])), *map(_Helper.result, helpers)]
     except BaseException:
         counters[:, _STOP] = 1
-        wait(futures)
+        for helper in helpers:
+            helper.tasks.put(None)
+            helper.join()
         raise
+    _idle.extend(helpers)
+    return results
 
 
-def _watch(futures: list[Future[_T]], done: View, total: int, progress: bool) -> None:
-    """Wait until the work ends or fails, in steps short enough for signals on any system."""
+def _watch(helpers: list[_Helper], done: View, total: int, progress: bool) -> list[Any]:
+    """Wait for the results, in steps short enough for a progress bar and for signals."""
+    results: list[Any] = []
+    with _progress_bar(total) if progress else contextlib.nullcontext() as bar:
+        while len(results) < len(helpers):
+            with contextlib.suppress(Empty):
+                results.append(helpers[len(results)].result(_WATCH_INTERVAL))
+            if bar is not None:
+                bar.update(int(done.sum()) - bar.n)
+    return results
 
-    def is_running() -> bool:
-        finished, pending = wait(futures, _WATCH_INTERVAL, FIRST_EXCEPTION)
-        for future in finished:
-            future.result()
-        return bool(pending)
 
-    if not progress:
-        while is_running():
-            pass
-        return
-
+def _progress_bar(total: int) -> Any:
     from tqdm.auto import tqdm  # slow to import
 
-    with tqdm(total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
-        while is_running():
-            bar.update(int(done.sum()) - bar.n)
-        bar.update(int(done.sum()) - bar.n)
+    return tqdm(total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")

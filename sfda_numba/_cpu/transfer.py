@@ -11,8 +11,21 @@ from numpy.typing import DTypeLike, NDArray
 
 from .jit import complex_step, inline, step
 from .machine import CACHE_LINE
-from .simd import Erased, Tile, View, any_lane, clip, has_step, holds, lanes, parts, span, spans
-from .simd import typed, zeros
+from .simd import (
+    Erased,
+    Tile,
+    View,
+    any_lane,
+    clip,
+    has_step,
+    holds,
+    lanes,
+    parts,
+    span,
+    spans,
+    typed,
+    zeros,
+)
 
 _READABLE = frozenset(map(np.dtype, "fdFD"))
 

@@ -141,7 +141,8 @@ def sfda(
 
     >>> steps = np.array([[2], [2], [0], [2], [1]])
     >>> ones = np.ones((5, 1))
-    >>> output, _ = sfda(ones, ones, ones, None, 0, phase=2 * np.pi / 5 * steps, initial_state=[[1]])
+    >>> phase = 2 * np.pi / 5 * steps
+    >>> output, _ = sfda(ones, ones, ones, None, 0, phase=phase, initial_state=[[1]])
     >>> np.rint(np.angle(output.conj().ravel()) * 5 / (2 * np.pi)).astype(int) % 5
     array([2, 4, 4, 1, 2])
     """

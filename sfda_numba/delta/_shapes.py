@@ -1,5 +1,7 @@
 """Checks of delta attention's shapes and dtypes, which turn arguments into a problem."""
 
+import functools
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,7 +12,7 @@ _NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
 
 
 class Layout:
-    """The sizes that `k` and `v` set, and whether the caller has dropped the batch and head axes."""
+    """The sizes that `k` and `v` set, and whether the batch and head axes are dropped."""
 
     def __init__(self, q: Array, k: Array, v: Array, is_packed: bool) -> None:
         if q.ndim == 3:
@@ -38,9 +40,14 @@ class Layout:
         return array[None, :, None] if self.is_bare else array
 
     def gate(
-        self, name: str, value: ArrayLike, kinds: str, *endings: tuple[int, ...], scalar: bool = False
+        self,
+        name: str,
+        value: ArrayLike,
+        kinds: str,
+        *endings: tuple[int, ...],
+        scalar: bool = False,
     ) -> Array:
-        """A gate or control of shape (B, T, HV) plus any of these endings, broadcast to the first."""
+        """A gate of shape (B, T, HV) plus any of these endings, broadcast to the first."""
         array = as_array(name, value, kinds)
         tokens = self.batch, self.length, self.heads
         if array.shape == tokens + endings[0] and not self.is_bare:
@@ -58,9 +65,8 @@ class Layout:
             f"{name} has shape {array.shape}; expected {expected}, where any axis may have size 1"
         )
 
-    def full_state(self, state: Array, sequences: int) -> Array:
+    def full_state(self, state: Array, shape: tuple[int, ...]) -> Array:
         """The initial state as (N, HV, d, dv)."""
-        shape = sequences, self.heads, self.d, self.dv
         expected = shape[: self.is_packed] + shape[2:] if self.is_bare else shape
         if state.shape != expected:
             raise ValueError(f"initial_state has shape {state.shape}; expected {expected}")
@@ -120,12 +126,12 @@ def make_problem(
     beta = layout.gate("beta", beta, REAL, (), scalar=True)
 
     bounds = _bounds(cu_seqlens, layout)
+    state_shape = len(bounds) - 1, layout.heads, d, layout.dv
     if initial_state is not None:
-        initial_state = layout.full_state(as_array("initial_state", initial_state), len(bounds) - 1)
+        initial_state = layout.full_state(as_array("initial_state", initial_state), state_shape)
 
-    is_complex = phase is not None or any(
-        x is not None and x.dtype.kind == "c" for x in (q, k, v, erase, initial_state)
-    )
+    kinds = [x.dtype.kind for x in (q, k, v, erase, initial_state) if x is not None]
+    is_complex = phase is not None or "c" in kinds
     problem = DeltaProblem(
         layout.full(q),
         layout.full(k),
@@ -142,13 +148,19 @@ def make_problem(
         max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale),
         bool(normalize),
         result_dtype((q, k, v), is_complex),
+        state_shape,
     )
     return problem, layout
 
 
+@functools.lru_cache(maxsize=8)
+def _even_bounds(batch: int, length: int) -> Array:
+    return np.arange(batch + 1, dtype=np.int64) * length
+
+
 def _bounds(cu_seqlens: ArrayLike | None, layout: Layout) -> Array:
     if cu_seqlens is None:
-        return np.arange(layout.batch + 1, dtype=np.int64) * layout.length
+        return _even_bounds(layout.batch, layout.length)
     bounds = as_array("cu_seqlens", cu_seqlens, INTEGER)
     if bounds.ndim != 1 or not len(bounds):
         raise ValueError(f"cu_seqlens has shape {bounds.shape}; expected (N + 1,) for N sequences")

@@ -4,6 +4,7 @@ Backends turn a bad value into NaN, so most calls never need to read their input
 """
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,9 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
     if len(falls):
         before, after = bounds[falls[0] : falls[0] + 2]
         raise ValueError(f"cu_seqlens falls from {before} to {after}; expected running totals")
-    raise ValueError(f"cu_seqlens runs from {bounds[0]} to {bounds[-1]}; expected 0 to T = {length}")
+    raise ValueError(
+        f"cu_seqlens runs from {bounds[0]} to {bounds[-1]}; expected 0 to T = {length}"
+    )
 
 
 def check_gates(problem: DeltaProblem) -> None:
@@ -68,12 +71,12 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
     inherited |= np.isnan(problem.log_decay).any(axis=3).reshape(-1, heads)
     unexplained = faults(result.output) & ~faults(problem.q)
 
-    had_faults = result.had_faults
+    had_faults: Any = result.had_faults
     if had_faults is None:
         had_faults = np.zeros(problem.state_shape[:2], bool)
         if problem.initial_state is not None:
             had_faults = ~np.isfinite(problem.initial_state).all(axis=(2, 3))
-    ends_badly = ~np.isfinite(result.state).all(axis=(2, 3))
+    ends_badly: Any = ~np.isfinite(result.state).all(axis=(2, 3))
 
     for n, (start, stop) in enumerate(itertools.pairwise(problem.bounds)):
         # Row t tells whether all is finite before token t; the last row stands for the state.
@@ -82,7 +85,7 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
         if overflows.any():
             t, h = np.argwhere(overflows)[0]
             raise OverflowError(
-                f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} tokens "
-                f"of sequence {n}, head {h}. The recurrence is stable only if beta·|k|² ≤ 2: pass "
-                "normalize=True, or scale k or beta down"
+                f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} "
+                f"tokens of sequence {n}, head {h}. The recurrence is stable only if "
+                "beta·|k|² ≤ 2: pass normalize=True, or scale k or beta down"
             )

@@ -15,11 +15,13 @@ from ..elementary import exp
 from ..jit import step
 from ..simd import View, conj, fma, lane_sum, lanes, row_sums, span, spans, zeros
 from .frame import checked, defer_decay
-from .workspace import CHUNK, PANEL, Factors, Frame, ROWS, Tokens
+from .workspace import CHUNK, PANEL, ROWS, Factors, Frame, Tokens
 
 
 @step
-def build_readers(tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last: bool) -> None:
+def build_readers(
+    tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last: bool
+) -> None:
     """Decay the erase keys and queries from the chunk's start. `tokens.log_decay` becomes λ."""
     decay, readers, lag = tokens.log_decay, factors.readers, frame.lag
     channels, width = decay.shape[1], lanes(decay, 1)
@@ -96,7 +98,7 @@ def solve_writes(v: View, beta: View, overlaps: View, reads: View, scale: float,
 
 @step
 def update_state(panel: View, writers: View, writes: View, gamma: View, is_last: bool) -> None:
-    """Decay one panel of the state and add the writes, which are summed first so as to round once."""
+    """Decay one panel of the state and add the writes, summed first so as to round once."""
     columns = span(0, lanes(panel, PANEL))
     for rows in spans(panel.shape[0], ROWS):
         total = zeros(panel, (rows, columns))

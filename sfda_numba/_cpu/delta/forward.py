@@ -143,7 +143,9 @@ def _apply_chunk(
         v, output = tokens.v[:, p * width :], tokens.output[:, p * width :]
         chunk.read_state(panels[p, :d], factors.readers, factors.reads)
         chunk.solve_writes(v, tokens.beta, factors.overlaps, factors.reads, scale, output)
-        chunk.update_state(panels[p], factors.writers[:count], factors.reads, factors.gamma, is_last)
+        chunk.update_state(
+            panels[p], factors.writers[:count], factors.reads, factors.gamma, is_last
+        )
 
 
 @inline

@@ -63,6 +63,8 @@ def plan(
 
     row_bytes = d * dtype.itemsize
     most = max(1, min(all_heads, _RUN_BYTES // row_bytes, _STATE_BYTES // (row_bytes * dv)))
+    if longest < CHUNK:  # nothing to stream, and small jobs make up for a thread's late start
+        most = max(1, min(most, _STATE_BYTES // 4 // (row_bytes * dv)))
     shapes = [(heads, panels * width) for heads in range(most, 0, -1)]
     # Columns are independent, but each part of a head repeats its setup.
     shapes += [(1, -(-panels // parts) * width) for parts in range(2, min(threads, panels) + 1)]

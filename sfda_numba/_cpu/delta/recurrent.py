@@ -1,7 +1,7 @@
 """The recurrent method: two sweeps over the state for each token.
 
 A long sequence works on a double-precision copy of the state, because single precision would round
-away steps that are small. A few tokens update the state where it lies, which is what decoding needs.
+away steps that are small. A few tokens update the state where it lies, as decoding needs.
 
 The two rows of `decay` have the state's precision. They hold each decay and its rounding error, so
 that a sequence that comes a token at a time gathers no bias.
@@ -34,13 +34,10 @@ def _tabulate_decay(log_decay: View, count: int, d: int, decay: View) -> None:
 
 
 @inline
-def _predict(
-    state: View, rows: range, columns: Span, reader: View, write: Tile
-) -> Tile:
-    """Subtract from the write what these rows of the decayed state hold for the key."""
+def _add_product(state: View, rows: range, columns: Span, weights: View, total: Tile) -> Tile:
     for i in rows:
-        write = fma(reader[i], state[i, columns], write)
-    return write
+        total = fma(weights[i], state[i, columns], total)
+    return total
 
 
 @inline
@@ -70,8 +67,10 @@ def _apply_to_strip(
 
 
 @step
-def apply_to_copy(state: View, size: int, tokens: Tokens, count: int, decay: View, scale: float) -> None:
-    """Advance `size` columns of a padded state through the staged tokens, and fill in the outputs."""
+def apply_to_copy(
+    state: View, size: int, tokens: Tokens, count: int, decay: View, scale: float
+) -> None:
+    """Advance `size` columns of a padded state through the staged tokens, and fill in outputs."""
     _tabulate_decay(tokens.log_decay, count, state.shape[0], decay)
     wide, narrow = lanes(state, _STRIP), lanes(state, 1)
     whole = size // wide * wide
@@ -100,10 +99,10 @@ def apply_directly(state: View, tokens: Tokens, count: int, decay: View, scale: 
         for first in range(0, d, _BAND):
             rows = range(first, min(first + _BAND, d))
             for j in spans(whole, wide):
-                write[j] = _predict(state, rows, j, erase, write[j])
+                write[j] = _add_product(state, rows, j, erase, write[j])
             for start in range(whole, size, narrow):
                 c = span(start, narrow)
-                write[c] = _predict(state, rows, clip(c, size), erase, write[c])
+                write[c] = _add_product(state, rows, clip(c, size), erase, write[c])
 
         if t == 0:  # a fault in the state shows in the write, which saves a sweep to look for one
             was_finite = is_finite(tokens.v[:1, :size]) or is_finite(state)

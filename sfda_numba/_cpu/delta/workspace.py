@@ -12,7 +12,7 @@ from ..machine import REGISTERS, VECTOR_BYTES
 from ..simd import View
 from ..transfer import aligned
 
-#: Tokens in a chunk. The pairs within a chunk cost more as it grows, and passes over the state less.
+#: Tokens in a chunk. As it grows, its pairs cost more and the passes over the state less.
 CHUNK = 8
 #: A tile of a matrix product is ROWS rows of PANEL registers: half of all registers, which is
 #: enough to hide the latency of a multiply-add and leaves room for the operands.

@@ -26,20 +26,20 @@ from .lanewise import (
     conj,
     fma,
     fused,
+    lane_sum,
+    parts,
+    polynomial,
     quarter_turn,
     repeat_lanes,
     rint,
     row_sums,
     shift_into_exponent,
-    parts,
-    polynomial,
     times_i,
-    lane_sum,
     where,
 )
 from .spans import Span, clip, span, spans
 from .tiles import Tile
-from .views import Erased, View, holds, has_step, lanes, prefetch, typed, zeros
+from .views import Erased, View, has_step, holds, lanes, prefetch, typed, zeros
 
 __all__ = [
     "Erased",
@@ -52,9 +52,12 @@ __all__ = [
     "conj",
     "fma",
     "fused",
-    "holds",
     "has_step",
+    "holds",
+    "lane_sum",
     "lanes",
+    "parts",
+    "polynomial",
     "prefetch",
     "quarter_turn",
     "repeat_lanes",
@@ -63,10 +66,7 @@ __all__ = [
     "shift_into_exponent",
     "span",
     "spans",
-    "parts",
-    "polynomial",
     "times_i",
-    "lane_sum",
     "typed",
     "where",
     "zeros",

@@ -53,13 +53,13 @@ class _Access:
     def __init__(self, context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         self.context, self.builder = context, builder
         view_type, index_type = signature.args[:2]
-        self.result = _selected_type(view_type, index_type)
+        self.result: Any = _selected_type(view_type, index_type)
         self.view = context.make_helper(builder, view_type, values[0])
         self.address = self.view.data
         #: The length and stride of each axis that the result keeps.
         self.axes: list[tuple[ir.Value, ir.Value]] = []
-        #: How many lanes a clipped span has left.
-        self.remaining: ir.Value | None = None
+        #: How many lanes a clipped span has left; None for any other index.
+        self.remaining: ir.Value = None
 
         shape = cgutils.unpack_tuple(builder, self.view.shape)
         strides = cgutils.unpack_tuple(builder, self.view.strides)
@@ -113,7 +113,9 @@ class _Access:
         return part._getvalue()
 
     def _is_whole(self) -> ir.Value:
-        return self.builder.icmp_signed(">=", self.remaining, self.remaining.type(self.result.width))
+        return self.builder.icmp_signed(
+            ">=", self.remaining, self.remaining.type(self.result.width)
+        )
 
     def _mask(self) -> ir.Value:
         builder, size = self.builder, self.result.size

@@ -51,7 +51,9 @@ def _negate_where(builder: ir.IRBuilder, row: ir.Value, pattern: Sequence[bool])
 
 
 def _bits(row: ir.Value) -> ir.VectorType:
-    return ir.VectorType(ir.IntType(32 if row.type.element == ir.FloatType() else 64), len(row.type))
+    return ir.VectorType(
+        ir.IntType(32 if row.type.element == ir.FloatType() else 64), len(row.type)
+    )
 
 
 def _turn(builder: ir.IRBuilder, row: ir.Value, group: int = 1) -> ir.Value:

@@ -75,7 +75,7 @@ def clip(_: Any, columns: Any, stop: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def spans(_: Any, stop: Any, width: Any) -> Any:
-    """Iterate over spans of a constant `width` that cover ``range(stop)``; the last may overhang."""
+    """Spans of a constant `width` that cover ``range(stop)``. The last may overhang."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         cursor = cgutils.alloca_once_value(builder, values[0].type(0))

@@ -1,0 +1,1 @@
+"""Benchmarks for asv. A ratio always comes from timing both sides in turn, in one process."""

@@ -1,0 +1,31 @@
+"""Compilation is lazy, and its cache is neither missed nor stale."""
+
+import shutil
+
+from tests.processes import ROOT, python
+
+PROGRAM = """
+    import numpy as np
+    from numba.core import event
+    with event.install_recorder("numba:run_pass") as passes:
+        import sfda_numba
+        print("compiled" if passes.buffer else "lazy")
+        x = np.ones((1, 1), np.float32)
+        output, _ = sfda_numba.sfda(x, x, x, None, 1, normalize=True)
+        print("compiled" if passes.buffer else "cached", round(output.item(), 2))
+"""
+
+
+def test_the_cache_is_hit_until_any_kernel_source_changes(tmp_path):
+    shutil.copytree(ROOT / "sfda_numba", tmp_path / "sfda_numba", ignore=lambda *_: ["__pycache__"])
+    assert python("-c", PROGRAM, cwd=tmp_path).split() == ["lazy", "compiled", "1.0"]
+    assert python("-c", PROGRAM, cwd=tmp_path).split() == ["lazy", "cached", "1.0"]
+
+    callee = tmp_path / "sfda_numba/_cpu/delta/staging.py"
+    callee.write_text(callee.read_text("utf-8").replace("_FLOOR = 1e-6", "_FLOOR = 3.0"), "utf-8")
+    assert python("-c", PROGRAM, cwd=tmp_path).split() == ["lazy", "compiled", "0.25"]
+
+
+def test_import_leaves_heavy_modules_alone():
+    program = "import sys, sfda_numba; print({'numba.cuda', 'torch', 'tqdm'} & set(sys.modules))"
+    assert python("-c", program) == "set()\n"
