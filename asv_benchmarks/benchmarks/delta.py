@@ -13,7 +13,7 @@ import numpy as np
 from sfda_numba import sfda
 
 from .delta_peers import onnxruntime_kda, plain_loop, realify
-from .measure import THREADS, in_unit, share_of_peak, time_ratio
+from .measure import THREADS, in_unit, share_of_peak, ratio_of_times
 
 
 def _inputs(batch, length, heads, d, dv=None, dtype=np.float32):
@@ -41,7 +41,7 @@ class _AgainstPeer:
 
     @in_unit("times the peer")
     def track_speedup(self, *_):
-        return time_ratio(self.peer, self.ours)
+        return ratio_of_times(self.peer, self.ours)
 
     @in_unit("%")
     def track_share_of_peak(self, *_):
@@ -138,7 +138,7 @@ class Options:
 
     @in_unit("times the plain call")
     def track_cost(self, _):
-        return time_ratio(self.varied, self.plain)
+        return ratio_of_times(self.varied, self.plain)
 
 
 class Start:

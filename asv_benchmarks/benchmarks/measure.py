@@ -27,7 +27,7 @@ def best_times(*functions, rounds=7, seconds=0.1):
     return best
 
 
-def time_ratio(numerator, denominator):
+def ratio_of_times(numerator, denominator):
     first, second = best_times(numerator, denominator)
     return first / second
 
@@ -61,4 +61,4 @@ def share_of_peak(function, flop):
     def saturate():
         return sum(threads.run(work, THREADS, 0, 0, False))
 
-    return 100 * flop / saturate() * time_ratio(saturate, function)
+    return 100 * flop / saturate() * ratio_of_times(saturate, function)
