@@ -18,10 +18,12 @@ _FLAGS = int | np.bool_
 _SINGLE = frozenset("efF")
 
 
-def as_array(name: str, value: ArrayLike, kinds: str = NUMERIC) -> Array:
+def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
     """The argument as a plain array of one of these kinds of dtype, sharing memory if it can."""
     if type(value) is np.ndarray and value.dtype.kind in kinds:
         return value
+    if value is None:
+        raise TypeError(f"{name} is None; expected {_EXPECTED[kinds]}")
     array = _convert(name, value)
     if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
         array = _convert(name, array.tolist()).reshape(array.shape)

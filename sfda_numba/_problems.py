@@ -49,3 +49,38 @@ class DeltaResult(NamedTuple):
     is_finite: bool
     #: (N, HV): where the initial state wasn't finite, from a backend that has overwritten it.
     had_faults: NDArray[np.bool_] | None = None
+
+
+class AttentionProblem(NamedTuple):
+    """The arguments of `attention`. Every entry is finite, except a bias of -inf that masks a key."""
+
+    q: Array  # (·, n, d)
+    k: Array  # (·, m, d)
+    v: Array  # (·, m, dv)
+    bias: NDArray[np.float64]  # (·, m)
+    #: (batch, 4): the matrix of each of those four that a batch entry uses.
+    which: NDArray[np.intp]
+    scale: float
+    #: Query i sees the keys up to i + diagonal. At m or more, it sees them all.
+    diagonal: int
+    eps: float
+    #: The dtype that the caller will round the output to.
+    dtype: np.dtype[Any]
+
+    def entry(self, number: int) -> tuple[Array, Array, Array, Array]:
+        """The queries, keys, values and bias of one batch entry."""
+        q, k, v, bias = self.which[number]
+        return self.q[q], self.k[k], self.v[v], self.bias[bias]
+
+
+class GaussianProblem(NamedTuple):
+    """Attention with the scores ``bias - sum(gain * (query - point) ** 2) / 2``, all finite."""
+
+    queries: Array  # (n, d)
+    points: Array  # (m, d)
+    values: Array  # (m, dv)
+    bias: NDArray[np.float64]  # (m,); -inf masks a point
+    gain: NDArray[np.float64]  # (d,)
+    leave_one_out: bool
+    eps: float
+    dtype: np.dtype[Any]

@@ -13,7 +13,7 @@ import numpy as np
 from sfda_numba import sfda
 
 from .delta_peers import onnxruntime_kda, plain_loop, realify
-from .measure import THREADS, in_unit, share_of_peak, ratio_of_times
+from .measure import THREADS, in_unit, ratio_of_times, share_of_peak
 
 
 def _inputs(batch, length, heads, d, dv=None, dtype=np.float32):

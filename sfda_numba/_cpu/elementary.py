@@ -7,9 +7,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.polynomial import Chebyshev, Polynomial
 
 from .jit import inline
-from .simd import Tile, astype, fma, polynomial, rint, shift_into_exponent, where
+from .simd import Tile, astype, fma, maximum, polynomial, rint, shift_into_exponent, where
 
 #: What `math.pi` lacks.
 PI_LOW = 1.2246467991473532e-16
@@ -25,9 +26,17 @@ _SIN, _COS = (
     tuple(tuple((-1) ** n / math.factorial(2 * n + odd) for n in range(terms)) for terms in (7, 11))
     for odd in (1, 0)
 )
+# 2**x on |x| ≤ 1/2, interpolated at Chebyshev's points: within 1.2e-7 and 1e-15, relatively.
+_EXP2 = tuple(
+    tuple(
+        Chebyshev.interpolate(np.exp2, degree, (-0.5, 0.5)).convert(kind=Polynomial).coef.tolist()
+    )
+    for degree in (5, 11)
+)
 _FORMATS = np.finfo(np.float32), np.finfo(np.float64)
 # The argument whose power of two has a biased exponent of zero, and so is zero.
 _UNDERFLOW = tuple((1 - info.maxexp) * math.log(2) for info in _FORMATS)
+_LEAST_POWER = tuple(1.0 - info.maxexp for info in _FORMATS)
 # Adding this rounds to a whole number, and leaves it biased in the lowest bits.
 _ROUNDER = tuple(1.5 * 2.0**info.nmant + info.maxexp - 1 for info in _FORMATS)
 
@@ -51,6 +60,23 @@ def exp(x: Tile) -> Tile:
     power = biased - rounder
     rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
     return polynomial(rest, _for_precision(x, _EXP)) * shift_into_exponent(biased)
+
+
+@inline
+def exp2(x: Tile) -> Tile:
+    """``2**x``, likewise. It is cheaper than `exp`, but not exact at 0."""
+    x, rounder = maximum(_for_precision(x, _LEAST_POWER), x), _for_precision(x, _ROUNDER)
+    biased = x + rounder
+    return polynomial(x - (biased - rounder), _for_precision(x, _EXP2)) * shift_into_exponent(
+        biased
+    )
+
+
+@inline
+def power_of_two(n: Tile) -> Tile:
+    """``2**n`` exactly, for whole numbers below the point of overflow."""
+    n = maximum(_for_precision(n, _LEAST_POWER), n)
+    return shift_into_exponent(n + _for_precision(n, _ROUNDER))
 
 
 @inline

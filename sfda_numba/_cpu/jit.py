@@ -5,6 +5,7 @@ every caller. Here a `kernel` and its steps are optimised once, as a whole progr
 third of the time and lets LLVM drop the fields of a named tuple that a step doesn't use.
 """
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable
@@ -27,6 +28,10 @@ from .simd.views import Erased, ViewType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Signature = tuple[types.Type, ...]
+
+
+class Constant(int):
+    """Marks an integer argument of a kernel that is compiled in, and so can be a span's width."""
 
 
 def step(function: _F) -> _F:
@@ -72,6 +77,8 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
 
 
 def _type_of(value: Any) -> types.Type:
+    if isinstance(value, Constant):
+        return types.literal(int(value))
     if isinstance(value, Erased):
         return ViewType(None, value.ndim, dense=False)
     if isinstance(value, np.ndarray):
@@ -112,11 +119,15 @@ def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None
 
 @functools.cache
 def _program(function: Callable[..., Any], signature: _Signature) -> Any:
-    cache = _SourceCache(function, signature)
+    try:
+        cache = _SourceCache(function, signature)
+    except RuntimeError:  # there is no folder to write to
+        return _compile(function, signature, _Program)
     result = cache.load_overload(signature, cpu_target.target_context)
     if result is None:
         result = _compile(function, signature, _Program)
-        cache.save_overload(signature, result)
+        with contextlib.suppress(OSError):
+            cache.save_overload(signature, result)
     return result
 
 
@@ -164,7 +175,7 @@ class _Program(JITCodeLibrary):
 
 
 class _SourceCache(FunctionCache):
-    """Numba's cache, made stale by an edit to any kernel source and not just the entry point's.
+    """Numba's cache, made stale by an edit to any of our sources and not just the entry point's.
 
     Each variant has files of its own, so processes that compile at once can't mix theirs up.
     """
@@ -179,5 +190,5 @@ class _SourceCache(FunctionCache):
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -69,12 +69,12 @@ def report(_: Any, shift: Any, amount: Any) -> Any:
     return types.boolean(shift, types.int64), emit
 
 
-class _Helper(threading.Thread):
+class Helper(threading.Thread):
     """A thread that sleeps between calls. An executor is too slow for a decoding step."""
 
     def __init__(self) -> None:
         super().__init__(name="sfda_numba", daemon=True)
-        self.tasks: SimpleQueue[tuple[Callable[[Shift], Any], Shift] | None] = SimpleQueue()
+        self.tasks: SimpleQueue[tuple[Callable[[Any], Any], Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[Any] = SimpleQueue()
         self.start()
 
@@ -94,17 +94,23 @@ class _Helper(threading.Thread):
             raise outcome
         return outcome
 
+    def dismiss(self) -> None:
+        """Wait for the task to end, whatever has become of its result, and end the thread."""
+        self.tasks.put(None)
+        self.join()
 
-_idle: list[_Helper] = []
+
+idle: list[Helper] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=idle.clear)
 
 
-def _hire() -> _Helper:
+def hire() -> Helper:
+    """A helper of the caller's own, to be put back in `idle` or else dismissed."""
     try:
-        return _idle.pop()
+        return idle.pop()
     except IndexError:
-        return _Helper()
+        return Helper()
 
 
 def useful_threads(workers: int, seconds: float) -> int:
@@ -124,29 +130,28 @@ def run(
     counters = np.zeros((threads + 1, 2 * CACHE_LINE // 8), np.int64)
     shared = counters[threads]
     is_watched = seconds > _WORTH_WATCHING
-    helpers: list[_Helper] = []
+    helpers: list[Helper] = []
     try:
         for thread in range(not is_watched, threads):
-            helpers.append(_hire())
+            helpers.append(hire())
             helpers[-1].tasks.put((work, Shift(shared, counters[thread])))
         if is_watched:
             results = _watch(helpers, counters[:, _DONE], total, progress)
         else:
-            results = [work(Shift(shared, counters[0])), *map(_Helper.result, helpers)]
+            results = [work(Shift(shared, counters[0])), *map(Helper.result, helpers)]
     except BaseException:
         counters[:, _STOP] = 1
         for helper in helpers:
-            helper.tasks.put(None)
-            helper.join()
+            helper.dismiss()
         raise
-    _idle.extend(helpers)
+    idle.extend(helpers)
     return results
 
 
-def _watch(helpers: list[_Helper], done: View, total: int, progress: bool) -> list[Any]:
+def _watch(helpers: list[Helper], done: View, total: int, progress: bool) -> list[Any]:
     """Wait for the results, in steps short enough for a progress bar and for signals."""
     results: list[Any] = []
-    with _progress_bar(total) if progress else contextlib.nullcontext() as bar:
+    with progress_bar(total, progress) as bar:
         while len(results) < len(helpers):
             with contextlib.suppress(Empty):
                 results.append(helpers[len(results)].result(_WATCH_INTERVAL))
@@ -155,7 +160,10 @@ def _watch(helpers: list[_Helper], done: View, total: int, progress: bool) -> li
     return results
 
 
-def _progress_bar(total: int) -> Any:
+def progress_bar(total: int, is_wanted: bool, delay: float = 0) -> Any:
+    """A context that gives a tqdm bar, or None."""
+    if not is_wanted:
+        return contextlib.nullcontext()
     from tqdm.auto import tqdm  # slow to import
 
-    return tqdm(total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")
+    return tqdm(total=total, delay=delay, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")

@@ -3,14 +3,12 @@
 Strides, dtypes and ragged edges are dealt with here, so that the arithmetic sees none of them.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .jit import complex_step, inline, step
-from .machine import CACHE_LINE
 from .simd import (
     Erased,
     Tile,
@@ -40,12 +38,6 @@ def converted(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     core = array[tuple(slice(None if stride else 1) for stride in array.strides)]
     with np.errstate(over="ignore"):
         return np.broadcast_to(core.astype(dtype), array.shape)
-
-
-def aligned(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
-    """An array of zeros that starts on a cache line."""
-    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 @inline

@@ -87,5 +87,5 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
             raise OverflowError(
                 f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} "
                 f"tokens of sequence {n}, head {h}. The recurrence is stable only if "
-                "beta·|k|² ≤ 2: pass normalize=True, or scale k or beta down"
+                "0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2], and no erase"
             )

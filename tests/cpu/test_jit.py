@@ -29,3 +29,11 @@ def test_the_cache_is_hit_until_any_kernel_source_changes(tmp_path):
 def test_import_leaves_heavy_modules_alone():
     program = "import sys, sfda_numba; print({'numba.cuda', 'torch', 'tqdm'} & set(sys.modules))"
     assert python("-c", program) == "set()\n"
+
+
+def test_with_nowhere_to_write_a_cache(tmp_path):
+    shutil.copytree(ROOT / "sfda_numba", tmp_path / "sfda_numba", ignore=lambda *_: ["__pycache__"])
+    obstacle = tmp_path / "sfda_numba/_cpu/delta/__pycache__"
+    obstacle.touch()
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(obstacle))
+    assert python("-c", PROGRAM, cwd=tmp_path, **folders).split() == ["lazy", "compiled", "1.0"]

@@ -148,7 +148,7 @@ BAD_ARGUMENTS = [
     *((change, ValueError, message) for change, message in BAD_VALUES),
     (lambda a: {"q": a["q"][0]}, ValueError, r"q\[None\].*q\[:, :, None\]"),
     (lambda a: {"q": 1.0}, ValueError, r"q has shape \(\)"),
-    (lambda a: {"q": None}, TypeError, "q has dtype object"),
+    (lambda a: {"q": None}, TypeError, "q is None"),
     (lambda a: {"q": [[1], [1, 2]]}, ValueError, "q is not a rectangular"),
     (lambda a: {"k": a["k"][..., 1:]}, ValueError, "k has shape"),
     (lambda a: {"k": a["k"].astype(str)}, TypeError, "k has dtype"),
@@ -249,3 +249,9 @@ def test_decoding_tells_an_old_fault_from_an_overflow(way, T):
     arguments["initial_state"][:] = 3e38
     with pytest.raises(OverflowError):
         sfda(**arguments | {"beta": 1})
+
+
+@every_way
+def test_a_state_beyond_single_precision_overflows_even_with_no_tokens(way):
+    with pytest.raises(OverflowError):
+        sfda(**problem(0) | {"initial_state": np.full((1, 2, 6, 5), 1e300)}, **way)

@@ -31,11 +31,11 @@ def test_extreme_decay(way, dtype, value, share):
 
 @every_way
 def test_a_reset_forgets_a_huge_state(way):
-    arguments = problem(30)
-    arguments["log_decay"][:, 3] = -np.inf
+    arguments = problem(600, decay=0)
+    arguments["log_decay"][:, 43] = -np.inf
     huge = {**arguments, "initial_state": 1e30 * arguments["initial_state"]}
     (output, state), (expected, expected_state) = sfda(**huge, **way), sfda(**arguments, **way)
-    assert_close([output[:, 3:], state], [expected[:, 3:], expected_state])
+    assert_close([output[:, 43:], state], [expected[:, 43:], expected_state])
 
 
 @every_way
@@ -113,6 +113,14 @@ def test_weak_decay_gathers_no_bias(way, dtype, log_decay, beta):
 
 
 @each_kernel
+@pytest.mark.parametrize("beta", [1e-8, 1e-7, 1e-6, 1e-5, 1e-3])
+@pytest.mark.parametrize("log_decay", [0, -1e-5, -1e-3, -2.5e-3])
+def test_steady_small_writes_gather_no_bias(way, beta, log_decay):
+    arguments = tokens(problem(1, 20, 20, H=1), np.zeros(10**4, int))
+    assert_matches_reference(arguments | {"beta": beta, "log_decay": [[[log_decay]]]}, **way)
+
+
+@each_kernel
 @pytest.mark.parametrize("step", [1e-3, 3.0, 1e9 + 0.1])
 def test_a_constant_phase_gathers_no_bias(way, step):
     ones = np.ones((10**4, 1))
@@ -147,7 +155,9 @@ def test_a_counter_stays_exact_for_ten_million_tokens(way):
 
 
 @every_way
-@pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("complex128", 1e300)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("float32", 1e30), ("float32", 8e37), ("complex128", 1e300)]
+)
 def test_normalize_takes_huge_and_zero_rows(way, dtype, size):
     arguments = problem(dtype=dtype) | {"normalize": True}
     arguments["k"][:, 4] = arguments["q"][:, 7] = 0

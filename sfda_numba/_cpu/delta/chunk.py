@@ -11,25 +11,48 @@ products alone, so no decay is too strong. No sum has a term for a later token, 
 multiplied by zero, so a NaN can't travel back in time.
 """
 
+import math
+
 from ..elementary import exp
-from ..jit import step
-from ..simd import View, conj, fma, lane_sum, lanes, row_sums, span, spans, zeros
+from ..jit import inline, step
+from ..simd import (
+    Span,
+    Tile,
+    View,
+    conj,
+    fma,
+    lane_max,
+    lane_sum,
+    lanes,
+    maximum,
+    positions,
+    row_sums,
+    span,
+    spans,
+    where,
+    zeros,
+)
 from .frame import checked, defer_decay
 from .workspace import CHUNK, PANEL, ROWS, Factors, Frame, Tokens
 
 
 @step
 def build_readers(
-    tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last: bool
-) -> None:
-    """Decay the erase keys and queries from the chunk's start. `tokens.log_decay` becomes λ."""
+    tokens: Tokens, count: int, d: int, frame: Frame, factors: Factors, is_last: bool
+) -> float:
+    """Decay the erase keys and queries from the chunk's start. `tokens.log_decay` becomes λ.
+
+    Return the log decay over the chunk of whichever of the first `d` channels decays least.
+    """
     decay, readers, lag = tokens.log_decay, factors.readers, frame.lag
     channels, width = decay.shape[1], lanes(decay, 1)
+    weakest = zeros(decay, span(0, width)) - math.inf
     for c in spans(channels, width):
         log_gamma = zeros(decay, c)
         for t in range(count):
             log_gamma += checked(decay[t, c])
         factors.gamma[0, c] = log_gamma
+        weakest = maximum(where(positions(c) < d, log_gamma, -math.inf), weakest)
     for rows in spans(count, 4):  # several rows at once, for the exponential's long latency
         for c in spans(channels, width):
             decay[rows, c] = exp(checked(decay[rows, c]))
@@ -41,6 +64,7 @@ def build_readers(
             readers[CHUNK + t, c] = gamma * conj(tokens.q[t, c])
     for c in spans(channels, width):
         defer_decay(frame, c, factors.gamma[0, c], factors.gamma, is_last)
+    return lane_max(weakest)
 
 
 @step
@@ -96,14 +120,34 @@ def solve_writes(v: View, beta: View, overlaps: View, reads: View, scale: float,
         out[t, columns] = scale * conj(fma(overlaps[CHUNK + t, t], write, output))
 
 
+@inline
+def _add_writes(total: Tile, rows: Span, writers: View, writes: View) -> Tile:
+    columns = span(0, lanes(writes, PANEL))
+    for t in range(writers.shape[0]):
+        total = fma(writers[t, rows, None], writes[t, columns], total)
+    return total
+
+
 @step
 def update_state(panel: View, writers: View, writes: View, gamma: View, is_last: bool) -> None:
     """Decay one panel of the state and add the writes, summed first so as to round once."""
     columns = span(0, lanes(panel, PANEL))
     for rows in spans(panel.shape[0], ROWS):
-        total = zeros(panel, (rows, columns))
-        for t in range(writers.shape[0]):
-            total = fma(writers[t, rows, None], writes[t, columns], total)
+        total = _add_writes(zeros(panel, (rows, columns)), rows, writers, writes)
         if is_last:
             total = fma(gamma[1, rows, None], panel[rows, columns], total)
         panel[rows, columns] = fma(gamma[0, rows, None], panel[rows, columns], total)
+
+
+@step
+def update_compensated(panel: View, errors: View, writers: View, writes: View, gamma: View) -> None:
+    """Likewise, but carry what the addition rounds away into the next one, as Kahan's sum does.
+
+    Where little decays, steady small writes would otherwise lose the same part of every chunk.
+    """
+    columns = span(0, lanes(panel, PANEL))
+    for rows in spans(panel.shape[0], ROWS):
+        total = _add_writes(gamma[0, rows, None] * errors[rows, columns], rows, writers, writes)
+        old = gamma[0, rows, None] * panel[rows, columns]
+        panel[rows, columns] = new = old + total
+        errors[rows, columns] = total - (new - old)

@@ -11,7 +11,10 @@ from . import chunk
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
 from .staging import Operands, is_given, prefetch_token, stage, window
-from .workspace import CHUNK, Frame, Method, Workspace
+from .workspace import CHUNK, Method, Workspace
+
+# Single precision can add this many chunks to a state before its rounding errors may show.
+_LONGEST_MEMORY = 64
 
 
 class States(NamedTuple):
@@ -73,7 +76,7 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
         if is_in_place and work.method != Method.DIRECT and not is_finite(final):
             states.had_faults[n, head] = True
         if work.method == Method.CHUNK:
-            width = work.panels.shape[3]
+            width, work.is_compensated[h] = work.panels.shape[3], False
             for p in range(-(-final.shape[1] // width)):
                 gather(initial[:, p * width :], work.panels[h, p])
         elif work.method == Method.RECURRENT:
@@ -105,7 +108,7 @@ def _walk(
             if work.method == Method.CHUNK:
                 later, other = (t, head + 1) if h + 1 < job.heads else (end, job.first_head)
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
-                _apply_chunk(work.panels[h], work, frame, count, upcoming, scale, end == stop)
+                _apply_chunk(work, h, count, stop - end, upcoming, scale)
             elif work.method == Method.RECURRENT:
                 apply_to_copy(work.precise[h], size, tokens, count, work.precise_decay, scale)
             else:
@@ -122,19 +125,24 @@ def _walk(
 
 @inline
 def _apply_chunk(
-    panels: View,
-    work: Workspace,
-    frame: Frame,
-    count: int,
-    upcoming: Operands,
-    scale: float,
-    is_last: bool,
+    work: Workspace, h: int, count: int, left: int, upcoming: Operands, scale: float
 ) -> None:
-    """Build the factors and apply them, with the next chunk's loads spread among the arithmetic."""
-    tokens, factors = work.tokens, work.factors
-    chunk.build_readers(tokens, count, frame, factors, is_last)
-    chunk.build_writers(tokens, count, frame.lag, factors)
+    """Build the factors and apply them, with the next chunk's loads spread among the arithmetic.
+
+    After these `count` tokens, so many are `left`.
+    """
+    tokens, factors, frame = work.tokens, work.factors, frames.of_head(work.frame, h)
+    panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
     d, width = upcoming.k.shape[1], panels.shape[2]
+    weakest = chunk.build_readers(tokens, count, d, frame, factors, left == 0)
+    chunk.build_writers(tokens, count, frame.lag, factors)
+
+    remembers_long = weakest > -1 / _LONGEST_MEMORY and left > _LONGEST_MEMORY * CHUNK
+    if remembers_long and not work.is_compensated[h]:
+        work.is_compensated[h] = errors.shape[0] > 0
+        for p in range(errors.shape[0]):
+            copy(errors[p, :, :0], errors[p])  # which fills it with zeros
+
     panel_count, t = -(-upcoming.v.shape[1] // width), 0
     for p in range(panel_count):
         while t < upcoming.k.shape[0] and t * panel_count < (p + 1) * CHUNK:
@@ -143,15 +151,17 @@ def _apply_chunk(
         v, output = tokens.v[:, p * width :], tokens.output[:, p * width :]
         chunk.read_state(panels[p, :d], factors.readers, factors.reads)
         chunk.solve_writes(v, tokens.beta, factors.overlaps, factors.reads, scale, output)
-        chunk.update_state(
-            panels[p], factors.writers[:count], factors.reads, factors.gamma, is_last
-        )
+        if work.is_compensated[h] and left > 0:
+            chunk.update_compensated(panels[p], errors[p], writers, factors.reads, factors.gamma)
+        else:
+            chunk.update_state(panels[p], writers, factors.reads, factors.gamma, left == 0)
 
 
 @inline
 def _finish(job: Job, operands: Operands, states: States, work: Workspace) -> bool:
     """Complete the final states. Return False if one has a fault that no output has shown."""
     is_turned = is_given(operands.phase) or is_given(operands.rotation)
+    is_empty = states.bounds[job.sequence] == states.bounds[job.sequence + 1]
     all_finite = True
     for h in range(job.heads):
         state = states.final[job.sequence, job.first_head + h, :, job.columns]
@@ -170,6 +180,6 @@ def _finish(job: Job, operands: Operands, states: States, work: Workspace) -> bo
             frames.redo_rotations(state, frame.angle, work.controls.spare)
         if is_given(operands.permutation):
             frames.restore_order(state, frame.slots)
-        if is_turned or work.method != Method.DIRECT:
+        if is_turned or is_empty or work.method != Method.DIRECT:
             all_finite &= is_finite(state)
     return all_finite

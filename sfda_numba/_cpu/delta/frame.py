@@ -1,7 +1,7 @@
 """The frame in which the state only decays, and seldom.
 
 Phases, rotations and permutations are unitary, so they can act on the keys and queries in place
-of the state. That costs O(d) a token, and the state is touched once, by `leave`. Weak decay is
+of the state. That costs O(d) a token, and the state is touched once, at the end. Weak decay is
 put off in the same way: applied step by step, its rounding errors would all point one way.
 """
 

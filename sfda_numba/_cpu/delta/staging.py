@@ -85,9 +85,9 @@ def _normalize(block: View) -> None:
         while squared == math.inf and factor > 0:  # the squares overflow before the norm does
             factor *= 2.0**-64
             squared = _squared_norm(row, factor)
-        factor /= math.sqrt(squared + _NORM_FLOOR * factor * factor)
+        inverse = 1 / math.sqrt(squared + _NORM_FLOOR * factor * factor)
         for c in spans(row.shape[0], lanes(row, 1)):
-            row[c] *= factor
+            row[c] = row[c] * factor * inverse
 
 
 @inline
@@ -115,6 +115,7 @@ def stage(chunk: Operands, work: Workspace, frame: Frame, normalize: bool) -> No
 
     if is_given(chunk.permutation):
         frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)
+        # The spare rows are borrowed from arrays of the right dtype that are filled only later.
         slots = controls.slots[:count, :d]
         for which in range(key_count):
             frames.move_to_slots(keys[which], slots, work.factors.writers[0])

@@ -1,16 +1,14 @@
 """The scratch space of one thread. Its size doesn't depend on the length of the sequence."""
 
 import enum
-import functools
 import math
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..machine import REGISTERS, VECTOR_BYTES
+from ..scratch import aligned, padded, reused
 from ..simd import View
-from ..transfer import aligned
 
 #: Tokens in a chunk. As it grows, its pairs cost more and the passes over the state less.
 CHUNK = 8
@@ -84,6 +82,10 @@ class Workspace(NamedTuple):
     factors: Factors
     #: (heads, panels, channels, a panel): the chunk method's states. A panel stays in the cache.
     panels: View
+    #: What rounding has taken from the panels, for the heads that are compensated. It has no panels
+    #: in double precision.
+    errors: View
+    is_compensated: View
     #: (heads, d, columns): the recurrent method's states, in double precision.
     precise: View
     #: (2, tokens · channels): the recurrent methods' decays, real and float64.
@@ -96,11 +98,12 @@ def panel_width(dtype: np.dtype[Any]) -> int:
     return PANEL * VECTOR_BYTES // dtype.itemsize
 
 
-def _allocate(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
+@reused
+def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
+    """Room for jobs of so many columns and heads."""
     real, double = np.finfo(dtype).dtype, np.promote_types(dtype, np.float64)
     vector, width = VECTOR_BYTES // real.itemsize, panel_width(dtype)
-    unit = math.lcm(vector, ROWS)
-    channels = -(-d // unit) * unit
+    channels = padded(d, math.lcm(vector, ROWS))
     is_recurrent = method == Method.RECURRENT
     count = max(CHUNK, _BLOCK_BYTES // (channels * dtype.itemsize)) if is_recurrent else CHUNK
     panels = columns // width if method == Method.CHUNK else 0
@@ -136,22 +139,9 @@ def _allocate(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Me
             reads=aligned(dtype, 2 * CHUNK, width),
         ),
         panels=aligned(dtype, heads, panels, channels, width),
+        errors=aligned(dtype, heads, panels if real == np.float32 else 0, channels, width),
+        is_compensated=aligned(bool, heads),
         precise=aligned(double, heads if is_recurrent else 0, d, columns),
         decay=aligned(real, 2, count * channels),
         precise_decay=aligned(np.float64, 2, count * channels),
     )
-
-
-class _PerThread(threading.local):
-    """Allocating takes as long as decoding a token, so each thread keeps its latest workspaces."""
-
-    def __init__(self) -> None:
-        self.allocate = functools.lru_cache(maxsize=4)(_allocate)
-
-
-_this_thread = _PerThread()
-
-
-def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
-    """Room for jobs of so many columns and heads."""
-    return _this_thread.allocate(dtype, d, columns, heads, method)

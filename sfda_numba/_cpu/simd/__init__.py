@@ -23,10 +23,14 @@ from . import indexing as indexing
 from .lanewise import (
     any_lane,
     astype,
+    column_sum,
     conj,
     fma,
     fused,
+    lane_max,
     lane_sum,
+    maximum,
+    minimum,
     parts,
     polynomial,
     quarter_turn,
@@ -37,9 +41,9 @@ from .lanewise import (
     times_i,
     where,
 )
-from .spans import Span, clip, span, spans
+from .spans import Span, clip, positions, span, spans
 from .tiles import Tile
-from .views import Erased, View, has_step, holds, lanes, prefetch, typed, zeros
+from .views import Erased, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
 
 __all__ = [
     "Erased",
@@ -49,15 +53,20 @@ __all__ = [
     "any_lane",
     "astype",
     "clip",
+    "column_sum",
     "conj",
     "fma",
     "fused",
     "has_step",
     "holds",
+    "lane_max",
     "lane_sum",
     "lanes",
+    "maximum",
+    "minimum",
     "parts",
     "polynomial",
+    "positions",
     "prefetch",
     "quarter_turn",
     "repeat_lanes",
@@ -67,6 +76,7 @@ __all__ = [
     "span",
     "spans",
     "times_i",
+    "transposed",
     "typed",
     "where",
     "zeros",

@@ -114,6 +114,7 @@ _define_binary([operator.truediv], _each_row(ir.IRBuilder.fdiv))  # real tiles o
 _define_binary([operator.or_, operator.ior], _each_row(ir.IRBuilder.or_))
 _define_binary([operator.lt], _comparison("<"), types.boolean)
 _define_binary([operator.gt], _comparison(">"), types.boolean)
+_define_binary([operator.eq], _comparison("=="), types.boolean)
 _define_binary([operator.ne], _comparison("!="), types.boolean)
 _define_unary(operator.neg, ir.IRBuilder.fneg)
 _define_unary(abs, lambda builder, x: call_on_rows(builder, "fabs", x))  # real tiles only
@@ -169,6 +170,24 @@ def where(_: Any, condition: Any, x: Any, y: Any) -> Any:
         return cgutils.pack_array(builder, rows)
 
     return result and (result(condition, x, y), emit)
+
+
+def _pick(symbol: str) -> _Emit:
+    return lambda builder, x, y: builder.select(builder.fcmp_ordered(symbol, x, y), x, y)
+
+
+@intrinsic
+def maximum(_: Any, x: Any, y: Any) -> Any:
+    """The greater of two reals, or `y` if either is NaN."""
+    result = broadcast_type((x, y))
+    return result and (result(x, y), _each_row(_pick(">")))
+
+
+@intrinsic
+def minimum(_: Any, x: Any, y: Any) -> Any:
+    """The lesser of two reals, or `y` if either is NaN."""
+    result = broadcast_type((x, y))
+    return result and (result(x, y), _each_row(_pick("<")))
 
 
 @intrinsic
@@ -234,8 +253,8 @@ def shift_into_exponent(_: Any, x: Any) -> Any:
     return x(x), _each_row(emit_row)
 
 
-def _fold(builder: ir.IRBuilder, tile: TileType, value: ir.Value) -> ir.Value:
-    """Sum each row, merging rows as they shrink so that every addition fills a register."""
+def _fold(builder: ir.IRBuilder, tile: TileType, value: ir.Value, combine: _Emit) -> ir.Value:
+    """Reduce each row, merging rows as they shrink so that every operation fills a register."""
     rows, run = cgutils.unpack_tuple(builder, value, tile.height), tile.size
     while run > 1 + tile.is_complex or len(rows) > 1:
         pairs = zip(rows[::2], rows[1::2], strict=True) if len(rows) > 1 else [(rows[0], None)]
@@ -247,7 +266,7 @@ def _fold(builder: ir.IRBuilder, tile: TileType, value: ir.Value) -> ir.Value:
         low = [lane for lane in lanes if not lane & run]
         high = [lane + run for lane in low]
         rows = [
-            builder.fadd(shuffle(builder, x, low, y), shuffle(builder, x, high, y))
+            combine(builder, shuffle(builder, x, low, y), shuffle(builder, x, high, y))
             for x, y in pairs
         ]
     return rows[0]
@@ -258,21 +277,43 @@ def row_sums(_: Any, x: Any) -> Any:
     """``x.sum(axis=1)``, as one row. Both sides of `x` are powers of two."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return cgutils.pack_array(builder, [_fold(builder, x, values[0])])
+        return cgutils.pack_array(builder, [_fold(builder, x, values[0], ir.IRBuilder.fadd)])
 
     return TileType(x.dtype, 1, x.height)(x), emit
 
 
 @intrinsic
-def lane_sum(_: Any, x: Any) -> Any:
-    """The sum of a single row, as a scalar."""
+def column_sum(_: Any, x: Any) -> Any:
+    """``x.sum(axis=0)``."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        row = _fold(builder, x, values[0])
+        rows = cgutils.unpack_tuple(builder, values[0], x.height)
+        while len(rows) > 1:
+            rows = [*rows[2:], builder.fadd(*rows[:2])]
+        return cgutils.pack_array(builder, rows)
+
+    return TileType(x.dtype, 1, x.width)(x), emit
+
+
+def _reduction(x: TileType, combine: _Emit) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        row = _fold(builder, x, values[0], combine)
         scalars = [builder.extract_element(row, _I32(lane)) for lane in range(len(row.type))]
         return cgutils.make_anonymous_struct(builder, scalars) if x.is_complex else scalars[0]
 
     return x.height == 1 and (x.dtype(x), emit)
+
+
+@intrinsic
+def lane_sum(_: Any, x: Any) -> Any:
+    """The sum of a single row, as a scalar."""
+    return _reduction(x, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def lane_max(_: Any, x: Any) -> Any:
+    """The greatest lane of a single real row."""
+    return _reduction(x, _pick(">"))
 
 
 @intrinsic

@@ -14,6 +14,8 @@ from numba.extending import (
     register_model,
 )
 
+from .tiles import TileType, constant, rows_of
+
 #: In annotations, a span. Spans exist only in compiled code.
 Span: TypeAlias = Any
 
@@ -55,12 +57,13 @@ def _make_span(builder: ir.IRBuilder, start: ir.Value, width: int) -> ir.Value:
 
 @intrinsic(prefer_literal=True)
 def span(_: Any, start: Any, width: Any) -> Any:
-    """``slice(start, start + width)``, for a constant `width`."""
+    """``slice(start, start + width)``, for a `width` that is a constant or another span's."""
+    size = width.width if isinstance(width, SpanType) else width.literal_value
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return _make_span(builder, values[0], width.literal_value)
+        return _make_span(builder, values[0], size)
 
-    return SpanType(width.literal_value)(types.intp, width), emit
+    return SpanType(size)(types.intp, width), emit
 
 
 @intrinsic
@@ -71,6 +74,18 @@ def clip(_: Any, columns: Any, stop: Any) -> Any:
         return builder.insert_value(values[0], values[1], 1)
 
     return SpanType(columns.width, clipped=True)(columns, types.intp), emit
+
+
+@intrinsic
+def positions(_: Any, columns: Any) -> Any:
+    """The indices of a span, as a float64 tile."""
+    result = TileType(types.float64, 1, columns.width)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        (row,) = rows_of(context, builder, builder.extract_value(values[0], 0), types.intp, result)
+        return cgutils.pack_array(builder, [builder.fadd(row, constant(row, range(columns.width)))])
+
+    return result(columns), emit
 
 
 @intrinsic(prefer_literal=True)

@@ -106,6 +106,22 @@ def typed(_: Any, erased: Any, scalar_type: Any) -> Any:
 
 
 @intrinsic
+def transposed(_: Any, matrix: Any) -> Any:
+    """``matrix.T``."""
+    result = ViewType(matrix.dtype, 2, dense=False)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        data, shape, strides, *rest = cgutils.unpack_tuple(builder, values[0], len(values[0].type))
+        flipped = (
+            cgutils.pack_array(builder, cgutils.unpack_tuple(builder, extents)[::-1])
+            for extents in (shape, strides)
+        )
+        return cgutils.make_anonymous_struct(builder, [data, *flipped, *rest])
+
+    return result(matrix), emit
+
+
+@intrinsic
 def has_step(_: Any, view: Any, step: Any) -> Any:
     """Whether neighbours on the last axis lie `step` elements apart. Spans need a step of 1."""
 

@@ -1,0 +1,56 @@
+"""How softmax attention spends `eps`. The error budget in the manual derives every figure here."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: The default and the least `eps`, by the size of the result's elements.
+DEFAULT_EPS = {4: 1e-5, 8: 1e-8}
+LEAST_EPS = {4: 3e-7, 8: 1e-12}
+# Above this, terms of second order would need shares of their own.
+_GREATEST_EPS = 0.05
+
+# Dropped keys may hold this share of eps of a row's weight. They move its output by twice as much.
+_TAIL = 1 / 16
+# Every weight may be off by this share of eps, relatively.
+_WEIGHTS = 0.6
+#: Of that, dropped axes may take this fraction.
+DROPPED_AXES = 0.6
+# The last quarter of eps is for exponentials, sums and the result's rounding. In single precision
+# those come to this.
+_SINGLE_ROUNDING = 2e-6
+
+#: A dot product in single precision is summed in runs of this length.
+RUN = 32
+_UNIT = 2.0**-24
+
+
+class Budget(NamedTuple):
+    #: The fraction of a row's weight that may be dropped.
+    tail: float
+    #: The relative error that each weight may have.
+    weights: float
+    #: The precision of exponentials and short sums.
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def split(cls, eps: float, dtype: np.dtype[Any]) -> "Budget":
+        eps = min(eps, _GREATEST_EPS)
+        is_single = dtype == np.float32 and eps / 4 >= _SINGLE_ROUNDING
+        return cls(_TAIL * eps, _WEIGHTS * eps, np.dtype(np.float32 if is_single else np.float64))
+
+    def single_scores(self, d: int) -> tuple[float, float]:
+        """(a, b) such that single precision will do if ``a |q| |k| + b |bias| ≤ 1``."""
+        if self.dtype != np.float32:
+            return math.inf, math.inf
+        roundings = min(d, RUN) + d / RUN + 4
+        return 1.1 * math.sqrt(roundings) * _UNIT / self.weights, 2 * _UNIT / self.weights
+
+
+def spline_step(order: int, error: float) -> float:
+    """How much a score may change across a grid step, for this relative error on one side of an axis.
+
+    The error is at most 2 ζ(order) (step / 2π)^order, and ζ(order) < 1 + 3 / 2^order.
+    """
+    return float(math.tau * (error / (2 + 6 / 2**order)) ** (1 / order))

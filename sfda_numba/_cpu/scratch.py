@@ -1,0 +1,51 @@
+"""Scratch space for kernels, which can't allocate."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .machine import CACHE_LINE
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# What a thread may keep between calls, for each kind of workspace.
+_KEPT_COUNT = 4
+_KEPT_BYTES = 2**20
+
+
+def padded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def aligned(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
+    """An array of zeros that starts on a cache line."""
+    memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def reused(allocate: _F) -> _F:
+    """Let each thread keep its latest small workspaces: allocating takes as long as a short call."""
+    this_thread = threading.local()
+
+    @functools.wraps(allocate)
+    def fetch(*sizes: Any) -> Any:
+        kept = this_thread.__dict__
+        if sizes in kept:
+            return kept[sizes]
+        workspace = allocate(*sizes)
+        if _bytes(workspace) <= _KEPT_BYTES:
+            if len(kept) == _KEPT_COUNT:
+                del kept[next(iter(kept))]
+            kept[sizes] = workspace
+        return workspace
+
+    return cast(_F, fetch)
+
+
+def _bytes(value: Any) -> int:
+    return sum(map(_bytes, value)) if isinstance(value, tuple) else getattr(value, "nbytes", 0)

@@ -1,0 +1,55 @@
+"""Fewer coordinates for the same scores, when the queries or the keys have low rank."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._problems import Array
+
+_SAMPLE = 256
+
+
+class Reduction(NamedTuple):
+    """``q @ k.T`` is within `error` of ``queries @ keys.T + row_terms[:, None]``."""
+
+    queries: Array
+    keys: Array
+    row_terms: Array
+    error: float
+
+
+def reduce(q: Array, k: Array, most_axes: int, allowance: float) -> Reduction | None:
+    """The fewest axes that keep every score within the allowance, if there are few enough."""
+    with np.errstate(all="ignore"):
+        # Part of the data can only have a lower rank, so a sample rules out most inputs quickly.
+        count = max(_SAMPLE, 2 * most_axes)
+        few_q, few_k = (x[:: max(1, len(x) // count)].astype(float) for x in (q, k))
+        sample = few_q[:count] @ (few_k[:count] - few_k[0]).T
+        if not np.isfinite(sample).all():
+            return None
+        sizes = np.linalg.svd(sample[:64, :64], compute_uv=False)
+        noise = 64 * (2 * allowance + 1e-14 * abs(sample).max())
+        if len(sizes) > most_axes and sizes[most_axes] > noise:
+            return None
+
+        centre = k.mean(axis=0, dtype=float)
+        (q_unit, q_axes), (k_unit, k_axes) = _principal(q.astype(float)), _principal(k - centre)
+        left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
+        queries, keys = (left * strengths).T @ q_unit, right @ k_unit
+    products = abs(queries).max(axis=1) * abs(keys).max(axis=1)
+    # What is no more than the rounding of the scores themselves is free.
+    errors = np.append(np.cumsum(products[::-1])[::-1], 0)
+    errors = np.maximum(errors - 2.0**-50 * q.shape[1] * products.max(), 0)
+    rank = max(1, int(np.argmax(errors <= allowance)))
+    if rank > most_axes:
+        return None
+    return Reduction(queries[:rank].T, keys[:rank].T, q @ centre, float(errors[rank]))
+
+
+def _principal(x: Array) -> tuple[Array, Array]:
+    """Coordinates in [-1, 1], as rows, and orthogonal axes such that ``x = coordinates.T @ axes``."""
+    scaled = x / max(abs(x).max(), 1e-300)
+    directions = np.linalg.eigh(scaled.T @ scaled)[1].T
+    coordinates = directions @ x.T
+    sizes = np.maximum(abs(coordinates).max(axis=1, keepdims=True), 1e-300)
+    return coordinates / sizes, directions * sizes

@@ -1,0 +1,185 @@
+"""The dense method: every pair, read from the caller's arrays."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._budget import Budget
+from ..._problems import Array, AttentionProblem
+from .. import threads
+from ..jit import inline, kernel, step
+from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..scratch import padded
+from ..simd import View, fma, lane_sum, lanes, maximum, span, spans, transposed, zeros
+from ..transfer import gather, readable
+from . import direct
+from .direct import KEYS, LATER_KEYS, LOG2_E, NO_PAIRS, QUERIES, Operands, Sums
+
+# Factors beyond this could overflow or underflow in single precision, whatever their product.
+_LARGEST_SINGLE = 1e30
+
+
+class Head(NamedTuple):
+    """The arrays of all batch entries, or of one. The first three are erased."""
+
+    q: View
+    k: View
+    v: View
+    bias: View
+    output: View
+    #: Its last axis is empty if it isn't wanted.
+    lse: View
+
+
+class Options(NamedTuple):
+    scale: float
+    diagonal: int
+    rates: tuple[float, float]
+    #: Queries in a job.
+    queries: int
+
+
+def pair_seconds(d: int, dv: int, budget: Budget) -> float:
+    """A rough time for one pair on one thread."""
+    return (d + max(dv, 4) + 9) * budget.dtype.itemsize / VECTOR_BYTES * 1.8e-10
+
+
+def solve(
+    problem: AttentionProblem, budget: Budget, wants_lse: bool, workers: int, progress: bool
+) -> tuple[Array, Array]:
+    batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
+    output, lse = np.empty((batch, n, dv)), np.empty((batch, n if wants_lse else 0))
+    q, k, v = (readable(x, problem.dtype) for x in problem[:3])
+    head = Head(q, k, v, problem.bias, output, lse)
+    # The cut into jobs sets the precision of the scores, so it can't depend on the workers.
+    size = min(QUERIES, padded(-(-n // 2), 32)) if batch < 4 else QUERIES
+    options = Options(problem.scale, problem.diagonal, budget.single_scores(d), size)
+
+    def work(shift: threads.Shift) -> None:
+        _dense(head, problem.which, options, direct.scratch(budget.dtype, d, dv, True), shift)
+
+    seconds = batch * (n + 16) * m * pair_seconds(d, dv, budget)
+    count = min(threads.useful_threads(workers, seconds), batch * -(-n // size))
+    threads.run(work, count, seconds, batch * n, progress)
+    return output, lse
+
+
+@kernel(key=lambda head, which, options, sums, shift: sums.weights.dtype)
+def _dense(whole: Head, which: View, options: Options, sums: Sums, shift: threads.Shift) -> None:
+    n, m = whole.q.shape[1], whole.k.shape[1]
+    blocks = -(-n // options.queries)
+    mode = flush_denormals()
+    job = threads.claim(shift)
+    while job < which.shape[0] * blocks:
+        # The last queries come first, because under a causal mask they take longest.
+        b, first = job // blocks, (blocks - 1 - job % blocks) * options.queries
+        rows = slice(first, min(first + options.queries, n))
+        seen = max(0, min(m, rows.stop + options.diagonal))
+        head = Head(
+            whole.q[which[b, 0], rows],
+            whole.k[which[b, 1], :seen],
+            whole.v[which[b, 2], :seen],
+            whole.bias[which[b, 3], :seen],
+            whole.output[b, rows],
+            whole.lse[b, min(first, whole.lse.shape[1]) : rows.stop],
+        )
+        _attend(head, first + options.diagonal, options, sums, shift)
+        if not threads.report(shift, rows.stop - first):
+            break
+        job = threads.claim(shift)
+    restore_mode(mode)
+
+
+@inline
+def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: threads.Shift) -> None:
+    """One job. Its first query sees the keys up to `last_key`."""
+    (count, d), (m, dv) = head.q.shape, head.v.shape
+    rule = LATER_KEYS if last_key < m - 1 else NO_PAIRS
+    key_size, low, high = _survey(head, sums)
+
+    queries, query_size = sums.double.queries, 0.0
+    gather(transposed(head.q), queries[:, :count])
+    for i in range(count):
+        sums.query_ids[i], squared = last_key + i, 0.0
+        for axis in range(d):
+            squared += queries[axis, i] ** 2
+        query_size = max(query_size, squared)
+    query_size = math.sqrt(query_size) * abs(options.scale)
+    for axis in range(d):
+        for c in spans(count, lanes(sums.weights, 2)):
+            sums.single.queries[axis, c] = queries[axis, c] = queries[axis, c] * (
+                options.scale * LOG2_E
+            )
+
+    direct.begin(sums, count, dv)
+    product = query_size * key_size
+    bias = direct.relevant_bias(high - low, product, m, rule)
+    if (
+        direct.allows_single(options.rates, product, bias)
+        and query_size + key_size < _LARGEST_SINGLE
+    ):
+        _sweep(head, sums.single, high, rule, sums, shift)
+    else:
+        _sweep(head, sums.double, high, rule, sums, shift)
+
+    for i in range(count):
+        direct.write_row(sums, i, head.output[i])
+        for channel in range(dv):
+            head.output[i, channel] /= sums.columns[1, channel]
+    for i in range(head.lse.shape[0]):
+        head.lse[i] = high + direct.log_total(sums, i)
+
+
+@step
+def _survey(head: Head, sums: Sums) -> tuple[float, float, float]:
+    """The greatest norm and the range of bias of the unmasked keys.
+
+    Also put in `sums.columns[1]` the powers of two that bring each value column near 1.
+    """
+    keys, values, sizes = sums.double.keys, sums.values, sums.columns[0]
+    (m, dv), width = head.v.shape, lanes(keys, 1)
+    largest, low, high = 0.0, math.inf, -math.inf
+    for c in spans(dv, lanes(values, 1)):
+        sizes[c] = 0.0
+    for first in range(0, m, KEYS):
+        gather(head.k[first : first + KEYS], keys)
+        gather(head.v[first : first + KEYS], values)
+        for j in range(min(KEYS, m - first)):
+            bias = head.bias[first + j]
+            if bias == -math.inf:
+                continue
+            squares = zeros(keys, span(0, width))
+            for axes in spans(head.k.shape[1], width):
+                squares = fma(keys[j, axes], keys[j, axes], squares)
+            largest, low, high = max(largest, lane_sum(squares)), min(low, bias), max(high, bias)
+            for c in spans(dv, lanes(values, 1)):
+                sizes[c] = maximum(abs(values[j, c]), sizes[c])
+    limit = 126 if lanes(values, 1) > width else 1022
+    for channel in range(dv):
+        exponent = math.frexp(sizes[channel])[1]
+        sums.columns[1, channel] = math.ldexp(1.0, max(-limit, min(-exponent, limit)))
+    return (math.sqrt(largest), low, high) if low <= high else (0.0, 0.0, 0.0)
+
+
+@step
+def _sweep(
+    head: Head, operands: Operands, high: float, rule: int, sums: Sums, shift: threads.Shift
+) -> None:
+    (queries, d), (m, dv) = head.q.shape, head.v.shape
+    keys, values = operands.keys, sums.values
+    for first in range(0, m, KEYS):
+        count = min(KEYS, m - first)
+        gather(head.k[first : first + count], keys)
+        gather(head.v[first : first + count], values)
+        for j in range(count):
+            bias = head.bias[first + j]
+            operands.bias[j], sums.key_ids[j] = (bias - high) * LOG2_E, first + j
+            if bias == -math.inf:  # whatever a masked key holds must not overflow
+                for axes in spans(d, lanes(keys, 1)):
+                    keys[j, axes] = 0.0
+            for c in spans(dv, lanes(values, 1)):
+                values[j, c] *= sums.columns[1, c] * (1.0 if bias > -math.inf else 0.0)
+        direct.add_block(operands, transposed(keys)[:d], count, sums, queries, dv, rule)
+        if not threads.report(shift, 0):
+            break

@@ -1,0 +1,223 @@
+"""The foot of the tree: cells too small for moments, trimmed further and summed pair by pair."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._budget import Budget
+from ..._problems import Array
+from ..jit import inline, kernel, step
+from ..machine import flush_denormals, restore_mode
+from ..simd import View, clip, lane_max, lanes, maximum, span, spans, zeros
+from . import cells, direct
+from .cells import CENTRE, HALF, REFERENCE, Scores
+from .direct import CHANNELS, KEYS, LOG2_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
+
+# Trimming and staging a key cost as much as this many of its pairs.
+_PAIRS_PER_VISIT = 40
+# A split has to be expected to spare this fraction of the pairs, beyond its own cost.
+_GAIN = 0.3
+_DEEPEST = 32
+
+
+class Results(NamedTuple):
+    """Where the rows go, by their ids."""
+
+    output: View  # (n, dv)
+    lse: View  # (n,), or empty if it isn't wanted
+
+
+class _Branch(NamedTuple):
+    """The room for one descent."""
+
+    #: (levels, 4): the cells that wait, as their first and last queries and keys in the pool.
+    pending: View
+    tails: View  # (levels,)
+    pool: View  # (d + 2, ·): each cell's keys, followed by its descendants'
+    room: View
+
+
+def solve(
+    queries: Array, keys: Array, values: Array, scores: Scores, budget: Budget, results: Results
+) -> None:
+    """Write the results of these queries. `values` has a row for each key id."""
+    d, m = len(scores.gain), keys.shape[1]
+    pool = np.empty((d + 2, 4 * m))
+    pool[:, :m] = keys
+    pending, tails = np.empty((_DEEPEST, 4), np.intp), np.empty(_DEEPEST)
+    pending[0], tails[0] = (0, len(queries), 0, m), budget.tail
+    branch = _Branch(pending, tails, pool, np.empty((3, m + cells.SLACK)))
+    sums = direct.scratch(budget.dtype, d, results.output.shape[1], False)
+    _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
+
+
+@kernel(key=lambda *arguments: arguments[-1].weights.dtype)
+def _descend(
+    queries: View,
+    values: View,
+    scores: Scores,
+    rates: tuple[float, float],
+    results: Results,
+    branch: _Branch,
+    sums: Sums,
+) -> None:
+    d, box, pending = scores.gain.shape[0], sums.axes, branch.pending
+    mode = flush_denormals()
+    level = 0
+    while level >= 0:
+        first, last = pending[level, 0], pending[level, 1]
+        start, stop = pending[level, 2], pending[level, 3]
+        own, keys = queries[first:last], branch.pool[:, start:stop]
+        cells.enclose_queries(own, d, box)
+        trimmed = cells.trim(keys, box, scores, branch.tails[level], branch.room)
+        if trimmed.kept < stop - start:
+            start, stop = stop, stop + trimmed.kept
+            cells.copy_kept(keys, branch.room, branch.pool[:, start:stop])
+            keys = branch.pool[:, start:stop]
+        cells.enclose_keys(keys, d, box)
+
+        spared = _GAIN * (last - first) * (trimmed.kept - trimmed.near - 8)
+        if spared > _PAIRS_PER_VISIT * (trimmed.kept + 64) and level + 1 < _DEEPEST:
+            axis = cells.widest_axis(box, scores)
+            middle = first + cells.partition(own, axis, box[CENTRE, axis])
+            for side in range(2):
+                entry = pending[level + side]
+                entry[0], entry[1] = (middle, last) if side else (first, middle)
+                entry[2], entry[3], branch.tails[level + side] = start, stop, trimmed.tail
+            level += 1
+            continue
+        bias = trimmed.reference_bias
+        is_single = _allows_single(keys, box, bias, scores, rates)
+        for part in spans(last - first, QUERIES):
+            some = own[part.start : part.stop]
+            if is_single:
+                _sum_locally(some, keys, values, bias, scores, results, sums)
+            else:
+                _sum_exactly(some, keys, values, bias, scores, results, sums)
+        level -= 1
+    restore_mode(mode)
+
+
+@inline
+def _rule(scores: Scores) -> int:
+    return OWN_KEY if scores.skips_own else NO_PAIRS
+
+
+@inline
+def _allows_single(
+    keys: View, box: View, bias: float, scores: Scores, rates: tuple[float, float]
+) -> bool:
+    m, width = keys.shape[1], lanes(keys, 2)
+    least = product = zeros(keys, span(0, width))
+    for c in spans(m, width):
+        lead, swing = cells.local_scores(keys, clip(c, m), box, bias, scores)
+        least = maximum(cells.existing(abs(lead), c, m), least)
+        product = maximum(cells.existing(swing, c, m), product)
+    relevant = direct.relevant_bias(lane_max(least), lane_max(product), m, _rule(scores))
+    return direct.allows_single(rates, lane_max(product), relevant)
+
+
+@step
+def _sum_locally(
+    queries: View,
+    keys: View,
+    values: View,
+    bias: float,
+    scores: Scores,
+    results: Results,
+    sums: Sums,
+) -> None:
+    """With single-precision scores, about the cell's centre and its reference key."""
+    n, d, m, dv = queries.shape[0], scores.gain.shape[0], keys.shape[1], results.output.shape[1]
+    box, single = sums.axes, sums.single
+    # Queries are scaled into [-1, 1], so that neither factor can leave the range of float32.
+    for axis in range(d):
+        inverse = 1 / box[HALF, axis] if box[HALF, axis] > 1e-300 else 0.0
+        for i in range(n):
+            single.queries[axis, i] = (queries[i, axis] - box[CENTRE, axis]) * inverse
+    _begin(queries, sums, dv)
+    for first in range(0, m, KEYS):
+        block = keys[:, first : first + KEYS]
+        count = block.shape[1]
+        for c in spans(count, lanes(keys, 2)):
+            some = clip(c, count)
+            single.bias[c] = LOG2_E * cells.local_scores(block, some, box, bias, scores)[0]
+            for axis in range(d):
+                pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
+                single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
+        _stage_values(block[d + 1], values, sums, dv)
+        direct.add_block(single, single.keys, count, sums, n, dv, _rule(scores))
+    _finish(queries, bias, True, scores, results, sums)
+
+
+@step
+def _sum_exactly(
+    queries: View,
+    keys: View,
+    values: View,
+    bias: float,
+    scores: Scores,
+    results: Results,
+    sums: Sums,
+) -> None:
+    """With double-precision scores from the raw coordinates, so that no row suffers from another."""
+    n, d, m, dv = queries.shape[0], scores.gain.shape[0], keys.shape[1], results.output.shape[1]
+    double = sums.double
+    for axis in range(d):
+        factor = 1.0 if scores.is_gaussian else LOG2_E * scores.gain[axis]
+        for i in range(n):
+            double.queries[axis, i] = factor * queries[i, axis]
+    _begin(queries, sums, dv)
+    for first in range(0, m, KEYS):
+        block = keys[:, first : first + KEYS]
+        count = block.shape[1]
+        for c in spans(count, lanes(keys, 2)):
+            double.bias[c] = LOG2_E * (block[d, clip(c, count)] - bias)
+            for axis in range(d):
+                double.keys[axis, c] = block[axis, clip(c, count)]
+        _stage_values(block[d + 1], values, sums, dv)
+        if scores.is_gaussian:
+            _add_distances(double, count, sums, n, dv, scores)
+        else:
+            direct.add_block(double, double.keys, count, sums, n, dv, _rule(scores))
+    _finish(queries, bias, False, scores, results, sums)
+
+
+@inline
+def _add_distances(
+    double: Operands, count: int, sums: Sums, n: int, dv: int, scores: Scores
+) -> None:
+    keys = double.keys[:, : -(-count // 4) * 4]
+    for strip in spans(n, lanes(sums.weights, 2)):
+        queries = double.queries[:, strip.start :]
+        direct.score_distances(queries, keys, double.bias, double.scores, scores.gain)
+        if scores.skips_own:
+            direct.exclude(double.scores, count, sums, strip.start, OWN_KEY)
+        direct.absorb(double.scores, count, sums, strip.start, dv)
+
+
+@inline
+def _begin(queries: View, sums: Sums, dv: int) -> None:
+    direct.begin(sums, queries.shape[0], dv)
+    for i in range(queries.shape[0]):
+        sums.query_ids[i] = queries[i, queries.shape[1] - 1]
+
+
+@inline
+def _stage_values(ids: View, values: View, sums: Sums, dv: int) -> None:
+    for j in range(ids.shape[0]):
+        sums.key_ids[j] = ids[j]
+        for c in spans(dv, CHANNELS):
+            sums.values[j, c] = values[int(ids[j]), c]
+
+
+@step
+def _finish(
+    queries: View, bias: float, is_local: bool, scores: Scores, results: Results, sums: Sums
+) -> None:
+    for i in range(queries.shape[0]):
+        row = int(sums.query_ids[i])
+        direct.write_row(sums, i, results.output[row])
+        if results.lse.shape[0]:
+            base = cells.score_of(queries[i], sums.axes[REFERENCE], scores) if is_local else 0.0
+            results.lse[row] = base + bias + direct.log_total(sums, i)

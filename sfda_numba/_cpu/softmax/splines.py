@@ -1,0 +1,250 @@
+"""The kernels of the moment method: spread keys on a grid, transform it, and interpolate.
+
+A grid is a matrix with a row for each node, in C order, and a column for each value channel. The
+moments are those of the cardinal B-spline of an even order, so that every term is positive.
+"""
+
+import functools
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._problems import Array
+from ..elementary import exp
+from ..jit import inline, kernel, step
+from ..machine import flush_denormals, restore_mode
+from ..simd import (
+    View,
+    clip,
+    column_sum,
+    fma,
+    lanes,
+    maximum,
+    minimum,
+    rint,
+    span,
+    spans,
+    zeros,
+)
+from . import cells
+from .cells import CENTRE, KEY_CENTRE, REFERENCE, Scores
+from .direct import CHANNELS
+from .leaves import Results
+
+#: The most axes of a grid.
+AXES = 4
+#: Points whose spline weights are found together.
+BLOCK = 64
+#: Rows in a tile of `transform`, and so the fewest nodes on an axis of its result.
+FEWEST_NODES = 8
+
+# The series of sinh(x)/x in x², to double precision for the |x| ≤ 1.5 that a step allows.
+_SINHC = tuple(1 / math.factorial(2 * n + 1) for n in range(11))
+
+
+class Lattice(NamedTuple):
+    """One side's grid. Each axis is `intervals` steps long, and has `order − 1` more nodes."""
+
+    centre: View
+    #: Steps in a unit of the coordinate.
+    density: View
+    intervals: View
+    #: (AXES,): rows between neighbouring nodes, with the grid's own axes last.
+    strides: View
+    #: (order, order): `pieces`.
+    pieces: View
+
+
+class Stencils(NamedTuple):
+    """The scratch space for a block of points."""
+
+    coordinates: View  # (AXES, BLOCK)
+    weights: View  # (AXES, order, BLOCK), with the grid's own axes last and the others at 1
+    corners: View  # (BLOCK,): the first node of each point's stencil
+    factors: View  # (BLOCK,)
+
+    @classmethod
+    def allocate(cls, order: int) -> "Stencils":
+        # The odd length keeps a point's weights in different sets of the cache.
+        weights = np.ones((AXES, order, BLOCK + 8))
+        return cls(np.zeros((AXES, BLOCK)), weights, np.empty(BLOCK), np.empty(BLOCK))
+
+
+@functools.cache
+def pieces(order: int) -> Array:
+    """Row z: node z's weight as a polynomial in the offset from the middle of the point's step."""
+
+    def coefficient(node: int, power: int) -> Fraction:
+        knots = range(order - node)  # the truncated powers that have begun
+        terms = (
+            (-1) ** n
+            * math.comb(order, n)
+            * (order - node - n - Fraction(1, 2)) ** (order - 1 - power)
+            for n in knots
+        )
+        return Fraction(sum(terms)) * math.comb(order - 1, power) / math.factorial(order - 1)
+
+    return np.array([[coefficient(z, p) for p in range(order)] for z in range(order)], float)
+
+
+@step
+def _locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils) -> None:
+    """Find the stencils of a block of points."""
+    d, order = lattice.centre.shape[0], lattice.pieces.shape[0]
+    for c in spans(count, lanes(coordinates, 4)):
+        corner = zeros(coordinates, c)
+        for axis in range(d):
+            slot, intervals = AXES - d + axis, lattice.intervals[axis]
+            x = coordinates[axis, clip(c, count)] - lattice.centre[axis]
+            x = fma(x, lattice.density[axis], 0.5 * (intervals - 1))
+            first = minimum(maximum(rint(x), 0.0), intervals - 1)
+            corner = fma(first, lattice.strides[slot], corner)
+            x -= first
+            square = x * x
+            for node in range(order // 2):  # a node and its mirror image share their terms
+                even = odd = zeros(coordinates, c)
+                for power in range(order - 2, -1, -2):
+                    even = fma(square, even, lattice.pieces[node, power])
+                    odd = fma(square, odd, lattice.pieces[node, power + 1])
+                stencils.weights[slot, node, c] = fma(x, odd, even)
+                stencils.weights[slot, order - 1 - node, c] = fma(-x, odd, even)
+        stencils.corners[c] = corner
+
+
+@inline
+def _extents(lattice: Lattice) -> tuple[int, int, int]:
+    """The stencil's length on each axis but the last."""
+    d, order = lattice.centre.shape[0], lattice.pieces.shape[0]
+    return order if d > 3 else 1, order if d > 2 else 1, order if d > 1 else 1
+
+
+@kernel(key=lambda order, *_: order)
+def spread(
+    order: int,
+    keys: View,
+    values: View,
+    box: View,
+    bias: float,
+    scores: Scores,
+    lattice: Lattice,
+    stencils: Stencils,
+    grid: View,
+) -> None:
+    """Add to the grid each key's values, weighted by the exponential of its local score."""
+    d, weights, strides, line = (
+        scores.gain.shape[0],
+        stencils.weights,
+        lattice.strides,
+        span(0, order),
+    )
+    extents = _extents(lattice)
+    mode = flush_denormals()
+    for first in range(0, keys.shape[1], BLOCK):
+        block = keys[:, first : first + BLOCK]
+        count = block.shape[1]
+        _locate(block, count, lattice, stencils)
+        for c in spans(count, lanes(keys, 4)):
+            stencils.factors[c] = exp(
+                cells.local_scores(block, clip(c, count), box, bias, scores)[0]
+            )
+        for channels in spans(grid.shape[1], CHANNELS):
+            for j in range(count):
+                value = stencils.factors[j] * values[int(block[d + 1, j]), channels]
+                along = weights[3, line, j, None] * value
+                corner = int(stencils.corners[j])
+                for x in range(extents[0]):
+                    for y in range(extents[1]):
+                        outer = weights[0, x, j] * weights[1, y, j]
+                        node = corner + x * strides[0] + y * strides[1]
+                        for z in range(extents[2]):
+                            nodes = span(node + z * strides[2], line)
+                            weight = outer * weights[2, z, j]
+                            grid[nodes, channels] = fma(weight, along, grid[nodes, channels])
+    restore_mode(mode)
+
+
+@kernel(key=lambda *_: None)
+def transform(matrix: View, source: View, target: View) -> None:
+    """Contract a grid's first axis and put the new one last: (m, rest, ·) to (rest, n, ·)."""
+    n, m = matrix.shape
+    mode = flush_denormals()
+    for rest in range(source.shape[1]):
+        for channels in spans(source.shape[2], CHANNELS):
+            for start in range(0, n, FEWEST_NODES):
+                rows = span(min(start, n - FEWEST_NODES), FEWEST_NODES)
+                total = zeros(target, (rows, channels))
+                for j in range(m):
+                    total = fma(matrix[rows, j, None], source[j, rest, channels], total)
+                target[rest, rows, channels] = total
+    restore_mode(mode)
+
+
+@kernel(key=lambda order, *_: order)
+def interpolate(
+    order: int,
+    queries: View,
+    grid: View,
+    lattice: Lattice,
+    stencils: Stencils,
+    totals: View,
+) -> None:
+    """Read the grid at each query, into that query's row of `totals`."""
+    d, weights, strides, line = (
+        lattice.centre.shape[0],
+        stencils.weights,
+        lattice.strides,
+        span(0, order),
+    )
+    extents = _extents(lattice)
+    mode = flush_denormals()
+    for first in range(0, queries.shape[0], BLOCK):
+        count = min(BLOCK, queries.shape[0] - first)
+        for axis in range(d):
+            for i in range(count):
+                stencils.coordinates[axis, i] = queries[first + i, axis]
+        _locate(stencils.coordinates, count, lattice, stencils)
+        for channels in spans(grid.shape[1], CHANNELS):
+            for i in range(count):
+                along = zeros(grid, (line, channels))
+                corner = int(stencils.corners[i])
+                for x in range(extents[0]):
+                    for y in range(extents[1]):
+                        outer = weights[0, x, i] * weights[1, y, i]
+                        node = corner + x * strides[0] + y * strides[1]
+                        for z in range(extents[2]):
+                            nodes = span(node + z * strides[2], line)
+                            along = fma(outer * weights[2, z, i], grid[nodes, channels], along)
+                totals[first + i, channels] = column_sum(weights[3, line, i, None] * along)
+    restore_mode(mode)
+
+
+@kernel(key=lambda *_: None)
+def write_rows(
+    queries: View,
+    totals: View,
+    box: View,
+    bias: float,
+    scores: Scores,
+    key_steps: View,
+    order: int,
+    results: Results,
+) -> None:
+    """Divide the totals by their channel of ones, and restore what the grid left out of `lse`."""
+    dv = results.output.shape[1]
+    for i in range(queries.shape[0]):
+        row, factor = int(queries[i, queries.shape[1] - 1]), 1 / totals[i, dv]
+        for channel in range(dv):
+            results.output[row, channel] = factor * totals[i, channel]
+        if results.lse.shape[0] == 0:
+            continue
+        base, swelling = cells.score_of(queries[i], box[REFERENCE], scores) + bias, 1.0
+        for axis in range(scores.gain.shape[0]):
+            slope = scores.gain[axis] * (queries[i, axis] - box[CENTRE, axis])
+            base += slope * (box[KEY_CENTRE, axis] - box[REFERENCE, axis])
+            square, series = (0.5 * slope * key_steps[axis]) ** 2, 0.0
+            for power in range(len(_SINHC) - 1, -1, -1):
+                series = series * square + _SINHC[power]
+            swelling *= series
+        results.lse[row] = base + math.log(totals[i, dv] / swelling**order)

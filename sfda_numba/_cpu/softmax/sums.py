@@ -1,0 +1,97 @@
+"""One softmax sum in the form that cells take, and the two ways to finish a cell."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._budget import Budget
+from ..._problems import Array
+from ..scratch import padded
+from ..team import Team, pieces
+from . import dense, grids, leaves
+from .cells import ROW, Cell, Scores
+from .direct import CHANNELS
+from .leaves import Results
+
+# Where a query's own key holds more of the weight than this, subtracting it would cancel.
+_GREATEST_OWN_SHARE = 1 / 3
+_TASK_SECONDS = 0.05
+
+
+class Sum(NamedTuple):
+    """What all the cells of one sum share."""
+
+    #: (m, channels): the values by key id, scaled to at most 1, and then a channel of ones.
+    values: Array
+    #: (m,): the bias by key id.
+    bias: Array
+    scores: Scores
+    budget: Budget
+    results: Results
+    team: Team
+
+    @property
+    def pair_seconds(self) -> float:
+        return dense.pair_seconds(len(self.scores.gain), self.results.output.shape[1], self.budget)
+
+    @property
+    def spline_error(self) -> float:
+        """Taking away a query's own key can double the error of its sum."""
+        return self.budget.weights / (2 if self.scores.skips_own else 1)
+
+    def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
+        budget = self.budget._replace(tail=tail)
+
+        def solve(part: slice) -> None:
+            leaves.solve(queries[part], keys, self.values, self.scores, budget, self.results)
+            self.team.advance(part.stop - part.start)
+
+        size = int(_TASK_SECONDS / (self.pair_seconds * (keys.shape[1] + 200)))
+        self.team.map(solve, pieces(len(queries), max(size, 128)))
+
+    def by_moments(self, cell: Cell, chosen: grids.Grids) -> None:
+        grids.solve(cell, chosen, self.values, self.scores, self.results, self.team)
+        failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
+        self.team.advance(len(cell.queries) - len(failed))
+        self.by_pairs(failed, cell.keys, cell.trimmed.tail)
+
+    def _subtract_own(self, queries: Array) -> Array:
+        """Take each query's own key out of its results, and return the queries where that fails."""
+        output, lse = self.results
+        ids = queries[:, -1].astype(np.intp)
+        share = np.exp(self.bias[ids] - lse[ids])
+        is_safe = share <= _GREATEST_OWN_SHARE
+        ids, share = ids[is_safe], share[is_safe, None]
+        output[ids] = (output[ids] - share * self.values[ids, : output.shape[1]]) / (1 - share)
+        lse[ids] += np.log1p(-share[:, 0])
+        return np.asarray(queries[~is_safe])
+
+
+def query_rows(q: Array) -> Array:
+    n, d = q.shape
+    rows = np.zeros((n, padded(d + 1, ROW)))
+    for axis in range(d):
+        rows[:, axis] = q[:, axis]
+    rows[:, -1] = np.arange(n)
+    return rows
+
+
+def key_columns(k: Array, bias: Array) -> Array:
+    """The unmasked keys."""
+    m, d = k.shape
+    columns = np.empty((d + 2, m))
+    columns[:d], columns[d], columns[d + 1] = k.T, bias, np.arange(m)
+    return columns if bias.min(initial=0) > -np.inf else columns.compress(bias > -np.inf, axis=1)
+
+
+def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
+    """`Sum.values`, and the exponent of the power of two that each column was divided by."""
+    m, dv = v.shape
+    rows = np.zeros((m, padded(dv + 1, CHANNELS)))
+    rows[:, :dv], rows[:, dv] = v, 1
+    rows[bias == -np.inf] = 0
+    exponents = np.frexp([max(column.max(), -column.min()) for column in rows.T[:dv]])[1]
+    exponents[abs(exponents) < 8] = 0  # near enough to save a pass
+    if exponents.any():
+        rows[:, :dv] = np.ldexp(rows[:, :dv], -exponents)
+    return rows, exponents

@@ -1,0 +1,52 @@
+"""The halfspace method: split the queries like a k-d tree until a cell is cheap to finish."""
+
+import numpy as np
+
+from ..._problems import Array
+from . import cells, grids
+from .cells import CENTRE, Cell
+from .sums import Sum
+
+# A cell that takes less than this by pairs isn't worth planning in Python.
+_SMALL_SECONDS = 1.5e-3
+# A cell with more queries than this is split even if its keys are few, as its halves may drop more.
+_MOST_QUERIES = 2**15
+# Beyond this depth, cuts go through the median, so that even wild outliers end the recursion.
+_DEEP = 60
+
+
+def descend(total: Sum, queries: Array, keys: Array, tail: float, depth: int = 0) -> None:
+    """Write the results of these queries, which it reorders. `tail` is still free to drop."""
+    n, pair = len(queries), total.pair_seconds
+    channels, error = total.values.shape[1], total.spline_error
+    point = grids.cheapest_point(len(total.scores.gain), channels, error)
+
+    def suits_pairs(m: int) -> bool:
+        moments_lose = n * m * pair < (n + m) * point
+        return n * m * pair < _SMALL_SECONDS or (moments_lose and n <= _MOST_QUERIES) or n < 2
+
+    if suits_pairs(keys.shape[1]):
+        return total.by_pairs(queries, keys, tail)
+    cell = Cell.around(queries, keys, total.scores, tail)
+    keys, (m, near, tail, _), axis = cell.keys, cell.trimmed, cell.widest_axis
+    if suits_pairs(m):
+        return total.by_pairs(queries, keys, tail)
+
+    coupling = grids.couplings(cell, total.scores)
+    chosen = grids.cheapest(coupling, n + m, channels, error)
+    if chosen and chosen.seconds(n + m) < n * pair * (near + 0.1 * (m - near) + 100):
+        # Each half would have a smaller grid and somewhat fewer keys, but would spread them anew.
+        points = n / 2 + near + 0.7 * (m - near)
+        coupling[axis] *= 0.45
+        half = grids.cheapest(coupling, points, channels, error)
+        if not half or chosen.seconds(n + m) <= 2 * half.seconds(points) + 5e-9 * (n + 2 * m):
+            return total.by_moments(cell, chosen)
+
+    pivot = cell.box[CENTRE, axis] if depth < _DEEP else np.median(queries[:, axis])
+    cut = cells.split(queries, axis, float(pivot))
+    if depth >= _DEEP and min(cut, n - cut) < n // 4:  # ties at the median
+        queries[:] = queries[queries[:, axis].argsort(kind="stable")]
+        cut = n // 2
+    halves = queries[:cut], queries[cut:]
+    total.team.map(lambda half: descend(total, half, keys, tail, depth + 1), halves)
+    return None

@@ -1,0 +1,84 @@
+"""Fork and join, for algorithms that are planned in Python and made of short kernel calls."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from . import threads
+
+_T = TypeVar("_T")
+
+
+class _Stopped(Exception):
+    """Ends one thread's share of the work after another has failed."""
+
+
+class Team:
+    """Keeps up to `workers` threads busy, however deeply calls of `map` are nested."""
+
+    def __init__(self, workers: int, bar: Any = None) -> None:
+        self.workers = workers
+        self._vacancies = threading.Semaphore(workers - 1)
+        self._bar, self._bar_lock = bar, threading.Lock()
+        self._failure: BaseException | None = None
+
+    def advance(self, amount: float) -> None:
+        """Move the progress bar, if there is one."""
+        if self._bar is not None:
+            with self._bar_lock:
+                self._bar.update(min(amount, self._bar.total - self._bar.n))
+
+    def check(self) -> None:
+        """Raise if any thread has failed or been interrupted."""
+        if self._failure is not None:
+            raise _Stopped
+
+    def map(self, function: Callable[[_T], Any], items: Sequence[_T]) -> list[Any]:
+        """``[function(item) for item in items]``, with the help of any workers that are free."""
+        results: list[Any] = [None] * len(items)
+        numbers = iter(range(len(items)))
+        helpers: list[threads.Helper] = []
+
+        def take_items(is_helper: bool) -> None:
+            try:
+                for number in numbers:
+                    self.check()
+                    left = len(items) - number - 1 - len(helpers)
+                    if not is_helper and left > 0:
+                        recruit(left)
+                    results[number] = function(items[number])
+            except BaseException as error:
+                self._failure = self._failure or error
+                raise
+            finally:
+                if is_helper:
+                    self._vacancies.release()
+
+        def recruit(most: int) -> None:
+            for _ in range(most):
+                if not self._vacancies.acquire(blocking=False):
+                    break
+                helpers.append(threads.hire())
+                helpers[-1].tasks.put((take_items, True))
+
+        try:
+            take_items(False)
+            if helpers:
+                self._vacancies.release()  # while this thread waits, another may work
+                for helper in helpers:
+                    helper.result()
+                self._vacancies.acquire()
+        except BaseException as error:
+            self._failure = self._failure or error
+            self._vacancies.release(self.workers)  # so that no thread waits for one
+            for helper in helpers:
+                helper.dismiss()
+            raise self._failure from None
+        threads.idle.extend(helpers)
+        return results
+
+
+def pieces(length: int, size: int) -> list[slice]:
+    """Cut ``range(length)`` into equal slices of at most `size`."""
+    count = -(-length // max(size, 1))
+    return [slice(length * n // count, length * (n + 1) // count) for n in range(count)]

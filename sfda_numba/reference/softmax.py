@@ -1,0 +1,66 @@
+"""Softmax attention and Gaussian kernels in double precision, a block of queries at a time."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from .._problems import Array, AttentionProblem, GaussianProblem
+
+# The most scores held at once.
+_BLOCK = 2**20
+
+
+def softmax_sum(scores: Array, values: Array) -> tuple[Array, Array]:
+    """Each row's weighted mean of the values, and the logarithm of its sum of exponentials."""
+    top = scores.max(axis=1)
+    has_key = top > -np.inf
+    weights = np.exp(scores - np.where(has_key, top, 0)[:, None])
+    total = np.where(has_key, weights.sum(axis=1), 1)
+    return (weights / total[:, None]) @ values, top + np.log(total)
+
+
+def _in_blocks(
+    score: Callable[[Array], Array], n: int, values: Array, progress: bool
+) -> tuple[Array, Array]:
+    size = max(1, _BLOCK // len(values))
+    starts: Iterable[int] = range(0, n, size)
+    if progress:
+        from tqdm.auto import tqdm  # slow to import
+
+        starts = tqdm(starts, unit="block", delay=0.1)
+    values = values.astype(float)
+    with np.errstate(over="ignore", under="ignore"):
+        blocks = [softmax_sum(score(np.arange(i, min(i + size, n))), values) for i in starts]
+    outputs, lses = zip(*blocks, strict=True)
+    return np.concatenate(outputs), np.concatenate(lses)
+
+
+def attend(problem: AttentionProblem, progress: bool) -> tuple[Array, Array]:
+    """``softmax(scale · q kᵀ + bias) v`` and `lse`, for each batch entry."""
+
+    def entry(number: int) -> tuple[Array, Array]:
+        q, k, v, bias = (x.astype(float) for x in problem.entry(number))
+
+        def score(rows: Array) -> Array:
+            is_seen = np.arange(len(k)) <= rows[:, None] + problem.diagonal
+            return np.where(is_seen, problem.scale * (q[rows] @ k.T) + bias, -np.inf)
+
+        return _in_blocks(score, len(q), v, progress)
+
+    outputs, lses = zip(*map(entry, range(len(problem.which))), strict=True)
+    return np.stack(outputs), np.stack(lses)
+
+
+def gaussian(problem: GaussianProblem, progress: bool) -> tuple[Array, Array]:
+    """The same with Gaussian scores, which are formed from differences."""
+    queries, points = problem.queries.astype(float), problem.points.astype(float)
+
+    def score(rows: Array) -> Array:
+        scores = np.tile(problem.bias, (len(rows), 1))
+        for axis, gain in enumerate(problem.gain):
+            scores -= gain / 2 * (queries[rows, axis, None] - points[:, axis]) ** 2
+        if problem.leave_one_out:
+            scores[np.arange(len(rows)), rows] = -np.inf
+        return scores
+
+    return _in_blocks(score, len(queries), problem.values, progress)

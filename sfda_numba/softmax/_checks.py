@@ -1,0 +1,52 @@
+"""Checks that attention and the Gaussian kernels share."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._arguments import REAL, as_array, finite_scalar
+from .._budget import DEFAULT_EPS, LEAST_EPS
+from .._problems import Array
+
+# Scores must stay below this, so that their sums and differences can't overflow.
+_GREATEST_SCORE = 1e290
+
+
+def as_matrices(name: str, value: ArrayLike) -> Array:
+    """A real array of at least two axes. One with a single axis is a column."""
+    array = as_array(name, value, REAL)
+    if array.ndim == 0:
+        raise ValueError(f"{name} is the scalar {array}; expected an array")
+    return array[:, None] if array.ndim == 1 else array
+
+
+def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
+    if eps is None:
+        return DEFAULT_EPS[dtype.itemsize]
+    eps, least = finite_scalar("eps", eps), LEAST_EPS[dtype.itemsize]
+    if eps < least:
+        raise ValueError(f"eps is {eps:g}; expected at least {least:g}, the floor in {dtype}")
+    return eps
+
+
+def greatest_size(array: Array) -> float:
+    """``abs(array).max()``, with no copy."""
+    return max(float(array.max(initial=0)), -float(array.min(initial=0)))
+
+
+def without_faults(array: Array) -> tuple[Array, Array | None, float]:
+    """The array with zeros for its rows that aren't finite; those rows, if any; its greatest size."""
+    size = greatest_size(array)
+    if size < np.inf:
+        return array, None, size
+    with np.errstate(over="ignore"):
+        is_bad = ~np.isfinite(array.astype(np.float64, copy=False)).all(axis=-1)
+    array = np.where(is_bad[..., None], 0, array)
+    return array, is_bad, greatest_size(array)
+
+
+def check_score(bound: float, cause: str) -> None:
+    """Refuse inputs whose scores could leave float64."""
+    if not bound < _GREATEST_SCORE:
+        raise ValueError(f"{cause} can reach {bound:g}; expected less than {_GREATEST_SCORE:g}")
