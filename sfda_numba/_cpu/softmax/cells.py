@@ -43,10 +43,9 @@ CENTRE, HALF, REFERENCE, KEY_CENTRE, KEY_HALF = range(5)
 ROW = 4
 
 # Each cell may drop this fraction of the weight that its ancestors have left to drop.
-_SPENDING = 0.25
-# Keys are counted in bins one unit of score wide. The last also takes all that lie below it.
-_BINS = 48
-_FALL = tuple(math.exp(-depth) for depth in range(_BINS + 1))
+_SPENDING = 0.125
+# Steps of the search for the cut between light and heavy keys.
+_BISECTIONS = 4
 #: What `trim` needs beyond a column for each key.
 SLACK = 64
 # Keys are copied only if at most this fraction is left, which bounds the copies along a branch.
@@ -133,7 +132,7 @@ def enclose_keys(keys: View, d: int, box: View) -> None:
 @step
 def choose_reference(keys: View, box: View, scores: Scores) -> float:
     """Make the best key at the centre the reference, and return its bias."""
-    d, m, width = scores.gain.shape[0], keys.shape[1], lanes(keys, 2)
+    d, m, width = scores.gain.shape[0], keys.shape[1], lanes(keys, 4)
     best = 0
     # A far reference can round away the differences among the leaders, so the winner is tried again.
     for _ in range(4):
@@ -164,64 +163,80 @@ def existing(x: Tile, c: Span, m: int) -> Tile:
 
 @step
 def trim(keys: View, box: View, scores: Scores, tail: float, room: View) -> Trimmed:
-    """Find the keys to keep. If there are few enough to copy, list them in `room[0]`.
+    """Find the keys to keep. If there are few enough to copy, list them in `room[1]`.
 
     Each key's weight, beside the reference's, has an upper and a lower bound over the box. The
     lightest keys are dropped for as long as their upper bounds add up to a small enough part of the
     sum of all lower bounds. `room` has three rows, as long as the keys and `SLACK` more.
     """
-    m, width = keys.shape[1], lanes(keys, 2)
+    m, width = keys.shape[1], lanes(keys, 4)
     bias = choose_reference(keys, box, scores)
-    upper, lower = room[0], room[1]
+    upper, lower, leads = room[0], room[1], room[2]
     for c in spans(m, width):
         lead, swing = local_scores(keys, clip(c, m), box, bias, scores)
-        lead = existing(lead, c, m)
+        leads[c] = lead = existing(lead, c, m)
         upper[c], lower[c] = lead + swing, lead - swing
+    # The sum of the lower bounds is at most m, which often settles the matter.
+    if _count_above(upper, m, math.log(_SPENDING * tail * m)) > _WORTH_COPYING * m:
+        return Trimmed(m, _count_above(leads, m, math.log(_SPENDING * tail)), tail, bias)
     floor = _log_least_total(lower, m, scores.skips_own) + math.log(_SPENDING * tail)
 
-    counts = room[2]
-    for c in spans(_BINS + 1, width):
-        counts[c] = 0.0
-    for j in range(m):
-        depth = floor - upper[j]
-        if depth > 0:
-            counts[int(min(depth, _BINS))] += 1
-    cut, spent, dropped = _BINS + 1, 0.0, 0.0
-    while cut > 0 and spent + counts[cut - 1] * _FALL[cut - 1] <= 1:
-        cut -= 1
-        spent, dropped = spent + counts[cut] * _FALL[cut], dropped + counts[cut]
-
-    near = zeros(keys, span(0, width))
+    # From here on, weights are in units of what may be dropped. Any cut below 1/m will do.
     for c in spans(m, width):
-        near = where(upper[c] + lower[c] > 2 * (floor - cut), near + 1.0, near)
-    if m - dropped > _WORTH_COPYING * m:
-        return Trimmed(m, int(lane_sum(near)), tail, bias)
-    kept = 0
+        upper[c] = exp(astype(minimum(upper[c] - floor, 1.0), np.float32))
+    low, high = -math.log(m + 1), 0.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _below(upper, m, middle)[0] <= 1 else (low, middle)
+    spent, kept = _below(upper, m, low)
+
+    near = _count_above(leads, m, floor + low)
+    if kept > _WORTH_COPYING * m:
+        return Trimmed(m, near, tail, bias)
+    kept, cut = 0, math.exp(low)
     for j in range(m):
-        depth = floor - upper[j]
-        upper[kept] = j
-        kept += not (depth > 0 and depth >= cut)
-    return Trimmed(kept, min(kept, int(lane_sum(near))), tail * (1 - _SPENDING * spent), bias)
+        lower[kept] = j
+        kept += upper[j] >= cut
+    return Trimmed(kept, near, tail * (1 - _SPENDING * spent), bias)
+
+
+@inline
+def _count_above(row: View, m: int, level: float) -> int:
+    width = lanes(row, 4)
+    counts = nothing = zeros(row, span(0, width))
+    for c in spans(m, width):
+        counts += where(row[c] > level, 1.0, nothing)
+    return int(lane_sum(counts))
+
+
+@inline
+def _below(weights: View, m: int, log_cut: float) -> tuple[float, float]:
+    """The sum of the weights that are below the cut, and the number of the others."""
+    cut, width = math.exp(log_cut), lanes(weights, 4)
+    total = others = nothing = zeros(weights, span(0, width))
+    for c in spans(m, width):
+        is_light = weights[c] < cut
+        total += where(is_light, weights[c], nothing)
+        others += where(is_light, nothing, 1.0)
+    return lane_sum(total), lane_sum(others)
 
 
 @inline
 def _log_least_total(lower: View, m: int, skips_own: bool) -> float:
     """log Σ exp(lower), without its greatest term if a query may ignore a key."""
-    width = lanes(lower, 2)
     top = _greatest(lower, m)
-    skipped, held = -1, 0.0
     if skips_own:
         for j in range(m):
             if lower[j] == top:
-                skipped = j
-        held, lower[skipped] = lower[skipped], -math.inf
+                lower[j] = -math.inf
+                break
         top = _greatest(lower, m)
+    width = lanes(lower, 4)
     total = zeros(lower, span(0, width))
     for c in spans(m, width):
         total += exp(astype(lower[c] - top, np.float32))
-    if skips_own:
-        lower[skipped] = held
-    return top + math.log(0.999 * lane_sum(total))  # less a margin for single precision
+    # The margin covers single precision, here and in the upper bounds.
+    return top + math.log(0.999 * lane_sum(total)) if top > -math.inf else -1e300
 
 
 @inline
@@ -236,7 +251,7 @@ def _greatest(row: View, m: int) -> float:
 def copy_kept(keys: View, room: View, target: View) -> None:
     for row in range(keys.shape[0]):
         for j in range(target.shape[1]):
-            target[row, j] = keys[row, int(room[0, j])]
+            target[row, j] = keys[row, int(room[1, j])]
 
 
 @inline

@@ -11,7 +11,19 @@ from .. import threads
 from ..jit import inline, kernel, step
 from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
 from ..scratch import padded
-from ..simd import View, fma, lane_sum, lanes, maximum, span, spans, transposed, zeros
+from ..simd import (
+    View,
+    fma,
+    lane_max,
+    lane_sum,
+    lanes,
+    maximum,
+    positions,
+    span,
+    spans,
+    transposed,
+    zeros,
+)
 from ..transfer import gather, readable
 from . import direct
 from .direct import KEYS, LATER_KEYS, LOG2_E, NO_PAIRS, QUERIES, Operands, Sums
@@ -42,7 +54,7 @@ class Options(NamedTuple):
 
 def pair_seconds(d: int, dv: int, budget: Budget) -> float:
     """A rough time for one pair on one thread."""
-    return (d + max(dv, 4) + 9) * budget.dtype.itemsize / VECTOR_BYTES * 1.8e-10
+    return (d + max(dv, 4) + 8) * budget.dtype.itemsize / VECTOR_BYTES * 1.7e-10
 
 
 def solve(
@@ -94,41 +106,46 @@ def _dense(whole: Head, which: View, options: Options, sums: Sums, shift: thread
 @inline
 def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: threads.Shift) -> None:
     """One job. Its first query sees the keys up to `last_key`."""
-    (count, d), (m, dv) = head.q.shape, head.v.shape
+    count, (m, dv) = head.q.shape[0], head.v.shape
     rule = LATER_KEYS if last_key < m - 1 else NO_PAIRS
     key_size, low, high = _survey(head, sums)
 
-    queries, query_size = sums.double.queries, 0.0
-    gather(transposed(head.q), queries[:, :count])
-    for i in range(count):
-        sums.query_ids[i], squared = last_key + i, 0.0
-        for axis in range(d):
-            squared += queries[axis, i] ** 2
-        query_size = max(query_size, squared)
-    query_size = math.sqrt(query_size) * abs(options.scale)
-    for axis in range(d):
-        for c in spans(count, lanes(sums.weights, 2)):
-            sums.single.queries[axis, c] = queries[axis, c] = queries[axis, c] * (
-                options.scale * LOG2_E
-            )
+    query_size = _stage_queries(head.q, options.scale, last_key, sums)
 
-    direct.begin(sums, count, dv)
     product = query_size * key_size
     bias = direct.relevant_bias(high - low, product, m, rule)
-    if (
-        direct.allows_single(options.rates, product, bias)
-        and query_size + key_size < _LARGEST_SINGLE
-    ):
+    is_single = direct.allows_single(options.rates, product, bias)
+    is_single &= query_size + key_size < _LARGEST_SINGLE
+    direct.begin(sums, count, dv, is_single)
+    if is_single:
         _sweep(head, sums.single, high, rule, sums, shift)
     else:
         _sweep(head, sums.double, high, rule, sums, shift)
 
-    for i in range(count):
-        direct.write_row(sums, i, head.output[i])
-        for channel in range(dv):
-            head.output[i, channel] /= sums.columns[1, channel]
+    direct.divide(sums, count, dv)
+    for channel in range(dv):
+        unit = 1.0 / sums.columns[1, channel]
+        for i in range(count):
+            head.output[i, channel] = unit * sums.weighted[channel, i]
     for i in range(head.lse.shape[0]):
         head.lse[i] = high + direct.log_total(sums, i)
+
+
+@step
+def _stage_queries(q: View, scale: float, first_id: int, sums: Sums) -> float:
+    """Put the scaled queries in the lanes, in both precisions, and return their greatest norm."""
+    (count, d), queries = q.shape, sums.double.queries
+    width = lanes(sums.weights, 2)
+    gather(transposed(q), queries[:, : -(-count // width) * width])
+    largest = zeros(queries, span(0, width))
+    for c in spans(count, width):
+        sums.query_ids[c], squares = positions(c) + first_id, zeros(queries, c)
+        for axis in range(d):
+            x = queries[axis, c] * scale
+            sums.single.queries[axis, c] = queries[axis, c] = LOG2_E * x
+            squares = fma(x, x, squares)
+        largest = maximum(squares, largest)
+    return math.sqrt(lane_max(largest))
 
 
 @step

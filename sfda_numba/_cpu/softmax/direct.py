@@ -14,7 +14,21 @@ from ..elementary import exp2, power_of_two
 from ..jit import inline, step
 from ..machine import REGISTERS, VECTOR_BYTES
 from ..scratch import aligned, padded, reused
-from ..simd import View, astype, fma, lanes, maximum, rint, span, spans, where, zeros
+from ..simd import (
+    Span,
+    View,
+    any_lane,
+    astype,
+    column_sum,
+    fma,
+    lanes,
+    maximum,
+    rint,
+    span,
+    spans,
+    where,
+    zeros,
+)
 
 #: Keys in a block: few enough that its sums round little and its scores stay in the cache.
 KEYS = 64
@@ -28,6 +42,8 @@ LOG2_E = 1 / math.log(2)
 NO_PAIRS, LATER_KEYS, OWN_KEY = range(3)
 
 _ROWS = REGISTERS // 4
+# Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
+_LARGEST_SINGLE_SCORE = 60
 _LOWEST = float(np.finfo(np.float64).min)
 
 
@@ -37,7 +53,7 @@ class Operands(NamedTuple):
     queries: View  # (d, QUERIES)
     keys: View  # (KEYS, d) or (d, KEYS), as suits the caller
     bias: View  # (KEYS,)
-    scores: View  # (KEYS + 1, a strip of queries)
+    scores: View  # (KEYS, a strip of queries)
 
 
 class Sums(NamedTuple):
@@ -46,8 +62,8 @@ class Sums(NamedTuple):
     query_ids: View  # (QUERIES,)
     key_ids: View  # (KEYS,)
     values: View  # (KEYS, channels)
-    weights: View  # (KEYS + 1, a strip of queries)
-    #: (QUERIES,): a whole number near the greatest score so far. Weights are relative to it.
+    weights: View  # (KEYS, a strip of queries)
+    #: (QUERIES,): the score of weight 1. For double scores, a whole number near the greatest so far.
     top: View
     total: View  # (QUERIES,)
     weighted: View  # (channels, QUERIES)
@@ -66,7 +82,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, keys_are_rows: bool) -> Sums:
     width = QUERIES + 16
 
     def operands(real: type) -> Operands:
-        shapes = (d, width), keys, (KEYS,), (KEYS + 1, strip)
+        shapes = (d, width), keys, (KEYS,), (KEYS, strip)
         return Operands(*(aligned(real, *shape) for shape in shapes))
 
     return Sums(
@@ -75,7 +91,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, keys_are_rows: bool) -> Sums:
         query_ids=aligned(np.float64, QUERIES),
         key_ids=aligned(np.float64, KEYS),
         values=aligned(dtype, KEYS, channels),
-        weights=aligned(dtype, KEYS + 1, strip),
+        weights=aligned(dtype, KEYS, strip),
         top=aligned(np.float64, QUERIES),
         total=aligned(np.float64, QUERIES),
         weighted=aligned(np.float64, channels, QUERIES + 8),
@@ -87,7 +103,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, keys_are_rows: bool) -> Sums:
 @inline
 def allows_single(rates: tuple[float, float], product: float, bias: float) -> bool:
     """Whether scores may be single, given `Budget.single_scores` and the sizes of their terms."""
-    return rates[0] * product + rates[1] * bias <= 1
+    return rates[0] * product + rates[1] * bias <= 1 and product + bias <= _LARGEST_SINGLE_SCORE
 
 
 @inline
@@ -97,9 +113,9 @@ def relevant_bias(spread: float, product: float, keys: int, rule: int) -> float:
 
 
 @step
-def begin(sums: Sums, queries: int, dv: int) -> None:
+def begin(sums: Sums, queries: int, dv: int, is_single: bool) -> None:
     for c in spans(queries, lanes(sums.weights, 2)):
-        sums.top[c], sums.total[c] = _LOWEST, 0.0
+        sums.top[c], sums.total[c] = 0.0 if is_single else _LOWEST, 0.0
         for channel in range(dv):
             sums.weighted[channel, c] = 0.0
 
@@ -140,33 +156,48 @@ def exclude(scores: View, count: int, sums: Sums, first: int, rule: int) -> None
         scores[j, c] = where(is_out, -math.inf, scores[j, c])
 
 
+@inline
+def _subtract_top(scores: View, count: int, sums: Sums, strip: Span, dv: int) -> None:
+    """Put in `sums.weights` the scores less the running maximum, and rescale the sums to match."""
+    c = span(0, strip)
+    peak = scores[0, c]
+    for j in range(1, count):
+        peak = maximum(peak, scores[j, c])
+    top, peak = sums.top[strip], rint(peak)
+    if any_lane(peak > top):
+        shrink = power_of_two(top - maximum(peak, top))
+        sums.top[strip] = top = maximum(peak, top)
+        sums.total[strip] *= shrink
+        for channel in range(dv):
+            sums.weighted[channel, strip] *= shrink
+    for j in range(count):
+        sums.weights[j, c] = scores[j, c] - top
+
+
 @step
 def absorb(scores: View, count: int, sums: Sums, first: int, dv: int) -> None:
     """Add `count` scored keys to the sums of the strip of queries that starts at `first`."""
     weights, width = sums.weights, lanes(sums.weights, 2)
     c, strip = span(0, width), span(first, width)
 
-    scores[count, c] = -math.inf  # keys go in pairs
-    even = odd = scores[0, c]
-    for j in range(0, count, 2):
-        even, odd = maximum(even, scores[j, c]), maximum(odd, scores[j + 1, c])
-    top = maximum(rint(maximum(even, odd)), sums.top[strip])
-    shrink = power_of_two(sums.top[strip] - top)
-    sums.top[strip] = top
+    is_double = lanes(scores, 1) == lanes(sums.top, 1)
+    if is_double:
+        _subtract_top(scores, count, sums, strip, dv)
+    for keys in spans(count, 2):
+        weights[keys, c] = exp2(weights[keys, c] if is_double else astype(scores[keys, c], weights))
 
-    base = astype(where(top > _LOWEST, top, 0.0), scores)
-    total = zeros(weights, c)
-    for j in range(0, count, 2):
-        weights[j, c] = one = exp2(astype(scores[j, c] - base, weights))
-        weights[j + 1, c] = other = exp2(astype(scores[j + 1, c] - base, weights))
-        total += one + other
-    sums.total[strip] = fma(shrink, sums.total[strip], total)
+    if count % 2:
+        weights[count, c] = 0.0
+    total = zeros(weights, (span(0, 2), c))
+    for keys in spans(count, 2):
+        total += weights[keys, c]
+    sums.total[strip] += column_sum(total)
 
     for channels in spans(dv, CHANNELS):
         weighted = zeros(weights, (channels, c))
         for j in range(count):
             weighted = fma(sums.values[j, channels, None], weights[j, c], weighted)
-        sums.weighted[channels, strip] = fma(shrink, sums.weighted[channels, strip], weighted)
+        sums.weighted[channels, strip] += weighted
 
 
 @inline
@@ -175,24 +206,24 @@ def add_block(
 ) -> None:
     """Add a staged block of `count` keys, given as (d, KEYS), to the sums of all the queries."""
     keys = keys[:, : -(-count // _ROWS) * _ROWS]
+    query_ids, key_ids = sums.query_ids, sums.key_ids
     for strip in spans(queries, lanes(sums.weights, 2)):
         first = strip.start
-        if rule == LATER_KEYS and sums.query_ids[min(strip.stop, queries) - 1] < sums.key_ids[0]:
+        if rule == LATER_KEYS and query_ids[min(strip.stop, queries) - 1] < key_ids[0]:
             continue
         score_products(operands.queries[:, first:], keys, operands.bias, operands.scores)
-        if rule == OWN_KEY or (
-            rule == LATER_KEYS and sums.query_ids[first] < sums.key_ids[count - 1]
-        ):
+        if rule == OWN_KEY or (rule == LATER_KEYS and query_ids[first] < key_ids[count - 1]):
             exclude(operands.scores, count, sums, first, rule)
         absorb(operands.scores, count, sums, first, dv)
 
 
-@inline
-def write_row(sums: Sums, i: int, output: View) -> None:
-    """Query i's weighted mean, or zeros if it has met no key."""
-    factor = 1 / sums.total[i] if sums.total[i] != 0 else 0.0
-    for channel in range(output.shape[0]):
-        output[channel] = factor * sums.weighted[channel, i]
+@step
+def divide(sums: Sums, queries: int, dv: int) -> None:
+    """Turn `sums.weighted` into means, which are zero for a query that has met no key."""
+    for c in spans(queries, lanes(sums.weights, 2)):
+        factor = where(sums.total[c] == 0.0, 0.0, 1.0 / sums.total[c])
+        for channel in range(dv):
+            sums.weighted[channel, c] *= factor
 
 
 @inline

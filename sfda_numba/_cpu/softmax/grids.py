@@ -11,6 +11,7 @@ from ..._budget import spline_step
 from ..._problems import Array
 from ..jit import Constant
 from ..scratch import aligned
+from ..simd import Erased
 from ..team import Team, pieces
 from . import splines
 from .cells import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Cell, Scores
@@ -22,6 +23,8 @@ from .splines import AXES, FEWEST_NODES, Lattice, Stencils
 _GREATEST_COUPLING = 200
 _GREATEST_STEP = 3.0
 _MOST_BYTES = 48 * 2**20
+# On a larger grid, the points are sorted first.
+_CACHED_BYTES = 192 * 1024
 # A kernel call should take about this long: far above its overhead, far below a second.
 _TASK_SECONDS = 4e-3
 _MOST_COPIES = 8
@@ -49,7 +52,7 @@ def _steps(d: int, error: float) -> list[tuple[int, float]]:
 
 
 def point_seconds(order: int, d: int, channels: int) -> float:
-    return 1e-9 * (4 + 0.6 * order * d + channels / CHANNELS * (3 + 0.33 * order**d))
+    return 1e-9 * (4 + 8 * (d - 1) + 0.6 * order * d + channels / CHANNELS * (3 + 0.6 * order**d))
 
 
 def cheapest_point(d: int, channels: int, error: float) -> float:
@@ -84,7 +87,7 @@ def cheapest(coupling: Sequence[float], points: float, channels: int, error: flo
             entries, most = (old + order) * (new + order), max(most, nodes)
             products += 40 * entries / channels * CHANNELS
         if 8 * most * channels <= _MOST_BYTES:
-            fixed = 1e-4 + 2.2e-10 * products * channels / CHANNELS
+            fixed = 1e-4 + 4e-10 * products * channels / CHANNELS
             options.append(Grids(order, keys, queries, point_seconds(order, d, channels), fixed))
     return min(options, key=lambda grids: grids.seconds(points), default=None)
 
@@ -122,17 +125,16 @@ def solve(
     nodes = math.prod(n + order - 1 for n in grids.key_intervals)
     share = max(points, -(-m // _MOST_COPIES), int(2e-8 * nodes * channels / grids.point_seconds))
 
+    keys = cell.keys
+    if 8 * nodes * channels > _CACHED_BYTES:
+        keys = keys.take(_grid_order(keys.T, lattice, nodes), axis=1)
+
     def spread(part: slice) -> Array:
-        grid, stencils, keys = (
-            aligned(np.float64, nodes, channels),
-            Stencils.allocate(order),
-            cell.keys[:, part],
-        )
-        for some in pieces(keys.shape[1], 16 * points):
+        grid, stencils = aligned(np.float64, nodes, channels), Stencils.allocate(order)
+        for some in pieces(part.stop - part.start, 16 * points):
             team.check()
-            splines.spread(
-                Constant(order), keys[:, some], values, box, bias, scores, lattice, stencils, grid
-            )
+            own = keys[:, part][:, some]
+            splines.spread(Constant(order), own, values, box, bias, scores, lattice, stencils, grid)
         return grid
 
     grid, *others = team.map(spread, pieces(m, share))
@@ -146,6 +148,9 @@ def solve(
     reading = _lattice(order, box[CENTRE], box[HALF], grids.query_intervals)
     key_steps = 2 * box[KEY_HALF, : len(scores.gain)] / lattice.intervals
 
+    if grid.nbytes > _CACHED_BYTES:
+        cell.queries[:] = cell.queries.take(_grid_order(cell.queries, reading, len(grid)), axis=0)
+
     def interpolate(part: slice) -> None:
         queries = cell.queries[part]
         totals, stencils = np.empty((len(queries), channels)), Stencils.allocate(order)
@@ -153,6 +158,13 @@ def solve(
         splines.write_rows(queries, totals, box, bias, scores, key_steps, order, results)
 
     team.map(interpolate, pieces(len(cell.queries), min(points, 2**15)))
+
+
+def _grid_order(points: Array, lattice: Lattice, nodes: int) -> Array:
+    """An order of the rows in which each point's nodes are mostly those of the one before."""
+    corners, order = np.empty((2, len(points)), np.intp)
+    splines.sort_by_node(points.view(Erased), lattice, np.zeros(nodes, np.intp), corners, order)
+    return np.asarray(order)
 
 
 def _transform(matrix: Array, grid: Array, team: Team) -> Array:

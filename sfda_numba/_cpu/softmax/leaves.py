@@ -135,7 +135,7 @@ def _sum_locally(
         inverse = 1 / box[HALF, axis] if box[HALF, axis] > 1e-300 else 0.0
         for i in range(n):
             single.queries[axis, i] = (queries[i, axis] - box[CENTRE, axis]) * inverse
-    _begin(queries, sums, dv)
+    _begin(queries, sums, dv, True)
     for first in range(0, m, KEYS):
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
@@ -167,7 +167,7 @@ def _sum_exactly(
         factor = 1.0 if scores.is_gaussian else LOG2_E * scores.gain[axis]
         for i in range(n):
             double.queries[axis, i] = factor * queries[i, axis]
-    _begin(queries, sums, dv)
+    _begin(queries, sums, dv, False)
     for first in range(0, m, KEYS):
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
@@ -197,8 +197,8 @@ def _add_distances(
 
 
 @inline
-def _begin(queries: View, sums: Sums, dv: int) -> None:
-    direct.begin(sums, queries.shape[0], dv)
+def _begin(queries: View, sums: Sums, dv: int, is_single: bool) -> None:
+    direct.begin(sums, queries.shape[0], dv, is_single)
     for i in range(queries.shape[0]):
         sums.query_ids[i] = queries[i, queries.shape[1] - 1]
 
@@ -215,9 +215,12 @@ def _stage_values(ids: View, values: View, sums: Sums, dv: int) -> None:
 def _finish(
     queries: View, bias: float, is_local: bool, scores: Scores, results: Results, sums: Sums
 ) -> None:
+    dv = results.output.shape[1]
+    direct.divide(sums, queries.shape[0], dv)
     for i in range(queries.shape[0]):
         row = int(sums.query_ids[i])
-        direct.write_row(sums, i, results.output[row])
+        for channel in range(dv):
+            results.output[row, channel] = sums.weighted[channel, i]
         if results.lse.shape[0]:
             base = cells.score_of(queries[i], sums.axes[REFERENCE], scores) if is_local else 0.0
             results.lse[row] = base + bias + direct.log_total(sums, i)

@@ -16,16 +16,19 @@ from ..elementary import exp
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import (
+    Tile,
     View,
     clip,
     column_sum,
     fma,
+    lane_sum,
     lanes,
     maximum,
     minimum,
     rint,
     span,
     spans,
+    typed,
     zeros,
 )
 from . import cells
@@ -64,12 +67,15 @@ class Stencils(NamedTuple):
     weights: View  # (AXES, order, BLOCK), with the grid's own axes last and the others at 1
     corners: View  # (BLOCK,): the first node of each point's stencil
     factors: View  # (BLOCK,)
+    values: View  # (BLOCK, CHANNELS)
 
     @classmethod
     def allocate(cls, order: int) -> "Stencils":
         # The odd length keeps a point's weights in different sets of the cache.
         weights = np.ones((AXES, order, BLOCK + 8))
-        return cls(np.zeros((AXES, BLOCK)), weights, np.empty(BLOCK), np.empty(BLOCK))
+        return cls(
+            np.zeros((AXES, BLOCK)), weights, *np.empty((2, BLOCK)), np.empty((BLOCK, CHANNELS))
+        )
 
 
 @functools.cache
@@ -89,6 +95,15 @@ def pieces(order: int) -> Array:
     return np.array([[coefficient(z, p) for p in range(order)] for z in range(order)], float)
 
 
+@inline
+def _place(x: Tile, axis: int, lattice: Lattice) -> tuple[Tile, Tile]:
+    """The step that holds each coordinate, and the offset from that step's middle."""
+    last = lattice.intervals[axis] - 1
+    x = fma(x - lattice.centre[axis], lattice.density[axis], 0.5 * last)
+    interval = minimum(maximum(rint(x), 0.0), last)
+    return interval, x - interval
+
+
 @step
 def _locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils) -> None:
     """Find the stencils of a block of points."""
@@ -96,13 +111,9 @@ def _locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils)
     for c in spans(count, lanes(coordinates, 4)):
         corner = zeros(coordinates, c)
         for axis in range(d):
-            slot, intervals = AXES - d + axis, lattice.intervals[axis]
-            x = coordinates[axis, clip(c, count)] - lattice.centre[axis]
-            x = fma(x, lattice.density[axis], 0.5 * (intervals - 1))
-            first = minimum(maximum(rint(x), 0.0), intervals - 1)
-            corner = fma(first, lattice.strides[slot], corner)
-            x -= first
-            square = x * x
+            slot = AXES - d + axis
+            interval, x = _place(coordinates[axis, clip(c, count)], axis, lattice)
+            corner, square = fma(interval, lattice.strides[slot], corner), x * x
             for node in range(order // 2):  # a node and its mirror image share their terms
                 even = odd = zeros(coordinates, c)
                 for power in range(order - 2, -1, -2):
@@ -111,6 +122,25 @@ def _locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils)
                 stencils.weights[slot, node, c] = fma(x, odd, even)
                 stencils.weights[slot, order - 1 - node, c] = fma(-x, odd, even)
         stencils.corners[c] = corner
+
+
+@kernel(key=lambda *_: None)
+def sort_by_node(points: View, lattice: Lattice, starts: View, corners: View, order: View) -> None:
+    """A counting sort of the (erased) rows of `points`. `starts` has a zero for each node."""
+    points, d = typed(points, np.float64), lattice.centre.shape[0]
+    for i in range(order.shape[0]):
+        corner = 0
+        for axis in range(d):
+            interval, _ = _place(points[i, span(axis, 1)], axis, lattice)
+            corner += int(lane_sum(interval)) * lattice.strides[AXES - d + axis]
+        corners[i] = corner
+        starts[corner] += 1
+    total = 0
+    for node in range(starts.shape[0]):
+        starts[node], total = total, total + starts[node]
+    for i in range(order.shape[0]):
+        order[starts[corners[i]]] = i
+        starts[corners[i]] += 1
 
 
 @inline
@@ -150,9 +180,11 @@ def spread(
                 cells.local_scores(block, clip(c, count), box, bias, scores)[0]
             )
         for channels in spans(grid.shape[1], CHANNELS):
+            for j in range(count):  # in a loop of their own, the cache misses overlap
+                value = values[int(block[d + 1, j]), channels]
+                stencils.values[j, span(0, CHANNELS)] = stencils.factors[j] * value
             for j in range(count):
-                value = stencils.factors[j] * values[int(block[d + 1, j]), channels]
-                along = weights[3, line, j, None] * value
+                along = weights[3, line, j, None] * stencils.values[j, span(0, CHANNELS)]
                 corner = int(stencils.corners[j])
                 for x in range(extents[0]):
                     for y in range(extents[1]):

@@ -1,0 +1,144 @@
+"""The interface of the Gaussian functions, hard inputs, and real data."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import gaussian_kde
+from sklearn.datasets import load_sample_image
+
+from asv_benchmarks.benchmarks.softmax_peers import cities
+from sfda_numba import kernel_log_density, kernel_regression
+from tests.softmax.cases import arrays, assert_within, cloud, each_backend, gaussian_oracle
+
+
+def both(queries, points, values, *arguments, **options):
+    return (
+        kernel_regression(queries, points, values, *arguments, **options),
+        kernel_log_density(queries, points, *arguments, **options),
+    )
+
+
+@each_backend
+def test_a_query_far_from_every_point(backend):
+    fitted, log_pdf = both([100], [0, 1], [3, 7], 0.1, backend=backend)
+    np.testing.assert_allclose([fitted, log_pdf], [[7], [-490049.3095]], rtol=1e-10)
+
+
+def test_a_tight_cluster_among_queries_in_empty_space():
+    queries, points, values = arrays("normal", 20_000, 20_000, 2, np.float32)
+    queries[::2] /= 100
+    points /= 100
+    exact = both(queries.astype(float), points, values, 0.02, backend="reference")
+    assert_within(both(queries, points, values, 0.02), exact, values, 1e-5)
+
+
+@each_backend
+@pytest.mark.parametrize(("dtype", "offset", "eps"), [("f", 1e4, 1e-5), ("d", 1e8, 1e-8)])
+@pytest.mark.parametrize("share", [0.5, 1])
+@pytest.mark.parametrize("bandwidth", [0.7, [3, 20]])
+def test_offset_coordinates(backend, dtype, offset, eps, share, bandwidth):
+    shift = offset * (np.arange(4000) % 2 < 2 * share)[:, None]
+    queries, points = ((30 * cloud("cube", 4000, 2, seed=n) + shift).astype(dtype) for n in (1, 2))
+    values = cloud("cube", 4000, 2, dtype)
+    results = both(queries, points, values, bandwidth, backend=backend)
+    expected = gaussian_oracle(queries[:100], points, values, bandwidth)
+    assert_within([x[:100] for x in results], expected, values, eps)
+
+
+@each_backend
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_any_unit_of_length(backend, unit):
+    queries, points, values = arrays()
+    fitted, log_pdf = both(unit * queries, unit * points, values, unit, backend=backend)
+    expected = gaussian_oracle(queries, points, values, 1)
+    assert_within((fitted, log_pdf + 2 * np.log(unit)), expected, values, 1e-8)
+
+
+@each_backend
+def test_leave_one_out_at_a_tiny_bandwidth_gives_the_nearest_other_point(backend):
+    _, points, values = arrays(m=3000)
+    distances = np.linalg.norm(points[:, None] - points, axis=2) + np.diag(np.full(3000, np.inf))
+    fitted = kernel_regression(points, points, values, 1e-6, leave_one_out=True, backend=backend)
+    np.testing.assert_allclose(fitted, values[distances.argmin(axis=1)], rtol=1e-8)
+
+
+@each_backend
+def test_leave_one_out_with_one_dominant_or_only_point(backend):
+    _, points, values = arrays(m=6000, d=1)
+    log_weights, rows = np.where(np.arange(6000) == 3, 900.0, 0), np.arange(10)
+    options = {"leave_one_out": True, "backend": backend}
+    results = both(points, points, values, 1, log_weights=log_weights, **options)
+    expected = gaussian_oracle(points[rows], points, values, 1, log_weights, rows)
+    assert_within([x[rows] for x in results], expected, values, 1e-8)
+    assert [x.tolist() for x in both([1], [1], [5], 1, **options)] == [[0], [-np.inf]]
+
+
+@each_backend
+def test_points_of_zero_weight_vanish(backend):
+    queries, points, values = arrays()
+    weights = np.where(points[:, 0] > 0, np.arange(400) % 3, 0)
+    keep = weights > 0
+    expected = gaussian_oracle(queries, points[keep], values[keep], 0.05, np.log(weights[keep]))
+    points[~keep], values[~keep] = np.nan, np.inf
+    results = both(queries, points, values, 0.05, weights=weights, backend=backend)
+    assert_within(results, expected, values[keep], 1e-8)
+
+
+@each_backend
+def test_bad_queries_and_empty_inputs(backend):
+    for result in both([0, np.nan, np.inf], [0, 1], [3, 7], 1, backend=backend):
+        assert np.isnan(result).tolist() == [False, True, True]
+    assert [x.shape for x in both([], [0, 1], [3, 7], 1, backend=backend)] == [(0,), (0,)]
+    assert [x.tolist() for x in both([0], [], [], 1, backend=backend)] == [[0], [-np.inf]]
+    assert np.isnan(both([0], [0, 1], [3, 7], 1, weights=[-1, 1], check_values=False)).all()
+
+
+@pytest.mark.parametrize("factor", [0.003, 0.1])
+def test_cities_against_scipy(factor):
+    places, people = cities()
+    estimate = gaussian_kde(places.T, factor, weights=people + 1)
+    table = pd.DataFrame(
+        {"longitude": places[:, 0], "latitude": places[:, 1], "people": people + 1}
+    )
+    columns = table[["longitude", "latitude"]]
+    log_pdf = kernel_log_density(
+        columns, columns, covariance=estimate.covariance, weights=table.people
+    )
+    np.testing.assert_allclose(log_pdf[::150], estimate.logpdf(places[::150].T), rtol=0, atol=1e-8)
+
+
+def test_mean_shift_of_a_photographs_pixels():
+    pixels = load_sample_image("china.jpg")[::2, ::2].reshape(-1, 3)
+    before = pixels.copy()
+    results = both(pixels, pixels, pixels, 12, eps=1e-5)
+    expected = gaussian_oracle(pixels[::1500], pixels, pixels, 12)
+    assert_within([x[::1500] for x in results], expected, pixels, 1e-5)
+    np.testing.assert_array_equal(pixels, before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"points": np.ones((2, 5))}, r"transpose, as in points\.T"),
+        ({"points": np.ones((1, 5, 2))}, "one or two axes"),
+        ({"points": np.full((5, 2), np.inf)}, "points isn't finite in row 0"),
+        ({"values": np.ones(4)}, "expected 5 rows"),
+        ({"values": np.full(5, np.nan)}, "values isn't finite"),
+        ({"bandwidth": None}, "both missing"),
+        ({"covariance": np.eye(2)}, "both given"),
+        ({"bandwidth": 0}, "positive"),
+        ({"bandwidth": np.eye(2)}, "bandwidth has shape"),
+        ({"bandwidth": 1e-300}, "can reach"),
+        ({"bandwidth": None, "covariance": np.ones((2, 2))}, "positive definite"),
+        ({"bandwidth": None, "covariance": [[2, 1], [0, 2]]}, "symmetric"),
+        ({"weights": [1, 1, -1, 1, 1]}, "entry -1.0; .* none negative"),
+        ({"weights": np.zeros(5)}, "weight of zero"),
+        ({"weights": np.ones(4)}, "weights has shape"),
+        ({"weights": np.ones(5), "log_weights": np.ones(5)}, "both given"),
+        ({"leave_one_out": True}, "3 queries and 5 points"),
+    ],
+)
+def test_bad_arguments(changes, message):
+    arguments = {"queries": np.ones((3, 2)), "points": np.ones((5, 2)), "values": np.ones(5)}
+    with pytest.raises(ValueError, match=message):
+        kernel_regression(**arguments | {"bandwidth": 1} | changes)

@@ -1,0 +1,156 @@
+"""Achieved against requested error, at sizes that reach the moment paths."""
+
+import numpy as np
+import pytest
+from scipy.interpolate import BSpline
+
+from sfda_numba import attention, kernel_log_density, kernel_regression
+from sfda_numba._budget import spline_step
+from sfda_numba._cpu.softmax.splines import pieces
+from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
+from tests.softmax.cases import (
+    DISTRIBUTIONS,
+    arrays,
+    assert_within,
+    gaussian_oracle,
+    oracle,
+    score_rounding,
+    telling_rows,
+)
+
+PRECISIONS = [("float32", eps) for eps in (1e-2, 1e-5, 3e-7)] + [
+    ("float64", 1e-8),
+    ("float64", 1e-12),
+]
+SCALES = [1e-3, 1, 30, 1e3, 1e6]
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+@pytest.mark.parametrize("d", [1, 2, 3, 4])
+def test_attention(distribution, d, by_moments):
+    for scale in SCALES:
+        q, k, v = arrays(distribution, 12_000, 12_000, d, np.float32)
+        rows = telling_rows(q)
+        expected, rounding = oracle(q[rows], k, v, scale), score_rounding(q[rows], k, scale)
+        for dtype, eps in PRECISIONS:
+            tensors = [x.astype(dtype) for x in (q, k, v)]
+            options = {"scale": scale, "eps": eps, "return_lse": True}
+            for method in ["halfspace", "prefix"][: 1 + (d == 1)]:
+                output, lse = attention(*tensors, method=method, **options)
+                assert_within((output[rows], lse[rows]), expected, v, eps, rounding)
+            dense = attention(tensors[0][rows], *tensors[1:], method="dense", **options)
+            assert_within(dense, expected, v, eps, rounding)
+    assert sum(by_moments) >= 11_000
+
+
+@pytest.mark.parametrize(
+    ("distribution", "d", "scale"),
+    [("normal", 1, 5), ("normal", 2, 10), ("sphere", 2, 300), ("cube", 3, 10), ("sphere", 4, 1)],
+)
+def test_every_row_where_moments_do_the_work(distribution, d, scale, by_moments):
+    q, k, v = arrays(distribution, 30_000, 50_000, d, np.float32)
+    bias = np.random.default_rng(5).normal(0, 1, len(k))
+    options = {"scale": scale, "bias": bias, "return_lse": True}
+    results = attention(q, k, v, **options)
+    assert sum(by_moments) > len(q) / 2
+    exact = attention(q.astype(float), k, v, method="dense", **options)
+    assert_within(results, exact, v, 1e-5)
+
+
+@pytest.mark.parametrize("d", [8, 32, 64, 200])
+@pytest.mark.parametrize("score", [3, 10, 14, 17, 20, 30, 100])
+def test_single_precision_scores_when_all_terms_add_up(d, score):
+    """The worst case of the rounding model: aligned vectors, and two keys that nearly tie."""
+    rng = np.random.default_rng(d)
+    q, k = (rng.uniform(0.9, 1.1, (n, d)).astype(np.float32) for n in (4000, 2))
+    v, scale = np.float32([[1], [-1]]), score / d
+    results = attention(q, k, v, scale=scale, return_lse=True)
+    assert_within(results, oracle(q, k, v, scale), v, 1e-5)
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+@pytest.mark.parametrize("d", [1, 2, 3])
+@pytest.mark.parametrize("leave_one_out", [False, True])
+def test_gaussian_kernels(distribution, d, leave_one_out, by_moments):
+    queries, points, values = arrays(distribution, 10_000, 10_000, d, np.float32)
+    queries = points if leave_one_out else 1.5 * queries
+    rows, log_weights = telling_rows(queries), np.random.default_rng(5).normal(0, 3, len(points))
+    for bandwidth in (1e-3, 0.05, 0.5, 30):
+        own = rows if leave_one_out else None
+        expected = gaussian_oracle(queries[rows], points, values, bandwidth, log_weights, own)
+        for dtype, eps in PRECISIONS:
+            x, p, v = (array.astype(dtype) for array in (queries, points, values))
+            options = {"log_weights": log_weights, "leave_one_out": leave_one_out, "eps": eps}
+            fitted = kernel_regression(x, p, v, bandwidth, **options)
+            log_pdf = kernel_log_density(x, p, bandwidth, **options)
+            rounding = 2.0**-50 * abs(expected[1])
+            assert_within((fitted[rows], log_pdf[rows]), expected, values, eps, rounding)
+    assert sum(by_moments) >= 9_000
+
+
+@pytest.mark.parametrize(("n", "m"), [(9000, 9000), (5000, 12_000), (12_000, 5000)])
+@pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
+@pytest.mark.parametrize(("method", "d"), [("prefix", 1), ("halfspace", 2), ("auto", 2)])
+def test_causal(n, m, causal, method, d, by_moments):
+    q, k, v = arrays("normal", n, m, d, np.float32)
+    mask = np.arange(m) % 1000 > 300
+    options = {"scale": -2, "mask": mask, "causal": causal, "return_lse": True}
+    results = attention(q, k, v, method=method, **options)
+    assert by_moments
+    rows = np.arange(0, n, 97)
+    is_seen = mask & (np.arange(m) <= rows[:, None] + (m - n) * (causal == "lower_right"))
+    expected = oracle(q[rows], k, v, -2, np.where(is_seen, 0, -np.inf))
+    assert_within([x[rows] for x in results], expected, v, 1e-5)
+    assert_within(results, attention(q.astype(float), k, v, method="dense", **options), v, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("low", ["q", "k", "qk"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_low_rank_takes_the_fast_path(dtype, low, rank, by_moments):
+    rng = np.random.default_rng(0)
+    q, k = (
+        rng.standard_normal((20_000, size)) @ rng.standard_normal((size, 64)) / size**0.5
+        for size in (rank if name in low else 64 for name in "qk")
+    )
+    q, k, v = (x.astype(dtype) for x in (q, k, np.sign(k[:, :3])))
+    output, lse = attention(q, k, v, return_lse=True)
+    assert sum(by_moments) > len(q) / 2
+    rows, eps = telling_rows(q), 1e-5 if dtype == "float32" else 1e-8
+    assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1 / 8), v, eps)
+
+
+def test_one_key_outside_a_low_rank_subspace_is_not_dropped():
+    q, k, v = arrays("normal", 20_000, 20_000, 12)
+    k[:, 2:] = 0
+    k[12_345, 7] = 9
+    output, lse = attention(q, k, v, scale=1, return_lse=True)
+    rows = np.r_[telling_rows(q), q[:, 7].argmax()]
+    assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1), v, 1e-8)
+
+
+@pytest.mark.parametrize("order", [4, 6, 8, 12, 16])
+def test_the_spline_bound_holds_and_is_not_slack(order):
+    offsets, nodes = np.linspace(-0.5, 0.5, 101), np.arange(order) - (order - 1) / 2
+    weights = np.polynomial.polynomial.polyval(offsets, pieces(order).T).T
+    spline = BSpline.basis_element(np.arange(order + 1) - order / 2)
+    np.testing.assert_allclose(weights, spline(offsets[:, None] - nodes), atol=1e-15)
+
+    allowed = 10.0 ** (-0.6 * order - 1)
+    step = spline_step(order, allowed)
+    swelling = (np.sinh(step / 2) / (step / 2)) ** order
+    error = abs(weights @ np.exp(step * nodes) / swelling / np.exp(step * offsets) - 1).max()
+    assert 0.5 * allowed < error <= allowed
+
+
+@pytest.mark.parametrize("scale", [0, 1, 1000])
+def test_the_papers_algorithms(scale):
+    q, k, v = arrays("lattice", 4, 9, 2)
+    for algorithm, eta, axes in [
+        (sorted_prefix_attention, 1e-6, 0),
+        (halfspace_attention, 1e-3, [0, 1]),
+    ]:
+        queries, keys = scale * q[:, axes], k[:, axes]
+        expected, _ = oracle(queries.reshape(4, -1), keys.reshape(9, -1), v, 1)
+        error = abs(algorithm(queries, keys, v, eta) - expected)
+        assert (error <= 7 * eta * abs(v).max(axis=0)).all()
