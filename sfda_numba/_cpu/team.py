@@ -33,6 +33,10 @@ class Team:
         if self._failure is not None:
             raise _Stopped
 
+    def together(self, *tasks: Callable[[], Any]) -> list[Any]:
+        """The results of tasks that don't depend on each other."""
+        return self.map(lambda task: task(), tasks)
+
     def map(self, function: Callable[[_T], Any], items: Sequence[_T]) -> list[Any]:
         """``[function(item) for item in items]``, with the help of any workers that are free."""
         results: list[Any] = [None] * len(items)

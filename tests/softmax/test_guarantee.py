@@ -6,6 +6,7 @@ from scipy.interpolate import BSpline
 
 from sfda_numba import attention, kernel_log_density, kernel_regression
 from sfda_numba._budget import spline_step
+from sfda_numba._cpu.softmax.gaussian_taps import stencil
 from sfda_numba._cpu.softmax.splines import pieces
 from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
 from tests.softmax.cases import (
@@ -71,7 +72,7 @@ def test_single_precision_scores_when_all_terms_add_up(d, score):
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("d", [1, 2, 3])
 @pytest.mark.parametrize("leave_one_out", [False, True])
-def test_gaussian_kernels(distribution, d, leave_one_out, by_moments):
+def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolution):
     queries, points, values = arrays(distribution, 10_000, 10_000, d, np.float32)
     queries = points if leave_one_out else 1.5 * queries
     rows, log_weights = telling_rows(queries), np.random.default_rng(5).normal(0, 3, len(points))
@@ -85,10 +86,43 @@ def test_gaussian_kernels(distribution, d, leave_one_out, by_moments):
             log_pdf = kernel_log_density(x, p, bandwidth, **options)
             rounding = 2.0**-50 * abs(expected[1])
             assert_within((fitted[rows], log_pdf[rows]), expected, values, eps, rounding)
-    assert sum(by_moments) >= 9_000
+    assert sum(by_moments + by_convolution) >= 9_000
 
 
-@pytest.mark.parametrize(("n", "m"), [(9000, 9000), (5000, 12_000), (12_000, 5000)])
+@pytest.mark.parametrize(("d", "bandwidth"), [(1, 0.002), (2, 0.02), (2, [0.3, 0.01]), (3, 0.15)])
+@pytest.mark.parametrize("eps", [1e-2, 1e-5, 1e-8])
+@pytest.mark.parametrize("leave_one_out", [False, True])
+def test_where_a_convolution_does_the_work(d, bandwidth, eps, leave_one_out, by_convolution):
+    """The points leave a hole and crowd a spot. Left out or not, they aren't the queries."""
+    _, points, values = arrays("cube", 0, 40_000, d)
+    queries = points + 0.3 * np.asarray(bandwidth)
+    points[(points[:, 0] > 0.5) & (points[:, 0] < 0.8), 0] -= 1
+    points[:3] = 0.2
+    options = {"leave_one_out": leave_one_out, "eps": eps}
+    fitted = kernel_regression(queries, points, values, bandwidth, **options)
+    log_pdf = kernel_log_density(queries, points, bandwidth, **options)
+    assert min(by_convolution) > 20_000 or d == 3
+    assert max(by_convolution) < 40_000 or d > 1
+    rows = np.arange(0, 40_000, 211)
+    own = rows if leave_one_out else None
+    expected = gaussian_oracle(queries[rows], points, values, bandwidth, own=own)
+    assert_within((fitted[rows], log_pdf[rows]), expected, values, eps)
+
+
+@pytest.mark.parametrize(("order", "step"), [(4, 0.3), (6, 0.2), (8, 0.3), (10, 0.45), (12, 0.3)])
+def test_the_convolution_bound_holds_and_is_not_slack(order, step):
+    """With one point, the greatest density is 1 and the bound is on the kernel itself."""
+    taps, bound = stencil(order, step)
+    spline = BSpline.basis_element(np.arange(order + 1) - order / 2, extrapolate=False)
+    x, y = np.random.default_rng(0).uniform([[-12], [-1]], [[12], [1]], (2, 1000))
+    nodes = np.arange(-100, 101)
+    reads, writes = (np.nan_to_num(spline(z[:, None] / step - nodes)) for z in (x, y))
+    kernel = reads @ np.array([np.convolve(row, taps, "same") for row in writes]).T
+    error = abs(kernel - np.exp(-((x[:, None] - y) ** 2) / 2)).max()
+    assert bound / 10 < error <= bound
+
+
+@pytest.mark.parametrize(("n", "m"), [(15_000, 15_000), (12_000, 20_000), (20_000, 12_000)])
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
 @pytest.mark.parametrize(("method", "d"), [("prefix", 1), ("halfspace", 2), ("auto", 2)])
 def test_causal(n, m, causal, method, d, by_moments):

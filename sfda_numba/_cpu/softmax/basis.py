@@ -35,15 +35,22 @@ def reduce(q: Array, k: Array, most_axes: int, allowance: float) -> Reduction | 
         centre = k.mean(axis=0, dtype=float)
         (q_unit, q_axes), (k_unit, k_axes) = _principal(q.astype(float)), _principal(k - centre)
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
-        queries, keys = (left * strengths).T @ q_unit, right @ k_unit
-    products = abs(queries).max(axis=1) * abs(keys).max(axis=1)
+        roots = np.sqrt(strengths)
+        queries, keys = (left * roots).T @ q_unit, (right.T * roots).T @ k_unit
+        errors = _greatest_norms(queries, most_axes) * _greatest_norms(keys, most_axes)
     # What is no more than the rounding of the scores themselves is free.
-    errors = np.append(np.cumsum(products[::-1])[::-1], 0)
-    errors = np.maximum(errors - 2.0**-50 * q.shape[1] * products.max(), 0)
-    rank = max(1, int(np.argmax(errors <= allowance)))
-    if rank > most_axes:
+    errors = np.maximum(errors - 2.0**-50 * errors[0], 0)
+    if not errors[-1] <= allowance:
         return None
+    rank = max(1, int(np.argmax(errors <= allowance)))
     return Reduction(queries[:rank].T, keys[:rank].T, q @ centre, float(errors[rank]))
+
+
+def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
+    """For r from 0 to `most_axes`, the greatest norm of a point's coordinates after the first r."""
+    squares = np.einsum("ij,ij->j", coordinates[most_axes:], coordinates[most_axes:])
+    suffixes = np.cumsum([squares, *coordinates[:most_axes][::-1] ** 2], axis=0)[::-1]
+    return np.sqrt(suffixes.max(axis=1))
 
 
 def _principal(x: Array) -> tuple[Array, Array]:

@@ -299,6 +299,19 @@ def split(queries: View, axis: int, pivot: float) -> int:
     return partition(queries, axis, pivot)
 
 
+@kernel(key=lambda *_: None)
+def _enclose(queries: View, keys: View, d: int, box: View) -> None:
+    enclose_queries(queries, d, box)
+    enclose_keys(keys, d, box)
+
+
+def enclose(queries: Array, keys: Array, d: int) -> Array:
+    """The box of these queries and keys, with the origin as its reference."""
+    box = np.zeros((5, queries.shape[1]))
+    _enclose(queries, keys, d, box)
+    return box
+
+
 class Cell(NamedTuple):
     """Queries, and their keys after trimming."""
 

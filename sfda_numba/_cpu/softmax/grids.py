@@ -1,98 +1,38 @@
-"""The moment method for one cell: the size and cost of its grids, and the calls that use them."""
+"""Spreading points on a grid and reading it back, on several threads."""
 
-import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..._budget import spline_step
 from ..._problems import Array
 from ..jit import Constant
 from ..scratch import aligned
 from ..simd import Erased
 from ..team import Team, pieces
 from . import splines
-from .cells import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Cell, Scores
+from .cells import Scores
 from .direct import CHANNELS
-from .leaves import Results
-from .splines import AXES, FEWEST_NODES, Lattice, Stencils
+from .splines import AXES, Lattice, Stencils
 
-# Scores may vary by this much over a cell before a product of exponentials could leave float64.
-_GREATEST_COUPLING = 200
-_GREATEST_STEP = 3.0
-_MOST_BYTES = 48 * 2**20
-# On a larger grid, the points are sorted first.
+#: A kernel call should take about this long: far above its overhead, far below a second.
+TASK_SECONDS = 4e-3
+# On a grid beyond this size, the points are sorted first.
 _CACHED_BYTES = 192 * 1024
-# A kernel call should take about this long: far above its overhead, far below a second.
-_TASK_SECONDS = 4e-3
+# Threads spread on copies of a small grid, and on slabs of a large one.
 _MOST_COPIES = 8
-
-
-class Grids(NamedTuple):
-    order: int
-    #: Steps along each axis.
-    key_intervals: list[int]
-    query_intervals: list[int]
-    #: Rough times for one key or query, and for the work that is independent of their number.
-    point_seconds: float
-    fixed_seconds: float
-
-    def seconds(self, points: float) -> float:
-        return self.fixed_seconds + points * self.point_seconds
-
-
-@functools.lru_cache(maxsize=64)
-def _steps(d: int, error: float) -> list[tuple[int, float]]:
-    """The orders worth trying, each with the greatest change of score across a step."""
-    share = math.expm1(math.log1p(error) / (2 * d))
-    orders = (4, 6, 8) if error > 1e-7 else (8, 12) if error > 1e-10 else (12, 16)
-    return [(order, min(spline_step(order, share), _GREATEST_STEP)) for order in orders]
+_LEAST_SLABS = 8
 
 
 def point_seconds(order: int, d: int, channels: int) -> float:
-    return 1e-9 * (4 + 8 * (d - 1) + 0.6 * order * d + channels / CHANNELS * (3 + 0.6 * order**d))
+    """A rough time to spread or interpolate one point."""
+    return 1e-9 * (8 * d - 4 + 0.6 * order * d + channels / CHANNELS * (3 + 0.6 * order**d))
 
 
-def cheapest_point(d: int, channels: int, error: float) -> float:
-    """The least time that moments can take for a key or a query."""
-    return point_seconds(_steps(d, error)[0][0], d, channels) if 0 < d <= AXES else math.inf
-
-
-def couplings(cell: Cell, scores: Scores) -> list[float]:
-    """For each axis, the greatest product of a query's and a key's offsets from their centres."""
-    sizes = cell.box[HALF].tolist(), cell.box[KEY_HALF].tolist()
-    return [g * q * k for g, q, k in zip(scores.gain.tolist(), *sizes, strict=False)]
-
-
-def cheapest(coupling: Sequence[float], points: float, channels: int, error: float) -> Grids | None:
-    """The best grids for this relative error in each weight, if any will do."""
-    d = len(coupling)
-    if not 0 < d <= AXES or not sum(coupling) <= _GREATEST_COUPLING:
-        return None
-    options = []
-    for order, step in _steps(d, error):
-        keys = [max(1, math.ceil(2 * c / step)) for c in coupling]
-        # The queries' grid must also serve the key nodes that lie beyond the keys.
-        queries = [
-            max(1, FEWEST_NODES + 1 - order, math.ceil(2 * c * (1 + (order - 2) / n) / step))
-            for c, n in zip(coupling, keys, strict=True)
-        ]
-        nodes, products = math.prod(n + order - 1 for n in keys), 0.0
-        entries = most = nodes
-        for old, new in zip(keys, queries, strict=True):
-            products += nodes * (new + order + 9)
-            nodes = nodes // (old + order - 1) * (new + order - 1)
-            entries, most = (old + order) * (new + order), max(most, nodes)
-            products += 40 * entries / channels * CHANNELS
-        if 8 * most * channels <= _MOST_BYTES:
-            fixed = 1e-4 + 4e-10 * products * channels / CHANNELS
-            options.append(Grids(order, keys, queries, point_seconds(order, d, channels), fixed))
-    return min(options, key=lambda grids: grids.seconds(points), default=None)
-
-
-def _lattice(order: int, centre: Array, half: Array, intervals: list[int]) -> Lattice:
+def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) -> Lattice:
+    """A grid with so many steps across a box."""
     d = len(intervals)
     steps = np.array(intervals, float)
     density = np.divide(steps / 2, half[:d], out=np.zeros(d), where=half[:d] > 1e-300)
@@ -101,76 +41,73 @@ def _lattice(order: int, centre: Array, half: Array, intervals: list[int]) -> La
     return Lattice(centre[:d], density, steps, strides, splines.pieces(order))
 
 
-def _matrix(order: int, coupling: float, key_intervals: int, query_intervals: int) -> Array:
-    """The exponentials between two grids' nodes, less the swelling that the queries' spline adds."""
-    keys, queries = (
-        (2 * np.arange(n + order - 1) - (n + order - 2)) / n
-        for n in (key_intervals, query_intervals)
-    )
-    half_step = np.maximum(abs(coupling * keys / query_intervals), 1e-100)
-    swelling = (np.sinh(half_step) / half_step) ** order
-    return np.exp(np.outer(coupling * queries, keys)) / swelling
+def shape(nodes: Lattice) -> list[int]:
+    return [int(n) + len(nodes.pieces) - 1 for n in nodes.intervals]
 
 
-def solve(
-    cell: Cell, grids: Grids, values: Array, scores: Scores, results: Results, team: Team
-) -> None:
-    """Write the results of the cell's queries. The channel of `values` after the last holds ones."""
-    order, box, bias = grids.order, cell.box, cell.trimmed.reference_bias
-    channels, m = values.shape[1], cell.keys.shape[1]
-    points = int(_TASK_SECONDS / grids.point_seconds)
+def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
+    """The order of the rows by their stencils' first nodes, and where each node's rows end."""
+    corners, order = np.empty((2, len(points)), np.intp)
+    ends = np.zeros(math.prod(shape(nodes)), np.intp)
+    splines.sort_by_node(points.view(Erased), nodes, ends, corners, order)
+    return order, ends
 
-    # Each share of the keys has a grid of its own. The shares don't depend on the workers.
-    lattice = _lattice(order, box[KEY_CENTRE], box[KEY_HALF], grids.key_intervals)
-    nodes = math.prod(n + order - 1 for n in grids.key_intervals)
-    share = max(points, -(-m // _MOST_COPIES), int(2e-8 * nodes * channels / grids.point_seconds))
 
-    keys = cell.keys
-    if 8 * nodes * channels > _CACHED_BYTES:
-        keys = keys.take(_grid_order(keys.T, lattice, nodes), axis=1)
+def sort_queries(queries: Array, nodes: Lattice, channels: int) -> None:
+    """Reorder the queries for `interpolate`, if the grid is too large for the cache."""
+    if 8 * math.prod(shape(nodes)) * channels > _CACHED_BYTES:
+        queries[:] = queries.take(_sorted(queries, nodes)[0], axis=0)
 
-    def spread(part: slice) -> Array:
-        grid, stencils = aligned(np.float64, nodes, channels), Stencils.allocate(order)
-        for some in pieces(part.stop - part.start, 16 * points):
+
+def spread(
+    keys: Array, values: Array, box: Array, bias: float, scores: Scores, nodes: Lattice, team: Team
+) -> Array:
+    """The moments of the keys; see `splines.spread`. Their sums don't depend on the workers."""
+    order, sizes, channels, m = len(nodes.pieces), shape(nodes), values.shape[1], keys.shape[1]
+    count, seconds = math.prod(sizes), point_seconds(order, len(sizes), channels)
+
+    def add(part: slice, grid: Array) -> Array:
+        stencils, own = Stencils.allocate(order), keys[:, part]
+        for some in pieces(own.shape[1], int(16 * TASK_SECONDS / seconds)):
             team.check()
-            own = keys[:, part][:, some]
-            splines.spread(Constant(order), own, values, box, bias, scores, lattice, stencils, grid)
+            splines.spread(
+                Constant(order), own[:, some], values, box, bias, scores, nodes, stencils, grid
+            )
         return grid
 
-    grid, *others = team.map(spread, pieces(m, share))
+    if 8 * count * channels > _CACHED_BYTES:
+        ranking, ends = _sorted(keys.T, nodes)
+        keys = keys.take(ranking, axis=1)
+        if sizes[0] >= _LEAST_SLABS * order:
+            # A stencil reaches into the next slab and no further, so every other one is free to go.
+            thickness = max(order, sizes[0] // (4 * _LEAST_SLABS)) * (count // sizes[0])
+            cuts = [0, *ends[thickness - 1 :: thickness].tolist(), m]
+            slabs = [slice(*bounds) for bounds in itertools.pairwise(cuts)]
+            grid = aligned(np.float64, count, channels)
+            for half in slabs[::2], slabs[1::2]:
+                team.map(lambda slab: add(slab, grid), half)
+            return grid
+
+    share = max(-(-m // _MOST_COPIES), int(max(TASK_SECONDS, 2e-8 * count * channels) / seconds))
+    grid, *others = team.map(
+        lambda part: add(part, aligned(np.float64, count, channels)), pieces(m, share)
+    )
     while others:
         grid += others.pop()
-
-    axes = zip(couplings(cell, scores), grids.key_intervals, grids.query_intervals, strict=True)
-    for axis in axes:
-        grid = _transform(_matrix(order, *axis), grid, team)
-
-    reading = _lattice(order, box[CENTRE], box[HALF], grids.query_intervals)
-    key_steps = 2 * box[KEY_HALF, : len(scores.gain)] / lattice.intervals
-
-    if grid.nbytes > _CACHED_BYTES:
-        cell.queries[:] = cell.queries.take(_grid_order(cell.queries, reading, len(grid)), axis=0)
-
-    def interpolate(part: slice) -> None:
-        queries = cell.queries[part]
-        totals, stencils = np.empty((len(queries), channels)), Stencils.allocate(order)
-        splines.interpolate(Constant(order), queries, grid, reading, stencils, totals)
-        splines.write_rows(queries, totals, box, bias, scores, key_steps, order, results)
-
-    team.map(interpolate, pieces(len(cell.queries), min(points, 2**15)))
+    return grid
 
 
-def _grid_order(points: Array, lattice: Lattice, nodes: int) -> Array:
-    """An order of the rows in which each point's nodes are mostly those of the one before."""
-    corners, order = np.empty((2, len(points)), np.intp)
-    splines.sort_by_node(points.view(Erased), lattice, np.zeros(nodes, np.intp), corners, order)
-    return np.asarray(order)
+def interpolate(
+    queries: Array, grid: Array, nodes: Lattice, finish: Callable[[Array, Array], Any], team: Team
+) -> list[Any]:
+    """Read the grid at the queries, and call `finish` on each batch of them and their totals."""
+    order, channels = len(nodes.pieces), grid.shape[1]
 
+    def read(part: slice) -> Any:
+        own = queries[part]
+        totals = np.empty((len(own), channels))
+        splines.interpolate(Constant(order), own, grid, nodes, Stencils.allocate(order), totals)
+        return finish(own, totals)
 
-def _transform(matrix: Array, grid: Array, team: Team) -> Array:
-    (new, old), channels = matrix.shape, grid.shape[1]
-    source = grid.reshape(old, -1, channels)
-    target = aligned(np.float64, source.shape[1], new, channels)
-    parts = pieces(len(target), int(_TASK_SECONDS / (5e-11 * matrix.size * channels)))
-    team.map(lambda part: splines.transform(matrix, source[:, part], target[part]), parts)
-    return target.reshape(-1, channels)
+    size = int(TASK_SECONDS / point_seconds(order, len(nodes.centre), channels))
+    return team.map(read, pieces(len(queries), min(size, 2**15)))

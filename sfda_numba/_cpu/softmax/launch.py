@@ -1,14 +1,12 @@
 """Choosing a method for softmax attention, and putting a problem in the form that it takes."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from ..._budget import DROPPED_AXES, Budget
 from ..._problems import Array, AttentionProblem, GaussianProblem
 from .. import threads
 from ..team import Team
-from . import basis, causal, dense, prefix, sums, tree
+from . import basis, causal, convolution, dense, prefix, sums, tree
 from .cells import Scores
 from .leaves import Results
 from .splines import AXES
@@ -118,7 +116,8 @@ def gaussian(
 ) -> tuple[Array, Array]:
     """The outputs (n, dv) and, if wanted, the logarithms of the sums (n,), both in float64."""
     scores = Scores(problem.gain, is_gaussian=True, skips_own=problem.leave_one_out)
-    budget = Budget.split(problem.eps, problem.dtype)
+    # Values are scaled before they are summed, so only eps can call for double precision.
+    budget = Budget.split(problem.eps, np.dtype(np.float32))
     with threads.progress_bar(len(problem.queries), progress, delay=0.1) as bar:
         wants_lse |= problem.leave_one_out
         return _sum(*problem[:4], scores, budget, wants_lse, False, Team(workers, bar))
@@ -138,16 +137,22 @@ def _sum(
     n, dv = len(q), v.shape[1]
     if bias.max(initial=-np.inf) == -np.inf:
         return np.zeros((n, dv)), np.full(n if wants_lse else 0, -np.inf)
-    tasks: list[Callable[[], object]] = [
+    (values, exponents), keys, queries = team.together(
         lambda: sums.value_rows(v, bias),
         lambda: sums.key_columns(k, bias),
         lambda: sums.query_rows(q),
-    ]
-    (values, exponents), keys, queries = team.map(lambda task: task(), tasks)
+    )
     results = Results(np.empty((n, dv)), np.empty(n if wants_lse else 0))
-    total = sums.Sum(values, bias, scores, budget, results, team)
+    own_scores = (
+        bias - (np.subtract(q, k, dtype=float) ** 2) @ scores.gain / 2
+        if scores.skips_own
+        else bias[:0]
+    )
+    total = sums.Sum(values, own_scores, scores, budget, results, team)
     if by_prefix:
         prefix.solve(total, queries, keys)
     else:
+        if scores.is_gaussian:
+            queries = convolution.solve(total, queries, keys)
         tree.descend(total, queries, keys, budget.tail)
     return np.ldexp(results.output, exponents) if exponents.any() else results.output, results.lse

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ..._problems import Array
-from . import grids
+from . import moments
 from .cells import Cell
 from .sums import Sum
 
@@ -54,8 +54,8 @@ def solve(total: Sum, queries: Array, keys: Array) -> None:
             prefix = ordered[:, : needs.searchsorted(-abs(label), side="right")]
         cell = Cell.around(own, prefix, total.scores, tail)
         n, m = len(own), cell.trimmed.kept
-        coupling = grids.couplings(cell, total.scores)
-        chosen = grids.cheapest(coupling, n + m, total.values.shape[1], total.spline_error)
+        coupling = moments.couplings(cell, total.scores)
+        chosen = moments.cheapest(coupling, n + m, total.values.shape[1], total.spline_error)
         if chosen and chosen.seconds(n + m) < n * m * total.pair_seconds:
             total.by_moments(cell, chosen)
         else:

@@ -8,7 +8,7 @@ from ..._budget import Budget
 from ..._problems import Array
 from ..scratch import padded
 from ..team import Team, pieces
-from . import dense, grids, leaves
+from . import dense, leaves, moments
 from .cells import ROW, Cell, Scores
 from .direct import CHANNELS
 from .leaves import Results
@@ -23,8 +23,8 @@ class Sum(NamedTuple):
 
     #: (m, channels): the values by key id, scaled to at most 1, and then a channel of ones.
     values: Array
-    #: (m,): the bias by key id.
-    bias: Array
+    #: (n,): each query's score for the key with its id, if it is to skip that key.
+    own_scores: Array
     scores: Scores
     budget: Budget
     results: Results
@@ -49,8 +49,8 @@ class Sum(NamedTuple):
         size = int(_TASK_SECONDS / (self.pair_seconds * (keys.shape[1] + 200)))
         self.team.map(solve, pieces(len(queries), max(size, 128)))
 
-    def by_moments(self, cell: Cell, chosen: grids.Grids) -> None:
-        grids.solve(cell, chosen, self.values, self.scores, self.results, self.team)
+    def by_moments(self, cell: Cell, chosen: moments.Grids) -> None:
+        moments.solve(cell, chosen, self.values, self.scores, self.results, self.team)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
         self.team.advance(len(cell.queries) - len(failed))
         self.by_pairs(failed, cell.keys, cell.trimmed.tail)
@@ -59,7 +59,7 @@ class Sum(NamedTuple):
         """Take each query's own key out of its results, and return the queries where that fails."""
         output, lse = self.results
         ids = queries[:, -1].astype(np.intp)
-        share = np.exp(self.bias[ids] - lse[ids])
+        share = np.exp(self.own_scores[ids] - lse[ids])
         is_safe = share <= _GREATEST_OWN_SHARE
         ids, share = ids[is_safe], share[is_safe, None]
         output[ids] = (output[ids] - share * self.values[ids, : output.shape[1]]) / (1 - share)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._problems import Array
-from . import cells, grids
+from . import cells, moments
 from .cells import CENTRE, Cell
 from .sums import Sum
 
@@ -19,7 +19,7 @@ def descend(total: Sum, queries: Array, keys: Array, tail: float, depth: int = 0
     """Write the results of these queries, which it reorders. `tail` is still free to drop."""
     n, pair = len(queries), total.pair_seconds
     channels, error = total.values.shape[1], total.spline_error
-    point = grids.cheapest_point(len(total.scores.gain), channels, error)
+    point = moments.cheapest_point(len(total.scores.gain), channels, error)
 
     def suits_pairs(m: int) -> bool:
         moments_lose = n * m * pair < (n + m) * point
@@ -32,13 +32,13 @@ def descend(total: Sum, queries: Array, keys: Array, tail: float, depth: int = 0
     if suits_pairs(m):
         return total.by_pairs(queries, keys, tail)
 
-    coupling = grids.couplings(cell, total.scores)
-    chosen = grids.cheapest(coupling, n + m, channels, error)
+    coupling = moments.couplings(cell, total.scores)
+    chosen = moments.cheapest(coupling, n + m, channels, error)
     if chosen and chosen.seconds(n + m) < n * pair * (near + 0.1 * (m - near) + 100):
         # Each half would have a smaller grid and somewhat fewer keys, but would spread them anew.
         points = n / 2 + near + 0.7 * (m - near)
         coupling[axis] *= 0.45
-        half = grids.cheapest(coupling, points, channels, error)
+        half = moments.cheapest(coupling, points, channels, error)
         if not half or chosen.seconds(n + m) <= 2 * half.seconds(points) + 5e-9 * (n + 2 * m):
             return total.by_moments(cell, chosen)
 

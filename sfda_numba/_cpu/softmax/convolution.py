@@ -1,0 +1,169 @@
+"""Gaussian sums by one convolution on one grid, for the rows where that is provably enough.
+
+Its error is a small part of the greatest density. That is within budget wherever the density isn't
+far below the greatest; the other queries are handed back, for the tree.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._problems import Array
+from ..jit import kernel
+from ..simd import View, fma, lanes, span, spans, zeros
+from ..team import Team, pieces
+from . import cells, grids
+from .cells import Scores
+from .direct import CHANNELS
+from .gaussian_taps import stencil, step_for
+from .leaves import Results
+from .splines import AXES, Lattice
+from .sums import Sum
+
+_ORDERS = 4, 6, 8, 10, 12
+# The step is set so that rows pass down to one of these fractions of the greatest density. Beside
+# each is a factor on its time, for the rows that it is likely to leave to the tree.
+_CONTRASTS = (1 / 7, 2.0), (1 / 16, 1.25), (1 / 1000, 1.0)
+_MOST_BYTES = 512 * 2**20
+# Columns of the grid that are convolved together.
+_STRIP = 32
+# What the tree would take: for each point and axis, and for the pairs within this many bandwidths.
+_TREE_SECONDS = 4e-7
+_REACH = 8
+
+
+class _Plan(NamedTuple):
+    seconds: float
+    order: int
+    step: float
+    intervals: list[int]
+
+
+def solve(total: Sum, queries: Array, keys: Array) -> Array:
+    """Write the results of the queries that one grid can settle, and return the others."""
+    gain, channels, team = total.scores.gain, total.values.shape[1], total.team
+    (n, m), d = (len(queries), keys.shape[1]), len(gain)
+    if d > AXES or n * m * total.pair_seconds < grids.TASK_SECONDS:
+        return queries
+    box = cells.enclose(queries, keys, d)
+    centres, halves = (
+        box[[cells.CENTRE, cells.KEY_CENTRE], :d],
+        box[[cells.HALF, cells.KEY_HALF], :d],
+    )
+    low, high = (centres - halves).min(axis=0), (centres + halves).max(axis=0)
+    widths = ((high - low) * np.sqrt(gain)).tolist()
+
+    # The error may take the shares of both the weights and the tail. It counts twice in an output.
+    allowed = total.budget.weights / 2 + total.budget.tail
+    plan = _plan(widths, n + m, channels, allowed)
+    pairs = n * m * math.prod(min(1, 2 * _REACH / max(width, 1)) for width in widths)
+    if plan is None or plan.seconds > pairs * total.pair_seconds + (n + m) * d * _TREE_SECONDS:
+        return queries
+
+    half = np.array(plan.intervals) * plan.step / 2 / np.sqrt(gain)
+    nodes = grids.lattice(plan.order, low / 2 + high / 2, half, plan.intervals)
+    taps, bound = stencil(plan.order, plan.step)
+    top, flat = float(keys[d].max()), Scores(np.zeros(d), is_gaussian=False, skips_own=False)
+    grid, _ = team.together(
+        lambda: grids.spread(keys, total.values, box, top, flat, nodes, team),
+        lambda: grids.sort_queries(queries, nodes, channels),
+    )
+    _convolve_axes(grid, nodes, taps, team)
+
+    error = (1 + bound) ** d - 1
+    greatest = grid[:, total.results.output.shape[1]].max() / (1 - error)
+    least = float(error * greatest / allowed)
+
+    def write(own: Array, totals: Array) -> Array:
+        has_failed = np.empty(len(own), bool)
+        _write_rows(
+            own, totals, total.values, total.own_scores, top, least, total.results, has_failed
+        )
+        team.advance(len(own) - has_failed.sum())
+        return np.asarray(own[has_failed])
+
+    return np.concatenate(grids.interpolate(queries, grid, nodes, write, team))
+
+
+def _plan(widths: list[float], points: int, channels: int, allowed: float) -> _Plan | None:
+    d, plans = len(widths), []
+    if not max(widths) < _MOST_BYTES:
+        return None
+    for order in _ORDERS:
+        for contrast, penalty in _CONTRASTS:
+            if step := step_for(order, allowed * contrast / d):
+                # The margin is for the rounding of the box.
+                intervals = [math.ceil(width / step + 0.01) for width in widths]
+                entries = math.prod(n + order - 1 for n in intervals) * channels
+                seconds = points * grids.point_seconds(order, d, channels)
+                seconds += entries * (5e-9 + d * (1e-9 + 6e-10 / step))
+                if 8 * entries <= _MOST_BYTES:
+                    plans.append((seconds * penalty, _Plan(seconds, order, step, intervals)))
+    return min(plans)[1] if plans else None
+
+
+def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, team: Team) -> None:
+    def convolve(lines: Array) -> None:
+        length = (lines.shape[1] + len(taps)) * min(_STRIP, lines.shape[2]) + 128
+        _convolve(lines, taps, np.zeros((2, length)))
+
+    sizes = grids.shape(nodes)
+    for axis, size in enumerate(sizes):
+        lines = grid.reshape(math.prod(sizes[:axis]), size, -1)
+        parts = [lines[some] for some in pieces(len(lines), 2**19 // lines[0].size)]
+        if axis == 0:
+            strips = pieces(-(-lines.shape[2] // _STRIP), 2**19 // (size * _STRIP))
+            parts = [lines[:, :, _STRIP * some.start : _STRIP * some.stop] for some in strips]
+        team.map(convolve, parts)
+
+
+@kernel(key=lambda *_: None)
+def _convolve(lines: View, taps: View, room: View) -> None:
+    """Convolve along the middle axis, in place. `room` starts as zeros."""
+    count, size, inner = lines.shape
+    width = min(_STRIP, inner)
+    source, target, margin = room[0], room[1], taps.shape[0] // 2 * width
+    for outer in range(count):
+        for left in range(0, inner, width):
+            # The strip's rows are laid end to end, so that any width fills the vectors.
+            strip = lines[outer, :, left : left + width]
+            for i in range(size):
+                for c in spans(strip.shape[1], CHANNELS):
+                    source[span(margin + i * width + c.start, c)] = strip[i, c]
+            for c in spans(size * width, lanes(room, 8)):
+                total = zeros(room, c)
+                for tap in range(taps.shape[0]):
+                    total = fma(taps[tap], source[span(c.start + tap * width, c)], total)
+                target[c] = total
+            for i in range(size):
+                for c in spans(strip.shape[1], CHANNELS):
+                    strip[i, c] = target[span(i * width + c.start, c)]
+
+
+@kernel(key=lambda *_: None)
+def _write_rows(
+    queries: View,
+    totals: View,
+    values: View,
+    own_scores: View,
+    top: float,
+    least: float,
+    results: Results,
+    has_failed: View,
+) -> None:
+    """Finish the rows whose density, without any key that they skip, is at least `least`."""
+    dv = results.output.shape[1]
+    for i in range(queries.shape[0]):
+        row, sums = int(queries[i, queries.shape[1] - 1]), totals[i]
+        if own_scores.shape[0]:
+            own = math.exp(own_scores[row] - top)
+            for c in spans(sums.shape[0], CHANNELS):
+                sums[c] -= own * values[row, c]
+        has_failed[i] = sums[dv] < least
+        if not has_failed[i]:
+            factor = 1 / sums[dv]
+            for channel in range(dv):
+                results.output[row, channel] = factor * sums[channel]
+            if results.lse.shape[0]:
+                results.lse[row] = top + math.log(sums[dv])
