@@ -43,30 +43,28 @@ class Team:
         numbers = iter(range(len(items)))
         helpers: list[threads.Helper] = []
 
-        def take_items(is_helper: bool) -> None:
+        def do(number: int) -> None:
+            self.check()
+            results[number] = function(items[number])
+
+        def help_out(_: None) -> None:
             try:
                 for number in numbers:
-                    self.check()
-                    left = len(items) - number - 1 - len(helpers)
-                    if not is_helper and left > 0:
-                        recruit(left)
-                    results[number] = function(items[number])
+                    do(number)
             except BaseException as error:
                 self._failure = self._failure or error
                 raise
             finally:
-                if is_helper:
-                    self._vacancies.release()
-
-        def recruit(most: int) -> None:
-            for _ in range(most):
-                if not self._vacancies.acquire(blocking=False):
-                    break
-                helpers.append(threads.hire())
-                helpers[-1].tasks.put((take_items, True))
+                self._vacancies.release()
 
         try:
-            take_items(False)
+            for number in numbers:
+                for _ in range(len(items) - number - 1 - len(helpers)):
+                    if not self._vacancies.acquire(blocking=False):
+                        break
+                    helpers.append(threads.hire())
+                    helpers[-1].tasks.put((help_out, None))
+                do(number)
             if helpers:
                 self._vacancies.release()  # while this thread waits, another may work
                 for helper in helpers:

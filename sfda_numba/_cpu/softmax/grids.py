@@ -47,8 +47,9 @@ def shape(nodes: Lattice) -> list[int]:
 
 def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
     """The order of the rows by their stencils' first nodes, and where each node's rows end."""
-    corners, order = np.empty((2, len(points)), np.intp)
-    ends = np.zeros(math.prod(shape(nodes)), np.intp)
+    index = np.int32 if len(points) < 2**31 else np.int64
+    corners, order = np.empty(len(points), np.int32), np.empty(len(points), np.intp)
+    ends = np.zeros(math.prod(shape(nodes)), index)
     splines.sort_by_node(points.view(Erased), nodes, ends, corners, order)
     return order, ends
 

@@ -124,7 +124,7 @@ def _locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils)
         stencils.corners[c] = corner
 
 
-@kernel(key=lambda *_: None)
+@kernel(key=lambda points, lattice, starts, *_: starts.dtype)
 def sort_by_node(points: View, lattice: Lattice, starts: View, corners: View, order: View) -> None:
     """A counting sort of the (erased) rows of `points`. `starts` has a zero for each node."""
     points, d = typed(points, np.float64), lattice.centre.shape[0]
