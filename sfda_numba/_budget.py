@@ -49,7 +49,7 @@ class Budget(NamedTuple):
 
 
 def spline_step(order: int, error: float) -> float:
-    """How much a score may change across a grid step, for this relative error on one side of an axis.
+    """How much a score may change across a grid step, for this error on one side of an axis.
 
     The error is at most 2 ζ(order) (step / 2π)^order, and ζ(order) < 1 + 3 / 2^order.
     """

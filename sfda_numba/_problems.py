@@ -52,7 +52,7 @@ class DeltaResult(NamedTuple):
 
 
 class AttentionProblem(NamedTuple):
-    """The arguments of `attention`. Every entry is finite, except a bias of -inf that masks a key."""
+    """The arguments of `attention`. All is finite, except a bias of -inf, which masks a key."""
 
     q: Array  # (·, n, d)
     k: Array  # (·, m, d)

@@ -125,7 +125,7 @@ class Regression:
 
 
 class Cities:
-    """The log density of the world's cities at themselves, against scikit-learn on one in twenty."""
+    """The world's cities at themselves. scikit-learn is timed on one query in twenty."""
 
     param_names = ("bandwidth",)
     params = ([0.1, 1, 5],)

@@ -22,7 +22,7 @@ def torch_sdpa(q, k, v, *, scale=None, causal=False):
 
 
 def finufft_regression(queries, points, values, bandwidth, eps=1e-6):
-    """Gaussian regression of three columns on the unit cube. It is wrong where points are sparse."""
+    """Gaussian regression of three columns on the unit cube. It fails where points are sparse."""
     import finufft
 
     d, reach = points.shape[1], np.sqrt(-2 * np.log(eps))

@@ -29,12 +29,12 @@ def aligned(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
 
 
 def reused(allocate: _F) -> _F:
-    """Let each thread keep its latest small workspaces: allocating takes as long as a short call."""
+    """Let each thread keep its latest small workspaces, as allocating would slow short calls."""
     this_thread = threading.local()
 
     @functools.wraps(allocate)
     def fetch(*sizes: Any) -> Any:
-        kept = this_thread.__dict__
+        kept: dict[Any, Any] = this_thread.__dict__
         if sizes in kept:
             return kept[sizes]
         workspace = allocate(*sizes)

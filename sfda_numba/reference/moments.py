@@ -11,6 +11,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -81,7 +82,7 @@ class RangeTree:
             halves = np.array_split(points[:, axis].argsort(), 2)
             after = (axis + 1) % points.shape[1]
             self.children = [RangeTree(points[half], weights[half], after) for half in halves]
-        self.total: Array = sum(x.total for x in self.children) if self.children else weights[0]
+        self.total: Any = sum(x.total for x in self.children) if self.children else weights[0]
 
     def inside(self, normal: Array, level: Fraction) -> Iterator[Array]:
         """The totals of the boxes that make up {x : normal · x ≥ level}."""

@@ -1,4 +1,4 @@
-"""Softmax attention and Gaussian kernels: the public functions, and the checks of their arguments."""
+"""Softmax attention and Gaussian kernels: the public functions, and their checks."""
 
 from ._attention import attention, merge_attention
 from ._gaussian import kernel_log_density, kernel_regression

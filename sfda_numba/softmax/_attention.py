@@ -210,8 +210,8 @@ def _key_terms(
             shapes = " or ".join(dict.fromkeys(map(str, [(m,), (*batch, m)])))
             raise ValueError(
                 f"{name} has shape {array.shape}; expected one entry for each key, {shapes}. There "
-                "is no axis for the queries: drop it from a padding mask, as in attn_mask[..., 0, :], "
-                "and pass causal=True for a triangular one"
+                "is no axis for the queries: drop it from a padding mask, as in "
+                "attn_mask[..., 0, :], and pass causal=True for a triangular one"
             )
         return array
 
@@ -236,7 +236,7 @@ def _spoilt_entries(
     terms: Array, bad_keys: Array | None, bad_values: Array | None, check_values: bool
 ) -> tuple[Array | None, Array]:
     """Raise for a bad bias or a bad unmasked key, or else find its batch entries, as (..., 1)."""
-    spoilt = None
+    spoilt: Any = None
     if not terms.max(initial=0) < np.inf:
         if check_values:
             raise ValueError("bias has an entry of NaN or +inf; expected finite values or -inf")
@@ -293,7 +293,7 @@ def merge_attention(
     logs = [as_array("lses", x, REAL).astype(np.float64) for x in lses]
     if not parts or len(parts) != len(logs):
         raise ValueError(
-            f"there are {len(parts)} outputs and {len(logs)} lses; expected as many, and at least one"
+            f"there are {len(parts)} outputs and {len(logs)} lses; expected as many, at least one"
         )
     shape, rows = parts[0].shape, logs[0].shape
     if rows not in (shape, shape[:-1]) or any(

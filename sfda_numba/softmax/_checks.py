@@ -36,12 +36,12 @@ def greatest_size(array: Array) -> float:
 
 
 def without_faults(array: Array) -> tuple[Array, Array | None, float]:
-    """The array with zeros for its rows that aren't finite; those rows, if any; its greatest size."""
+    """The array with zeros in its rows that aren't finite; those rows; its greatest size."""
     size = greatest_size(array)
     if size < np.inf:
         return array, None, size
     with np.errstate(over="ignore"):
-        is_bad = ~np.isfinite(array.astype(np.float64, copy=False)).all(axis=-1)
+        is_bad: Any = ~np.isfinite(array.astype(np.float64, copy=False)).all(axis=-1)
     array = np.where(is_bad[..., None], 0, array)
     return array, is_bad, greatest_size(array)
 

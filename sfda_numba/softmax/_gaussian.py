@@ -67,8 +67,9 @@ def kernel_regression(
     Returns
     -------
     fitted : ndarray, shape (n, dv) or (n,)
-        In single precision if `queries`, `points` and `values` are all single or half, and otherwise
-        in double. It is NaN for a query that isn't finite, and zero for one that is left no point.
+        In single precision if `queries`, `points` and `values` are all single or half, and
+        otherwise in double. It is NaN for a query that isn't finite, and zero for one that is left
+        no point.
 
     See Also
     --------
@@ -202,8 +203,8 @@ def _check_shapes(queries: Array, points: Array, values: Array, leave_one_out: b
     if points.shape[1] != queries.shape[1]:
         raise ValueError(
             f"points has shape {points.shape} and queries {queries.shape}; expected (m, d) and "
-            "(n, d), with a row for each. If they are laid out as for scipy.stats.gaussian_kde, pass "
-            "the transpose, as in points.T"
+            "(n, d), with a row for each. If they are laid out as for scipy.stats.gaussian_kde, "
+            "pass the transpose, as in points.T"
         )
     if len(values) != len(points):
         raise ValueError(

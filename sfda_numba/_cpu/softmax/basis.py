@@ -18,8 +18,11 @@ class Reduction(NamedTuple):
     error: float
 
 
-def reduce(q: Array, k: Array, most_axes: int, allowance: float) -> Reduction | None:
-    """The fewest axes that keep every score within the allowance, if there are few enough."""
+def reduce(
+    q: Array, k: Array, is_kept: Array, most_axes: int, allowance: float
+) -> Reduction | None:
+    """The fewest axes that keep the kept keys' scores within the allowance, if few enough."""
+    k = k if is_kept.all() else k[is_kept]
     with np.errstate(all="ignore"):
         # Part of the data can only have a lower rank, so a sample rules out most inputs quickly.
         count = max(_SAMPLE, 2 * most_axes)
@@ -43,7 +46,9 @@ def reduce(q: Array, k: Array, most_axes: int, allowance: float) -> Reduction | 
     if not errors[-1] <= allowance:
         return None
     rank = max(1, int(np.argmax(errors <= allowance)))
-    return Reduction(queries[:rank].T, keys[:rank].T, q @ centre, float(errors[rank]))
+    all_keys = np.zeros((len(is_kept), rank))
+    all_keys[is_kept] = keys[:rank].T
+    return Reduction(queries[:rank].T, all_keys, q @ centre, float(errors[rank]))
 
 
 def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
@@ -54,7 +59,7 @@ def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
 
 
 def _principal(x: Array) -> tuple[Array, Array]:
-    """Coordinates in [-1, 1], as rows, and orthogonal axes such that ``x = coordinates.T @ axes``."""
+    """Coordinates in [-1, 1], as rows, and orthogonal axes with ``x = coordinates.T @ axes``."""
     scaled = x / max(abs(x).max(), 1e-300)
     directions = np.linalg.eigh(scaled.T @ scaled)[1].T
     coordinates = directions @ x.T

@@ -8,9 +8,8 @@ from ..._merging import merge
 from ..._problems import Array
 from ..team import Team
 
-#: Sums some queries over some keys, where query i of them sees keys up to i + diagonal if that is
-#: given. The last argument asks for `lse`.
-Block = Callable[[slice, slice, int | None, bool], tuple[Array, Array]]
+#: Sums some queries over some keys. The flags ask for a causal mask and for `lse`.
+Block = Callable[[slice, slice, bool, bool], tuple[Array, Array]]
 
 # A triangle with up to this many queries is summed densely.
 _SMALLEST = 1024
@@ -22,7 +21,7 @@ def solve(n: int, m: int, dv: int, diagonal: int, block: Block, team: Team) -> t
 
     def add(rows: slice, keys: slice, is_triangle: bool) -> None:
         if rows.start < rows.stop and keys.start < keys.stop:
-            part, part_lse = block(rows, keys, 0 if is_triangle else None, True)
+            part, part_lse = block(rows, keys, is_triangle, True)
             output[rows], lse[rows] = merge([output[rows], part], [lse[rows], part_lse])
 
     def triangle(rows: slice) -> None:

@@ -134,7 +134,7 @@ def choose_reference(keys: View, box: View, scores: Scores) -> float:
     """Make the best key at the centre the reference, and return its bias."""
     d, m, width = scores.gain.shape[0], keys.shape[1], lanes(keys, 4)
     best = 0
-    # A far reference can round away the differences among the leaders, so the winner is tried again.
+    # A far reference can round away the gaps among the leaders, so the winner is tried again.
     for _ in range(4):
         for axis in range(d):
             box[REFERENCE, axis] = keys[axis, best]

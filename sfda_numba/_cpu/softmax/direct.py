@@ -63,7 +63,7 @@ class Sums(NamedTuple):
     key_ids: View  # (KEYS,)
     values: View  # (KEYS, channels)
     weights: View  # (KEYS, a strip of queries)
-    #: (QUERIES,): the score of weight 1. For double scores, a whole number near the greatest so far.
+    #: (QUERIES,): the score of weight 1. For double scores, the greatest so far, rounded.
     top: View
     total: View  # (QUERIES,)
     weighted: View  # (channels, QUERIES)

@@ -160,7 +160,7 @@ def _sum_exactly(
     results: Results,
     sums: Sums,
 ) -> None:
-    """With double-precision scores from the raw coordinates, so that no row suffers from another."""
+    """With double-precision scores from raw coordinates, so that no row suffers from another."""
     n, d, m, dv = queries.shape[0], scores.gain.shape[0], keys.shape[1], results.output.shape[1]
     double = sums.double
     for axis in range(d):

@@ -84,7 +84,7 @@ def cheapest(coupling: Sequence[float], points: float, channels: int, error: flo
 
 
 def _matrix(order: int, coupling: float, key_intervals: int, query_intervals: int) -> Array:
-    """The exponentials between two grids' nodes, less the swelling that the queries' spline adds."""
+    """The exponentials between two grids' nodes, less the swelling of the queries' spline."""
     keys, queries = (
         (2 * np.arange(n + order - 1) - (n + order - 2)) / n
         for n in (key_intervals, query_intervals)
@@ -97,7 +97,7 @@ def _matrix(order: int, coupling: float, key_intervals: int, query_intervals: in
 def solve(
     cell: Cell, chosen: Grids, values: Array, scores: Scores, results: Results, team: Team
 ) -> None:
-    """Write the results of the cell's queries. The channel of `values` after the last holds ones."""
+    """Write the results of the cell's queries. `values` are as in `Sum`."""
     order, box, bias = chosen.order, cell.box, cell.trimmed.reference_bias
     key_nodes = grids.lattice(order, box[KEY_CENTRE], box[KEY_HALF], chosen.key_intervals)
     query_nodes = grids.lattice(order, box[CENTRE], box[HALF], chosen.query_intervals)

@@ -73,9 +73,8 @@ class Stencils(NamedTuple):
     def allocate(cls, order: int) -> "Stencils":
         # The odd length keeps a point's weights in different sets of the cache.
         weights = np.ones((AXES, order, BLOCK + 8))
-        return cls(
-            np.zeros((AXES, BLOCK)), weights, *np.empty((2, BLOCK)), np.empty((BLOCK, CHANNELS))
-        )
+        corners, factors = np.empty((2, BLOCK))
+        return cls(np.zeros((AXES, BLOCK)), weights, corners, factors, np.empty((BLOCK, CHANNELS)))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """One softmax sum in the form that cells take, and the two ways to finish a cell."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +68,33 @@ class Sum(NamedTuple):
         return np.asarray(queries[~is_safe])
 
 
-def query_rows(q: Array) -> Array:
+def evaluate(
+    walk: Callable[[Sum, Array, Array], None],
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array,
+    scores: Scores,
+    budget: Budget,
+    wants_lse: bool,
+    team: Team,
+) -> tuple[Array, Array]:
+    """The outputs and `lse` that `walk` writes, given the sum, its queries and its keys."""
+    n, dv = len(q), v.shape[1]
+    if bias.max(initial=-np.inf) == -np.inf:
+        return np.zeros((n, dv)), np.full(n if wants_lse else 0, -np.inf)
+    (values, exponents), keys, queries = team.together(
+        lambda: _value_rows(v, bias), lambda: _key_columns(k, bias), lambda: _query_rows(q)
+    )
+    own_scores = bias[:0]
+    if scores.skips_own:
+        own_scores = bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2
+    output, lse = results = Results(np.empty((n, dv)), np.empty(n if wants_lse else 0))
+    walk(Sum(values, own_scores, scores, budget, results, team), queries, keys)
+    return np.ldexp(output, exponents) if exponents.any() else output, lse
+
+
+def _query_rows(q: Array) -> Array:
     n, d = q.shape
     rows = np.zeros((n, padded(d + 1, ROW)))
     for axis in range(d):
@@ -76,7 +103,7 @@ def query_rows(q: Array) -> Array:
     return rows
 
 
-def key_columns(k: Array, bias: Array) -> Array:
+def _key_columns(k: Array, bias: Array) -> Array:
     """The unmasked keys."""
     m, d = k.shape
     columns = np.empty((d + 2, m))
@@ -84,7 +111,7 @@ def key_columns(k: Array, bias: Array) -> Array:
     return columns if bias.min(initial=0) > -np.inf else columns.compress(bias > -np.inf, axis=1)
 
 
-def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
+def _value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
     """`Sum.values`, and the exponent of the power of two that each column was divided by."""
     m, dv = v.shape
     rows = np.zeros((m, padded(dv + 1, CHANNELS)))

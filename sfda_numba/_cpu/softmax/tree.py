@@ -15,8 +15,13 @@ _MOST_QUERIES = 2**15
 _DEEP = 60
 
 
-def descend(total: Sum, queries: Array, keys: Array, tail: float, depth: int = 0) -> None:
-    """Write the results of these queries, which it reorders. `tail` is still free to drop."""
+def solve(total: Sum, queries: Array, keys: Array) -> None:
+    """Write the results of these queries, which it reorders."""
+    _descend(total, queries, keys, total.budget.tail, 0)
+
+
+def _descend(total: Sum, queries: Array, keys: Array, tail: float, depth: int) -> None:
+    """`tail` is the fraction of each row's weight that is still free to drop."""
     n, pair = len(queries), total.pair_seconds
     channels, error = total.values.shape[1], total.spline_error
     point = moments.cheapest_point(len(total.scores.gain), channels, error)
@@ -48,5 +53,5 @@ def descend(total: Sum, queries: Array, keys: Array, tail: float, depth: int = 0
         queries[:] = queries[queries[:, axis].argsort(kind="stable")]
         cut = n // 2
     halves = queries[:cut], queries[cut:]
-    total.team.map(lambda half: descend(total, half, keys, tail, depth + 1), halves)
+    total.team.map(lambda half: _descend(total, half, keys, tail, depth + 1), halves)
     return None
