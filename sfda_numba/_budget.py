@@ -22,7 +22,9 @@ DROPPED_AXES = 0.6
 _SINGLE_ROUNDING = 2e-6
 
 #: A dot product in single precision is summed in runs of this length.
-RUN = 32
+RUN = 8
+# Five standard deviations of one rounding, which are at most 0.58 units each.
+_DEVIATIONS = 2.9
 _UNIT = 2.0**-24
 
 
@@ -44,8 +46,13 @@ class Budget(NamedTuple):
         """(a, b) such that single precision will do if ``a |q| |k| + b |bias| ≤ 1``."""
         if self.dtype != np.float32:
             return math.inf, math.inf
-        roundings = min(d, RUN) + d / RUN + 4
-        return 1.1 * math.sqrt(roundings) * _UNIT / self.weights, 2 * _UNIT / self.weights
+        count = min(d, RUN) + math.ceil(d / RUN) + 1
+        roundings = min(count, _DEVIATIONS * math.sqrt(count))
+        return roundings * _UNIT / self.weights, 2 * _UNIT / self.weights
+
+    def without_tail(self) -> "Budget":
+        """For a sum that drops no key, whose weights may take that share too."""
+        return self._replace(tail=0, weights=self.weights + 2 * self.tail)
 
 
 def spline_step(order: int, error: float) -> float:

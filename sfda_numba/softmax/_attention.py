@@ -22,9 +22,10 @@ from .._cpu import softmax as cpu
 from .._merging import merge
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
-from ._checks import as_matrices, check_score, tolerance, without_faults
+from ._checks import as_matrices, check_score, greatest_size, rounded, tolerance, without_faults
 
 
+@np.errstate(under="ignore")
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -133,12 +134,13 @@ def attention(
         )
 
     (q, bad_queries, q_size), (k, bad_keys, k_size) = without_faults(q), without_faults(k)
-    v, bad_values, _ = without_faults(v)
+    v, bad_values, v_size = without_faults(v)
     spoilt, terms = _spoilt_entries(terms, bad_keys, bad_values, check_values)
-    if abs(scale) * q_size * k_size * d > 1e200:  # perhaps only because of masked keys
+    factor = max(abs(scale), 1) * max(q_size, 1) * d
+    if factor * k_size > 1e200:  # perhaps only because of masked keys
         k = np.where(terms[..., None] > -np.inf, k, 0)
-        k_size = float(abs(k).max())
-    check_score(max(abs(scale), 1) * max(q_size, 1) * max(k_size, 1) * d, "scale · q · k")
+        k_size = greatest_size(k)
+    check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
 
     arrays = q, k, v, terms[..., None]
     which = np.zeros((*batch, 4), np.intp)
@@ -157,7 +159,7 @@ def attention(
     else:
         output, lse = cpu.attend(problem, method, return_lse, workers, progress)
 
-    results = [output.reshape(*batch, n, dv).astype(dtype, copy=False)]
+    results = [rounded(output.reshape(*batch, n, dv), dtype, v_size)]
     if return_lse:
         results.append(lse.reshape(*batch, n))
     for is_bad in (bad_queries, spoilt):
@@ -289,6 +291,9 @@ def merge_attention(
     """
     uses_reference(backend), worker_count(workers)
     check_flags(progress=progress, check_values=check_values)
+    if not (np.iterable(outputs) and np.iterable(lses)):
+        kinds = type(outputs).__name__, type(lses).__name__
+        raise TypeError(f"outputs and lses have the types {kinds}; expected sequences of arrays")
     parts = [as_array("outputs", x, REAL) for x in outputs]
     logs = [as_array("lses", x, REAL).astype(np.float64) for x in lses]
     if not parts or len(parts) != len(logs):

@@ -46,6 +46,13 @@ def without_faults(array: Array) -> tuple[Array, Array | None, float]:
     return array, is_bad, greatest_size(array)
 
 
+def rounded(output: Array, dtype: np.dtype[Any], largest: float) -> Array:
+    """Means of values up to `largest` in size, in this dtype. Their error mustn't overflow it."""
+    if largest > 1e38:
+        output = output.clip(-largest, largest)
+    return output.astype(dtype, copy=False)
+
+
 def check_score(bound: float, cause: str) -> None:
     """Refuse inputs whose scores could leave float64."""
     if not bound < _GREATEST_SCORE:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import (
+    INTEGER,
     REAL,
     Backend,
     as_array,
@@ -19,7 +20,7 @@ from .._arguments import (
 from .._cpu import softmax as cpu
 from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference
-from ._checks import as_matrices, check_score, greatest_size, tolerance, without_faults
+from ._checks import as_matrices, check_score, greatest_size, rounded, tolerance, without_faults
 
 
 def kernel_regression(
@@ -141,6 +142,7 @@ def kernel_log_density(
     )[1]  # fmt: skip
 
 
+@np.errstate(under="ignore", over="ignore")
 def _evaluate(
     queries: ArrayLike,
     points: ArrayLike,
@@ -169,7 +171,7 @@ def _evaluate(
 
     bias, fault = _log_weights(weights, log_weights, m)
     queries, bad_queries, _ = without_faults(queries)
-    (points, bad_points, _), (values, bad_values, _) = map(without_faults, (points, values))
+    (points, bad_points, _), (values, bad_values, largest) = map(without_faults, (points, values))
     for name, is_bad in ("points", bad_points), ("values", bad_values):
         if is_bad is not None and (rows := np.flatnonzero(is_bad & (bias > -np.inf))).size:
             fault = f"{name} isn't finite in row {rows[0]}; expected it finite or of zero weight"
@@ -185,7 +187,7 @@ def _evaluate(
             output, log_pdf = reference.gaussian(problem, progress)
         else:
             output, log_pdf = cpu.gaussian(problem, wants_density, workers, progress)
-        output = output.astype(dtype, copy=False)
+        output = rounded(output, dtype, largest)
         if wants_density:
             log_volume = np.log(factor.diagonal()).sum() + d / 2 * math.log(math.tau)
             log_pdf -= _log_total_weight(bias, leave_one_out) + log_volume
@@ -247,7 +249,7 @@ def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d:
 def _log_weights(
     weights: ArrayLike | None, log_weights: ArrayLike | None, m: int
 ) -> tuple[Array, str | None]:
-    """The logarithms of the weights, with 0 the greatest, and what is wrong with their values."""
+    """The logarithms of the weights, and what is wrong with their values."""
     if weights is not None and log_weights is not None:
         raise ValueError("weights and log_weights are both given; expected at most one of them")
     name, given = ("log_weights", log_weights) if weights is None else ("weights", weights)
@@ -265,13 +267,17 @@ def _log_weights(
             return logs, f"{name} has the entry {array[~is_valid][0]}; expected {expected}"
         if m and logs.max() == -np.inf:
             return logs, f"{name} gives every point a weight of zero; expected some to be positive"
-        return logs - logs.max(initial=-np.inf), None
+        return logs, None
 
 
 def _whiten(
     queries: Array, points: Array, factor: Array, is_kept: Array, bad_queries: Array | None
 ) -> tuple[Array, Array, Array]:
     """Coordinates in which the kernel has independent axes, and its inverse variances there."""
+    if {queries.dtype.kind, points.dtype.kind} <= {*INTEGER} and greatest_size(points) > 2**53:
+        # Such as times in nanoseconds, whose differences float64 holds although it can't hold them.
+        origin = points[is_kept.argmax()].astype(object)
+        queries, points = ((x.astype(object) - origin).astype(float) for x in (queries, points))
     centre = points[is_kept.argmax()].astype(np.float64)
     # What has no effect is moved in among the rest.
     if not is_kept.all():
@@ -295,12 +301,13 @@ def _whiten(
 
 def _log_total_weight(bias: Array, leave_one_out: bool) -> Any:
     """The logarithm of the sum of the weights, for each query if it leaves its own out."""
-    weights = np.exp(bias)
+    top = bias.max()
+    weights = np.exp(bias - top)
     if not leave_one_out:
-        return math.log(weights.sum())
+        return top + math.log(weights.sum())
     # Only the heaviest point can hold so much of the sum that subtracting it cancels.
     heaviest = bias.argmax()
     others = np.logaddexp.reduce(np.delete(bias, heaviest)) if len(bias) > 1 else -np.inf
-    totals = np.log(np.maximum(weights.sum() - weights, 1))
+    totals = top + np.log(np.maximum(weights.sum() - weights, 1))
     totals[heaviest] = others if others > -np.inf else 0
     return totals

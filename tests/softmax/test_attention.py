@@ -236,3 +236,24 @@ def test_bad_arguments(changes, error, message):
 def test_unchecked_bad_keys_spoil_their_batch_entry(way):
     output = attention(ONES, SPOILT, ONES, check_values=False, **way)
     np.testing.assert_allclose(output, SPOILT)
+
+
+@every_way
+@pytest.mark.parametrize("huge", [1e9, 1e18, np.finfo(float).max])
+def test_a_bias_that_a_row_never_sees_has_no_effect(way, huge):
+    options = {"causal": True, "return_lse": True, **way}
+    output, lse = attention([0, 0, 0], [0, 0, 0], [1, 2, 3], bias=[0, 5, huge], **options)
+    np.testing.assert_allclose(output, [1, 2 - 1 / (1 + np.exp(5)), 3], rtol=1e-8)
+    np.testing.assert_allclose(lse[:2], [0, np.logaddexp(0, 5)], atol=1e-8)
+    output, lse = attention([0, 0], [0, 0], [1, 2], bias=[-0.9 * huge, 0], **options)
+    np.testing.assert_allclose([output, lse], [[1, 2], [-0.9 * huge, 0]], atol=1e-8)
+
+
+@every_way
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_largest_values_and_masked_keys(way, dtype):
+    q, k, v = arrays(dtype=dtype)
+    k[0] = v[:] = np.finfo(dtype).max
+    for scale in (0, 1):
+        output = attention(q, k, v, scale=scale, mask=np.arange(len(k)) > 0, **way)
+        np.testing.assert_allclose(output / v[0], 1, rtol=1e-6)

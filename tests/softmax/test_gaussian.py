@@ -142,3 +142,31 @@ def test_bad_arguments(changes, message):
     arguments = {"queries": np.ones((3, 2)), "points": np.ones((5, 2)), "values": np.ones(5)}
     with pytest.raises(ValueError, match=message):
         kernel_regression(**arguments | {"bandwidth": 1} | changes)
+
+
+@each_backend
+def test_a_huge_weight_that_is_left_out_or_far_away(backend):
+    options = {"log_weights": [1e18, 0, 5], "backend": backend}
+    expected = [1 / (1 + np.exp(-5))]
+    fitted = kernel_regression([0, 0, 0], [0, 0, 0], [0, 0, 1], 1, leave_one_out=True, **options)
+    np.testing.assert_allclose(fitted[:1], expected, rtol=1e-8)
+    fitted = kernel_regression([0], [1e10, 0, 0], [0, 0, 1], 1, **options)
+    np.testing.assert_allclose(fitted, expected, rtol=1e-8)
+
+
+@each_backend
+def test_times_in_nanoseconds(backend):
+    times = 1_700_000_000_000_000_000 + np.array([0, 100])
+    np.testing.assert_allclose(
+        kernel_regression(times, times, [0, 1], 5, backend=backend), [0, 1], atol=1e-8
+    )
+
+
+def test_a_sentinel_point_does_not_slow_the_rest(by_moments):
+    queries, points, values = arrays("normal", 20_000, 20_000)
+    points[1] = -9999
+    results = both(queries, points, values, 1)
+    assert sum(by_moments) > 30_000
+    assert_within(
+        [x[:30] for x in results], gaussian_oracle(queries[:30], points, values, 1), values, 1e-8
+    )

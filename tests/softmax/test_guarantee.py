@@ -188,3 +188,29 @@ def test_the_papers_algorithms(scale):
         expected, _ = oracle(queries.reshape(4, -1), keys.reshape(9, -1), v, 1)
         error = abs(algorithm(queries, keys, v, eta) - expected)
         assert (error <= 7 * eta * abs(v).max(axis=0)).all()
+
+
+@pytest.mark.parametrize("d", [4, 16, 32, 64])
+@pytest.mark.parametrize("score", [4, 5.6, 8, 11.2, 13.7, 14.6])
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_single_precision_scores_when_one_early_term_dominates(d, score, is_constant):
+    rng = np.random.default_rng(d)
+    q, k = (0.01 * rng.standard_normal((n, d), np.float32) for n in (50_000, 2))
+    if is_constant:
+        q[:], k[:] = 9.6e-4, 6.8e-4
+    k[1] = -k[0]
+    q[:, 0] = k[:, 0] = score**0.5
+    v = np.float32([[1], [-1]])
+    assert_within(attention(q, k, v, scale=1, return_lse=True), oracle(q, k, v, 1), v, 1e-5)
+
+
+@pytest.mark.parametrize("side", ["q", "k"])
+@pytest.mark.parametrize("size", [1e3, 1e6, 1e12, 1e20, 9.97e36])
+@pytest.mark.parametrize("thickness", [1, 1e-7, 0])
+def test_an_outlier_neither_spoils_nor_slows_the_other_rows(side, size, thickness, by_moments):
+    q, k, v = arrays("normal", 20_000, 20_000, 2)
+    q, k = abs(q), k * [1, thickness]
+    (q if side == "q" else k)[0] = size if side == "q" else -size
+    output, lse = attention(q, k, v, scale=1, return_lse=True)
+    assert_within((output[1:30], lse[1:30]), oracle(q[1:30], k, v, 1), v, 1e-8)
+    assert sum(by_moments) > 15_000

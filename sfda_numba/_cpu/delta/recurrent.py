@@ -11,7 +11,7 @@ import numpy as np
 
 from ..elementary import exp
 from ..jit import inline, step
-from ..simd import Span, Tile, View, astype, clip, conj, fma, lanes, span, spans, zeros
+from ..simd import Span, Tile, View, astype, clip, column_sum, conj, fma, lanes, span, spans, zeros
 from ..transfer import is_finite
 from .frame import checked
 from .workspace import Tokens
@@ -66,6 +66,23 @@ def _apply_to_strip(
         tokens.output[t, j] = scale * conj(read)
 
 
+@inline
+def _apply_in_registers(
+    state: View, rows: Span, j: Span, tokens: Tokens, count: int, decay: View, scale: float
+) -> None:
+    """The same for a strip so short that the time to store and reload it would set the pace."""
+    held = state[rows, j]
+    for t in range(count):
+        factors = decay[0, span(t * rows.stop, rows), None]
+        reader = factors * conj(tokens.erase[t, rows, None])
+        write = fma(
+            tokens.beta[t, 0], conj(astype(tokens.v[t, j], held)), -column_sum(reader * held)
+        )
+        held = fma(tokens.k[t, rows, None], write, factors * held)
+        tokens.output[t, j] = scale * conj(column_sum(conj(tokens.q[t, rows, None]) * held))
+    state[rows, j] = held
+
+
 @step
 def apply_to_copy(
     state: View, size: int, tokens: Tokens, count: int, decay: View, scale: float
@@ -77,7 +94,13 @@ def apply_to_copy(
     for j in spans(whole, wide):
         _apply_to_strip(state, j, tokens, count, decay, scale)
     for start in range(whole, size, narrow):
-        _apply_to_strip(state, span(start, narrow), tokens, count, decay, scale)
+        last = span(start, narrow)
+        if state.shape[0] == 1:
+            _apply_in_registers(state, span(0, 1), last, tokens, count, decay, scale)
+        elif state.shape[0] == 2:
+            _apply_in_registers(state, span(0, 2), last, tokens, count, decay, scale)
+        else:
+            _apply_to_strip(state, last, tokens, count, decay, scale)
 
 
 @step

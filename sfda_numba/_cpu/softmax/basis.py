@@ -41,8 +41,8 @@ def reduce(
         roots = np.sqrt(strengths)
         queries, keys = (left * roots).T @ q_unit, (right.T * roots).T @ k_unit
         errors = _greatest_norms(queries, most_axes) * _greatest_norms(keys, most_axes)
-    # What is no more than the rounding of the scores themselves is free.
-    errors = np.maximum(errors - 2.0**-50 * errors[0], 0)
+        # The change of basis spreads the rounding of the largest points over all the others.
+        errors += 2.0**-52 * q.shape[1] * np.linalg.norm(q_axes) * np.linalg.norm(k_axes)
     if not errors[-1] <= allowance:
         return None
     rank = max(1, int(np.argmax(errors <= allowance)))

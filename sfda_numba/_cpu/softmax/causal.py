@@ -1,5 +1,6 @@
 """Causal attention as sums without a mask: a triangle is two triangles and a rectangle."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,11 @@ Block = Callable[[slice, slice, bool, bool], tuple[Array, Array]]
 
 # A triangle with up to this many queries is summed densely.
 _SMALLEST = 1024
+
+
+def visits(n: int) -> float:
+    """About how many blocks a query takes part in, times `n`."""
+    return n * (1 + math.ceil(math.log2(max(n / _SMALLEST, 1))) / 2)
 
 
 def solve(n: int, m: int, dv: int, diagonal: int, block: Block, team: Team) -> tuple[Array, Array]:

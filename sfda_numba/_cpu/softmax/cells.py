@@ -87,7 +87,8 @@ def score_of(query: View, key: View, scores: Scores) -> float:
 def local_scores(keys: View, c: Span, box: View, bias: float, scores: Scores) -> tuple[Tile, Tile]:
     """Some keys' leads over a reference with this bias, and how far they vary within the cell."""
     d = scores.gain.shape[0]
-    lead, swing = keys[d, c] - bias, zeros(keys, c)
+    lead = keys[d, c] - bias
+    swing = _ROUNDING * minimum(abs(lead), 1e308)
     for axis in range(d):
         gap = keys[axis, c] - box[REFERENCE, axis]
         slope = box[CENTRE, axis] - (box[REFERENCE, axis] if scores.is_gaussian else 0.0)
@@ -162,12 +163,16 @@ def existing(x: Tile, c: Span, m: int) -> Tile:
 
 
 @step
-def trim(keys: View, box: View, scores: Scores, tail: float, room: View) -> Trimmed:
+def trim(
+    keys: View, box: View, scores: Scores, tail: float, room: View, fits_grid: bool
+) -> Trimmed:
     """Find the keys to keep. If there are few enough to copy, list them in `room[1]`.
 
     Each key's weight, beside the reference's, has an upper and a lower bound over the box. The
     lightest keys are dropped for as long as their upper bounds add up to a small enough part of the
     sum of all lower bounds. `room` has three rows, as long as the keys and `SLACK` more.
+
+    If the cell `fits_grid` to its keys, a few outliers are worth a copy too.
     """
     m, width = keys.shape[1], lanes(keys, 4)
     bias = choose_reference(keys, box, scores)
@@ -176,8 +181,10 @@ def trim(keys: View, box: View, scores: Scores, tail: float, room: View) -> Trim
         lead, swing = local_scores(keys, clip(c, m), box, bias, scores)
         leads[c] = lead = existing(lead, c, m)
         upper[c], lower[c] = lead + swing, lead - swing
+    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(_SPENDING * tail / m))
+    most = m - 1.0 if has_outliers else _WORTH_COPYING * m
     # The sum of the lower bounds is at most m, which often settles the matter.
-    if _count_above(upper, m, math.log(_SPENDING * tail * m)) > _WORTH_COPYING * m:
+    if _count_above(upper, m, math.log(_SPENDING * tail * m)) > most:
         return Trimmed(m, _count_above(leads, m, math.log(_SPENDING * tail)), tail, bias)
     floor = _log_least_total(lower, m, scores.skips_own) + math.log(_SPENDING * tail)
 
@@ -191,13 +198,24 @@ def trim(keys: View, box: View, scores: Scores, tail: float, room: View) -> Trim
     spent, kept = _below(upper, m, low)
 
     near = _count_above(leads, m, floor + low)
-    if kept > _WORTH_COPYING * m:
+    if kept > most:
         return Trimmed(m, near, tail, bias)
     kept, cut = 0, math.exp(low)
     for j in range(m):
         lower[kept] = j
         kept += upper[j] >= cut
     return Trimmed(kept, near, tail * (1 - _SPENDING * spent), bias)
+
+
+@inline
+def _has_outliers(upper: View, leads: View, m: int, level: float) -> bool:
+    """Whether the keys that can't reach this level lie much farther out than the others."""
+    width = lanes(upper, 4)
+    inner = outer = zeros(upper, span(0, width))
+    for c in spans(m, width):
+        swing = upper[c] - leads[c]
+        inner, outer = maximum(where(upper[c] > level, swing, 0.0), inner), maximum(swing, outer)
+    return lane_max(inner) < _WORTH_COPYING * lane_max(outer)
 
 
 @inline
@@ -282,7 +300,7 @@ def _survey(
     queries: View, keys: View, box: View, scores: Scores, tail: float, room: View
 ) -> Trimmed:
     enclose_queries(queries, scores.gain.shape[0], box)
-    return trim(keys, box, scores, tail, room)
+    return trim(keys, box, scores, tail, room, True)
 
 
 @kernel(key=lambda *_: None)

@@ -26,7 +26,7 @@ from ..simd import (
 )
 from ..transfer import gather, readable
 from . import direct
-from .direct import KEYS, LATER_KEYS, LOG2_E, NO_PAIRS, QUERIES, Operands, Sums
+from .direct import KEYS, LATER_KEYS, LOG2_E, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 
 # Factors beyond this could overflow or underflow in single precision, whatever their product.
 _LARGEST_SINGLE = 1e30
@@ -117,10 +117,12 @@ def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: thre
     is_single = direct.allows_single(options.rates, product, bias)
     is_single &= query_size + key_size < _LARGEST_SINGLE
     direct.begin(sums, count, dv, is_single)
+    # Double scores keep their bias whole: the greatest may belong to a key that a row never sees.
+    base = high if is_single else 0.0
     if is_single:
-        _sweep(head, sums.single, high, rule, sums, shift)
+        _sweep(head, sums.single, base, LOG2_E, rule, sums, shift)
     else:
-        _sweep(head, sums.double, high, rule, sums, shift)
+        _sweep(head, sums.double, base, LOG4_E, rule, sums, shift)
 
     direct.divide(sums, count, dv)
     for channel in range(dv):
@@ -128,7 +130,7 @@ def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: thre
         for i in range(count):
             head.output[i, channel] = unit * sums.weighted[channel, i]
     for i in range(head.lse.shape[0]):
-        head.lse[i] = high + direct.log_total(sums, i)
+        head.lse[i] = base + direct.log_total(sums, i)
 
 
 @step
@@ -142,7 +144,7 @@ def _stage_queries(q: View, scale: float, first_id: int, sums: Sums) -> float:
         sums.query_ids[c], squares = positions(c) + first_id, zeros(queries, c)
         for axis in range(d):
             x = queries[axis, c] * scale
-            sums.single.queries[axis, c] = queries[axis, c] = LOG2_E * x
+            sums.single.queries[axis, c], queries[axis, c] = LOG2_E * x, LOG4_E * x
             squares = fma(x, x, squares)
         largest = maximum(squares, largest)
     return math.sqrt(lane_max(largest))
@@ -181,7 +183,13 @@ def _survey(head: Head, sums: Sums) -> tuple[float, float, float]:
 
 @step
 def _sweep(
-    head: Head, operands: Operands, high: float, rule: int, sums: Sums, shift: threads.Shift
+    head: Head,
+    operands: Operands,
+    base: float,
+    unit: float,
+    rule: int,
+    sums: Sums,
+    shift: threads.Shift,
 ) -> None:
     (queries, d), (m, dv) = head.q.shape, head.v.shape
     keys, values = operands.keys, sums.values
@@ -191,7 +199,7 @@ def _sweep(
         gather(head.v[first : first + count], values)
         for j in range(count):
             bias = head.bias[first + j]
-            operands.bias[j], sums.key_ids[j] = (bias - high) * LOG2_E, first + j
+            operands.bias[j], sums.key_ids[j] = (bias - base) * unit, first + j
             if bias == -math.inf:  # whatever a masked key holds must not overflow
                 for axes in spans(d, lanes(keys, 1)):
                     keys[j, axes] = 0.0

@@ -1,6 +1,6 @@
 """The streaming sum over pairs: a block of keys at a time, with the queries in the lanes.
 
-Scores are in base 2. They are single or double as the budget allows, whereas the weights and their
+Scores are single or double as the budget allows, whereas the weights and their
 sums over a block have the budget's dtype. Sums over blocks are always double.
 """
 
@@ -36,7 +36,10 @@ KEYS = 64
 QUERIES = 256
 #: Value columns are padded to a multiple of this.
 CHANNELS = 4
+#: What turns a score into base 2, for single scores, and into base 4, for double ones. In base 2
+#: the largest biases would overflow.
 LOG2_E = 1 / math.log(2)
+LOG4_E = LOG2_E / 2
 
 #: Which pairs are left out: none, those whose key has a greater id, or those with equal ids.
 NO_PAIRS, LATER_KEYS, OWN_KEY = range(3)
@@ -143,7 +146,7 @@ def score_distances(queries: View, keys: View, bias: View, scores: View, gain: V
             total = zeros(scores, (rows, c))
             for axis in range(keys.shape[0]):
                 gap = keys[axis, rows, None] - queries[axis, c]
-                total = fma(gap * (-0.5 * LOG2_E * gain[axis]), gap, total)
+                total = fma(gap * (-0.5 * LOG4_E * gain[axis]), gap, total)
             scores[rows, c] = total + bias[rows, None]
 
 
@@ -158,20 +161,20 @@ def exclude(scores: View, count: int, sums: Sums, first: int, rule: int) -> None
 
 @inline
 def _subtract_top(scores: View, count: int, sums: Sums, strip: Span, dv: int) -> None:
-    """Put in `sums.weights` the scores less the running maximum, and rescale the sums to match."""
+    """Put in `sums.weights` the base-2 scores less the running maximum, and rescale the sums."""
     c = span(0, strip)
     peak = scores[0, c]
     for j in range(1, count):
         peak = maximum(peak, scores[j, c])
     top, peak = sums.top[strip], rint(peak)
     if any_lane(peak > top):
-        shrink = power_of_two(top - maximum(peak, top))
+        shrink = power_of_two(2.0 * (top - maximum(peak, top)))
         sums.top[strip] = top = maximum(peak, top)
         sums.total[strip] *= shrink
         for channel in range(dv):
             sums.weighted[channel, strip] *= shrink
     for j in range(count):
-        sums.weights[j, c] = scores[j, c] - top
+        sums.weights[j, c] = 2.0 * (scores[j, c] - top)
 
 
 @step
@@ -229,4 +232,4 @@ def divide(sums: Sums, queries: int, dv: int) -> None:
 @inline
 def log_total(sums: Sums, i: int) -> float:
     """The natural logarithm of query i's sum of exponentials."""
-    return sums.top[i] / LOG2_E + math.log(sums.total[i])
+    return sums.top[i] / LOG4_E + math.log(sums.total[i])

@@ -30,14 +30,16 @@ def attend(
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
     budget = Budget.split(problem.eps, problem.dtype)
     if method == "dense" or d == 0 or (method == "auto" and not _may_gain(n, m, d, dv, budget)):
-        return dense.solve(problem, budget, wants_lse, workers, progress)
+        return dense.solve(problem, budget.without_tail(), wants_lse, workers, progress)
 
     def solve_entry(number: int) -> tuple[Array, Array] | None:
         return _attend_entry(problem, number, method, budget, wants_lse, team)
 
-    with threads.progress_bar(batch * n, progress, delay=0.1) as bar:
+    rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n))
+    with threads.progress_bar(rows, progress, delay=0.1) as bar:
         team = Team(workers, bar)
         results = team.map(solve_entry, range(batch))
+        team.advance(rows)
     if batch == 1 and results[0]:
         return results[0][0][None], results[0][1][None]
 
@@ -98,6 +100,7 @@ def _attend_entry(
             **alone, which=_ONLY_ENTRY, scale=scale, diagonal=0 if is_causal else m
         )
         output, lse = dense.solve(part, budget, wants_lse, 1, False)
+        team.advance(n)
         return output[0], lse[0]
 
     if problem.diagonal >= m - 1:

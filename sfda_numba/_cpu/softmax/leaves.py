@@ -11,7 +11,7 @@ from ..machine import flush_denormals, restore_mode
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, zeros
 from . import cells, direct
 from .cells import CENTRE, HALF, REFERENCE, Scores
-from .direct import CHANNELS, KEYS, LOG2_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
+from .direct import CHANNELS, KEYS, LOG2_E, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
 
 # Trimming and staging a key cost as much as this many of its pairs.
 _PAIRS_PER_VISIT = 40
@@ -69,7 +69,7 @@ def _descend(
         start, stop = pending[level, 2], pending[level, 3]
         own, keys = queries[first:last], branch.pool[:, start:stop]
         cells.enclose_queries(own, d, box)
-        trimmed = cells.trim(keys, box, scores, branch.tails[level], branch.room)
+        trimmed = cells.trim(keys, box, scores, branch.tails[level], branch.room, False)
         if trimmed.kept < stop - start:
             start, stop = stop, stop + trimmed.kept
             cells.copy_kept(keys, branch.room, branch.pool[:, start:stop])
@@ -93,7 +93,7 @@ def _descend(
             if is_single:
                 _sum_locally(some, keys, values, bias, scores, results, sums)
             else:
-                _sum_exactly(some, keys, values, bias, scores, results, sums)
+                _sum_exactly(some, keys, values, scores, results, sums)
         level -= 1
     restore_mode(mode)
 
@@ -155,7 +155,6 @@ def _sum_exactly(
     queries: View,
     keys: View,
     values: View,
-    bias: float,
     scores: Scores,
     results: Results,
     sums: Sums,
@@ -164,7 +163,7 @@ def _sum_exactly(
     n, d, m, dv = queries.shape[0], scores.gain.shape[0], keys.shape[1], results.output.shape[1]
     double = sums.double
     for axis in range(d):
-        factor = 1.0 if scores.is_gaussian else LOG2_E * scores.gain[axis]
+        factor = 1.0 if scores.is_gaussian else LOG4_E * scores.gain[axis]
         for i in range(n):
             double.queries[axis, i] = factor * queries[i, axis]
     _begin(queries, sums, dv, False)
@@ -172,7 +171,7 @@ def _sum_exactly(
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
         for c in spans(count, lanes(keys, 2)):
-            double.bias[c] = LOG2_E * (block[d, clip(c, count)] - bias)
+            double.bias[c] = LOG4_E * block[d, clip(c, count)]
             for axis in range(d):
                 double.keys[axis, c] = block[axis, clip(c, count)]
         _stage_values(block[d + 1], values, sums, dv)
@@ -180,7 +179,7 @@ def _sum_exactly(
             _add_distances(double, count, sums, n, dv, scores)
         else:
             direct.add_block(double, double.keys, count, sums, n, dv, _rule(scores))
-    _finish(queries, bias, False, scores, results, sums)
+    _finish(queries, 0.0, False, scores, results, sums)
 
 
 @inline

@@ -91,7 +91,8 @@ def evaluate(
         own_scores = bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2
     output, lse = results = Results(np.empty((n, dv)), np.empty(n if wants_lse else 0))
     walk(Sum(values, own_scores, scores, budget, results, team), queries, keys)
-    return np.ldexp(output, exponents) if exponents.any() else output, lse
+    with np.errstate(over="ignore"):
+        return np.ldexp(output, exponents) if exponents.any() else output, lse
 
 
 def _query_rows(q: Array) -> Array:
