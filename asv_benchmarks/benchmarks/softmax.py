@@ -52,7 +52,7 @@ class Million:
 
 
 class Harder:
-    """The slowest scales of the cases that cost more."""
+    """The cases that cost more, each at the slowest scale and distribution found."""
 
     timeout = 1800
     param_names = ("case",)
@@ -64,7 +64,7 @@ class Harder:
             case "causal, d = 2":
                 return _speedup(*_inputs("cube", 10**6, 2), 10_000, causal=True, rounds=1)
             case "causal, d = 3":
-                return _speedup(*_inputs("sphere", 10**6, 3), 1000, causal=True, rounds=1)
+                return _speedup(*_inputs("normal", 10**6, 3), 10, causal=True, rounds=1)
             case "d = 4":
                 return _speedup(*_inputs("sphere", 10**6, 4), 100, rounds=1)
         q, k, v = _inputs("normal", 10**5, 2)
