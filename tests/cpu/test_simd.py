@@ -76,20 +76,17 @@ TARGETS = {
 }
 
 
+SAMPLE = [
+    "tests/delta/test_properties.py::test_matches_the_reference[float32]",
+    "tests/delta/test_properties.py::test_matches_the_reference[complex128]",
+    "tests/softmax/test_attention.py::test_matches_the_reference[float32]",
+    "tests/softmax/test_guarantee.py::test_every_row_where_moments_do_the_work[normal-2-10]",
+    "tests/softmax/test_guarantee.py::test_where_a_convolution_does_the_work[True-1e-05-2-0.02]",
+]
+
+
 @pytest.mark.parametrize("target", TARGETS if X86 else list(TARGETS)[:1])
 def test_kernels_are_right_and_stay_in_bounds(target):
-    tests = "tests/delta/test_properties.py::test_matches_the_reference"
-    report = python(
-        *(
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            f"{tests}[float32]",
-            f"{tests}[complex128]",
-        ),
-        NUMBA_BOUNDSCHECK="1",
-        **TARGETS[target],
-    )
-    assert "2 passed" in report
+    options = {"NUMBA_BOUNDSCHECK": "1", **TARGETS[target]}
+    report = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *SAMPLE, **options)
+    assert f"{len(SAMPLE)} passed" in report
