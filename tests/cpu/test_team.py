@@ -1,0 +1,50 @@
+"""Nested fork and join."""
+
+import threading
+import time
+
+import pytest
+
+from sfda_numba._cpu.team import Team, pieces
+
+
+def leaves_of(team, depth, leaf):
+    if depth == 0:
+        return [leaf()]
+    left, right = team.map(lambda _: leaves_of(team, depth - 1, leaf), range(2))
+    return left + right
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_no_more_than_the_workers_run_at_once(workers):
+    running = set()
+
+    def leaf():
+        running.add(threading.get_ident())
+        time.sleep(0.002)
+        count = len(running)
+        running.remove(threading.get_ident())
+        return count
+
+    counts = leaves_of(Team(workers), 6, leaf)
+    assert len(counts) == 64
+    assert min(workers, 2) <= max(counts) <= workers
+
+
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_a_failure_stops_every_thread_and_is_the_one_raised(error):
+    calls = iter(range(2**12))
+
+    def leaf():
+        if next(calls) == 20:
+            raise error
+        time.sleep(0.001)
+
+    with pytest.raises(error):
+        leaves_of(Team(4), 12, leaf)
+    assert next(calls) < 2**11
+
+
+def test_pieces_are_even_and_cover_the_range():
+    assert pieces(10, 4) == [slice(0, 3), slice(3, 6), slice(6, 10)]
+    assert pieces(0, 4) == []
