@@ -52,7 +52,7 @@ class Million:
 
 
 class Harder:
-    """The cases that cost more, each at the slowest scale and distribution found."""
+    """Causal attention, four dimensions, and a low rank inside a wide head."""
 
     timeout = 1800
     param_names = ("case",)

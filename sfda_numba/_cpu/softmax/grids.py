@@ -23,6 +23,7 @@ TASK_SECONDS = 4e-3
 _CACHED_BYTES = 192 * 1024
 # Threads spread on copies of a small grid, and on slabs of a large one.
 _MOST_COPIES = 8
+_MOST_COPIED_BYTES = 48 * 2**20
 _LEAST_SLABS = 8
 
 
@@ -79,7 +80,7 @@ def spread(
     if 8 * count * channels > _CACHED_BYTES:
         ranking, ends = _sorted(keys.T, nodes)
         keys = keys.take(ranking, axis=1)
-        if sizes[0] >= _LEAST_SLABS * order:
+        if sizes[0] >= _LEAST_SLABS * order or 8 * count * channels > _MOST_COPIED_BYTES:
             # A stencil reaches into the next slab and no further, so every other one is free to go.
             thickness = max(order, sizes[0] // (4 * _LEAST_SLABS)) * (count // sizes[0])
             cuts = [0, *ends[thickness - 1 :: thickness].tolist(), m]

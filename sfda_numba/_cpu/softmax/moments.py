@@ -20,7 +20,8 @@ from .splines import AXES, FEWEST_NODES
 # Scores may vary by this much over a cell before a product of exponentials could leave float64.
 _GREATEST_COUPLING = 200
 _GREATEST_STEP = 3.0
-_MOST_BYTES = 48 * 2**20
+# The size of a grid, by its number of axes. With four, a small one would mean far too many cells.
+_MOST_BYTES = {1: 48 * 2**20, 2: 48 * 2**20, 3: 48 * 2**20, 4: 256 * 2**20}
 
 
 class Grids(NamedTuple):
@@ -75,7 +76,7 @@ def cheapest(coupling: Sequence[float], points: float, channels: int, error: flo
             nodes = nodes // (old + order - 1) * (new + order - 1)
             entries, most = (old + order) * (new + order), max(most, nodes)
             products += 40 * entries / channels * CHANNELS
-        if 8 * most * channels <= _MOST_BYTES:
+        if 8 * most * channels <= _MOST_BYTES[d]:
             fixed = 1e-4 + 4e-10 * products * channels / CHANNELS
             options.append(
                 Grids(order, keys, queries, grids.point_seconds(order, d, channels), fixed)
