@@ -1,7 +1,7 @@
 """The streaming sum over pairs: a block of keys at a time, with the queries in the lanes.
 
-Scores are single or double as the budget allows, whereas the weights and their
-sums over a block have the budget's dtype. Sums over blocks are always double.
+Scores are single or double as the budget allows, whereas the weights and their sums over a block
+have the budget's dtype. Sums over blocks are always double.
 """
 
 import math
@@ -70,8 +70,9 @@ class Sums(NamedTuple):
     top: View
     total: View  # (QUERIES,)
     weighted: View  # (channels, QUERIES)
-    #: (2, channels), in the dtype of the weights, and (rows of d), for the caller's own use.
+    #: (2, channels), for the dense method: each value column's greatest size, and its scale.
     columns: View
+    #: For the leaves of the tree: the current cell's box.
     axes: View
 
 

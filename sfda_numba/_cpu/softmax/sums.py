@@ -22,7 +22,7 @@ _TASK_SECONDS = 0.05
 class Sum(NamedTuple):
     """What all the cells of one sum share."""
 
-    #: (m, channels): the values by key id, scaled to at most 1, and then a channel of ones.
+    #: (m, channels): the values by key id, each column scaled to near 1, then a channel of ones.
     values: Array
     #: (n,): each query's score for the key with its id, if it is to skip that key.
     own_scores: Array
