@@ -28,6 +28,22 @@ _DEVIATIONS = 2.9
 _UNIT = 2.0**-24
 
 
+class SingleScores(NamedTuple):
+    """What rounding costs in a single-precision score, as fractions of what its weight may lose.
+
+    Each is a factor on a size. Scores may be single if `bias`'s term and either `product`'s, or the
+    root of the sum of the squares of the last two, come to at most 1.
+    """
+
+    bias: float
+    #: On the sum of the sizes of a dot product's terms.
+    product: float
+    #: On the root of the sum of the squares of that sum for each run.
+    runs: float
+    #: On the greatest sum of whole runs that occurs.
+    partial: float
+
+
 class Budget(NamedTuple):
     #: The fraction of a row's weight that may be dropped.
     tail: float
@@ -42,13 +58,12 @@ class Budget(NamedTuple):
         is_single = dtype == np.float32 and eps / 4 >= _SINGLE_ROUNDING
         return cls(_TAIL * eps, _WEIGHTS * eps, np.dtype(np.float32 if is_single else np.float64))
 
-    def single_scores(self, d: int) -> tuple[float, float]:
-        """(a, b) such that single precision will do if ``a |q| |k| + b |bias| ≤ 1``."""
-        if self.dtype != np.float32:
-            return math.inf, math.inf
-        count = min(d, RUN) + math.ceil(d / RUN) + 1
-        roundings = min(count, _DEVIATIONS * math.sqrt(count))
-        return roundings * _UNIT / self.weights, 2 * _UNIT / self.weights
+    def single_scores(self, d: int) -> SingleScores:
+        unit = _UNIT / self.weights if self.dtype == np.float32 else math.inf
+        in_run, runs = min(d, RUN) + 1, max(1, math.ceil(d / RUN))
+        spread, count = _DEVIATIONS * unit, in_run + runs
+        product = min(unit * count, spread * count**0.5)
+        return SingleScores(2 * unit, product, spread * in_run**0.5, spread * runs**0.5)
 
     def without_tail(self) -> "Budget":
         """For a sum that drops no key, whose weights may take that share too."""

@@ -56,7 +56,9 @@ class Harder:
 
     timeout = 1800
     param_names = ("case",)
-    params = (["causal, d = 2", "causal, d = 3", "d = 4", "rank 2 in d = 64"],)
+    params = (
+        ["causal, d = 2", "causal, d = 3", "d = 4, sphere", "d = 4, normal", "rank 2 in d = 64"],
+    )
 
     @in_unit("times the peer")
     def track_speedup(self, case):
@@ -65,7 +67,9 @@ class Harder:
                 return _speedup(*_inputs("cube", 10**6, 2), 10_000, causal=True, rounds=1)
             case "causal, d = 3":
                 return _speedup(*_inputs("normal", 10**6, 3), 10, causal=True, rounds=1)
-            case "d = 4":
+            case "d = 4, normal":
+                return _speedup(*_inputs("normal", 10**6, 4), 5, rounds=1)
+            case "d = 4, sphere":
                 return _speedup(*_inputs("sphere", 10**6, 4), 100, rounds=1)
         q, k, v = _inputs("normal", 10**5, 2)
         left, right = np.random.default_rng(1).standard_normal((2, 2, 64), np.float32)

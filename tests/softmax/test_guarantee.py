@@ -6,6 +6,7 @@ from scipy.interpolate import BSpline
 
 from sfda_numba import attention, kernel_log_density, kernel_regression
 from sfda_numba._budget import spline_step
+from sfda_numba._cpu.softmax import cores
 from sfda_numba._cpu.softmax.gaussian_taps import stencil
 from sfda_numba._cpu.softmax.splines import pieces
 from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
@@ -56,6 +57,32 @@ def test_every_row_where_moments_do_the_work(distribution, d, scale, by_moments)
     assert sum(by_moments) > len(q) / 2
     exact = attention(q.astype(float), k, v, method="dense", **options)
     assert_within(results, exact, v, 1e-5)
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_a_core_and_its_rims(return_lse, monkeypatch):
+    peeled, solve = [], cores.solve
+    monkeypatch.setattr(cores, "solve", lambda *arguments: peeled.append(solve(*arguments)))
+    q, k, v = arrays("normal", 150_000, 150_000, 3, np.float32)
+    results = attention(q, k, v, scale=5, return_lse=return_lse)
+    assert peeled
+    rows = np.r_[telling_rows(q), :3000]
+    exact = attention(q[rows].astype(float), k, v, scale=5, method="dense", return_lse=True)
+    got = [x[rows] for x in results] if return_lse else [results[rows], exact[1]]
+    assert_within(got, exact, v, 1e-5)
+
+
+@pytest.mark.parametrize("d", [16, 64, 128])
+@pytest.mark.parametrize("score", [5, 9, 13, 16, 25])
+def test_single_precision_scores_when_late_keys_align_with_the_queries(d, score):
+    """Until the last block of keys, the partial sums are small and give no warning."""
+    rng = np.random.default_rng(d)
+    signs = rng.choice([-1, 1], (131, d))
+    signs[-2:] = 1
+    q, k = rng.uniform(0.9, 1.1, (4000, d)), signs * rng.uniform(0.9, 1.1, signs.shape)
+    q, k, v = (x.astype(np.float32) for x in (q, k, (-1.0) ** np.arange(131)[:, None]))
+    results = attention(q, k, v, scale=score / d, return_lse=True)
+    assert_within(results, oracle(q, k, v, score / d), v, 1e-5)
 
 
 @pytest.mark.parametrize("d", [8, 32, 64, 200])

@@ -23,6 +23,7 @@ from . import indexing as indexing
 from .lanewise import (
     any_lane,
     astype,
+    column_max,
     column_sum,
     conj,
     fma,
@@ -53,6 +54,7 @@ __all__ = [
     "any_lane",
     "astype",
     "clip",
+    "column_max",
     "column_sum",
     "conj",
     "fma",

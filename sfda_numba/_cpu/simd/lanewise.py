@@ -282,17 +282,26 @@ def row_sums(_: Any, x: Any) -> Any:
     return TileType(x.dtype, 1, x.height)(x), emit
 
 
-@intrinsic
-def column_sum(_: Any, x: Any) -> Any:
-    """``x.sum(axis=0)``."""
-
+def _down_columns(x: TileType, combine: _Emit) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         rows = cgutils.unpack_tuple(builder, values[0], x.height)
         while len(rows) > 1:
-            rows = [*rows[2:], builder.fadd(*rows[:2])]
+            rows = [*rows[2:], combine(builder, *rows[:2])]
         return cgutils.pack_array(builder, rows)
 
     return TileType(x.dtype, 1, x.width)(x), emit
+
+
+@intrinsic
+def column_sum(_: Any, x: Any) -> Any:
+    """``x.sum(axis=0)``."""
+    return _down_columns(x, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def column_max(_: Any, x: Any) -> Any:
+    """``x.max(axis=0)``, for a real tile."""
+    return _down_columns(x, _pick(">"))
 
 
 def _reduction(x: TileType, combine: _Emit) -> Any:

@@ -1,10 +1,10 @@
 """Softmax attention and Gaussian kernels on the CPU.
 
 `launch` picks a method. `dense` sums every pair. `tree` and `prefix` cut the queries into cells,
-trim each cell's keys (`cells`), and sum the rest pair by pair (`leaves`) or through `moments`.
-Gaussian kernels first try one `convolution` for all queries. Every sum over pairs is that of
-`direct`, and every grid that of `grids` and `splines`. `basis` drops the axes that carry no score,
-and `causal` reduces a triangle of pairs to rectangles.
+trim each cell's keys (`cells`), and sum the rest pair by pair (`leaves`) or through `moments`;
+`cores` spares those a cell's stray points. Gaussian kernels first try one `convolution` for all
+queries. Every sum over pairs is that of `direct`, and every grid that of `grids` and `splines`.
+`basis` drops the axes that carry no score, and `causal` reduces a triangle of pairs to rectangles.
 """
 
 from .launch import attend, gaussian

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._budget import Budget
+from ..._budget import RUN, Budget, SingleScores
 from ..._problems import Array, AttentionProblem
 from .. import threads
 from ..jit import inline, kernel, step
-from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..machine import REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
 from ..scratch import padded
 from ..simd import (
     View,
@@ -47,7 +47,7 @@ class Head(NamedTuple):
 class Options(NamedTuple):
     scale: float
     diagonal: int
-    rates: tuple[float, float]
+    rates: SingleScores
     #: Queries in a job.
     queries: int
 
@@ -109,20 +109,17 @@ def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: thre
     count, (m, dv) = head.q.shape[0], head.v.shape
     rule = LATER_KEYS if last_key < m - 1 else NO_PAIRS
     key_size, low, high = _survey(head, sums)
-
-    query_size = _stage_queries(head.q, options.scale, last_key, sums)
+    query_size, run_size = _stage_queries(head.q, options.scale, last_key, sums)
 
     product = query_size * key_size
     bias = direct.relevant_bias(high - low, product, m, rule)
-    is_single = direct.allows_single(options.rates, product, bias)
-    is_single &= query_size + key_size < _LARGEST_SINGLE
-    direct.begin(sums, count, dv, is_single)
-    # Double scores keep their bias whole: the greatest may belong to a key that a row never sees.
-    base = high if is_single else 0.0
-    if is_single:
-        _sweep(head, sums.single, base, LOG2_E, rule, sums, shift)
-    else:
-        _sweep(head, sums.double, base, LOG4_E, rule, sums, shift)
+    limit = direct.partial_limit(options.rates, product, run_size * key_size, bias)
+    base = high
+    is_single = limit > 0 and query_size + key_size < _LARGEST_SINGLE
+    if not (is_single and _sweep(head, sums.single, base, limit, rule, sums, shift)):
+        # Double scores keep their bias whole: the greatest may be of a key that a row never sees.
+        base = 0.0
+        _sweep(head, sums.double, base, math.inf, rule, sums, shift)
 
     direct.divide(sums, count, dv)
     for channel in range(dv):
@@ -134,20 +131,26 @@ def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: thre
 
 
 @step
-def _stage_queries(q: View, scale: float, first_id: int, sums: Sums) -> float:
-    """Put the scaled queries in the lanes, in both precisions, and return their greatest norm."""
+def _stage_queries(q: View, scale: float, first_id: int, sums: Sums) -> tuple[float, float]:
+    """Put the scaled queries in the lanes, in both precisions.
+
+    Return the greatest norm of a query, and of one run of a query.
+    """
     (count, d), queries = q.shape, sums.double.queries
     width = lanes(sums.weights, 2)
     gather(transposed(q), queries[:, : -(-count // width) * width])
-    largest = zeros(queries, span(0, width))
+    largest = largest_run = zeros(queries, span(0, width))
     for c in spans(count, width):
         sums.query_ids[c], squares = positions(c) + first_id, zeros(queries, c)
-        for axis in range(d):
-            x = queries[axis, c] * scale
-            sums.single.queries[axis, c], queries[axis, c] = LOG2_E * x, LOG4_E * x
-            squares = fma(x, x, squares)
+        for first in range(0, d, RUN):
+            run = zeros(queries, c)
+            for axis in range(first, min(first + RUN, d)):
+                x = queries[axis, c] * scale
+                sums.single.queries[axis, c], queries[axis, c] = LOG2_E * x, LOG4_E * x
+                run = fma(x, x, run)
+            squares, largest_run = squares + run, maximum(run, largest_run)
         largest = maximum(squares, largest)
-    return math.sqrt(lane_max(largest))
+    return math.sqrt(lane_max(largest)), math.sqrt(lane_max(largest_run))
 
 
 @step
@@ -186,13 +189,17 @@ def _sweep(
     head: Head,
     operands: Operands,
     base: float,
-    unit: float,
+    limit: float,
     rule: int,
     sums: Sums,
     shift: threads.Shift,
-) -> None:
+) -> bool:
+    """Sum over the keys in the operands' precision. Return False if that passes the limit."""
     (queries, d), (m, dv) = head.q.shape, head.v.shape
     keys, values = operands.keys, sums.values
+    is_single = lanes(keys, 1) > lanes(sums.top, 1)
+    unit = LOG2_E if is_single else LOG4_E
+    direct.begin(sums, queries, dv, is_single)
     for first in range(0, m, KEYS):
         count = min(KEYS, m - first)
         gather(head.k[first : first + count], keys)
@@ -205,6 +212,13 @@ def _sweep(
                     keys[j, axes] = 0.0
             for c in spans(dv, lanes(values, 1)):
                 values[j, c] *= sums.columns[1, c] * (1.0 if bias > -math.inf else 0.0)
-        direct.add_block(operands, transposed(keys)[:d], count, sums, queries, dv, rule)
+        for j in range(count, min(count + REGISTERS, KEYS)):  # leftovers mustn't pass the limit
+            for axes in spans(d, lanes(keys, 1)):
+                keys[j, axes] = 0.0
+        if not direct.add_block(
+            operands, transposed(keys)[:d], count, sums, queries, dv, rule, limit
+        ):
+            return False
         if not threads.report(shift, 0):
             break
+    return True

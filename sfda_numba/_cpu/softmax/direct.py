@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._budget import RUN
+from ..._budget import RUN, SingleScores
 from ..elementary import exp2, power_of_two
 from ..jit import inline, step
 from ..machine import REGISTERS, VECTOR_BYTES
@@ -19,8 +19,10 @@ from ..simd import (
     View,
     any_lane,
     astype,
+    column_max,
     column_sum,
     fma,
+    lane_max,
     lanes,
     maximum,
     rint,
@@ -105,9 +107,20 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, keys_are_rows: bool) -> Sums:
 
 
 @inline
-def allows_single(rates: tuple[float, float], product: float, bias: float) -> bool:
-    """Whether scores may be single, given `Budget.single_scores` and the sizes of their terms."""
-    return rates[0] * product + rates[1] * bias <= 1 and product + bias <= _LARGEST_SINGLE_SCORE
+def allows_single(rates: SingleScores, product: float, bias: float) -> bool:
+    """Whether scores may be single, given the sizes of their terms."""
+    error = rates.product * product + rates.bias * bias
+    return error <= 1 and product + bias <= _LARGEST_SINGLE_SCORE
+
+
+@inline
+def partial_limit(rates: SingleScores, product: float, runs: float, bias: float) -> float:
+    """How large sums of whole runs may turn out if scores are to be single. Zero rules that out."""
+    if allows_single(rates, product, bias):
+        return math.inf
+    left, within = 1 - rates.bias * bias, rates.runs * runs
+    is_possible = within < left and product + bias <= _LARGEST_SINGLE_SCORE
+    return math.sqrt(left**2 - within**2) / rates.partial if is_possible else 0.0
 
 
 @inline
@@ -125,10 +138,14 @@ def begin(sums: Sums, queries: int, dv: int, is_single: bool) -> None:
 
 
 @step
-def score_products(queries: View, keys: View, bias: View, scores: View) -> None:
-    """``keys.T @ queries + bias``, for one strip of queries."""
-    d = keys.shape[0]
-    for c in spans(scores.shape[1], lanes(scores, 2)):
+def score_products(queries: View, keys: View, bias: View, scores: View, watches: bool) -> float:
+    """``keys.T @ queries + bias``, for one strip of queries.
+
+    If it `watches`, return the greatest size of a sum of whole runs.
+    """
+    d, width = keys.shape[0], lanes(scores, 2)
+    peak = zeros(scores, span(0, width))
+    for c in spans(scores.shape[1], width):
         for rows in spans(keys.shape[1], _ROWS):
             for first in range(0, max(d, 1), RUN):
                 total = zeros(scores, (rows, c))
@@ -136,7 +153,10 @@ def score_products(queries: View, keys: View, bias: View, scores: View) -> None:
                     total = fma(keys[axis, rows, None], queries[axis, c], total)
                 if first:
                     total += scores[rows, c]
+                if watches:
+                    peak = maximum(column_max(abs(total)), peak)
                 scores[rows, c] = total + bias[rows, None] if first + RUN >= d else total
+    return lane_max(peak)
 
 
 @step
@@ -206,19 +226,32 @@ def absorb(scores: View, count: int, sums: Sums, first: int, dv: int) -> None:
 
 @inline
 def add_block(
-    operands: Operands, keys: View, count: int, sums: Sums, queries: int, dv: int, rule: int
-) -> None:
-    """Add a staged block of `count` keys, given as (d, KEYS), to the sums of all the queries."""
+    operands: Operands,
+    keys: View,
+    count: int,
+    sums: Sums,
+    queries: int,
+    dv: int,
+    rule: int,
+    limit: float,
+) -> bool:
+    """Add a staged block of `count` keys, given as (d, KEYS), to the sums of all the queries.
+
+    Return False, with the sums spoilt, if a sum of runs passes the `partial_limit`.
+    """
     keys = keys[:, : -(-count // _ROWS) * _ROWS]
-    query_ids, key_ids = sums.query_ids, sums.key_ids
+    query_ids, key_ids, scores = sums.query_ids, sums.key_ids, operands.scores
     for strip in spans(queries, lanes(sums.weights, 2)):
         first = strip.start
         if rule == LATER_KEYS and query_ids[min(strip.stop, queries) - 1] < key_ids[0]:
             continue
-        score_products(operands.queries[:, first:], keys, operands.bias, operands.scores)
+        own = operands.queries[:, first:]
+        if score_products(own, keys, operands.bias, scores, limit < math.inf) > limit * LOG2_E:
+            return False
         if rule == OWN_KEY or (rule == LATER_KEYS and query_ids[first] < key_ids[count - 1]):
-            exclude(operands.scores, count, sums, first, rule)
-        absorb(operands.scores, count, sums, first, dv)
+            exclude(scores, count, sums, first, rule)
+        absorb(scores, count, sums, first, dv)
+    return True
 
 
 @step

@@ -21,6 +21,8 @@ from .splines import AXES, Lattice, Stencils
 TASK_SECONDS = 4e-3
 # On a grid beyond this size, the points are sorted first.
 _CACHED_BYTES = 192 * 1024
+# They are sorted into cubes that hold about so many, whose stencils then overlap.
+_BIN_POINTS = 8
 # Threads spread on copies of a small grid, and on slabs of a large one.
 _MOST_COPIES = 8
 _MOST_COPIED_BYTES = 48 * 2**20
@@ -37,9 +39,13 @@ def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) ->
     d = len(intervals)
     steps = np.array(intervals, float)
     density = np.divide(steps / 2, half[:d], out=np.zeros(d), where=half[:d] > 1e-300)
+    return Lattice(centre[:d], density, steps, _strides(steps + order - 1), splines.pieces(order))
+
+
+def _strides(sizes: Array) -> Array:
     strides = np.zeros(AXES, np.intp)
-    strides[-d:] = [math.prod(n + order - 1 for n in intervals[a + 1 :]) for a in range(d)]
-    return Lattice(centre[:d], density, steps, strides, splines.pieces(order))
+    strides[-len(sizes) :] = [sizes[axis + 1 :].prod() for axis in range(len(sizes))]
+    return strides
 
 
 def shape(nodes: Lattice) -> list[int]:
@@ -47,11 +53,18 @@ def shape(nodes: Lattice) -> list[int]:
 
 
 def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
-    """The order of the rows by their stencils' first nodes, and where each node's rows end."""
+    """The order of the rows by bins of steps, and where each bin's rows end, on the bins' axes."""
+    steps = nodes.intervals
+    side = max(1, (_BIN_POINTS * steps.prod() / len(points)) ** (1 / len(steps)))
+    counts = np.ceil(steps / side)
+    # With one node to a stencil, a lattice's nodes are its steps.
+    bins = Lattice(
+        nodes.centre, nodes.density * counts / steps, counts, _strides(counts), nodes.pieces
+    )
     index = np.int32 if len(points) < 2**31 else np.int64
     corners, order = np.empty(len(points), np.int32), np.empty(len(points), np.intp)
-    ends = np.zeros(math.prod(shape(nodes)), index)
-    splines.sort_by_node(points.view(Erased), nodes, ends, corners, order)
+    ends = np.zeros(counts.astype(int), index)
+    splines.sort_by_node(points.view(Erased), bins, ends.reshape(-1), corners, order)
     return order, ends
 
 
@@ -82,8 +95,10 @@ def spread(
         keys = keys.take(ranking, axis=1)
         if sizes[0] >= _LEAST_SLABS * order or 8 * count * channels > _MOST_COPIED_BYTES:
             # A stencil reaches into the next slab and no further, so every other one is free to go.
-            thickness = max(order, sizes[0] // (4 * _LEAST_SLABS)) * (count // sizes[0])
-            cuts = [0, *ends[thickness - 1 :: thickness].tolist(), m]
+            steps = max(order + 1, sizes[0] // (4 * _LEAST_SLABS))
+            thickness = math.ceil(steps * len(ends) / nodes.intervals[0])
+            layer_ends = ends.reshape(len(ends), -1)[:, -1]
+            cuts = [0, *layer_ends[thickness - 1 :: thickness].tolist(), m]
             slabs = [slice(*bounds) for bounds in itertools.pairwise(cuts)]
             grid = aligned(np.float64, count, channels)
             for half in slabs[::2], slabs[1::2]:

@@ -45,9 +45,8 @@ def attend(
 
     left = [number for number, result in enumerate(results) if result is None]
     if left:
-        rest = dense.solve(
-            problem._replace(which=problem.which[left]), budget, wants_lse, workers, progress
-        )
+        remainder = problem._replace(which=problem.which[left])
+        rest = dense.solve(remainder, budget.without_tail(), wants_lse, workers, progress)
         if len(left) == batch:
             return rest
         for number, *result in zip(left, *rest, strict=True):

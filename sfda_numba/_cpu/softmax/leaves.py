@@ -1,10 +1,11 @@
 """The foot of the tree: cells too small for moments, trimmed further and summed pair by pair."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._budget import Budget
+from ..._budget import Budget, SingleScores
 from ..._problems import Array
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
@@ -56,7 +57,7 @@ def _descend(
     queries: View,
     values: View,
     scores: Scores,
-    rates: tuple[float, float],
+    rates: SingleScores,
     results: Results,
     branch: _Branch,
     sums: Sums,
@@ -104,9 +105,7 @@ def _rule(scores: Scores) -> int:
 
 
 @inline
-def _allows_single(
-    keys: View, box: View, bias: float, scores: Scores, rates: tuple[float, float]
-) -> bool:
+def _allows_single(keys: View, box: View, bias: float, scores: Scores, rates: SingleScores) -> bool:
     m, width = keys.shape[1], lanes(keys, 2)
     least = product = zeros(keys, span(0, width))
     for c in spans(m, width):
@@ -146,7 +145,7 @@ def _sum_locally(
                 pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
                 single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
         _stage_values(block[d + 1], values, sums, dv)
-        direct.add_block(single, single.keys, count, sums, n, dv, _rule(scores))
+        direct.add_block(single, single.keys, count, sums, n, dv, _rule(scores), math.inf)
     _finish(queries, bias, True, scores, results, sums)
 
 
@@ -178,7 +177,7 @@ def _sum_exactly(
         if scores.is_gaussian:
             _add_distances(double, count, sums, n, dv, scores)
         else:
-            direct.add_block(double, double.keys, count, sums, n, dv, _rule(scores))
+            direct.add_block(double, double.keys, count, sums, n, dv, _rule(scores), math.inf)
     _finish(queries, 0.0, False, scores, results, sums)
 
 

@@ -7,12 +7,11 @@ import numpy as np
 
 from ..._budget import Budget
 from ..._problems import Array
-from ..scratch import padded
 from ..team import Team, pieces
 from . import dense, leaves, moments
-from .cells import ROW, Cell, Scores
-from .direct import CHANNELS
+from .cells import Cell, Scores
 from .leaves import Results
+from .packing import key_columns, query_rows, value_rows
 
 # Where a query's own key holds more of the weight than this, subtracting it would cancel.
 _GREATEST_OWN_SHARE = 1 / 3
@@ -84,7 +83,7 @@ def evaluate(
     if bias.max(initial=-np.inf) == -np.inf:
         return np.zeros((n, dv)), np.full(n if wants_lse else 0, -np.inf)
     (values, exponents), keys, queries = team.together(
-        lambda: _value_rows(v, bias), lambda: _key_columns(k, bias), lambda: _query_rows(q)
+        lambda: value_rows(v, bias), lambda: key_columns(k, bias), lambda: query_rows(q)
     )
     own_scores = bias[:0]
     if scores.skips_own:
@@ -93,33 +92,3 @@ def evaluate(
     walk(Sum(values, own_scores, scores, budget, results, team), queries, keys)
     with np.errstate(over="ignore"):
         return np.ldexp(output, exponents) if exponents.any() else output, lse
-
-
-def _query_rows(q: Array) -> Array:
-    n, d = q.shape
-    rows = np.zeros((n, padded(d + 1, ROW)))
-    for axis in range(d):
-        rows[:, axis] = q[:, axis]
-    rows[:, -1] = np.arange(n)
-    return rows
-
-
-def _key_columns(k: Array, bias: Array) -> Array:
-    """The unmasked keys."""
-    m, d = k.shape
-    columns = np.empty((d + 2, m))
-    columns[:d], columns[d], columns[d + 1] = k.T, bias, np.arange(m)
-    return columns if bias.min(initial=0) > -np.inf else columns.compress(bias > -np.inf, axis=1)
-
-
-def _value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
-    """`Sum.values`, and the exponent of the power of two that each column was divided by."""
-    m, dv = v.shape
-    rows = np.zeros((m, padded(dv + 1, CHANNELS)))
-    rows[:, :dv], rows[:, dv] = v, 1
-    rows[bias == -np.inf] = 0
-    exponents = np.frexp([max(column.max(), -column.min()) for column in rows.T[:dv]])[1]
-    exponents[abs(exponents) < 8] = 0  # near enough to save a pass
-    if exponents.any():
-        rows[:, :dv] = np.ldexp(rows[:, :dv], -exponents)
-    return rows, exponents

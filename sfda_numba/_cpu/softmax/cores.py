@@ -1,0 +1,110 @@
+"""Moments for the crowded middle of a cell, when a few stray points would set its grids' size.
+
+The rim, which is the points outside that core, is left to the tree. A grid grows with the product
+of the two boxes on every axis, so in three or four dimensions a thin rim saves a great deal.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._merging import merge
+from ..._problems import Array
+from . import moments
+from .cells import Cell
+from .leaves import Results
+from .splines import AXES
+from .sums import Sum
+
+#: The estimates are rough, so a core must promise to take less than this part of the time.
+CLEARLY = 0.7
+
+_SAMPLE = 4096
+_PROBES = 48
+# The rims that are tried, as so many points of the sample at each end of each axis.
+_KEY_CUTS = [0, 1, 4, 16]
+_QUERY_CUTS = [1, 8, 64, 256, 768]
+# Where scores vary more than this, a core that suits a grid would be too small to matter.
+_GREATEST_COUPLING = 1000
+# About so many queries share a leaf.
+_LEAF = 200
+
+
+class Core(NamedTuple):
+    #: (2, d): the least and the greatest coordinates inside.
+    query_limits: Array
+    key_limits: Array
+    #: A rough time for the whole cell.
+    seconds: float
+
+
+def survey(cell: Cell, total: Sum) -> tuple[float, Core | None] | None:
+    """From samples, the time to trim and sum pairs, and the best core if one clearly beats that."""
+    gain, (n, m) = total.scores.gain, (len(cell.queries), cell.trimmed.kept)
+    d, all_pairs = len(gain), n * m * total.pair_seconds
+    if min(n, m) < _SAMPLE or not 3 <= d <= AXES or total.scores.skips_own:
+        return None
+    if sum(moments.couplings(cell, total.scores)) > _GREATEST_COUPLING:
+        return None
+    queries, keys = cell.queries[:: n // _SAMPLE, :d], cell.keys[:, :: m // _SAMPLE].copy()
+    probes = queries[:: len(queries) // _PROBES]
+    by_pairs = all_pairs * _kept_shares(probes, queries, keys, cell, total) / len(probes)
+
+    key_options = [(x, 1 - _is_inside(keys.T, x).mean()) for x in _limits(keys[:d].T, _KEY_CUTS)]
+    best = None
+    for query_limits in _limits(queries, _QUERY_CUTS):
+        share = _is_inside(queries, query_limits).mean()
+        outside = by_pairs[~_is_inside(probes, query_limits)].sum()
+        for key_limits, rim in key_options:
+            coupling = gain * np.ptp(query_limits / 2, axis=0) * np.ptp(key_limits / 2, axis=0)
+            points = share * n + m
+            grids = moments.cheapest(coupling, points, total.values.shape[1], total.spline_error)
+            seconds = grids.seconds(points) + share * rim * all_pairs + outside if grids else np.inf
+            if seconds < (best.seconds if best else CLEARLY * by_pairs.sum()):
+                best = Core(query_limits, key_limits, seconds)
+    return by_pairs.sum(), best
+
+
+def _kept_shares(probes: Array, queries: Array, keys: Array, cell: Cell, total: Sum) -> Array:
+    """The share of the keys that a leaf around each probe would keep. All three are samples."""
+    d, neighbours = queries.shape[1], math.ceil(_LEAF * len(queries) / len(cell.queries))
+    distances = np.maximum.reduce(
+        [abs(x - y[:, None]) for x, y in zip(queries.T, probes.T, strict=True)]
+    )
+    radii = np.partition(distances, neighbours, axis=1)[:, neighbours, None]
+    leaves = np.zeros((len(probes), 2, cell.queries.shape[1]))
+    leaves[:, 0, :d], leaves[:, 1, :d] = probes - radii, probes + radii
+    leaves[..., :d] = leaves[..., :d].clip(queries.min(axis=0), queries.max(axis=0))
+    kept = [Cell.around(x, keys, total.scores, cell.trimmed.tail).trimmed.kept for x in leaves]
+    return np.array(kept) / keys.shape[1]
+
+
+def _limits(sample: Array, cuts: list[int]) -> list[Array]:
+    ordered = np.sort(sample, axis=0)
+    return [ordered[[cut, -1 - cut]] for cut in cuts]
+
+
+def _is_inside(points: Array, limits: Array) -> Array:
+    ranges = zip(points.T, *limits, strict=False)
+    return np.logical_and.reduce([(low <= x) & (x <= high) for x, low, high in ranges])
+
+
+def solve(cell: Cell, core: Core, total: Sum, descend: Callable[[Sum, Array, Array], None]) -> None:
+    """Write the results of the cell's queries. `descend` does so for any queries and keys."""
+    inner_queries = _is_inside(cell.queries, core.query_limits)
+    inner_keys = _is_inside(cell.keys.T, core.key_limits)
+    queries, rim = cell.queries[inner_queries], cell.keys.compress(~inner_keys, axis=1)
+    descend(total, cell.queries[~inner_queries], cell.keys)
+
+    output, lse = total.results
+    if not len(lse):
+        lse = np.empty(len(output))
+    part = total._replace(results=Results(output, lse))
+    ids = queries[:, -1].astype(np.intp)
+    descend(part, queries, cell.keys.compress(inner_keys, axis=1))
+    if rim.size:
+        inner_output, inner_lse = output[ids], lse[ids]
+        descend(part, queries, rim)
+        output[ids], lse[ids] = merge([inner_output, output[ids]], [inner_lse, lse[ids]])

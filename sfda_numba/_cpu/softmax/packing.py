@@ -1,0 +1,70 @@
+"""The caller's arrays in the layout that cells take; see `cells`."""
+
+import math
+
+import numpy as np
+
+from ..._problems import Array
+from ..jit import kernel
+from ..scratch import padded
+from ..simd import View, maximum, spans
+from ..transfer import gather, readable
+from .cells import ROW
+from .direct import CHANNELS
+
+# Rows are finished so many at a time, while they are in the cache.
+_BLOCK = 128
+
+
+def query_rows(q: Array) -> Array:
+    rows = np.empty((len(q), padded(q.shape[1] + 1, ROW)))
+    _copy_with_ids(readable(q, np.float64), rows)
+    return rows
+
+
+def key_columns(k: Array, bias: Array) -> Array:
+    """The unmasked keys."""
+    m, d = k.shape
+    columns = np.empty((d + 2, m))
+    columns[:d], columns[d], columns[d + 1] = k.T, bias, np.arange(m)
+    return columns if bias.min(initial=0) > -np.inf else columns.compress(bias > -np.inf, axis=1)
+
+
+def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
+    """`Sum.values`, and the exponent of the power of two that each column was divided by."""
+    m, dv = v.shape
+    rows = np.empty((m, padded(dv + 1, CHANNELS)))
+    sizes = np.zeros(rows.shape[1])
+    _copy_with_ones(readable(v, np.float64), bias, rows, sizes)
+    exponents = np.frexp(sizes[:dv])[1]
+    exponents[abs(exponents) < 8] = 0  # near enough to save a pass
+    if exponents.any():
+        rows[:, :dv] = np.ldexp(rows[:, :dv], -exponents)
+    return rows, exponents
+
+
+@kernel(key=lambda *_: None)
+def _copy_with_ids(q: View, rows: View) -> None:
+    n, width = rows.shape
+    for first in range(0, n, _BLOCK):
+        gather(q[first : first + _BLOCK], rows[first:])
+        for i in range(first, min(first + _BLOCK, n)):
+            rows[i, width - 1] = i
+
+
+@kernel(key=lambda *_: None)
+def _copy_with_ones(v: View, bias: View, rows: View, sizes: View) -> None:
+    """Also clear the rows of masked keys, and find each column's greatest size."""
+    m, dv = v.shape
+    for first in range(0, m, _BLOCK):
+        block = range(first, min(first + _BLOCK, m))
+        gather(v[first : first + _BLOCK], rows[first:])
+        for c in spans(rows.shape[1], CHANNELS):
+            largest = sizes[c]
+            for j in block:
+                if bias[j] == -math.inf:
+                    rows[j, c] = 0.0
+                largest = maximum(abs(rows[j, c]), largest)
+            sizes[c] = largest
+        for j in block:
+            rows[j, dv] = bias[j] > -math.inf
