@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -74,12 +74,24 @@ def check_flags(**flags: Any) -> None:
             raise TypeError(f"{name} is {value!r}; expected True or False")
 
 
-def uses_reference(backend: Backend) -> bool:
-    """Check the choice of backend, and return whether it is the reference rather than the CPU."""
-    check_choice("backend", backend, ("auto", "cpu", "cuda", "reference"))
-    if backend == "cuda":
-        raise NotImplementedError("backend is 'cuda', but there are no GPU kernels yet; use 'cpu'")
-    return backend == "reference"
+class Execution(NamedTuple):
+    """The options that every function has."""
+
+    #: Whether the backend is the reference rather than the CPU.
+    is_reference: bool
+    workers: int
+    progress: bool
+    check_values: bool
+
+    @classmethod
+    def of(cls, backend: Backend, workers: int, progress: bool, check_values: bool) -> "Execution":
+        check_flags(progress=progress, check_values=check_values)
+        check_choice("backend", backend, ("auto", "cpu", "cuda", "reference"))
+        if backend == "cuda":
+            raise NotImplementedError(
+                "backend is 'cuda', but there are no GPU kernels yet; use 'cpu'"
+            )
+        return cls(backend == "reference", worker_count(workers), progress, check_values)
 
 
 def worker_count(workers: Any) -> int:

@@ -13,6 +13,8 @@ _GREATEST_EPS = 0.05
 
 # Dropped keys may hold this share of eps of a row's weight. They move its output by twice as much.
 _TAIL = 1 / 16
+# In a gradient, which has a hundred times eps to spend, they may cost this many.
+_GRADIENT_TAIL = 5
 # Every weight may be off by this share of eps, relatively.
 _WEIGHTS = 0.6
 #: Of that, dropped axes may take this fraction.
@@ -53,10 +55,15 @@ class Budget(NamedTuple):
     dtype: np.dtype[Any]
 
     @classmethod
-    def split(cls, eps: float, dtype: np.dtype[Any]) -> "Budget":
+    def split(cls, eps: float, dtype: np.dtype[Any], reach: float = 1) -> "Budget":
+        """For gradients, `reach` is that of `Probes`."""
         eps = min(eps, _GREATEST_EPS)
         is_single = dtype == np.float32 and eps / 4 >= _SINGLE_ROUNDING
-        return cls(_TAIL * eps, _WEIGHTS * eps, np.dtype(np.float32 if is_single else np.float64))
+        return cls(
+            min(_TAIL, _GRADIENT_TAIL / max(reach, 1)) * eps,
+            _WEIGHTS * eps,
+            np.dtype(np.float32 if is_single else np.float64),
+        )
 
     def single_scores(self, d: int) -> SingleScores:
         unit = _UNIT / self.weights if self.dtype == np.float32 else math.inf

@@ -51,6 +51,36 @@ class DeltaResult(NamedTuple):
     had_faults: NDArray[np.bool_] | None = None
 
 
+class DeltaGradients(NamedTuple):
+    """Contiguous arrays for a backend to fill, in the problem's precision.
+
+    A real array takes the real part of its gradient, and a last axis of size 1 takes the sum along
+    that axis. The last axis of an absent argument's is empty.
+    """
+
+    q: Array
+    k: Array
+    v: Array
+    log_decay: Array
+    beta: Array  # (B, T, HV, 1)
+    #: Of the phase or the rotation.
+    angle: Array
+    erase: Array
+    #: In the problem's dtype.
+    initial_state: Array
+
+
+class Probes(NamedTuple):
+    """A request for the means from which gradients follow, as 2d more columns of the output.
+
+    With t the product of a query's probe and a key's values, they are the means of k and of t·k.
+    """
+
+    vectors: NDArray[np.float64]  # (batch, n, dv), or (n, dv) for one batch entry
+    #: How many times a gradient can magnify the weight that is dropped.
+    reach: float
+
+
 class AttentionProblem(NamedTuple):
     """The arguments of `attention`. All is finite, except a bias of -inf, which masks a key."""
 
@@ -66,6 +96,7 @@ class AttentionProblem(NamedTuple):
     eps: float
     #: The dtype that the caller will round the output to.
     dtype: np.dtype[Any]
+    probes: Probes | None = None
 
     def entry(self, number: int) -> tuple[Array, Array, Array, Array]:
         """The queries, keys, values and bias of one batch entry."""
@@ -84,3 +115,4 @@ class GaussianProblem(NamedTuple):
     leave_one_out: bool
     eps: float
     dtype: np.dtype[Any]
+    probes: Probes | None = None

@@ -15,7 +15,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 # What a thread may keep between calls, for each kind of workspace.
 _KEPT_COUNT = 4
-_KEPT_BYTES = 2**20
+_KEPT_BYTES = 2**22
 
 
 def padded(size: int, unit: int) -> int:

@@ -76,6 +76,11 @@ def copy(source: View, target: View) -> None:
                     target[row, column] = source[row, column] if column < have else 0
 
 
+@inline
+def clear(matrix: View) -> None:
+    copy(matrix[:, :0], matrix)
+
+
 @complex_step
 def _gather_complex(target: View, source: View) -> None:
     if holds(source, np.complex64):

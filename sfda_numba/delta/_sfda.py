@@ -1,14 +1,15 @@
 """The forward pass of delta attention."""
 
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import Backend, check_choice, check_flags, uses_reference, worker_count
+from .._arguments import Backend, Execution, check_choice, check_flags
 from .._cpu import delta as cpu
+from .._problems import Array, DeltaProblem
 from ..reference import delta as reference
-from ._shapes import check_overwritable, make_problem
+from ._shapes import Layout, check_overwritable, make_problem
 from ._values import check_gates, check_overflow, with_safe_bounds
 
 
@@ -116,6 +117,10 @@ def sfda(
         :math:`0 \le \beta |k|^2 \le 2`. An overwritten state survives this, and Ctrl-C, only if a
         sequence has more than 16 tokens.
 
+    See Also
+    --------
+    sfda_vjp
+
     Notes
     -----
     A NaN in the inputs reaches only later results of its own head and sequence.
@@ -146,19 +151,28 @@ def sfda(
     >>> np.rint(np.angle(output.conj().ravel()) * 5 / (2 * np.pi)).astype(int) % 5
     array([2, 4, 4, 1, 2])
     """
-    check_choice("method", method, ("auto", "chunk", "recurrent"))
-    check_flags(
-        normalize=normalize,
-        overwrite_state=overwrite_state,
-        progress=progress,
-        check_values=check_values,
-    )
-    is_reference, workers = uses_reference(backend), worker_count(workers)
+    how = Execution.of(backend, workers, progress, check_values)
     problem, layout = make_problem(
         q, k, v, log_decay, beta, phase, rotation, permutation, erase,
         scale, normalize, initial_state, cu_seqlens,
     )  # fmt: skip
-    if cu_seqlens is not None:
+    return solve(problem, layout, method, initial_state, overwrite_state, None, how)
+
+
+def solve(
+    problem: DeltaProblem,
+    layout: Layout,
+    method: str,
+    initial_state: Any,
+    overwrite_state: bool,
+    checkpoints: Array | None,
+    how: Execution,
+) -> tuple[Array, Array]:
+    """The results of `sfda`. A backend that needs checkpoints for its gradients fills them in."""
+    check_choice("method", method, ("auto", "chunk", "recurrent"))
+    check_flags(overwrite_state=overwrite_state)
+    is_reference, workers, progress, check_values = how
+    if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if overwrite_state:
         check_overwritable(initial_state, problem)
@@ -176,7 +190,7 @@ def sfda(
         if is_reference:
             result = reference.solve(problem, method, progress)
         else:
-            result = cpu.solve(problem, method, in_place, workers, progress)
+            result = cpu.solve(problem, method, in_place, checkpoints, workers, progress)
         if check_values and not result.is_finite:
             check_gates(problem)
             check_overflow(problem, result)
@@ -185,7 +199,6 @@ def sfda(
     output, state = layout.as_given(output, state)
     if not overwrite_state:
         return output, state
-    target = cast("NDArray[Any]", initial_state)
     if not in_place:
-        target[...] = state
-    return output, target
+        initial_state[...] = state
+    return output, initial_state

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import INTEGER, NUMERIC, REAL, as_array, finite_scalar, result_dtype
+from .._arguments import INTEGER, NUMERIC, REAL, as_array, check_flags, finite_scalar, result_dtype
 from .._problems import Array, DeltaProblem
 
 _NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
@@ -101,6 +101,7 @@ def make_problem(
     cu_seqlens: ArrayLike | None,
 ) -> tuple[DeltaProblem, Layout]:
     """Check everything about the arguments of `sfda` except the values in its arrays."""
+    check_flags(normalize=normalize)
     q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
     layout = Layout(q, k, v, is_packed=cu_seqlens is not None)
     d = decays = layout.d

@@ -37,6 +37,15 @@ class Token(NamedTuple):
             x = np.stack([cos * even - sin * odd, sin * even + cos * odd], axis=2).reshape(x.shape)
         return np.asarray(self.diagonal * x)
 
+    def control_star(self, x: Array) -> Array:
+        """Λ* x."""
+        rotation = None if self.rotation is None else -self.rotation
+        undone = self._replace(diagonal=self.diagonal.conj(), rotation=rotation, permutation=None)
+        x = undone.control(x)
+        if self.permutation is not None:
+            x = np.take_along_axis(x, self.permutation.argsort(axis=1), axis=1)
+        return x
+
     def apply(self, state: Array) -> Array:
         """Move and decay the state, then write what it fails to predict."""
         moved = self.control(state)
@@ -77,20 +86,30 @@ def chunk(tokens: Iterable[Token], state: Array) -> tuple[list[Array], Array]:
     return outputs, gamma @ state - Y @ (M @ (star(W) @ state)) + writes
 
 
-def _token(problem: DeltaProblem, b: int, t: int) -> Token:
+def columns(rows: Array, heads: int) -> Array:
+    """One token's vectors, in double precision, as a column for each value head."""
+    x = rows[..., None].astype(complex if rows.dtype.kind == "c" else float)
+    return x.repeat(heads // len(x), axis=0)
+
+
+def norm(x: Array) -> Array:
+    """What `normalize` divides by."""
+    return np.asarray(np.hypot.reduce(abs(x), axis=1, keepdims=True, initial=1e-3))
+
+
+def token_at(problem: DeltaProblem, b: int, t: int) -> Token:
     """One token of the problem. Values that are out of range make its decay NaN."""
     heads, d = problem.state_shape[1:3]
 
     def column(array: Array) -> Array:
-        x = array[b, t, :, :, None].astype(complex if array.dtype.kind == "c" else float)
-        return x.repeat(heads // len(x), axis=0)
+        return columns(array[b, t], heads)
 
     def angles(array: Array) -> Array:
         return np.where(abs(column(array)) > LARGEST_ANGLE, np.nan, column(array))
 
     q, k, beta = column(problem.q), column(problem.k), column(problem.beta[..., None])
     if problem.normalize:
-        q, k = (x / np.hypot.reduce(abs(x), axis=1, keepdims=True, initial=1e-3) for x in (q, k))
+        q, k = q / norm(q), k / norm(k)
     erase = beta * k if problem.erase is None else column(problem.erase)
 
     log_decay = column(problem.log_decay)
@@ -108,7 +127,7 @@ def _token(problem: DeltaProblem, b: int, t: int) -> Token:
     return Token(q, k, erase, column(problem.v), beta, diagonal, rotation, permutation)
 
 
-def _chunks(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
+def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
     """Each chunk's sequence, batch entry and tokens."""
     batch, length = problem.v.shape[:2]
     for n, (start, stop) in enumerate(itertools.pairwise(problem.bounds)):
@@ -128,10 +147,10 @@ def solve(problem: DeltaProblem, method: str, progress: bool) -> DeltaResult:
     if problem.initial_state is not None:
         state[...] = problem.initial_state
 
-    chunks = list(_chunks(problem))
+    chunks = list(chunks_of(problem))
     with np.errstate(all="ignore"):
         for n, b, times in tqdm(chunks, unit="chunk", delay=0.1) if progress else chunks:
-            outputs, state[n] = advance((_token(problem, b, t) for t in times), state[n])
+            outputs, state[n] = advance((token_at(problem, b, t) for t in times), state[n])
             output[b, times] = problem.scale * np.stack(outputs)[..., 0]
         state = state.astype(problem.dtype)
     return DeltaResult(output, state, bool(np.isfinite(output).all() and np.isfinite(state).all()))

@@ -10,17 +10,28 @@ from .._problems import Array, AttentionProblem, GaussianProblem
 _BLOCK = 2**20
 
 
-def softmax_sum(scores: Array, values: Array) -> tuple[Array, Array]:
-    """Each row's weighted mean of the values, and the logarithm of its sum of exponentials."""
+def softmax_sum(
+    scores: Array, keys: Array, values: Array, probes: Array | None
+) -> tuple[Array, Array]:
+    """Each row's weighted means, and the logarithm of its sum of exponentials."""
     top = scores.max(axis=1)
     has_key = top > -np.inf
     weights = np.exp(scores - np.where(has_key, top, 0)[:, None])
     total = np.where(has_key, weights.sum(axis=1), 1)
-    return (weights / total[:, None]) @ values, top + np.log(total)
+    weights /= total[:, None]
+    means = weights @ values
+    if probes is not None:
+        means = np.hstack([means, weights @ keys, (weights * (probes @ values.T)) @ keys])
+    return means, top + np.log(total)
 
 
 def _in_blocks(
-    score: Callable[[Array], Array], n: int, values: Array, progress: bool
+    score: Callable[[Array], Array],
+    n: int,
+    keys: Array,
+    values: Array,
+    probes: Array | None,
+    progress: bool,
 ) -> tuple[Array, Array]:
     size = max(1, _BLOCK // len(values))
     starts: Iterable[int] = range(0, n, size)
@@ -30,7 +41,10 @@ def _in_blocks(
         starts = tqdm(starts, unit="block", delay=0.1)
     values = values.astype(float)
     with np.errstate(over="ignore", under="ignore"):
-        blocks = [softmax_sum(score(np.arange(i, min(i + size, n))), values) for i in starts]
+        blocks = [
+            softmax_sum(score(rows), keys, values, None if probes is None else probes[rows])
+            for rows in (np.arange(i, min(i + size, n)) for i in starts)
+        ]
     outputs, lses = zip(*blocks, strict=True)
     return np.concatenate(outputs), np.concatenate(lses)
 
@@ -45,7 +59,8 @@ def attend(problem: AttentionProblem, progress: bool) -> tuple[Array, Array]:
             is_seen = np.arange(len(k)) <= rows[:, None] + problem.diagonal
             return np.where(is_seen, problem.scale * (q[rows] @ k.T) + bias, -np.inf)
 
-        return _in_blocks(score, len(q), v, progress)
+        probes = problem.probes.vectors[number] if problem.probes else None
+        return _in_blocks(score, len(q), k, v, probes, progress)
 
     outputs, lses = zip(*map(entry, range(len(problem.which))), strict=True)
     return np.stack(outputs), np.stack(lses)
@@ -63,4 +78,5 @@ def gaussian(problem: GaussianProblem, progress: bool) -> tuple[Array, Array]:
             scores[np.arange(len(rows)), rows] = -np.inf
         return scores
 
-    return _in_blocks(score, len(queries), problem.values, progress)
+    probes = problem.probes.vectors if problem.probes else None
+    return _in_blocks(score, len(queries), points, problem.values, probes, progress)

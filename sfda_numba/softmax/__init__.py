@@ -1,6 +1,18 @@
 """Softmax attention and Gaussian kernels: the public functions, and their checks."""
 
 from ._attention import attention, merge_attention
+from ._attention_vjp import attention_vjp
 from ._gaussian import kernel_log_density, kernel_regression
+from ._gaussian_vjp import kernel_log_density_vjp, kernel_regression_vjp
+from ._loss import attention_loss_gradient
 
-__all__ = ["attention", "kernel_log_density", "kernel_regression", "merge_attention"]
+__all__ = [
+    "attention",
+    "attention_loss_gradient",
+    "attention_vjp",
+    "kernel_log_density",
+    "kernel_log_density_vjp",
+    "kernel_regression",
+    "kernel_regression_vjp",
+    "merge_attention",
+]

@@ -1,28 +1,18 @@
 """Softmax attention."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import (
-    REAL,
-    Backend,
-    as_array,
-    check_choice,
-    check_flags,
-    finite_scalar,
-    result_dtype,
-    uses_reference,
-    worker_count,
-)
+from .._arguments import REAL, Backend, Execution, as_array, check_flags, result_dtype
 from .._cpu import softmax as cpu
 from .._merging import merge
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
-from ._checks import as_matrices, check_score, greatest_size, rounded, tolerance, without_faults
+from ._attention_problem import make_problem
+from ._checks import rounded
 
 
 @np.errstate(under="ignore")
@@ -93,7 +83,7 @@ def attention(
 
     See Also
     --------
-    merge_attention, kernel_regression, kernel_log_density
+    attention_vjp, merge_attention, kernel_regression, kernel_log_density
 
     Notes
     -----
@@ -116,144 +106,35 @@ def attention(
     >>> attention(q, k, v, scale=1e6).round(6)
     array([60., 10.])
     """
-    check_choice("method", method, ("auto", "prefix", "halfspace", "dense"))
-    check_flags(return_lse=return_lse, progress=progress, check_values=check_values)
-    is_reference, workers = uses_reference(backend), worker_count(workers)
-    v = as_array("v", v, REAL)
-    is_column = v.ndim == 1
-    q, k, v = as_matrices("q", q), as_matrices("k", k), as_matrices("v", v)
-    batch = _batch_shape(q, k, v)
-    (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
-    dtype = result_dtype((q, k, v))
-    scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
-    eps, diagonal = tolerance(eps, dtype), _diagonal(causal, n, m)
-    terms = _key_terms(bias, mask, batch, m)
-    if method == "prefix" and np.any((terms != 0) & (terms > -np.inf)):
-        raise ValueError(
-            "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
-        )
+    check_flags(return_lse=return_lse)
+    how = Execution.of(backend, workers, progress, check_values)
+    problem, layout = make_problem(q, k, v, scale, bias, mask, causal, eps, method, check_values)
+    output, lse = solve(problem, method, return_lse, how)
 
-    (q, bad_queries, q_size), (k, bad_keys, k_size) = without_faults(q), without_faults(k)
-    v, bad_values, v_size = without_faults(v)
-    spoilt, terms = _spoilt_entries(terms, bad_keys, bad_values, check_values)
-    factor = max(abs(scale), 1) * max(q_size, 1) * d
-    if factor * k_size > 1e200:  # perhaps only because of masked keys
-        k = np.where(terms[..., None] > -np.inf, k, 0)
-        k_size = greatest_size(k)
-    check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
-
-    arrays = q, k, v, terms[..., None]
-    which = np.zeros((*batch, 4), np.intp)
-    for column, x in enumerate(arrays):
-        if (count := math.prod(x.shape[:-2])) > 1:
-            which[..., column] = np.arange(count).reshape(x.shape[:-2])
-    q, k, v, terms = (x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in arrays)
-    problem = AttentionProblem(
-        q, k, v, terms[..., 0], which.reshape(-1, 4), scale, diagonal, eps, dtype
-    )
-
-    if not (which.size and n and m):
-        output, lse = np.zeros((*batch, n, dv)), np.full((*batch, n), -np.inf)
-    elif is_reference:
-        output, lse = reference.attend(problem, progress)
-    else:
-        output, lse = cpu.attend(problem, method, return_lse, workers, progress)
-
-    results = [rounded(output.reshape(*batch, n, dv), dtype, v_size)]
+    rows = *layout.batch, problem.q.shape[1]
+    results = [rounded(output.reshape(*rows, output.shape[2]), problem.dtype, layout.largest_value)]
     if return_lse:
-        results.append(lse.reshape(*batch, n))
-    for is_bad in (bad_queries, spoilt):
+        results.append(lse.reshape(rows))
+    for is_bad in (layout.bad_queries, layout.spoilt):
         if is_bad is not None:
             for result in results:
-                result[np.broadcast_to(is_bad, (*batch, n))] = np.nan
-    if is_column:
+                result[np.broadcast_to(is_bad, rows)] = np.nan
+    if layout.is_column:
         results[0] = results[0][..., 0]
     return tuple(results) if return_lse else results[0]
 
 
-def _batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"k has shape {k.shape}; expected d = {q.shape[-1]} columns, as in q")
-    if v.shape[-2] != k.shape[-2]:
-        raise ValueError(f"v has shape {v.shape}; expected m = {k.shape[-2]} rows, as in k")
-    if q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-        return q.shape[:-2]
-    try:
-        return np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    except ValueError:
-        raise ValueError(
-            f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}; expected leading axes "
-            "that broadcast"
-        ) from None
-
-
-def _diagonal(causal: Any, n: int, m: int) -> int:
-    if isinstance(causal, str):
-        check_choice("causal", causal, ("upper_left", "lower_right"))
-        return 0 if causal == "upper_left" else m - n
-    check_flags(causal=causal)
-    if causal and n != m:
-        raise ValueError(
-            f"causal is True with {n} queries and {m} keys; expected 'upper_left', to align the "
-            "first query with the first key, or 'lower_right', to align the last ones"
-        )
-    return 0 if causal else m
-
-
-def _key_terms(
-    bias: ArrayLike | None, mask: ArrayLike | None, batch: tuple[int, ...], m: int
-) -> NDArray[np.float64]:
-    """The bias, with -inf for masked keys."""
-
-    def per_key(name: str, array: Array) -> Array:
-        sizes = zip(array.shape, batch, strict=False)
-        has_batch = array.ndim == len(batch) + 1 and all(have in (1, want) for have, want in sizes)
-        if array.shape[-1:] != (m,) or not (array.ndim == 1 or has_batch):
-            shapes = " or ".join(dict.fromkeys(map(str, [(m,), (*batch, m)])))
-            raise ValueError(
-                f"{name} has shape {array.shape}; expected one entry for each key, {shapes}. There "
-                "is no axis for the queries: drop it from a padding mask, as in "
-                "attn_mask[..., 0, :], and pass causal=True for a triangular one"
-            )
-        return array
-
-    terms = np.zeros(m)
-    if bias is not None:
-        bias = as_array("bias", bias, REAL)
-        if bias.dtype == bool:
-            raise TypeError("bias has dtype bool; expected real numbers. Pass it as mask instead")
-        terms = np.ascontiguousarray(per_key("bias", bias), np.float64)
-    if mask is not None:
-        mask = as_array("mask", mask, REAL)
-        if mask.dtype != bool and mask.size:
-            raise TypeError(
-                f"mask has dtype {mask.dtype}; expected bool, with True for the keys to keep. "
-                "Pass an additive mask as bias"
-            )
-        terms = np.ascontiguousarray(np.where(per_key("mask", mask), terms, -np.inf))
-    return terms
-
-
-def _spoilt_entries(
-    terms: Array, bad_keys: Array | None, bad_values: Array | None, check_values: bool
-) -> tuple[Array | None, Array]:
-    """Raise for a bad bias or a bad unmasked key, or else find its batch entries, as (..., 1)."""
-    spoilt: Any = None
-    if not terms.max(initial=0) < np.inf:
-        if check_values:
-            raise ValueError("bias has an entry of NaN or +inf; expected finite values or -inf")
-        spoilt = ~(terms < np.inf).all(axis=-1, keepdims=True)
-        terms = np.where(terms < np.inf, terms, 0)
-    for name, is_bad in ("k", bad_keys), ("v", bad_values):
-        if is_bad is not None and (is_bad := is_bad & (terms > -np.inf)).any():
-            if check_values:
-                index = ", ".join(map(str, np.argwhere(is_bad)[0]))
-                raise ValueError(
-                    f"{name} isn't finite at key [{index}]; expected it finite or masked"
-                )
-            found = is_bad.any(axis=-1, keepdims=True)
-            spoilt = found if spoilt is None else spoilt | found
-    return spoilt, terms
+def solve(
+    problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+) -> tuple[Array, Array]:
+    """The outputs and `lse` of each batch entry, in float64, from the chosen backend."""
+    batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
+    if not (batch and n and m):
+        columns = dv + 2 * d if problem.probes else dv
+        return np.zeros((batch, n, columns)), np.full((batch, n), -np.inf)
+    if how.is_reference:
+        return reference.attend(problem, how.progress)
+    return cpu.attend(problem, method, wants_lse, how.workers, how.progress)
 
 
 def merge_attention(
@@ -289,8 +170,7 @@ def merge_attention(
     >>> merge_attention(*zip(*halves))[0].round(6)
     array([6.])
     """
-    uses_reference(backend), worker_count(workers)
-    check_flags(progress=progress, check_values=check_values)
+    Execution.of(backend, workers, progress, check_values)
     if not (np.iterable(outputs) and np.iterable(lses)):
         kinds = type(outputs).__name__, type(lses).__name__
         raise TypeError(f"outputs and lses have the types {kinds}; expected sequences of arrays")

@@ -3,8 +3,12 @@
 `plan` cuts a problem into jobs, and `forward` walks each job a chunk of tokens at a time. A chunk
 is staged in a `workspace`, moved into the `frame` where only real decay is left, and then applied
 by one of two methods: `chunk` or `recurrent`.
+
+`backward` takes a sequence a segment at a time, last first. It replays the segment from a saved
+state onto a `tape`, runs each chunk's `adjoint`, and hands the gradients to `unstaging`.
 """
 
-from .launch import solve, works_in_place
+from .launch import gradients, solve, works_in_place
+from .tape import segment_length
 
-__all__ = ["solve", "works_in_place"]
+__all__ = ["gradients", "segment_length", "solve", "works_in_place"]

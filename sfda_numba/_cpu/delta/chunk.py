@@ -32,8 +32,24 @@ from ..simd import (
     where,
     zeros,
 )
+from ..transfer import copy, gather
 from .frame import checked, defer_decay
 from .workspace import CHUNK, PANEL, ROWS, Factors, Frame, Tokens
+
+
+@inline
+def to_panels(state: View, panels: View) -> None:
+    """Copy an erased state into panels, with zeros in any columns that it lacks."""
+    width = panels.shape[2]
+    for p in range(-(-state.shape[1] // width)):
+        gather(state[:, p * width :], panels[p])
+
+
+@inline
+def from_panels(panels: View, state: View) -> None:
+    (d, size), width = state.shape, panels.shape[2]
+    for p in range(-(-size // width)):
+        copy(panels[p, :d], state[:, p * width : (p + 1) * width])
 
 
 @step
@@ -95,7 +111,7 @@ def build_writers(tokens: Tokens, count: int, lag: View, factors: Factors) -> No
 def read_state(panel: View, readers: View, reads: View) -> None:
     """Multiply the readers by one panel of the state."""
     columns = span(0, lanes(panel, PANEL))
-    for rows in spans(2 * CHUNK, ROWS):
+    for rows in spans(readers.shape[0], ROWS):
         total = zeros(panel, (rows, columns))
         for i in range(panel.shape[0]):
             total = fma(readers[rows, i, None], panel[i, columns], total)
@@ -129,14 +145,16 @@ def _add_writes(total: Tile, rows: Span, writers: View, writes: View) -> Tile:
 
 
 @step
-def update_state(panel: View, writers: View, writes: View, gamma: View, is_last: bool) -> None:
+def update_state(
+    panel: View, target: View, writers: View, writes: View, gamma: View, is_last: bool
+) -> None:
     """Decay one panel of the state and add the writes, summed first so as to round once."""
     columns = span(0, lanes(panel, PANEL))
     for rows in spans(panel.shape[0], ROWS):
         total = _add_writes(zeros(panel, (rows, columns)), rows, writers, writes)
         if is_last:
             total = fma(gamma[1, rows, None], panel[rows, columns], total)
-        panel[rows, columns] = fma(gamma[0, rows, None], panel[rows, columns], total)
+        target[rows, columns] = fma(gamma[0, rows, None], panel[rows, columns], total)
 
 
 @step

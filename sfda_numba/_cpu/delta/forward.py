@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
-from ..simd import View
+from ..simd import View, clip, each, lanes, spans
 from ..threads import Shift, claim, report
-from ..transfer import copy, gather, is_finite
+from ..transfer import clear, copy, gather, is_finite
 from . import chunk
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
-from .staging import Operands, is_given, prefetch_token, stage, window
+from .staging import Operands, is_given, prefetch_token, stage, turn_state, window
 from .workspace import CHUNK, Method, Workspace
 
 # Single precision can add this many chunks to a state before its rounding errors may show.
@@ -25,6 +25,8 @@ class States(NamedTuple):
     final: View  # (N, HV, d, dv)
     #: (N, HV): where `initial` isn't finite. Empty unless `final` is `initial` and overwrites it.
     had_faults: View
+    #: (·, HV, d, dv): the states between segments, for the backward pass; see `checkpoint`.
+    checkpoints: View
 
 
 class Options(NamedTuple):
@@ -33,6 +35,8 @@ class Options(NamedTuple):
     #: A job is one sequence, so many value heads, and so many columns of their states.
     heads: int
     columns: int
+    #: Tokens between checkpoints, or 0 if none are wanted.
+    segment: int
 
 
 class Job(NamedTuple):
@@ -40,6 +44,12 @@ class Job(NamedTuple):
     first_head: int
     heads: int
     columns: slice
+
+
+@inline
+def checkpoint(checkpoints: View, token: int, segment: int) -> View:
+    """The states before a token of the whole batch that starts a later segment of its sequence."""
+    return checkpoints[token // segment - 1]
 
 
 @kernel(key=lambda operands, *_: operands.output.dtype)
@@ -69,16 +79,15 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
     """Put each head's initial state where the method keeps it."""
     is_in_place = is_given(states.had_faults)
     for h in range(job.heads):
-        frames.reset(frames.of_head(work.frame, h), is_given(operands.permutation))
+        frames.reset(each(work.frame, h), is_given(operands.permutation))
         n, head = job.sequence, job.first_head + h
         initial = states.initial[n, head, :, job.columns]
         final = states.final[n, head, :, job.columns]
         if is_in_place and work.method != Method.DIRECT and not is_finite(final):
             states.had_faults[n, head] = True
         if work.method == Method.CHUNK:
-            width, work.is_compensated[h] = work.panels.shape[3], False
-            for p in range(-(-final.shape[1] // width)):
-                gather(initial[:, p * width :], work.panels[h, p])
+            work.is_compensated[h] = False
+            chunk.to_panels(initial, work.panels[h])
         elif work.method == Method.RECURRENT:
             gather(initial, work.precise[h])
         elif not is_in_place:
@@ -102,9 +111,9 @@ def _walk(
         count = end - t
         # The heads take turns, because their tokens share cache lines and pages.
         for h in range(job.heads):
-            frame, head = frames.of_head(work.frame, h), job.first_head + h
+            frame, head = each(work.frame, h), job.first_head + h
             current = window(operands, b, slice(t, end), head, job.columns)
-            stage(current, work, frame, options.normalize)
+            stage(current, tokens, work.controls, frame, options.normalize)
             if work.method == Method.CHUNK:
                 later, other = (t, head + 1) if h + 1 < job.heads else (end, job.first_head)
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
@@ -118,6 +127,9 @@ def _walk(
                     states.had_faults[n, head] = True
             all_finite &= is_finite(tokens.output[:count, :size])
             copy(tokens.output[:count], current.output)
+            if options.segment and end < stop and (end - start) % options.segment == 0:
+                saved = checkpoint(states.checkpoints, b * length + end, options.segment)
+                _export(work, h, operands, saved[head, :, job.columns], False)
         if not report(shift, count * job.heads * size):
             break
     return all_finite
@@ -131,7 +143,7 @@ def _apply_chunk(
 
     After these `count` tokens, so many are `left`.
     """
-    tokens, factors, frame = work.tokens, work.factors, frames.of_head(work.frame, h)
+    tokens, factors, frame = work.tokens, work.factors, each(work.frame, h)
     panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
     d, width = upcoming.k.shape[1], panels.shape[2]
     weakest = chunk.build_readers(tokens, count, d, frame, factors, left == 0)
@@ -141,7 +153,7 @@ def _apply_chunk(
     if remembers_long and not work.is_compensated[h]:
         work.is_compensated[h] = errors.shape[0] > 0
         for p in range(errors.shape[0]):
-            copy(errors[p, :, :0], errors[p])  # which fills it with zeros
+            clear(errors[p])
 
     panel_count, t = -(-upcoming.v.shape[1] // width), 0
     for p in range(panel_count):
@@ -149,12 +161,28 @@ def _apply_chunk(
             prefetch_token(upcoming, t)
             t += 1
         v, output = tokens.v[:, p * width :], tokens.output[:, p * width :]
-        chunk.read_state(panels[p, :d], factors.readers, factors.reads)
-        chunk.solve_writes(v, tokens.beta, factors.overlaps, factors.reads, scale, output)
+        chunk.read_state(panels[p, :d], factors.readers, work.reads)
+        chunk.solve_writes(v, tokens.beta, factors.overlaps, work.reads, scale, output)
         if work.is_compensated[h] and left > 0:
-            chunk.update_compensated(panels[p], errors[p], writers, factors.reads, factors.gamma)
+            chunk.update_compensated(panels[p], errors[p], writers, work.reads, factors.gamma)
         else:
-            chunk.update_state(panels[p], writers, factors.reads, factors.gamma, left == 0)
+            chunk.update_state(panels[p], panels[p], writers, work.reads, factors.gamma, left == 0)
+
+
+@step
+def _export(work: Workspace, h: int, operands: Operands, state: View, is_last: bool) -> None:
+    """Write out one head's true state. The direct method has it there already, in the frame."""
+    frame = each(work.frame, h)
+    if work.method == Method.CHUNK:
+        chunk.from_panels(work.panels[h], state)
+    elif work.method == Method.RECURRENT:
+        copy(work.precise[h], state)
+    for i in range(0 if is_last else state.shape[0]):
+        for c in spans(state.shape[1], lanes(state, 1)):
+            state[i, clip(c, state.shape[1])] *= frame.lag[i]
+    turn_state(state, operands, frame, work.controls.spare)
+    if is_given(operands.permutation):
+        frames.restore_order(state, frame.slots)
 
 
 @inline
@@ -165,21 +193,7 @@ def _finish(job: Job, operands: Operands, states: States, work: Workspace) -> bo
     all_finite = True
     for h in range(job.heads):
         state = states.final[job.sequence, job.first_head + h, :, job.columns]
-        d, size = state.shape
-        if work.method == Method.CHUNK:
-            width = work.panels.shape[3]
-            for p in range(-(-size // width)):
-                copy(work.panels[h, p, :d], state[:, p * width : (p + 1) * width])
-        elif work.method == Method.RECURRENT:
-            copy(work.precise[h], state)
-
-        frame = frames.of_head(work.frame, h)
-        if is_given(operands.phase):
-            frames.redo_phases(state, frame.angle, work.controls.spare)
-        if is_given(operands.rotation):
-            frames.redo_rotations(state, frame.angle, work.controls.spare)
-        if is_given(operands.permutation):
-            frames.restore_order(state, frame.slots)
+        _export(work, h, operands, state, True)
         if is_turned or is_empty or work.method != Method.DIRECT:
             all_finite &= is_finite(state)
     return all_finite

@@ -38,11 +38,6 @@ from .workspace import Controls, Frame
 _DUE = -0.25
 
 
-@inline
-def of_head(frames: Frame, head: int) -> Frame:
-    return Frame(frames.angle[head], frames.pending[head], frames.lag[head], frames.slots[head])
-
-
 @step
 def reset(frame: Frame, permutes: bool) -> None:
     """Start from the identity."""

@@ -3,18 +3,24 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._problems import Array, DeltaProblem, DeltaResult
+from ..._problems import Array, DeltaGradients, DeltaProblem, DeltaResult
 from .. import threads
 from ..simd import Erased
 from ..transfer import converted, readable
+from . import backward
 from .forward import Options, States, forward
 from .plan import plan
 from .staging import Operands
+from .tape import segment_length, tape
+from .unstaging import Targets
 from .workspace import workspace
 
 # Up to this length a state is updated where it lies. Longer calls work on a copy, which is cheap
 # beside them and leaves the state whole if they fail.
 _LONGEST_IN_PLACE = 16
+
+# The backward pass takes about this many times as long as the forward one.
+_BACKWARD_COST = 3
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
@@ -30,9 +36,14 @@ def works_in_place(problem: DeltaProblem) -> bool:
 
 
 def solve(
-    problem: DeltaProblem, method: str, in_place: bool, workers: int, progress: bool
+    problem: DeltaProblem,
+    method: str,
+    in_place: bool,
+    checkpoints: Array | None,
+    workers: int,
+    progress: bool,
 ) -> DeltaResult:
-    """Run a problem whose state isn't empty."""
+    """Run a problem whose state isn't empty, and fill in any checkpoints for `gradients`."""
     dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
     batch, length, heads, _ = problem.v.shape
     chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
@@ -43,8 +54,9 @@ def solve(
         initial = np.broadcast_to(np.zeros((), dtype), shape)
     had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
     operands = _operands(problem, output)
-    states = States(problem.bounds, readable(initial, dtype), final, had_faults)
-    options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns)
+    saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
+    states = States(problem.bounds, readable(initial, dtype), final, had_faults, saved)
+    options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
 
     def work(shift: threads.Shift) -> bool:
         room = workspace(dtype, shape[2], chosen.columns, chosen.heads, chosen.method)
@@ -52,6 +64,40 @@ def solve(
 
     finite = threads.run(work, chosen.threads, chosen.seconds, output.size, progress)
     return DeltaResult(output, final, all(finite), had_faults if in_place else None)
+
+
+def gradients(
+    problem: DeltaProblem,
+    checkpoints: Array,
+    cotangent: Array,
+    result: DeltaGradients,
+    workers: int,
+    progress: bool,
+) -> None:
+    """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
+    dtype, initial, (sequences, _, d, dv) = (
+        problem.dtype,
+        problem.initial_state,
+        problem.state_shape,
+    )
+    if initial is None:
+        initial = np.broadcast_to(np.zeros((), dtype), problem.state_shape)
+    operands = _operands(problem, readable(cotangent, dtype))
+    states = backward.States(
+        problem.bounds, readable(initial, dtype), checkpoints.view(Erased), result.initial_state
+    )
+    targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
+    options = backward.Options(problem.scale, problem.normalize)
+    controls = problem.phase, problem.rotation, problem.permutation
+
+    def work(shift: threads.Shift) -> None:
+        room = tape(dtype, d, dv, any(x is not None for x in controls))
+        backward.backward(operands, states, targets, options, room, shift)
+
+    tokens = problem.v.shape[0] * problem.v.shape[1]
+    seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).seconds
+    count = min(threads.useful_threads(workers, seconds), sequences * problem.k.shape[2])
+    threads.run(work, count, seconds, cotangent.size // dv, progress)
 
 
 def _operands(problem: DeltaProblem, output: Array) -> Operands:

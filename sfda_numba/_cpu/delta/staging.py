@@ -7,7 +7,7 @@ from ..jit import inline, step
 from ..simd import View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
 from ..transfer import gather
 from . import frame as frames
-from .workspace import Frame, Workspace
+from .workspace import Controls, Frame, Tokens
 
 _NORM_FLOOR = 1e-6
 
@@ -15,7 +15,8 @@ _NORM_FLOOR = 1e-6
 class Operands(NamedTuple):
     """The arrays with a token axis: all (B, T, heads, ·), or one head's chunk as (tokens, ·).
 
-    All but `output` are erased. The last axis of an absent one is empty.
+    They are erased, and the last axis of an absent one is empty. The forward pass's `output` is not
+    erased; the backward pass has its cotangent in its place.
     """
 
     q: View
@@ -78,7 +79,7 @@ def _squared_norm(row: View, factor: float) -> float:
 
 
 @step
-def _normalize(block: View) -> None:
+def _normalize(block: View, shrinks: View) -> None:
     for t in range(block.shape[0]):
         row = block[t]
         factor, squared = 1.0, _squared_norm(row, 1.0)
@@ -86,14 +87,16 @@ def _normalize(block: View) -> None:
             factor *= 2.0**-64
             squared = _squared_norm(row, factor)
         inverse = 1 / math.sqrt(squared + _NORM_FLOOR * factor * factor)
+        shrinks[t] = factor * inverse
         for c in spans(row.shape[0], lanes(row, 1)):
             row[c] = row[c] * factor * inverse
 
 
 @inline
-def stage(chunk: Operands, work: Workspace, frame: Frame, normalize: bool) -> None:
-    """Fill `work.tokens` from the chunk, and advance the frame past it."""
-    tokens, controls = work.tokens, work.controls
+def stage(
+    chunk: Operands, tokens: Tokens, controls: Controls, frame: Frame, normalize: bool
+) -> None:
+    """Fill `tokens` from the chunk, and advance the frame past it."""
     count, d = chunk.k.shape
     q, k, erase = tokens.q[:count], tokens.k[:count], tokens.erase[:count]
     keys = (q, k, erase)
@@ -110,16 +113,15 @@ def stage(chunk: Operands, work: Workspace, frame: Frame, normalize: bool) -> No
     if is_given(chunk.phase):
         gather(chunk.phase, steps)
     if normalize:
-        _normalize(q)
-        _normalize(k)
+        _normalize(q, tokens.shrinks[0])
+        _normalize(k, tokens.shrinks[1])
 
     if is_given(chunk.permutation):
         frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)
-        # The spare rows are borrowed from arrays of the right dtype that are filled only later.
         slots = controls.slots[:count, :d]
         for which in range(key_count):
-            frames.move_to_slots(keys[which], slots, work.factors.writers[0])
-        frames.move_to_slots(log_decay, slots, controls.sines[0])
+            frames.move_to_slots(keys[which], slots, controls.spare_key)
+        frames.move_to_slots(log_decay, slots, controls.sines[0])  # which is filled only later
         if is_given(chunk.phase):
             frames.move_to_slots(steps, slots, controls.spare[0])
 
@@ -141,3 +143,12 @@ def stage(chunk: Operands, work: Workspace, frame: Frame, normalize: bool) -> No
             beta = tokens.beta[t, 0]
             for c in spans(k.shape[1], lanes(k, 1)):
                 erase[t, c] = beta * k[t, c]
+
+
+@inline
+def turn_state(state: View, operands: Operands, frame: Frame, spare: View) -> None:
+    """Turn the rows of a state by the frame's angles, if it has any."""
+    if is_given(operands.phase):
+        frames.redo_phases(state, frame.angle, spare)
+    if is_given(operands.rotation):
+        frames.redo_rotations(state, frame.angle, spare)

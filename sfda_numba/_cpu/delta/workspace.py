@@ -16,6 +16,8 @@ CHUNK = 8
 #: enough to hide the latency of a multiply-add and leaves room for the operands.
 PANEL = 2
 ROWS = REGISTERS // 2 // PANEL
+#: States are saved for the backward pass at multiples of this many tokens.
+SEGMENT_UNIT = 64
 # The recurrent method stages this many bytes of keys at once: many tokens, if heads are small.
 _BLOCK_BYTES = 2048
 
@@ -37,6 +39,7 @@ class Tokens(NamedTuple):
     beta: View  # (tokens, a vector), real, in column 0
     v: View  # (tokens, columns)
     output: View  # (tokens, columns)
+    shrinks: View  # (2, tokens), real: the factors that have normalised q and k
 
 
 class Controls(NamedTuple):
@@ -47,6 +50,7 @@ class Controls(NamedTuple):
     sines: View  # (tokens, channels), real
     slots: View  # (tokens, channels), int32
     spare: View  # (2, channels), float64
+    spare_key: View  # (channels,)
 
 
 class Frame(NamedTuple):
@@ -69,7 +73,6 @@ class Factors(NamedTuple):
     writers: View  # (CHUNK, channels): rows of Yᵀ
     overlaps: View  # (2 CHUNK, CHUNK): each reader's product with the earlier writers
     gamma: View  # (2, channels), real: the decay to apply to the state, and its rounding error
-    reads: View  # (2 CHUNK, a panel): the readers' products with the state
 
 
 class Workspace(NamedTuple):
@@ -80,6 +83,8 @@ class Workspace(NamedTuple):
     controls: Controls
     frame: Frame
     factors: Factors
+    #: (2 CHUNK, a panel): the readers' products with the state.
+    reads: View
     #: (heads, panels, channels, a panel): the chunk method's states. A panel stays in the cache.
     panels: View
     #: What rounding has taken from the panels, for the heads that are compensated. It has no panels
@@ -98,46 +103,73 @@ def panel_width(dtype: np.dtype[Any]) -> int:
     return PANEL * VECTOR_BYTES // dtype.itemsize
 
 
+def channel_count(dtype: np.dtype[Any], d: int) -> int:
+    """The length of a padded key."""
+    return padded(d, math.lcm(VECTOR_BYTES // np.finfo(dtype).dtype.itemsize, ROWS))
+
+
+def new_tokens(dtype: np.dtype[Any], channels: int, columns: int, *rows: int) -> Tokens:
+    """Room for ``rows[-1]`` tokens. Here and below, any other sizes come first, for `each`."""
+    real = np.finfo(dtype).dtype
+    return Tokens(
+        q=aligned(dtype, *rows, channels),
+        k=aligned(dtype, *rows, channels),
+        erase=aligned(dtype, *rows, channels),
+        log_decay=aligned(real, *rows, channels),
+        beta=aligned(real, *rows, VECTOR_BYTES // real.itemsize),
+        v=aligned(dtype, *rows, columns),
+        output=aligned(dtype, *rows, columns),
+        shrinks=aligned(real, *rows[:-1], 2, rows[-1]),
+    )
+
+
+def new_controls(dtype: np.dtype[Any], channels: int, *rows: int) -> Controls:
+    real = np.finfo(dtype).dtype
+    return Controls(
+        steps=aligned(np.float64, *rows, channels),
+        cosines=aligned(real, *rows, channels),
+        sines=aligned(real, *rows, channels),
+        slots=aligned(np.int32, *rows, channels),
+        spare=aligned(np.float64, *rows[:-1], 2, channels),
+        spare_key=aligned(dtype, *rows[:-1], channels),
+    )
+
+
+def new_frame(dtype: np.dtype[Any], channels: int, *heads: int) -> Frame:
+    return Frame(
+        angle=aligned(np.float64, *heads, 2, channels),
+        pending=aligned(np.float64, *heads, channels),
+        lag=aligned(np.finfo(dtype).dtype, *heads, channels),
+        slots=aligned(np.int32, *heads, channels),
+    )
+
+
+def new_factors(dtype: np.dtype[Any], channels: int, *chunks: int) -> Factors:
+    return Factors(
+        readers=aligned(dtype, *chunks, 2 * CHUNK, channels),
+        writers=aligned(dtype, *chunks, CHUNK, channels),
+        overlaps=aligned(dtype, *chunks, 2 * CHUNK, CHUNK),
+        gamma=aligned(np.finfo(dtype).dtype, *chunks, 2, channels),
+    )
+
+
 @reused
 def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
     """Room for jobs of so many columns and heads."""
     real, double = np.finfo(dtype).dtype, np.promote_types(dtype, np.float64)
-    vector, width = VECTOR_BYTES // real.itemsize, panel_width(dtype)
-    channels = padded(d, math.lcm(vector, ROWS))
+    channels, width = channel_count(dtype, d), panel_width(dtype)
     is_recurrent = method == Method.RECURRENT
-    count = max(CHUNK, _BLOCK_BYTES // (channels * dtype.itemsize)) if is_recurrent else CHUNK
+    count = CHUNK
+    while is_recurrent and count < min(SEGMENT_UNIT, _BLOCK_BYTES / (channels * dtype.itemsize)):
+        count *= 2
     panels = columns // width if method == Method.CHUNK else 0
     return Workspace(
         method,
-        Tokens(
-            q=aligned(dtype, count, channels),
-            k=aligned(dtype, count, channels),
-            erase=aligned(dtype, count, channels),
-            log_decay=aligned(real, count, channels),
-            beta=aligned(real, count, vector),
-            v=aligned(dtype, count, columns),
-            output=aligned(dtype, count, columns),
-        ),
-        Controls(
-            steps=aligned(np.float64, count, channels),
-            cosines=aligned(real, count, channels),
-            sines=aligned(real, count, channels),
-            slots=aligned(np.int32, count, channels),
-            spare=aligned(np.float64, 2, channels),
-        ),
-        Frame(
-            angle=aligned(np.float64, heads, 2, channels),
-            pending=aligned(np.float64, heads, channels),
-            lag=aligned(real, heads, channels),
-            slots=aligned(np.int32, heads, channels),
-        ),
-        Factors(
-            readers=aligned(dtype, 2 * CHUNK, channels),
-            writers=aligned(dtype, CHUNK, channels),
-            overlaps=aligned(dtype, 2 * CHUNK, CHUNK),
-            gamma=aligned(real, 2, channels),
-            reads=aligned(dtype, 2 * CHUNK, width),
-        ),
+        new_tokens(dtype, channels, columns, count),
+        new_controls(dtype, channels, count),
+        new_frame(dtype, channels, heads),
+        new_factors(dtype, channels),
+        reads=aligned(dtype, 2 * CHUNK, width),
         panels=aligned(dtype, heads, panels, channels, width),
         errors=aligned(dtype, heads, panels if real == np.float32 else 0, channels, width),
         is_compensated=aligned(bool, heads),

@@ -19,7 +19,7 @@ A matrix product, for any real or complex dtype and any instruction set, is then
 ``NUMBA_BOUNDSCHECK=1`` checks every access through a view, vectors included.
 """
 
-from . import indexing as indexing
+from .indexing import each
 from .lanewise import (
     any_lane,
     astype,
@@ -28,6 +28,7 @@ from .lanewise import (
     conj,
     fma,
     fused,
+    imag,
     lane_max,
     lane_sum,
     maximum,
@@ -35,6 +36,7 @@ from .lanewise import (
     parts,
     polynomial,
     quarter_turn,
+    real,
     repeat_lanes,
     rint,
     row_sums,
@@ -57,10 +59,12 @@ __all__ = [
     "column_max",
     "column_sum",
     "conj",
+    "each",
     "fma",
     "fused",
     "has_step",
     "holds",
+    "imag",
     "lane_max",
     "lane_sum",
     "lanes",
@@ -71,6 +75,7 @@ __all__ = [
     "positions",
     "prefetch",
     "quarter_turn",
+    "real",
     "repeat_lanes",
     "rint",
     "row_sums",

@@ -17,7 +17,7 @@ from typing import Any
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import lower_builtin, type_callable
+from numba.extending import intrinsic, lower_builtin, type_callable
 
 from ..machine import call_llvm
 from .spans import SpanType
@@ -180,6 +180,23 @@ def _getitem(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -
         rows = [access.load_row(row_type, row) for row in range(result.height)]
         return cgutils.pack_array(builder, rows)
     return context.unpack_value(builder, result, access.pointer(context.get_data_type(result)), 1)
+
+
+@intrinsic
+def each(_: Any, views: Any, index: Any) -> Any:
+    """A named tuple of views, with every one of them indexed by the same integer."""
+    items: list[Any] = [_selected_type(view, types.intp) for view in views]
+    result = types.BaseTuple.from_types(items, views.instance_class)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        fields = zip(items, views, cgutils.unpack_tuple(builder, values[0]), strict=True)
+        parts = [
+            _getitem(context, builder, item(view, types.intp), (value, values[1]))
+            for item, view, value in fields
+        ]
+        return context.make_tuple(builder, result, parts)
+
+    return result(views, types.intp), emit
 
 
 @lower_builtin(operator.setitem, ViewType, types.Any, types.Any)

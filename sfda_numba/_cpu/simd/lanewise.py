@@ -215,6 +215,23 @@ def conj(_: Any, x: Any) -> Any:
     return x(x), _each_row(lambda builder, row: _negate_where(builder, row, pattern))
 
 
+def _component(x: TileType, which: int) -> Any:
+    picks = range(which, x.size, 2) if x.is_complex else range(which * x.size, (which + 1) * x.size)
+    return x.of(x.part)(x), _each_row(lambda builder, row: shuffle(builder, row, picks))
+
+
+@intrinsic
+def real(_: Any, x: Any) -> Any:
+    """The real part."""
+    return _component(x, 0)
+
+
+@intrinsic
+def imag(_: Any, x: Any) -> Any:
+    """The imaginary part, which is zero for a real tile."""
+    return _component(x, 1)
+
+
 @intrinsic
 def times_i(_: Any, x: Any) -> Any:
     """``1j * x`` for a complex tile."""

@@ -21,9 +21,11 @@ def visits(n: int) -> float:
     return n * (1 + math.ceil(math.log2(max(n / _SMALLEST, 1))) / 2)
 
 
-def solve(n: int, m: int, dv: int, diagonal: int, block: Block, team: Team) -> tuple[Array, Array]:
+def solve(
+    n: int, m: int, columns: int, diagonal: int, block: Block, team: Team
+) -> tuple[Array, Array]:
     """The outputs and `lse` when query i sees the keys up to i + diagonal."""
-    output, lse = np.zeros((n, dv)), np.full(n, -np.inf)
+    output, lse = np.zeros((n, columns)), np.full(n, -np.inf)
 
     def add(rows: slice, keys: slice, is_triangle: bool) -> None:
         if rows.start < rows.stop and keys.start < keys.stop:

@@ -18,7 +18,7 @@ from .cells import Scores
 from .direct import CHANNELS
 from .gaussian_taps import stencil, step_for
 from .leaves import Results
-from .splines import AXES, Lattice
+from .splines import AXES, Lattice, write_means
 from .sums import Sum
 
 _ORDERS = 4, 6, 8, 10, 12
@@ -56,7 +56,7 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
 
     # The error may take the shares of both the weights and the tail. It counts twice in an output.
     allowed = total.budget.weights / 2 + total.budget.tail
-    plan = _plan(widths, n + m, channels, allowed)
+    plan = _plan(widths, n + m, channels, allowed, total.is_probed)
     pairs = n * m * math.prod(min(1, 2 * _REACH / max(width, 1)) for width in widths)
     if plan is None or plan.seconds > pairs * total.pair_seconds + (n + m) * d * _TREE_SECONDS:
         return queries
@@ -72,25 +72,28 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
     _convolve_axes(grid, nodes, taps, team)
 
     error = (1 + bound) ** d - 1
-    greatest = grid[:, total.results.output.shape[1]].max() / (1 - error)
+    greatest = grid[:, total.results.probes.shape[1]].max() / (1 - error)
     least = float(error * greatest / allowed)
+    units = nodes.density / gain
 
     def write(own: Array, totals: Array) -> Array:
         has_failed = np.empty(len(own), bool)
         _write_rows(
-            own, totals, total.values, total.own_scores, top, least, total.results, has_failed
+            own, totals, total.values, total.own, units, top, least, total.results, has_failed
         )
         team.advance(len(own) - has_failed.sum())
         return np.asarray(own[has_failed])
 
-    return np.concatenate(grids.interpolate(queries, grid, nodes, write, team))
+    return np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, team))
 
 
-def _plan(widths: list[float], points: int, channels: int, allowed: float) -> _Plan | None:
+def _plan(
+    widths: list[float], points: int, channels: int, allowed: float, is_probed: bool
+) -> _Plan | None:
     d, plans = len(widths), []
     if not max(widths) < _MOST_BYTES:
         return None
-    for order in _ORDERS:
+    for order in _ORDERS[is_probed:]:  # the lowest needs steps too fine for a derivative
         for contrast, penalty in _CONTRASTS:
             if step := step_for(order, allowed * contrast / d):
                 # The margin is for the rounding of the box.
@@ -146,24 +149,25 @@ def _write_rows(
     queries: View,
     totals: View,
     values: View,
-    own_scores: View,
+    own: View,
+    units: View,
     top: float,
     least: float,
     results: Results,
     has_failed: View,
 ) -> None:
     """Finish the rows whose density, without any key that they skip, is at least `least`."""
-    dv = results.output.shape[1]
+    dv = results.probes.shape[1]
     for i in range(queries.shape[0]):
         row, sums = int(queries[i, queries.shape[1] - 1]), totals[i]
-        if own_scores.shape[0]:
-            own = math.exp(own_scores[row] - top)
-            for c in spans(sums.shape[0], CHANNELS):
-                sums[c] -= own * values[row, c]
-        has_failed[i] = sums[dv] < least
+        if own.shape[0]:
+            weight = math.exp(own[row, 0] - top)
+            for read in range(sums.shape[0]):
+                offset = (own[row, read] - queries[i, read - 1]) / units[read - 1] if read else 1.0
+                for c in spans(sums.shape[1], CHANNELS):
+                    sums[read, c] -= weight * offset * values[row, c]
+        has_failed[i] = sums[0, dv] < least
         if not has_failed[i]:
-            factor = 1 / sums[dv]
-            for channel in range(dv):
-                results.output[row, channel] = factor * sums[channel]
+            write_means(sums, row, queries[i], units, results)
             if results.lse.shape[0]:
-                results.lse[row] = top + math.log(sums[dv])
+                results.lse[row] = top + math.log(sums[0, dv])

@@ -14,7 +14,6 @@ from ..._merging import merge
 from ..._problems import Array
 from . import moments
 from .cells import Cell
-from .leaves import Results
 from .splines import AXES
 from .sums import Sum
 
@@ -98,10 +97,10 @@ def solve(cell: Cell, core: Core, total: Sum, descend: Callable[[Sum, Array, Arr
     queries, rim = cell.queries[inner_queries], cell.keys.compress(~inner_keys, axis=1)
     descend(total, cell.queries[~inner_queries], cell.keys)
 
-    output, lse = total.results
+    output, lse, _ = total.results
     if not len(lse):
         lse = np.empty(len(output))
-    part = total._replace(results=Results(output, lse))
+    part = total._replace(results=total.results._replace(lse=lse))
     ids = queries[:, -1].astype(np.intp)
     descend(part, queries, cell.keys.compress(inner_keys, axis=1))
     if rim.size:

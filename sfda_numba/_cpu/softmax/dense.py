@@ -12,6 +12,7 @@ from ..jit import inline, kernel, step
 from ..machine import REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
 from ..scratch import padded
 from ..simd import (
+    Erased,
     View,
     fma,
     lane_max,
@@ -24,7 +25,7 @@ from ..simd import (
     transposed,
     zeros,
 )
-from ..transfer import gather, readable
+from ..transfer import copy, gather, readable
 from . import direct
 from .direct import KEYS, LATER_KEYS, LOG2_E, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 
@@ -33,11 +34,12 @@ _LARGEST_SINGLE = 1e30
 
 
 class Head(NamedTuple):
-    """The arrays of all batch entries, or of one. The first three are erased."""
+    """The arrays of all batch entries, or of one. The first four are erased."""
 
     q: View
     k: View
     v: View
+    probes: View
     bias: View
     output: View
     #: Its last axis is empty if it isn't wanted.
@@ -61,17 +63,21 @@ def solve(
     problem: AttentionProblem, budget: Budget, wants_lse: bool, workers: int, progress: bool
 ) -> tuple[Array, Array]:
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
-    output, lse = np.empty((batch, n, dv)), np.empty((batch, n if wants_lse else 0))
+    is_probed = problem.probes is not None
+    output = np.empty((batch, n, dv + 2 * d * is_probed))
+    lse = np.empty((batch, n if wants_lse else 0))
     q, k, v = (readable(x, problem.dtype) for x in problem[:3])
-    head = Head(q, k, v, problem.bias, output, lse)
+    probes = problem.probes.vectors if problem.probes else output
+    head = Head(q, k, v, probes.view(Erased), problem.bias, output, lse)
     # The cut into jobs sets the precision of the scores, so it can't depend on the workers.
     size = min(QUERIES, padded(-(-n // 2), 32)) if batch < 4 else QUERIES
     options = Options(problem.scale, problem.diagonal, budget.single_scores(d), size)
 
     def work(shift: threads.Shift) -> None:
-        _dense(head, problem.which, options, direct.scratch(budget.dtype, d, dv, True), shift)
+        sums = direct.scratch(budget.dtype, d, dv, is_probed, True)
+        _dense(head, problem.which, options, sums, shift)
 
-    seconds = batch * (n + 16) * m * pair_seconds(d, dv, budget)
+    seconds = batch * (n + 16) * m * pair_seconds(d, output.shape[2], budget)
     count = min(threads.useful_threads(workers, seconds), batch * -(-n // size))
     threads.run(work, count, seconds, batch * n, progress)
     return output, lse
@@ -92,6 +98,7 @@ def _dense(whole: Head, which: View, options: Options, sums: Sums, shift: thread
             whole.q[which[b, 0], rows],
             whole.k[which[b, 1], :seen],
             whole.v[which[b, 2], :seen],
+            whole.probes[b, rows],
             whole.bias[which[b, 3], :seen],
             whole.output[b, rows],
             whole.lse[b, min(first, whole.lse.shape[1]) : rows.stop],
@@ -106,9 +113,11 @@ def _dense(whole: Head, which: View, options: Options, sums: Sums, shift: thread
 @inline
 def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: threads.Shift) -> None:
     """One job. Its first query sees the keys up to `last_key`."""
-    count, (m, dv) = head.q.shape[0], head.v.shape
+    (count, columns), (m, dv) = head.output.shape, head.v.shape
     rule = LATER_KEYS if last_key < m - 1 else NO_PAIRS
     key_size, low, high = _survey(head, sums)
+    if sums.probed_axes:
+        _stage_probes(head.probes, sums)
     query_size, run_size = _stage_queries(head.q, options.scale, last_key, sums)
 
     product = query_size * key_size
@@ -121,9 +130,9 @@ def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: thre
         base = 0.0
         _sweep(head, sums.double, base, math.inf, rule, sums, shift)
 
-    direct.divide(sums, count, dv)
-    for channel in range(dv):
-        unit = 1.0 / sums.columns[1, channel]
+    direct.divide(sums, count, columns)
+    for channel in range(columns):
+        unit = 1.0 / sums.columns[1, channel] if channel < dv else 1.0
         for i in range(count):
             head.output[i, channel] = unit * sums.weighted[channel, i]
     for i in range(head.lse.shape[0]):
@@ -151,6 +160,16 @@ def _stage_queries(q: View, scale: float, first_id: int, sums: Sums) -> tuple[fl
             squares, largest_run = squares + run, maximum(run, largest_run)
         largest = maximum(squares, largest)
     return math.sqrt(lane_max(largest)), math.sqrt(lane_max(largest_run))
+
+
+@step
+def _stage_probes(probes: View, sums: Sums) -> None:
+    """Put the probes in the lanes, scaled so as to undo the scaling of the values."""
+    count, width = probes.shape[0], lanes(sums.weights, 2)
+    gather(transposed(probes), sums.probes[:, : -(-count // width) * width])
+    for channel in range(probes.shape[1]):
+        for c in spans(count, width):
+            sums.probes[channel, c] *= 1.0 / sums.columns[1, channel]
 
 
 @step
@@ -196,10 +215,10 @@ def _sweep(
 ) -> bool:
     """Sum over the keys in the operands' precision. Return False if that passes the limit."""
     (queries, d), (m, dv) = head.q.shape, head.v.shape
-    keys, values = operands.keys, sums.values
+    keys, values, columns = operands.keys, sums.values, head.output.shape[1]
     is_single = lanes(keys, 1) > lanes(sums.top, 1)
     unit = LOG2_E if is_single else LOG4_E
-    direct.begin(sums, queries, dv, is_single)
+    direct.begin(sums, queries, columns, is_single)
     for first in range(0, m, KEYS):
         count = min(KEYS, m - first)
         gather(head.k[first : first + count], keys)
@@ -215,8 +234,10 @@ def _sweep(
         for j in range(count, min(count + REGISTERS, KEYS)):  # leftovers mustn't pass the limit
             for axes in spans(d, lanes(keys, 1)):
                 keys[j, axes] = 0.0
+        if sums.probed_axes:
+            copy(keys[:count, :d], values[:, dv:])
         if not direct.add_block(
-            operands, transposed(keys)[:d], count, sums, queries, dv, rule, limit
+            operands, transposed(keys)[:d], count, sums, queries, columns, rule, limit
         ):
             return False
         if not threads.report(shift, 0):

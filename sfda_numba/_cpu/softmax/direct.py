@@ -28,6 +28,7 @@ from ..simd import (
     rint,
     span,
     spans,
+    transposed,
     where,
     zeros,
 )
@@ -76,13 +77,18 @@ class Sums(NamedTuple):
     columns: View
     #: For the leaves of the tree: the current cell's box.
     axes: View
+    #: d if there are `Probes`, and otherwise 0. The keys then follow the values, as more columns.
+    probed_axes: int
+    probes: View  # (dv, QUERIES)
+    tilts: View  # (KEYS, a strip of queries): each probe times each value
+    zeros: View  # (KEYS,)
 
 
 @reused
-def scratch(dtype: np.dtype[Any], d: int, dv: int, keys_are_rows: bool) -> Sums:
+def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_rows: bool) -> Sums:
     """Room for sums with weights of this dtype."""
-    vector = VECTOR_BYTES // 4
-    strip, channels = 2 * VECTOR_BYTES // dtype.itemsize, padded(dv, vector)
+    vector, strip = VECTOR_BYTES // 4, 2 * VECTOR_BYTES // dtype.itemsize
+    channels = padded(dv + (2 * d + CHANNELS) * is_probed, vector)
     keys = (KEYS, padded(d, vector)) if keys_are_rows else (d, KEYS)
     # An odd number of cache lines in a row keeps the rows from competing for the same sets.
     width = QUERIES + 16
@@ -103,6 +109,10 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, keys_are_rows: bool) -> Sums:
         weighted=aligned(np.float64, channels, QUERIES + 8),
         columns=aligned(dtype, 2, channels),
         axes=aligned(np.float64, 8, padded(d + 1, vector)),
+        probed_axes=d * is_probed,
+        probes=aligned(dtype, dv * is_probed, width),
+        tilts=aligned(dtype, KEYS, strip),
+        zeros=aligned(dtype, KEYS),
     )
 
 
@@ -130,10 +140,10 @@ def relevant_bias(spread: float, product: float, keys: int, rule: int) -> float:
 
 
 @step
-def begin(sums: Sums, queries: int, dv: int, is_single: bool) -> None:
+def begin(sums: Sums, queries: int, columns: int, is_single: bool) -> None:
     for c in spans(queries, lanes(sums.weights, 2)):
         sums.top[c], sums.total[c] = 0.0 if is_single else _LOWEST, 0.0
-        for channel in range(dv):
+        for channel in range(columns):
             sums.weighted[channel, c] = 0.0
 
 
@@ -181,7 +191,7 @@ def exclude(scores: View, count: int, sums: Sums, first: int, rule: int) -> None
 
 
 @inline
-def _subtract_top(scores: View, count: int, sums: Sums, strip: Span, dv: int) -> None:
+def _subtract_top(scores: View, count: int, sums: Sums, strip: Span, columns: int) -> None:
     """Put in `sums.weights` the base-2 scores less the running maximum, and rescale the sums."""
     c = span(0, strip)
     peak = scores[0, c]
@@ -192,21 +202,21 @@ def _subtract_top(scores: View, count: int, sums: Sums, strip: Span, dv: int) ->
         shrink = power_of_two(2.0 * (top - maximum(peak, top)))
         sums.top[strip] = top = maximum(peak, top)
         sums.total[strip] *= shrink
-        for channel in range(dv):
+        for channel in range(columns):
             sums.weighted[channel, strip] *= shrink
     for j in range(count):
         sums.weights[j, c] = 2.0 * (scores[j, c] - top)
 
 
 @step
-def absorb(scores: View, count: int, sums: Sums, first: int, dv: int) -> None:
+def absorb(scores: View, count: int, sums: Sums, first: int, columns: int) -> None:
     """Add `count` scored keys to the sums of the strip of queries that starts at `first`."""
     weights, width = sums.weights, lanes(sums.weights, 2)
     c, strip = span(0, width), span(first, width)
 
     is_double = lanes(scores, 1) == lanes(sums.top, 1)
     if is_double:
-        _subtract_top(scores, count, sums, strip, dv)
+        _subtract_top(scores, count, sums, strip, columns)
     for keys in spans(count, 2):
         weights[keys, c] = exp2(weights[keys, c] if is_double else astype(scores[keys, c], weights))
 
@@ -217,11 +227,32 @@ def absorb(scores: View, count: int, sums: Sums, first: int, dv: int) -> None:
         total += weights[keys, c]
     sums.total[strip] += column_sum(total)
 
-    for channels in spans(dv, CHANNELS):
+    d = sums.probed_axes
+    _add_weighted(sums.values[:count], columns - d, weights, sums.weighted, strip)
+    if d:
+        _add_tilted(count, sums, first, columns - 2 * d)
+
+
+@inline
+def _add_weighted(values: View, columns: int, weights: View, sums: View, strip: Span) -> None:
+    """Whole groups of channels are read and added, so zeros must follow the columns."""
+    c = span(0, strip)
+    for channels in spans(columns, CHANNELS):
         weighted = zeros(weights, (channels, c))
-        for j in range(count):
-            weighted = fma(sums.values[j, channels, None], weights[j, c], weighted)
-        sums.weighted[channels, strip] += weighted
+        for j in range(values.shape[0]):
+            weighted = fma(values[j, channels, None], weights[j, c], weighted)
+        sums[channels, strip] += weighted
+
+
+@step
+def _add_tilted(count: int, sums: Sums, first: int, dv: int) -> None:
+    """Add the keys again, with each weight times the product of the probe and the values."""
+    d, tilts, width = sums.probed_axes, sums.tilts, lanes(sums.weights, 2)
+    values = transposed(sums.values)[:dv, : -(-count // _ROWS) * _ROWS]
+    score_products(sums.probes[:, first:], values, sums.zeros, tilts, False)
+    for j in range(count):
+        tilts[j, span(0, width)] *= sums.weights[j, span(0, width)]
+    _add_weighted(sums.values[:count, dv:], d, tilts, sums.weighted[dv + d :], span(first, width))
 
 
 @inline
@@ -231,7 +262,7 @@ def add_block(
     count: int,
     sums: Sums,
     queries: int,
-    dv: int,
+    columns: int,
     rule: int,
     limit: float,
 ) -> bool:
@@ -250,16 +281,16 @@ def add_block(
             return False
         if rule == OWN_KEY or (rule == LATER_KEYS and query_ids[first] < key_ids[count - 1]):
             exclude(scores, count, sums, first, rule)
-        absorb(scores, count, sums, first, dv)
+        absorb(scores, count, sums, first, columns)
     return True
 
 
 @step
-def divide(sums: Sums, queries: int, dv: int) -> None:
+def divide(sums: Sums, queries: int, columns: int) -> None:
     """Turn `sums.weighted` into means, which are zero for a query that has met no key."""
     for c in spans(queries, lanes(sums.weights, 2)):
         factor = where(sums.total[c] == 0.0, 0.0, 1.0 / sums.total[c])
-        for channel in range(dv):
+        for channel in range(columns):
             sums.weighted[channel, c] *= factor
 
 

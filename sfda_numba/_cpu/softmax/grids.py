@@ -39,7 +39,9 @@ def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) ->
     d = len(intervals)
     steps = np.array(intervals, float)
     density = np.divide(steps / 2, half[:d], out=np.zeros(d), where=half[:d] > 1e-300)
-    return Lattice(centre[:d], density, steps, _strides(steps + order - 1), splines.pieces(order))
+    return Lattice(
+        centre[:d], density, steps, _strides(steps + order - 1), splines.pieces_and_slopes(order)
+    )
 
 
 def _strides(sizes: Array) -> Array:
@@ -49,7 +51,7 @@ def _strides(sizes: Array) -> Array:
 
 
 def shape(nodes: Lattice) -> list[int]:
-    return [int(n) + len(nodes.pieces) - 1 for n in nodes.intervals]
+    return [int(n) + nodes.pieces.shape[1] - 1 for n in nodes.intervals]
 
 
 def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
@@ -78,7 +80,7 @@ def spread(
     keys: Array, values: Array, box: Array, bias: float, scores: Scores, nodes: Lattice, team: Team
 ) -> Array:
     """The moments of the keys; see `splines.spread`. Their sums don't depend on the workers."""
-    order, sizes, channels, m = len(nodes.pieces), shape(nodes), values.shape[1], keys.shape[1]
+    order, sizes, channels, m = nodes.pieces.shape[1], shape(nodes), values.shape[1], keys.shape[1]
     count, seconds = math.prod(sizes), point_seconds(order, len(sizes), channels)
 
     def add(part: slice, grid: Array) -> Array:
@@ -115,16 +117,22 @@ def spread(
 
 
 def interpolate(
-    queries: Array, grid: Array, nodes: Lattice, finish: Callable[[Array, Array], Any], team: Team
+    queries: Array,
+    grid: Array,
+    nodes: Lattice,
+    is_probed: bool,
+    finish: Callable[[Array, Array], Any],
+    team: Team,
 ) -> list[Any]:
     """Read the grid at the queries, and call `finish` on each batch of them and their totals."""
-    order, channels = len(nodes.pieces), grid.shape[1]
+    order, channels = nodes.pieces.shape[1], grid.shape[1]
+    reads = 1 + len(nodes.centre) * is_probed
 
     def read(part: slice) -> Any:
         own = queries[part]
-        totals = np.empty((len(own), channels))
+        totals = np.empty((len(own), reads, channels))
         splines.interpolate(Constant(order), own, grid, nodes, Stencils.allocate(order), totals)
         return finish(own, totals)
 
-    size = int(TASK_SECONDS / point_seconds(order, len(nodes.centre), channels))
+    size = int(TASK_SECONDS / point_seconds(order, len(nodes.centre), reads * channels))
     return team.map(read, pieces(len(queries), min(size, 2**15)))

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ..._budget import DROPPED_AXES, Budget
-from ..._problems import Array, AttentionProblem, GaussianProblem
+from ..._problems import Array, AttentionProblem, GaussianProblem, Probes
 from .. import threads
 from ..team import Team
-from . import basis, causal, convolution, dense, prefix, sums, tree
+from . import basis, causal, columns, convolution, dense, prefix, sums, tree
 from .cells import Scores
 from .splines import AXES
 
@@ -26,9 +26,12 @@ _ONLY_ENTRY = np.zeros((1, 4), np.intp)
 def attend(
     problem: AttentionProblem, method: str, wants_lse: bool, workers: int, progress: bool
 ) -> tuple[Array, Array]:
-    """The outputs (batch, n, dv) and, if wanted, `lse` (batch, n), both in float64."""
+    """The outputs (batch, n, dv) and, if wanted, `lse` (batch, n), both in float64.
+
+    A problem with probes gets their columns too, and must want `lse`.
+    """
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
-    budget = Budget.split(problem.eps, problem.dtype)
+    budget = Budget.split(problem.eps, problem.dtype, problem.probes.reach if problem.probes else 1)
     if method == "dense" or d == 0 or (method == "auto" and not _may_gain(n, m, d, dv, budget)):
         return dense.solve(problem, budget.without_tail(), wants_lse, workers, progress)
 
@@ -45,7 +48,7 @@ def attend(
 
     left = [number for number, result in enumerate(results) if result is None]
     if left:
-        remainder = problem._replace(which=problem.which[left])
+        remainder = problem._replace(which=problem.which[left], probes=_part(problem.probes, left))
         rest = dense.solve(remainder, budget.without_tail(), wants_lse, workers, progress)
         if len(left) == batch:
             return rest
@@ -53,6 +56,10 @@ def attend(
             results[number] = result
     outputs, lses = zip(*results, strict=True)
     return np.stack(outputs), np.stack(lses)
+
+
+def _part(probes: Probes | None, index: Any) -> Probes | None:
+    return probes and probes._replace(vectors=probes.vectors[index])
 
 
 def _may_gain(n: int, m: int, d: int, dv: int, budget: Budget) -> bool:
@@ -68,45 +75,71 @@ def _attend_entry(
 ) -> tuple[Array, Array] | None:
     """One batch entry, or None if it is better left to the dense method."""
     q, k, v, bias = problem.entry(number)
-    scale, (n, d), (m, dv) = problem.scale, q.shape, v.shape
-    row_terms: Array | float = 0.0
+    probes, scale, (n, d) = _part(problem.probes, number), problem.scale, q.shape
+    reduced = None
     if d > 1 and bias.max() > -np.inf:
         most_axes = 1 if method == "prefix" else min(d - 1, AXES)
         allowance = DROPPED_AXES * budget.weights / max(abs(scale), 1e-300)
-        if reduced := basis.reduce(q, k, bias > -np.inf, most_axes, allowance):
-            q, k, row_terms = reduced.queries, reduced.keys, scale * reduced.row_terms
-            budget = budget._replace(weights=budget.weights - abs(scale) * reduced.error)
-        elif method == "prefix":
+        reduced = basis.reduce(q, k, bias > -np.inf, most_axes, allowance)
+        if method == "prefix" and not reduced:
             raise ValueError(
                 f"method is 'prefix', but the scores of q and k, with d = {d}, don't have rank "
                 "one to within eps; use 'halfspace' or 'auto'"
             )
-    d = q.shape[1]
-    if method == "auto" and d > _MOST_TRIMMED_AXES:
+    if not reduced:
+        if method == "auto" and d > _MOST_TRIMMED_AXES:
+            return None
+        return _attend_arrays(problem, (q, k, v, bias), probes, method, budget, wants_lse, team)
+
+    budget = budget._replace(weights=budget.weights - abs(scale) * reduced.error)
+
+    def average(values: Array) -> tuple[Array, Array]:
+        arrays = reduced.queries, reduced.keys, values, bias
+        return _attend_arrays(problem, arrays, None, method, budget, wants_lse, team)
+
+    if not probes:
+        output, lse = average(v)
+    elif method != "auto" or columns.beats_pairs(n, d, len(k), v.shape[1], budget):
+        output, lse = columns.probe(average, k, v, probes.vectors)
+    else:
         return None
+    return output, lse + scale * reduced.row_terms if wants_lse else lse
+
+
+def _attend_arrays(
+    problem: AttentionProblem,
+    arrays: tuple[Array, Array, Array, Array],
+    probes: Probes | None,
+    method: str,
+    budget: Budget,
+    wants_lse: bool,
+    team: Team,
+) -> tuple[Array, Array]:
+    """These queries, keys, values and bias, with the problem's scale and diagonal."""
+    (q, k, v, bias), scale = arrays, problem.scale
+    (n, d), (m, dv) = q.shape, v.shape
     if scale < 0:
         q, scale = np.negative(q, dtype=float), -scale
     scores = Scores(np.full(d, scale), is_gaussian=False, skips_own=False)
 
     def block(rows: slice, keys: slice, is_causal: bool, wants_lse: bool) -> tuple[Array, Array]:
-        arrays = q[rows], k[keys], v[keys], bias[keys]
+        arrays, own = (q[rows], k[keys], v[keys], bias[keys]), _part(probes, rows)
         n, m = len(arrays[0]), len(arrays[1])
         if not is_causal and (method != "auto" or _may_gain(n, m, d, dv, budget)):
             walk = prefix.solve if method == "prefix" else tree.solve
-            return sums.evaluate(walk, *arrays, scores, budget, wants_lse, team)
+            vectors = own.vectors if own else None
+            return sums.evaluate(walk, *arrays, vectors, scores, budget, wants_lse, team)
         alone: dict[str, Any] = dict(zip(problem._fields, (x[None] for x in arrays), strict=False))
-        part = problem._replace(
-            **alone, which=_ONLY_ENTRY, scale=scale, diagonal=0 if is_causal else m
-        )
+        alone |= {"which": _ONLY_ENTRY, "scale": scale, "probes": _part(own, None)}
+        part = problem._replace(**alone, diagonal=0 if is_causal else m)
         output, lse = dense.solve(part, budget, wants_lse, 1, False)
         team.advance(n)
         return output[0], lse[0]
 
     if problem.diagonal >= m - 1:
-        output, lse = block(slice(0, n), slice(0, m), False, wants_lse)
-    else:
-        output, lse = causal.solve(n, m, dv, problem.diagonal, block, team)
-    return output, lse + row_terms if wants_lse else lse[:0]
+        return block(slice(0, n), slice(0, m), False, wants_lse)
+    output, lse = causal.solve(n, m, dv + 2 * d * bool(probes), problem.diagonal, block, team)
+    return output, lse if wants_lse else lse[:0]
 
 
 def gaussian(
@@ -120,6 +153,7 @@ def gaussian(
     scores = Scores(problem.gain, is_gaussian=True, skips_own=problem.leave_one_out)
     # Values are scaled before they are summed, so only eps can call for double precision.
     budget = Budget.split(problem.eps, np.dtype(np.float32))
+    arrays = *problem[:4], problem.probes.vectors if problem.probes else None
     with threads.progress_bar(len(problem.queries), progress, delay=0.1) as bar:
         wants_lse |= problem.leave_one_out
-        return sums.evaluate(walk, *problem[:4], scores, budget, wants_lse, Team(workers, bar))
+        return sums.evaluate(walk, *arrays, scores, budget, wants_lse, Team(workers, bar))

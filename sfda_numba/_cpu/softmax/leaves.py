@@ -24,8 +24,9 @@ _DEEPEST = 32
 class Results(NamedTuple):
     """Where the rows go, by their ids."""
 
-    output: View  # (n, dv)
+    output: View  # (n, dv), or (n, dv + 2d) if there are probes
     lse: View  # (n,), or empty if it isn't wanted
+    probes: View  # (n, dv), or (0, dv) if there are none; see `Probes`
 
 
 class _Branch(NamedTuple):
@@ -48,7 +49,8 @@ def solve(
     pending, tails = np.empty((_DEEPEST, 4), np.intp), np.empty(_DEEPEST)
     pending[0], tails[0] = (0, len(queries), 0, m), budget.tail
     branch = _Branch(pending, tails, pool, np.empty((3, m + cells.SLACK)))
-    sums = direct.scratch(budget.dtype, d, results.output.shape[1], False)
+    probed, dv = results.probes.shape
+    sums = direct.scratch(budget.dtype, d, dv, probed > 0, False)
     _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
 
 
@@ -127,14 +129,15 @@ def _sum_locally(
     sums: Sums,
 ) -> None:
     """With single-precision scores, about the cell's centre and its reference key."""
-    n, d, m, dv = queries.shape[0], scores.gain.shape[0], keys.shape[1], results.output.shape[1]
+    n, d, m = queries.shape[0], scores.gain.shape[0], keys.shape[1]
+    columns = results.output.shape[1]
     box, single = sums.axes, sums.single
     # Queries are scaled into [-1, 1], so that neither factor can leave the range of float32.
     for axis in range(d):
         inverse = 1 / box[HALF, axis] if box[HALF, axis] > 1e-300 else 0.0
         for i in range(n):
             single.queries[axis, i] = (queries[i, axis] - box[CENTRE, axis]) * inverse
-    _begin(queries, sums, dv, True)
+    _begin(queries, results, sums, True)
     for first in range(0, m, KEYS):
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
@@ -144,8 +147,8 @@ def _sum_locally(
             for axis in range(d):
                 pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
                 single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
-        _stage_values(block[d + 1], values, sums, dv)
-        direct.add_block(single, single.keys, count, sums, n, dv, _rule(scores), math.inf)
+        _stage_values(block, values, results.probes.shape[1], sums)
+        direct.add_block(single, single.keys, count, sums, n, columns, _rule(scores), math.inf)
     _finish(queries, bias, True, scores, results, sums)
 
 
@@ -159,13 +162,14 @@ def _sum_exactly(
     sums: Sums,
 ) -> None:
     """With double-precision scores from raw coordinates, so that no row suffers from another."""
-    n, d, m, dv = queries.shape[0], scores.gain.shape[0], keys.shape[1], results.output.shape[1]
+    n, d, m = queries.shape[0], scores.gain.shape[0], keys.shape[1]
+    columns = results.output.shape[1]
     double = sums.double
     for axis in range(d):
         factor = 1.0 if scores.is_gaussian else LOG4_E * scores.gain[axis]
         for i in range(n):
             double.queries[axis, i] = factor * queries[i, axis]
-    _begin(queries, sums, dv, False)
+    _begin(queries, results, sums, False)
     for first in range(0, m, KEYS):
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
@@ -173,17 +177,17 @@ def _sum_exactly(
             double.bias[c] = LOG4_E * block[d, clip(c, count)]
             for axis in range(d):
                 double.keys[axis, c] = block[axis, clip(c, count)]
-        _stage_values(block[d + 1], values, sums, dv)
+        _stage_values(block, values, results.probes.shape[1], sums)
         if scores.is_gaussian:
-            _add_distances(double, count, sums, n, dv, scores)
+            _add_distances(double, count, sums, n, columns, scores)
         else:
-            direct.add_block(double, double.keys, count, sums, n, dv, _rule(scores), math.inf)
+            direct.add_block(double, double.keys, count, sums, n, columns, _rule(scores), math.inf)
     _finish(queries, 0.0, False, scores, results, sums)
 
 
 @inline
 def _add_distances(
-    double: Operands, count: int, sums: Sums, n: int, dv: int, scores: Scores
+    double: Operands, count: int, sums: Sums, n: int, columns: int, scores: Scores
 ) -> None:
     keys = double.keys[:, : -(-count // 4) * 4]
     for strip in spans(n, lanes(sums.weights, 2)):
@@ -191,33 +195,39 @@ def _add_distances(
         direct.score_distances(queries, keys, double.bias, double.scores, scores.gain)
         if scores.skips_own:
             direct.exclude(double.scores, count, sums, strip.start, OWN_KEY)
-        direct.absorb(double.scores, count, sums, strip.start, dv)
+        direct.absorb(double.scores, count, sums, strip.start, columns)
 
 
 @inline
-def _begin(queries: View, sums: Sums, dv: int, is_single: bool) -> None:
-    direct.begin(sums, queries.shape[0], dv, is_single)
+def _begin(queries: View, results: Results, sums: Sums, is_single: bool) -> None:
+    direct.begin(sums, queries.shape[0], results.output.shape[1], is_single)
     for i in range(queries.shape[0]):
-        sums.query_ids[i] = queries[i, queries.shape[1] - 1]
+        sums.query_ids[i] = row = queries[i, queries.shape[1] - 1]
+        for channel in range(sums.probes.shape[0]):
+            sums.probes[channel, i] = results.probes[int(row), channel]
 
 
 @inline
-def _stage_values(ids: View, values: View, sums: Sums, dv: int) -> None:
+def _stage_values(keys: View, values: View, dv: int, sums: Sums) -> None:
+    ids = keys[keys.shape[0] - 1]
     for j in range(ids.shape[0]):
         sums.key_ids[j] = ids[j]
         for c in spans(dv, CHANNELS):
             sums.values[j, c] = values[int(ids[j]), c]
+    for axis in range(sums.probed_axes):
+        for j in range(ids.shape[0]):
+            sums.values[j, dv + axis] = keys[axis, j]
 
 
 @step
 def _finish(
     queries: View, bias: float, is_local: bool, scores: Scores, results: Results, sums: Sums
 ) -> None:
-    dv = results.output.shape[1]
-    direct.divide(sums, queries.shape[0], dv)
+    columns = results.output.shape[1]
+    direct.divide(sums, queries.shape[0], columns)
     for i in range(queries.shape[0]):
         row = int(sums.query_ids[i])
-        for channel in range(dv):
+        for channel in range(columns):
             results.output[row, channel] = sums.weighted[channel, i]
         if results.lse.shape[0]:
             base = cells.score_of(queries[i], sums.axes[REFERENCE], scores) if is_local else 0.0

@@ -20,6 +20,8 @@ from .splines import AXES, FEWEST_NODES
 # Scores may vary by this much over a cell before a product of exponentials could leave float64.
 _GREATEST_COUPLING = 200
 _GREATEST_STEP = 3.0
+# A box of queries is widened to this, as a derivative across a narrower one would cancel.
+_LEAST_COUPLING = 0.01
 # The size of a grid, by its number of axes. With four, a small one would mean far too many cells.
 _MOST_BYTES = {1: 48 * 2**20, 2: 48 * 2**20, 3: 48 * 2**20, 4: 256 * 2**20}
 
@@ -53,7 +55,8 @@ def cheapest_point(d: int, channels: int, error: float) -> float:
 def couplings(cell: Cell, scores: Scores) -> list[float]:
     """For each axis, the greatest product of a query's and a key's offsets from their centres."""
     sizes = cell.box[HALF].tolist(), cell.box[KEY_HALF].tolist()
-    return [g * q * k for g, q, k in zip(scores.gain.tolist(), *sizes, strict=False)]
+    products = (g * q * k for g, q, k in zip(scores.gain.tolist(), *sizes, strict=False))
+    return [max(product, _LEAST_COUPLING) for product in products]
 
 
 def cheapest(coupling: Sequence[float], points: float, channels: int, error: float) -> Grids | None:
@@ -101,19 +104,22 @@ def solve(
     """Write the results of the cell's queries. `values` are as in `Sum`."""
     order, box, bias = chosen.order, cell.box, cell.trimmed.reference_bias
     key_nodes = grids.lattice(order, box[KEY_CENTRE], box[KEY_HALF], chosen.key_intervals)
-    query_nodes = grids.lattice(order, box[CENTRE], box[HALF], chosen.query_intervals)
-    key_steps = 2 * box[KEY_HALF, : len(scores.gain)] / key_nodes.intervals
+    coupling, key_half = np.array(couplings(cell, scores)), box[KEY_HALF, : len(scores.gain)]
+    with np.errstate(divide="ignore", over="ignore"):
+        half = coupling / (scores.gain * key_half)
+    query_nodes = grids.lattice(order, box[CENTRE], half, chosen.query_intervals)
+    key_steps = 2 * key_half / key_nodes.intervals
+    units = key_half * query_nodes.intervals / (2 * coupling)
 
     def write(queries: Array, totals: Array) -> None:
-        splines.write_rows(queries, totals, box, bias, scores, key_steps, order, results)
+        axes = np.array([key_steps, units, units])
+        splines.write_rows(queries, totals, box, bias, scores, axes, order, results)
 
     grid = grids.spread(cell.keys, values, box, bias, scores, key_nodes, team)
-    for axis in zip(
-        couplings(cell, scores), chosen.key_intervals, chosen.query_intervals, strict=True
-    ):
+    for axis in zip(coupling, chosen.key_intervals, chosen.query_intervals, strict=True):
         grid = _transform(_matrix(order, *axis), grid, team)
     grids.sort_queries(cell.queries, query_nodes, values.shape[1])
-    grids.interpolate(cell.queries, grid, query_nodes, write, team)
+    grids.interpolate(cell.queries, grid, query_nodes, len(results.probes) > 0, write, team)
 
 
 def _transform(matrix: Array, grid: Array, team: Team) -> Array:

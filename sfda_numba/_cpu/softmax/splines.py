@@ -16,6 +16,7 @@ from ..elementary import exp
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import (
+    Span,
     Tile,
     View,
     clip,
@@ -56,7 +57,7 @@ class Lattice(NamedTuple):
     intervals: View
     #: (AXES,): rows between neighbouring nodes, with the grid's own axes last.
     strides: View
-    #: (order, order): `pieces`.
+    #: (2, order, order): `pieces`, and their derivatives.
     pieces: View
 
 
@@ -64,7 +65,9 @@ class Stencils(NamedTuple):
     """The scratch space for a block of points."""
 
     coordinates: View  # (AXES, BLOCK)
-    weights: View  # (AXES, order, BLOCK), with the grid's own axes last and the others at 1
+    #: (2, AXES, order, BLOCK): weights and their derivatives, with the grid's own axes last and the
+    #: others at 1.
+    weights: View
     corners: View  # (BLOCK,): the first node of each point's stencil
     factors: View  # (BLOCK,)
     values: View  # (BLOCK, CHANNELS)
@@ -72,7 +75,7 @@ class Stencils(NamedTuple):
     @classmethod
     def allocate(cls, order: int) -> "Stencils":
         # The odd length keeps a point's weights in different sets of the cache.
-        weights = np.ones((AXES, order, BLOCK + 8))
+        weights = np.ones((2, AXES, order, BLOCK + 8))
         corners, factors = np.empty((2, BLOCK))
         return cls(np.zeros((AXES, BLOCK)), weights, corners, factors, np.empty((BLOCK, CHANNELS)))
 
@@ -94,6 +97,12 @@ def pieces(order: int) -> Array:
     return np.array([[coefficient(z, p) for p in range(order)] for z in range(order)], float)
 
 
+@functools.cache
+def pieces_and_slopes(order: int) -> Array:
+    slopes = np.roll(pieces(order) * np.arange(order), -1, axis=1)
+    return np.stack([pieces(order), slopes])
+
+
 @inline
 def _place(x: Tile, axis: int, lattice: Lattice) -> tuple[Tile, Tile]:
     """The step that holds each coordinate, and the offset from that step's middle."""
@@ -104,22 +113,26 @@ def _place(x: Tile, axis: int, lattice: Lattice) -> tuple[Tile, Tile]:
 
 
 @step
-def _locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils) -> None:
-    """Find the stencils of a block of points."""
-    d, order = lattice.centre.shape[0], lattice.pieces.shape[0]
+def _locate(
+    coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int
+) -> None:
+    """Find the stencils of a block of points, and if there are two `kinds`, their derivatives."""
+    d, order = lattice.centre.shape[0], lattice.pieces.shape[1]
     for c in spans(count, lanes(coordinates, 4)):
         corner = zeros(coordinates, c)
         for axis in range(d):
             slot = AXES - d + axis
             interval, x = _place(coordinates[axis, clip(c, count)], axis, lattice)
             corner, square = fma(interval, lattice.strides[slot], corner), x * x
-            for node in range(order // 2):  # a node and its mirror image share their terms
-                even = odd = zeros(coordinates, c)
-                for power in range(order - 2, -1, -2):
-                    even = fma(square, even, lattice.pieces[node, power])
-                    odd = fma(square, odd, lattice.pieces[node, power + 1])
-                stencils.weights[slot, node, c] = fma(x, odd, even)
-                stencils.weights[slot, order - 1 - node, c] = fma(-x, odd, even)
+            for kind in range(kinds):
+                weights, terms = stencils.weights[kind, slot], lattice.pieces[kind]
+                for node in range(order // 2):  # a node and its mirror image share their terms
+                    even = odd = zeros(coordinates, c)
+                    for power in range(order - 2, -1, -2):
+                        even = fma(square, even, terms[node, power])
+                        odd = fma(square, odd, terms[node, power + 1])
+                    weights[node, c], mirrored = fma(x, odd, even), fma(-x, odd, even)
+                    weights[order - 1 - node, c] = -mirrored if kind else mirrored
         stencils.corners[c] = corner
 
 
@@ -145,7 +158,7 @@ def sort_by_node(points: View, lattice: Lattice, starts: View, corners: View, or
 @inline
 def _extents(lattice: Lattice) -> tuple[int, int, int]:
     """The stencil's length on each axis but the last."""
-    d, order = lattice.centre.shape[0], lattice.pieces.shape[0]
+    d, order = lattice.centre.shape[0], lattice.pieces.shape[1]
     return order if d > 3 else 1, order if d > 2 else 1, order if d > 1 else 1
 
 
@@ -164,7 +177,7 @@ def spread(
     """Add to the grid each key's values, weighted by the exponential of its local score."""
     d, weights, strides, line = (
         scores.gain.shape[0],
-        stencils.weights,
+        stencils.weights[0],
         lattice.strides,
         span(0, order),
     )
@@ -173,7 +186,7 @@ def spread(
     for first in range(0, keys.shape[1], BLOCK):
         block = keys[:, first : first + BLOCK]
         count = block.shape[1]
-        _locate(block, count, lattice, stencils)
+        _locate(block, count, lattice, stencils, 1)
         for c in spans(count, lanes(keys, 4)):
             stencils.factors[c] = exp(
                 cells.local_scores(block, clip(c, count), box, bias, scores)[0]
@@ -221,34 +234,66 @@ def interpolate(
     stencils: Stencils,
     totals: View,
 ) -> None:
-    """Read the grid at each query, into that query's row of `totals`."""
-    d, weights, strides, line = (
-        lattice.centre.shape[0],
-        stencils.weights,
-        lattice.strides,
-        span(0, order),
-    )
-    extents = _extents(lattice)
+    """Read the grid at each query, into `totals[i, 0]`.
+
+    If there are d more rows there, they get the derivatives along each axis, per step.
+    """
+    d, reads, weights = lattice.centre.shape[0], totals.shape[1], stencils.weights
     mode = flush_denormals()
     for first in range(0, queries.shape[0], BLOCK):
         count = min(BLOCK, queries.shape[0] - first)
         for axis in range(d):
             for i in range(count):
                 stencils.coordinates[axis, i] = queries[first + i, axis]
-        _locate(stencils.coordinates, count, lattice, stencils)
-        for channels in spans(grid.shape[1], CHANNELS):
-            for i in range(count):
-                along = zeros(grid, (line, channels))
-                corner = int(stencils.corners[i])
-                for x in range(extents[0]):
-                    for y in range(extents[1]):
-                        outer = weights[0, x, i] * weights[1, y, i]
-                        node = corner + x * strides[0] + y * strides[1]
-                        for z in range(extents[2]):
-                            nodes = span(node + z * strides[2], line)
-                            along = fma(outer * weights[2, z, i], grid[nodes, channels], along)
-                totals[first + i, channels] = column_sum(weights[3, line, i, None] * along)
+        _locate(stencils.coordinates, count, lattice, stencils, min(reads, 2))
+        for read in range(reads):
+            slot = AXES - d + read - 1 if read else -1
+            chosen = (
+                weights[int(slot == 0), 0],
+                weights[int(slot == 1), 1],
+                weights[int(slot == 2), 2],
+                weights[int(slot == 3), 3],
+            )
+            for channels in spans(grid.shape[1], CHANNELS):
+                for i in range(count):
+                    corner, line = int(stencils.corners[i]), span(0, order)
+                    total = _read(grid, corner, line, channels, chosen, i, lattice)
+                    totals[first + i, read, channels] = total
     restore_mode(mode)
+
+
+@inline
+def _read(
+    grid: View, corner: int, line: Span, channels: Span, weights: View, i: int, lattice: Lattice
+) -> Tile:
+    extents, strides = _extents(lattice), lattice.strides
+    along = zeros(grid, (line, channels))
+    for x in range(extents[0]):
+        for y in range(extents[1]):
+            outer = weights[0][x, i] * weights[1][y, i]
+            node = corner + x * strides[0] + y * strides[1]
+            for z in range(extents[2]):
+                nodes = span(node + z * strides[2], line)
+                along = fma(outer * weights[2][z, i], grid[nodes, channels], along)
+    return column_sum(weights[3][line, i, None] * along)
+
+
+@inline
+def write_means(totals: View, row: int, origins: View, units: View, results: Results) -> None:
+    """Divide one query's totals by their channel of ones.
+
+    On each axis, a derivative weights every key by its offset from the origin, over the unit.
+    """
+    output, d, dv = results.output[row], totals.shape[0] - 1, results.probes.shape[1]
+    factor = 1 / totals[0, dv]
+    for channel in range(dv):
+        output[channel] = factor * totals[0, channel]
+    for axis in range(d):
+        origin, unit, tilted = origins[axis], factor * units[axis], 0.0
+        for channel in range(dv):
+            moment = origin * output[channel] + unit * totals[1 + axis, channel]
+            tilted += results.probes[row, channel] * moment
+        output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tilted
 
 
 @kernel(key=lambda *_: None)
@@ -258,24 +303,30 @@ def write_rows(
     box: View,
     bias: float,
     scores: Scores,
-    key_steps: View,
+    axes: View,
     order: int,
     results: Results,
 ) -> None:
-    """Divide the totals by their channel of ones, and restore what the grid left out of `lse`."""
-    dv = results.output.shape[1]
+    """Write the means, and restore what the grid left out of `lse`.
+
+    The rows of `axes` are the keys' steps, the units for `write_means`, and room for its origins.
+    """
+    key_steps, units, origins = axes[0], axes[1], axes[2]
     for i in range(queries.shape[0]):
-        row, factor = int(queries[i, queries.shape[1] - 1]), 1 / totals[i, dv]
-        for channel in range(dv):
-            results.output[row, channel] = factor * totals[i, channel]
-        if results.lse.shape[0] == 0:
-            continue
-        base, swelling = cells.score_of(queries[i], box[REFERENCE], scores) + bias, 1.0
-        for axis in range(scores.gain.shape[0]):
-            slope = scores.gain[axis] * (queries[i, axis] - box[CENTRE, axis])
-            base += slope * (box[KEY_CENTRE, axis] - box[REFERENCE, axis])
-            square, series = (0.5 * slope * key_steps[axis]) ** 2, 0.0
-            for power in range(len(_SINHC) - 1, -1, -1):
-                series = series * square + _SINHC[power]
-            swelling *= series
-        results.lse[row] = base + math.log(totals[i, dv] / swelling**order)
+        row = int(queries[i, queries.shape[1] - 1])
+        if results.lse.shape[0]:  # as it is whenever there are probes
+            base, swelling = cells.score_of(queries[i], box[REFERENCE], scores) + bias, 1.0
+            for axis in range(scores.gain.shape[0]):
+                slope = scores.gain[axis] * (queries[i, axis] - box[CENTRE, axis])
+                base += slope * (box[KEY_CENTRE, axis] - box[REFERENCE, axis])
+                x, series, derivative = 0.5 * slope * key_steps[axis], 0.0, 0.0
+                for power in range(len(_SINHC) - 1, -1, -1):
+                    derivative, series = derivative * x * x + series, series * x * x + _SINHC[power]
+                swelling *= series
+                shift = (
+                    order * key_steps[axis] * x * derivative / series
+                )  # the swelling's own slope
+                origins[axis] = box[KEY_CENTRE, axis] - shift
+            total = totals[i, 0, results.probes.shape[1]]
+            results.lse[row] = base + math.log(total / swelling**order)
+        write_means(totals[i], row, origins, units, results)

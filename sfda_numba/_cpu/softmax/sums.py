@@ -23,12 +23,16 @@ class Sum(NamedTuple):
 
     #: (m, channels): the values by key id, each column scaled to near 1, then a channel of ones.
     values: Array
-    #: (n,): each query's score for the key with its id, if it is to skip that key.
-    own_scores: Array
+    #: (n, ·), if each query skips the key with its id: that key's score, and for probes, the key.
+    own: Array
     scores: Scores
     budget: Budget
     results: Results
     team: Team
+
+    @property
+    def is_probed(self) -> bool:
+        return len(self.results.probes) > 0
 
     @property
     def pair_seconds(self) -> float:
@@ -36,8 +40,10 @@ class Sum(NamedTuple):
 
     @property
     def spline_error(self) -> float:
-        """Taking away a query's own key can double the error of its sum."""
-        return self.budget.weights / (2 if self.scores.skips_own else 1)
+        """Taking away a query's own key can double the error, and a derivative magnifies it."""
+        return (
+            self.budget.weights / (2 if self.scores.skips_own else 1) / (3 if self.is_probed else 1)
+        )
 
     def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
         budget = self.budget._replace(tail=tail)
@@ -57,12 +63,16 @@ class Sum(NamedTuple):
 
     def _subtract_own(self, queries: Array) -> Array:
         """Take each query's own key out of its results, and return the queries where that fails."""
-        output, lse = self.results
+        output, lse, probes = self.results
         ids = queries[:, -1].astype(np.intp)
-        share = np.exp(self.own_scores[ids] - lse[ids])
+        share = np.exp(self.own[ids, 0] - lse[ids])
         is_safe = share <= _GREATEST_OWN_SHARE
         ids, share = ids[is_safe], share[is_safe, None]
-        output[ids] = (output[ids] - share * self.values[ids, : output.shape[1]]) / (1 - share)
+        own = self.values[ids, : probes.shape[1]]
+        if self.is_probed:
+            key, tilt = self.own[ids, 1:], (probes[ids] * own).sum(axis=1, keepdims=True)
+            own = np.hstack([own, key, tilt * key])
+        output[ids] = (output[ids] - share * own) / (1 - share)
         lse[ids] += np.log1p(-share[:, 0])
         return np.asarray(queries[~is_safe])
 
@@ -73,22 +83,30 @@ def evaluate(
     k: Array,
     v: Array,
     bias: Array,
+    probes: Array | None,
     scores: Scores,
     budget: Budget,
     wants_lse: bool,
     team: Team,
 ) -> tuple[Array, Array]:
     """The outputs and `lse` that `walk` writes, given the sum, its queries and its keys."""
-    n, dv = len(q), v.shape[1]
+    (n, d), dv = q.shape, v.shape[1]
+    columns = dv if probes is None else dv + 2 * d
     if bias.max(initial=-np.inf) == -np.inf:
-        return np.zeros((n, dv)), np.full(n if wants_lse else 0, -np.inf)
+        return np.zeros((n, columns)), np.full(n if wants_lse else 0, -np.inf)
     (values, exponents), keys, queries = team.together(
         lambda: value_rows(v, bias), lambda: key_columns(k, bias), lambda: query_rows(q)
     )
-    own_scores = bias[:0]
+    own = np.empty((0, 1))
     if scores.skips_own:
-        own_scores = bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2
-    output, lse = results = Results(np.empty((n, dv)), np.empty(n if wants_lse else 0))
-    walk(Sum(values, own_scores, scores, budget, results, team), queries, keys)
-    with np.errstate(over="ignore"):
-        return np.ldexp(output, exponents) if exponents.any() else output, lse
+        own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
+        own = own if probes is None else np.hstack([own, k])
+    if probes is None:
+        probes = np.empty((0, dv))
+    probes = np.ascontiguousarray(np.ldexp(probes, exponents) if exponents.any() else probes)
+    output, lse = np.empty((n, columns)), np.empty(n if wants_lse else 0)
+    walk(Sum(values, own, scores, budget, Results(output, lse, probes), team), queries, keys)
+    if exponents.any():
+        with np.errstate(over="ignore"):
+            output[:, :dv] = np.ldexp(output[:, :dv], exponents)
+    return output, lse

@@ -15,7 +15,7 @@ _SMALL_SECONDS = 1.5e-3
 # A cell with more queries than this is split even if its keys are few, as its halves may drop more.
 _MOST_QUERIES = 2**15
 # A cell that takes this many seconds is worth a look at samples of its points.
-_WORTH_A_SURVEY = 0.5
+_WORTH_A_SURVEY = 0.25
 # Beyond this depth, cuts go through the median, so that even wild outliers end the recursion.
 _DEEP = 60
 

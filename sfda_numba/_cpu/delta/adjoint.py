@@ -1,0 +1,157 @@
+"""The gradients of one chunk, in the frame. The notation is that of `chunk`.
+
+Let D be the cotangent of the chunk's last state, ρ_t that of the read q_t* S_t, and w_t that of the
+write u_t. With the rows −w and ρ as *pulls*, which pair with the readers e and q:
+
+    w_s = y_s* D + Σ_{t≥s} (y_ts* q_t) ρ_t − Σ_{t>s} (y_ts* e_t) w_t     by substitution, backwards
+    D ← γ D + Σ_t γ_t (q_t ρ_t − e_t w_t)
+
+Every other gradient is a sum over paths from a source, which is the first state or a write, to a
+sink, which is a pull or D. A step's decay gets just the paths that cross it. Those all carry that
+decay, so its gradient is right in relative terms, where a running sum over tokens would cancel.
+"""
+
+from ..jit import complex_step, inline, step
+from ..simd import (
+    Span,
+    Tile,
+    View,
+    conj,
+    fma,
+    imag,
+    lanes,
+    quarter_turn,
+    real,
+    row_sums,
+    span,
+    spans,
+    zeros,
+)
+from .tape import Products, Slopes
+from .workspace import CHUNK, PANEL, ROWS, Tokens
+
+
+@complex_step
+def conjugate(block: View) -> None:
+    for t in range(block.shape[0]):
+        for c in spans(block.shape[1], lanes(block, 1)):
+            block[t, c] = conj(block[t, c])
+
+
+@step
+def solve_pulls(cotangent: View, overlaps: View, pulls: View, scale: float) -> None:
+    """Find one panel of the pulls, whose first rows come holding y* D.
+
+    The outputs' cotangent is replaced by conj(w).
+    """
+    columns = span(0, lanes(pulls, PANEL))
+    for s in range(CHUNK - 1, -1, -1):
+        pulls[CHUNK + s, columns] = read = scale * conj(cotangent[s, columns])
+        write = fma(overlaps[CHUNK + s, s].conjugate(), read, pulls[s, columns])
+        through_reads = zeros(pulls, columns)
+        for t in range(s + 1, CHUNK):
+            write = fma(overlaps[t, s].conjugate(), pulls[t, columns], write)
+            seen = overlaps[CHUNK + t, s].conjugate()
+            through_reads = fma(seen, pulls[CHUNK + t, columns], through_reads)
+        write += through_reads
+        pulls[s, columns], cotangent[s, columns] = -write, conj(write)
+
+
+@step
+def contract(panels: View, tokens: View, target: View) -> None:
+    """``target[t, i] = Σ_j panels[i, j] · conj(tokens[t, j])``, for j through all the panels."""
+    width = lanes(panels, 1)
+    left, right = span(0, width), span(width, width)
+    for rows in spans(target.shape[1], ROWS):
+        for t in range(0, target.shape[0], 2):
+            first = second = zeros(panels, (rows, left))
+            for p in range(panels.shape[0]):
+                block = panels[p, rows, left]
+                first = fma(conj(tokens[p, t, left]), block, first)
+                second = fma(conj(tokens[p, t + 1, left]), block, second)
+                block = panels[p, rows, right]
+                first = fma(conj(tokens[p, t, right]), block, first)
+                second = fma(conj(tokens[p, t + 1, right]), block, second)
+            target[t, rows], target[t + 1, rows] = row_sums(first), row_sums(second)
+
+
+@step
+def _match_rows(state: View, cotangent: View, target: View) -> None:
+    columns = span(0, lanes(state, PANEL))
+    for rows in spans(target.shape[0], ROWS):
+        total = zeros(state, (rows, columns))
+        for p in range(state.shape[0]):
+            total = fma(conj(state[p, rows, columns]), cotangent[p, rows, columns], total)
+        target[rows] = row_sums(total)
+
+
+@inline
+def carry_through(state: View, cotangent: View, carried: View, rotates: bool) -> None:
+    """The paths from the first state straight to the last, without their decay."""
+    _match_rows(state, cotangent, carried[0])
+    if rotates:  # only the sum over each pair of rows matters
+        _match_rows(state, cotangent[:, 1:], carried[1])
+        _match_rows(state[:, 1:], cotangent, carried[2])
+        for i in range(0, carried.shape[1], 2):
+            carried[1, i + 1] = -carried[2, i]
+
+
+@step
+def follow_paths(tokens: Tokens, products: Products, slopes: Slopes, rotates: bool) -> None:
+    """Fill in all the slopes but that of beta. `tokens.log_decay` holds λ."""
+    for c in spans(slopes.q.shape[1], lanes(slopes.phase, 1)):
+        _from_sources(tokens, products, slopes, c)
+        if rotates:
+            _from_sinks(tokens, products, slopes, c, True)
+        _from_sinks(tokens, products, slopes, c, False)
+
+
+@inline
+def _from_sources(tokens: Tokens, products: Products, slopes: Slopes, c: Span) -> None:
+    """Decay the sources forward in time, which gives the readers' slopes."""
+    keys, pairs, lane = products.keys, products.pairs, span(0, c)
+    gamma = zeros(products.gammas, c) + 1.0
+    for t in range(CHUNK):
+        decay, k = tokens.log_decay[t, c], tokens.k[t, c]
+        products.gammas[t, lane] = gamma = gamma * decay
+        keys[t, t, lane] = k
+        erase = gamma * products.read[t, c]
+        q = fma(pairs[CHUNK + t, t], k, gamma * products.read[CHUNK + t, c])
+        for s in range(t):
+            keys[t, s, lane] = y = decay * keys[t - 1, s, lane]
+            erase, q = fma(pairs[t, s], y, erase), fma(pairs[CHUNK + t, s], y, q)
+        slopes.erase[t, c], slopes.q[t, c] = erase, q
+
+
+@inline
+def _turned(source: Tile, is_turned: bool) -> Tile:
+    return conj(quarter_turn(source) if is_turned else source)
+
+
+@inline
+def _from_sinks(
+    tokens: Tokens, products: Products, slopes: Slopes, c: Span, is_turned: bool
+) -> None:
+    """Decay the sinks back in time, which gives the keys' slopes, and meet the sources on the way.
+
+    With the sources turned by a right angle, what would be the decay's slope is the rotation's.
+    """
+    pairs, read, lane = products.pairs, products.read, span(0, c)
+    for s in range(CHUNK):
+        slopes.k[s, c] = products.written[s, c]
+    carried = products.carried[int(is_turned), c]
+    for t in range(CHUNK - 1, -1, -1):
+        q, erase, decay = tokens.q[t, c], tokens.erase[t, c], tokens.log_decay[t, c]
+        carried = fma(q, _turned(read[CHUNK + t, c], is_turned), carried)
+        carried = fma(erase, _turned(read[t, c], is_turned), carried)
+        crossing, carried = products.gammas[t, lane] * carried, decay * carried
+        for s in range(t):
+            sinks = fma(pairs[t, s].conjugate(), erase, slopes.k[s, c])
+            sinks = fma(pairs[CHUNK + t, s].conjugate(), q, sinks)
+            crossing = fma(_turned(products.keys[t, s, lane], is_turned), sinks, crossing)
+            slopes.k[s, c] = decay * sinks
+        slopes.k[t, c] = fma(pairs[CHUNK + t, t].conjugate(), q, slopes.k[t, c])
+        if is_turned:
+            slopes.rotation[t, c] = real(crossing)
+        else:
+            slopes.log_decay[t, c], slopes.phase[t, c] = real(crossing), imag(crossing)

@@ -1,0 +1,174 @@
+"""The backward kernel. A job is one sequence and one key head, with all its value heads in turn.
+
+Each segment has a frame of its own, which starts as the identity, and defers no decay. So the state
+and its cotangent pass between segments as they truly are.
+"""
+
+from typing import NamedTuple
+
+from ..jit import inline, kernel, step
+from ..machine import flush_denormals, restore_mode
+from ..simd import View, each
+from ..threads import Shift, claim, report
+from ..transfer import clear, copy, gather
+from . import adjoint, chunk, staging, unstaging
+from . import frame as frames
+from .forward import checkpoint
+from .staging import Operands, is_given
+from .tape import Tape
+from .unstaging import Targets
+from .workspace import CHUNK, Tokens
+
+
+class States(NamedTuple):
+    bounds: View  # (N + 1,)
+    initial: View  # (N, HV, d, dv), erased
+    checkpoints: View  # (·, HV, d, dv), erased
+    #: (N, HV, d, dv): that of the final state, which becomes that of the initial one.
+    cotangent: View
+
+
+class Options(NamedTuple):
+    scale: float
+    normalize: bool
+
+
+class Segment(NamedTuple):
+    b: int
+    head: int
+    start: int
+    stop: int
+
+
+@kernel(key=lambda operands, states, *_: states.cotangent.dtype)
+def backward(
+    operands: Operands, states: States, targets: Targets, options: Options, tape: Tape, shift: Shift
+) -> None:
+    batch, length, key_heads, _ = operands.k.shape
+    group, size = operands.v.shape[2] // key_heads, tape.states.shape[0] * CHUNK
+    mode = flush_denormals()
+    job = claim(shift)
+    while job < states.cotangent.shape[0] * key_heads and report(shift, 0):
+        n, first_head = job // key_heads, job % key_heads * group
+        b = n if batch > 1 else 0
+        first, last = states.bounds[n] - b * length, states.bounds[n + 1] - b * length
+        for head in range(first_head, first_head + group):
+            for start in range(first + (last - first - 1) // size * size, first - 1, -size):
+                segment = Segment(b, head, start, min(start + size, last))
+                if start == first:
+                    chunk.to_panels(states.initial[n, head], tape.states[0])
+                else:
+                    saved = checkpoint(states.checkpoints, b * length + start, size)
+                    chunk.to_panels(saved[head], tape.states[0])
+                _replay(segment, operands, options, tape)
+                _enter_frame(states.cotangent[n, head], operands, tape)
+                _rewind(segment, operands, targets, options, tape, head > first_head)
+                chunk.from_panels(tape.cotangent, states.cotangent[n, head])
+                if not report(shift, segment.stop - start):
+                    break
+        job = claim(shift)
+    restore_mode(mode)
+
+
+@inline
+def _tokens_of(segment: Segment, number: int) -> slice:
+    start = min(segment.start + number * CHUNK, segment.stop)
+    return slice(start, min(start + CHUNK, segment.stop))
+
+
+@inline
+def _window(operands: Operands, segment: Segment, number: int) -> Operands:
+    tokens, columns = _tokens_of(segment, number), slice(0, operands.v.shape[3])
+    return staging.window(operands, segment.b, tokens, segment.head, columns)
+
+
+@step
+def _replay(segment: Segment, operands: Operands, options: Options, tape: Tape) -> None:
+    """Run the segment forwards, and record each chunk's tokens, factors, first state and writes."""
+    frame, d = tape.frame, operands.k.shape[3]
+    chunks, (panels, rows, width) = -((segment.start - segment.stop) // CHUNK), tape.cotangent.shape
+    frames.reset(frame, is_given(operands.permutation))
+    for n in range(chunks):
+        tokens, factors = each(tape.tokens, n), each(tape.factors, n)
+        current, upcoming = _window(operands, segment, n), _window(operands, segment, n + 1)
+        staging.stage(current, tokens, each(tape.controls, n), frame, options.normalize)
+        _pad(tokens, current.k.shape[0])
+        chunk.build_readers(tokens, CHUNK, d, frame, factors, True)
+        chunk.build_writers(tokens, CHUNK, frame.lag, factors)
+        for p in range(panels):
+            for t in range(p, upcoming.k.shape[0], panels):
+                staging.prefetch_token(upcoming, t)
+            state, writes = tape.states[n, p, : rows - 1], tape.writes[n, p]
+            v, unused = tokens.v[:, p * width :], tape.pulls[0]
+            chunk.read_state(state[:d], factors.readers[:CHUNK], writes)
+            chunk.solve_writes(v, tokens.beta, factors.overlaps, writes, 0.0, unused)
+            if n + 1 < chunks:
+                target = tape.states[n + 1, p]
+                chunk.update_state(state, target, factors.writers, writes, factors.gamma, True)
+        gather(current.output, tokens.output)
+
+
+@inline
+def _pad(tokens: Tokens, count: int) -> None:
+    """Fill up a short chunk with tokens that do nothing."""
+    if count < CHUNK:
+        for block in (tokens.q, tokens.k, tokens.erase, tokens.v, tokens.output):
+            clear(block[count:])
+        for gate in (tokens.log_decay, tokens.beta):
+            clear(gate[count:])
+
+
+@inline
+def _enter_frame(cotangent: View, operands: Operands, tape: Tape) -> None:
+    """Bring the cotangent of the segment's last state into the frame there, and into panels."""
+    frame, d, width = tape.frame, cotangent.shape[0], tape.cotangent.shape[2]
+    for i in range(frame.angle.shape[1]):
+        frame.angle[0, i] = -frame.angle[0, i]
+    for p in range(tape.cotangent.shape[0]):
+        panel, columns = tape.cotangent[p], cotangent[:, p * width :]
+        if is_given(operands.permutation):
+            for i in range(d):
+                copy(columns[i : i + 1], panel[frame.slots[i] :])
+        else:
+            copy(columns, panel)
+        clear(panel[d:])
+        staging.turn_state(panel[:d], operands, frame, tape.controls.spare[0])
+
+
+@step
+def _rewind(
+    segment: Segment,
+    operands: Operands,
+    targets: Targets,
+    options: Options,
+    tape: Tape,
+    shares_keys: bool,
+) -> None:
+    """Take the cotangent back through the recorded chunks, and write their gradients."""
+    cotangent, pulls, products = tape.cotangent, tape.pulls, tape.products
+    (panels, rows, width), d = cotangent.shape, operands.k.shape[3]
+    rotates = is_given(operands.rotation)
+    for n in range((segment.stop - segment.start - 1) // CHUNK, -1, -1):
+        tokens, factors = each(tape.tokens, n), each(tape.factors, n)
+        state, writes = tape.states[n], tape.writes[n]
+        own = unstaging.window(targets, segment.b, _tokens_of(segment, n), segment.head)
+        adjoint.conjugate(factors.readers)
+        adjoint.conjugate(factors.writers)
+
+        adjoint.carry_through(state, cotangent, products.carried, rotates)
+        adjoint.contract(cotangent, writes, products.written)
+        for p in range(panels):
+            for t in range(p, own.beta.shape[0], panels):
+                unstaging.prefetch_token(own, t)
+            panel = cotangent[p, : rows - 1]
+            chunk.read_state(panel[:d], factors.writers, pulls[p])
+            adjoint.solve_pulls(
+                tokens.output[:, p * width :], factors.overlaps, pulls[p], options.scale
+            )
+            chunk.update_state(panel, panel, factors.readers, pulls[p], factors.gamma, True)
+        adjoint.contract(state, pulls, products.read)
+        adjoint.contract(writes, pulls, products.pairs)
+        adjoint.follow_paths(tokens, products, tape.slopes, rotates)
+
+        controls, normalize = each(tape.controls, n), options.normalize
+        unstaging.unstage(tape.slopes, tokens, controls, operands, own, normalize, shares_keys)

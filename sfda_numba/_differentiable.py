@@ -1,0 +1,128 @@
+"""What the ``*_vjp`` functions, and the PyTorch and JAX operators, need of a function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._arguments import NUMERIC, REAL, Execution, as_array
+from ._problems import Array
+
+#: Every argument of a call by name, defaults included.
+Arguments: TypeAlias = dict[str, Any]
+Gradients: TypeAlias = dict[str, Array]
+Pullback: TypeAlias = Callable[..., Gradients]
+
+
+class Spec(NamedTuple):
+    """An array without its data. Its sizes may be symbolic."""
+
+    shape: tuple[Any, ...]
+    dtype: np.dtype[Any]
+
+
+class Rule(NamedTuple):
+    """A function's two passes, which share nothing but arrays."""
+
+    function: Callable[..., Any]
+    #: The arguments that are arrays and have gradients, and the other arrays.
+    variables: tuple[str, ...]
+    constants: tuple[str, ...]
+    #: The results, and then whatever is saved for `backward` if the flag asks for that.
+    forward: Callable[[Arguments, bool], Sequence[Array]]
+    #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
+    specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
+    #: From what was saved and the cotangents, the gradients in any shape that `fitted` takes.
+    backward: Callable[[Arguments, Sequence[Array], Sequence[Array]], Gradients]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(_signature(self.function).parameters)
+
+    @property
+    def defaults(self) -> Arguments:
+        parameters = _signature(self.function).parameters.values()
+        return {x.name: x.default for x in parameters if x.default is not x.empty}
+
+    def bind(self, *positional: Any, **keywords: Any) -> Arguments:
+        bound = _signature(self.function).bind(*positional, **keywords)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def gradients(
+        self, arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array]
+    ) -> Gradients:
+        """One for each variable that is given, in its shape and, if it can be, its dtype."""
+        found = self.backward(arguments, saved, cotangents)
+        given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
+        with np.errstate(over="ignore", under="ignore"):
+            return {name: fitted(found[name], as_array(name, x)) for name, x in given.items()}
+
+    def vjp(self, arguments: Arguments, names: Sequence[str]) -> tuple[Any, Pullback]:
+        """Call the function, whose results have these names."""
+        outputs = self.forward(arguments, True)
+        results, saved = outputs[: len(names)], outputs[len(names) :]
+        specs = [Spec(x.shape, x.dtype) for x in results]
+
+        def pullback(*cotangents: ArrayLike | None) -> Gradients:
+            if not 0 < len(cotangents) <= len(names):
+                raise TypeError(
+                    f"the pullback got {len(cotangents)} cotangents; expected one for each of "
+                    f"{', '.join(names)}, of which all but the first are optional"
+                )
+            padded = [*cotangents, *[None] * (len(names) - len(cotangents))]
+            return self.gradients(arguments, saved, list(map(_cotangent, names, specs, padded)))
+
+        return (tuple(results) if len(names) > 1 else results[0]), pullback
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def execution(arguments: Arguments) -> Execution:
+    names = "backend", "workers", "progress", "check_values"
+    return Execution.of(*(arguments[name] for name in names))
+
+
+def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
+    if value is None:
+        return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+    name = f"the cotangent of {name}"
+    array = as_array(name, value, NUMERIC if spec.dtype.kind == "c" else REAL)
+    if array.shape not in (spec.shape, ()):
+        raise ValueError(f"{name} has shape {array.shape}; expected {spec.shape} or a scalar")
+    return np.broadcast_to(array, spec.shape)
+
+
+def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
+    """The sum over the axes that broadcasting an array of this shape would add or stretch."""
+    padded = (1,) * (array.ndim - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
+    if axes:
+        array = array.sum(axis=axes, dtype=np.promote_types(array.dtype, float)).astype(array.dtype)
+    return array.reshape(shape)
+
+
+def fitted(gradient: Array, argument: Array) -> Array:
+    """A gradient that has its argument's entries, or those of a broadcast copy."""
+    if gradient.size != argument.size or not argument.size:
+        gradient = summed_to(gradient, argument.shape)
+    if argument.dtype.kind != "c":
+        gradient = gradient.real
+    dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype
+    return np.asarray(gradient.reshape(argument.shape), dtype, order="C")
+
+
+def same_signature(function: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Show another function's parameters for one that takes ``*arguments, **keywords``."""
+
+    def decorate(wrapper: Any) -> Any:
+        wrapper.__signature__ = _signature(function).replace(
+            return_annotation=inspect.Signature.empty
+        )
+        return wrapper
+
+    return decorate

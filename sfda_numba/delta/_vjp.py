@@ -1,0 +1,172 @@
+"""The backward pass of delta attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arguments import as_array, result_dtype
+from .._cpu import delta as cpu
+from .._differentiable import (
+    Arguments,
+    Gradients,
+    Pullback,
+    Rule,
+    Spec,
+    execution,
+    same_signature,
+)
+from .._problems import Array, DeltaGradients, DeltaProblem
+from ..reference import delta_gradients as reference
+from ._sfda import sfda, solve
+from ._shapes import Layout, make_problem
+from ._values import with_safe_bounds
+
+_OF_THE_PROBLEM = (
+    *("q", "k", "v", "log_decay", "beta", "phase", "rotation", "permutation", "erase"),
+    *("scale", "normalize", "initial_state", "cu_seqlens"),
+)
+
+
+@same_signature(sfda)
+def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pullback]:
+    r"""`sfda`, and a function that gives its gradients.
+
+    Parameters
+    ----------
+    q, k, v, log_decay, beta, ...
+        As in `sfda`. The pullback reads the arrays again, so don't change them before it runs.
+
+    Returns
+    -------
+    results : tuple of ndarray
+        ``(output, state)``.
+    pullback : callable
+        ``pullback(d_output, d_state=None)`` takes the cotangents of the results. Each has its
+        result's shape, or is a scalar, or None for zero. It returns a dict with the gradient of
+        each of `q`, `k`, `v`, `log_decay`, `beta`, `phase`, `rotation`, `erase` and `initial_state`
+        that was given, in that argument's shape. It may be called many times.
+
+    Notes
+    -----
+    As in PyTorch, the cotangent or gradient of a complex :math:`x + iy` is
+    :math:`\partial L / \partial x + i\, \partial L / \partial y`.
+
+    The states that are kept for the pullback take no more memory than the output.
+
+    Examples
+    --------
+    The second token reads what the first has written, after one step of decay.
+
+    >>> import numpy as np
+    >>> from sfda_numba import sfda_vjp
+    >>> ones = [[1], [1]]
+    >>> (output, _), pullback = sfda_vjp(ones, ones, [[6], [0]], np.log([0.1, 0.5]), beta=[1, 0])
+    >>> output.ravel()
+    array([6., 3.])
+    >>> gradients = pullback([[0], [1]])
+    >>> gradients["v"].ravel(), gradients["log_decay"]
+    (array([0.5, 0. ]), array([0., 3.]))
+    """
+    arguments = RULE.bind(*positional, **keywords)
+    initial = arguments["initial_state"]
+    kept = initial.copy() if arguments["overwrite_state"] and hasattr(initial, "copy") else initial
+    answer = RULE.vjp(arguments, ("output", "state"))
+    arguments["initial_state"] = kept
+    return answer
+
+
+def _problem(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
+    return make_problem(*(arguments[name] for name in _OF_THE_PROBLEM))
+
+
+def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...]:
+    return tokens // cpu.segment_length(d), heads, d, dv
+
+
+def _forward(arguments: Arguments, saves: bool) -> Sequence[Array]:
+    (problem, layout), how = _problem(arguments), execution(arguments)
+    shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
+    checkpoints = np.zeros(shape, problem.dtype) if saves else None
+    options = (arguments[name] for name in ("method", "initial_state", "overwrite_state"))
+    method, initial, overwrites = options
+    results = solve(problem, layout, method, initial, overwrites, checkpoints, how)
+    return results if checkpoints is None else (*results, checkpoints)
+
+
+def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
+    q, k, v, bounds = (arguments[name] for name in ("q", "k", "v", "cu_seqlens"))
+    tensors = [q, k, v, arguments["erase"], arguments["initial_state"]]
+    is_complex = any(x is not None and x.dtype.kind == "c" for x in tensors)
+    dtype = result_dtype((q, k, v), is_complex or arguments["phase"] is not None)
+    sizes = (*v.shape[2:-1], q.shape[-1], v.shape[-1])  # with no heads if those axes are dropped
+    is_bare = len(v.shape) == 2
+    sequences = (bounds.shape[0] - 1,) if bounds is not None else () if is_bare else v.shape[:1]
+    tokens = math.prod(v.shape[: 2 - is_bare])
+    checkpoints = _checkpoints_shape(tokens, *(1, *sizes)[-3:])
+    return [Spec(v.shape, dtype), Spec((*sequences, *sizes), dtype)], [Spec(checkpoints, dtype)]
+
+
+def _backward(
+    arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array]
+) -> Gradients:
+    (problem, layout), how = _problem(arguments), execution(arguments)
+    if layout.is_packed:
+        problem = with_safe_bounds(problem, how.check_values)
+    d_output, d_state = layout.full(cotangents[0]), cotangents[1].reshape(problem.state_shape)
+    result = _allocate(problem, layout, arguments["log_decay"], d_state)
+    if 0 in problem.state_shape:
+        for gradient in result:
+            gradient[...] = 0
+    elif how.is_reference:
+        reference.gradients(problem, d_output, result)
+    else:
+        cpu.gradients(problem, saved[0], d_output, result, how.workers, how.progress)
+
+    found = {**result._asdict(), "phase": result.angle, "rotation": result.angle}
+    found["beta"] = result.beta[..., 0]
+    if arguments["log_decay"] is not None and _is_per_head(arguments["log_decay"], layout):
+        found["log_decay"] = result.log_decay[..., 0]
+    if layout.is_bare:
+        found |= {name: x[0, :, 0] for name, x in found.items() if name != "initial_state"}
+    return found
+
+
+def _is_per_head(log_decay: Any, layout: Layout) -> bool:
+    return as_array("log_decay", log_decay).ndim == (1 if layout.is_bare else 3)
+
+
+def _allocate(
+    problem: DeltaProblem, layout: Layout, log_decay: Any, d_state: Array
+) -> DeltaGradients:
+    real, tokens = np.finfo(problem.dtype).dtype, problem.beta.shape
+
+    def like(array: Array | None) -> Array:
+        if array is None:
+            return np.empty((*tokens, 0), real)
+        return np.empty(array.shape, problem.dtype if array.dtype.kind == "c" else real)
+
+    decays = 0 if log_decay is None else problem.log_decay.shape[3]
+    if log_decay is not None and _is_per_head(log_decay, layout):
+        decays = 1
+    return DeltaGradients(
+        q=like(problem.q),
+        k=like(problem.k),
+        v=like(problem.v),
+        log_decay=np.empty((*tokens, decays), real),
+        beta=np.empty((*tokens, 1), real),
+        angle=like(problem.rotation if problem.phase is None else problem.phase),
+        erase=like(problem.erase),
+        initial_state=d_state.astype(problem.dtype, order="C"),
+    )
+
+
+RULE = Rule(
+    sfda,
+    ("q", "k", "v", "log_decay", "beta", "phase", "rotation", "erase", "initial_state"),
+    ("permutation", "cu_seqlens"),
+    _forward,
+    _specs,
+    _backward,
+)

@@ -1,0 +1,139 @@
+"""The library's functions on JAX arrays, under ``jit``, ``grad`` and ``vmap``.
+
+Each takes the arguments of its NumPy namesake. Those that aren't arrays, `scale` among them, must be
+static. Arguments that aren't JAX arrays are used as they are, so a float64 NumPy phase keeps its
+precision without x64 mode. Under a transformation, bad input raises JAX's runtime error, with the
+usual message inside it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._arguments import as_array
+from ._differentiable import Arguments, Rule, Spec, same_signature
+from ._problems import Array
+from .delta._vjp import RULE as _DELTA
+from .softmax._attention_vjp import RULE as _ATTENTION
+from .softmax._gaussian_vjp import DENSITY as _DENSITY
+from .softmax._gaussian_vjp import REGRESSION as _REGRESSION
+
+__all__ = ["attention", "kernel_log_density", "kernel_regression", "sfda"]
+
+_Arrays = dict[str, jax.Array]
+_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
+
+
+def _on_host(function: Any, specs: Any, *operands: Any) -> Any:
+    """Call a function of NumPy arrays, whose results have these shapes and, once cast, dtypes."""
+
+    def call(*arrays: Any) -> Any:
+        results = function(*jax.tree.map(np.asarray, arrays))
+        with np.errstate(over="ignore", under="ignore"):
+            return jax.tree.map(lambda x, spec: x.astype(spec.dtype, copy=False), results, specs)
+
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands)):
+        return jax.pure_callback(call, specs, *operands, vmap_method="sequential")
+    return jax.device_put(call(*operands), may_alias=True)
+
+
+def _struct(spec: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
+
+
+def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
+    arrays, specs = {}, dict(arguments)
+    for name, x in arguments.items():
+        if name not in rule.variables + rule.constants:
+            if isinstance(x, jax.core.Tracer):
+                raise TypeError(f"{name} is traced; expected a static value")
+        elif isinstance(x, jax.Array):
+            arrays[name] = x
+            specs[name] = Spec(x.shape, np.dtype(np.float32 if x.dtype in _HALVES else x.dtype))
+        elif x is not None:
+            specs[name] = as_array(name, x)
+    static = {name: x for name, x in arguments.items() if name not in arrays}
+    results, saved = ([_struct(spec) for spec in group] for group in rule.specs(specs))
+
+    def forward(arrays: _Arrays, saves: bool) -> list[jax.Array]:
+        def run(arrays: Arguments) -> list[Array]:
+            return list(rule.forward(static | arrays, saves))
+
+        return list(_on_host(run, results + saved * saves, arrays))
+
+    def forward_and_save(arrays: _Arrays) -> tuple[list[jax.Array], Any]:
+        outputs = forward(arrays, True)
+        return outputs[: len(results)], (arrays, outputs[len(results) :])
+
+    def backward(kept: Any, cotangents: Sequence[jax.Array]) -> tuple[dict[str, Any]]:
+        arrays, saved = kept
+        wanted = {
+            name: _struct(x)
+            for name, x in arrays.items()
+            if name in rule.variables and jnp.issubdtype(x.dtype, jnp.inexact)
+        }
+
+        def run(arrays: Arguments, saved: list[Array], cotangents: list[Array]) -> Arguments:
+            gradients = rule.gradients(static | arrays, saved, cotangents)
+            return {name: gradients[name] for name in wanted}
+
+        # JAX's cotangents and gradients are the conjugates of the library's.
+        gradients = _on_host(run, wanted, arrays, saved, [x.conj() for x in cotangents])
+        return ({name: gradients[name].conj() if name in wanted else None for name in arrays},)
+
+    function = jax.custom_vjp(lambda arrays: forward(arrays, False))
+    function.defvjp(forward_and_save, backward)
+    return function(arrays)
+
+
+def _rounded(output: jax.Array, arguments: Arguments, *names: str) -> jax.Array:
+    """A real output in half precision, if these inputs all have the same one."""
+    dtype, *others = {getattr(arguments[name], "dtype", np.dtype(float)) for name in names}
+    is_half = not others and dtype in _HALVES and not jnp.iscomplexobj(output)
+    return output.astype(dtype) if is_half else output
+
+
+@same_signature(_DELTA.function)
+def sfda(*positional: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
+    """`sfda_numba.sfda` on JAX arrays, which are immutable, so `overwrite_state` raises.
+
+    Examples
+    --------
+    >>> import jax
+    >>> from sfda_numba.jax import sfda
+    >>> q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 100, 4, 32))
+    >>> def loss(beta):
+    ...     return sfda(q, k, v, None, beta, normalize=True)[0].sum()
+    >>> jax.jit(jax.grad(loss))(0.5).shape
+    ()
+    """
+    arguments = _DELTA.bind(*positional, **keywords)
+    if arguments["overwrite_state"]:
+        raise ValueError("overwrite_state is True, but JAX arrays are immutable; expected False")
+    output, state = _apply(_DELTA, arguments)
+    return _rounded(output, arguments, "q", "k", "v"), state
+
+
+@same_signature(_ATTENTION.function)
+def attention(*positional: Any, **keywords: Any) -> Any:
+    """`sfda_numba.attention` on JAX arrays. Without x64 mode, `lse` is float32."""
+    arguments = _ATTENTION.bind(*positional, **keywords)
+    output, *lse = _apply(_ATTENTION, arguments)
+    output = _rounded(output, arguments, "q", "k", "v")
+    return (output, *lse) if lse else output
+
+
+@same_signature(_REGRESSION.function)
+def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
+    """`sfda_numba.kernel_regression` on JAX arrays."""
+    arguments = _REGRESSION.bind(*positional, **keywords)
+    return _rounded(_apply(_REGRESSION, arguments)[0], arguments, "queries", "points", "values")
+
+
+@same_signature(_DENSITY.function)
+def kernel_log_density(*positional: Any, **keywords: Any) -> jax.Array:
+    """`sfda_numba.kernel_log_density` on JAX arrays. Without x64 mode, it is float32."""
+    return _apply(_DENSITY, _DENSITY.bind(*positional, **keywords))[0]

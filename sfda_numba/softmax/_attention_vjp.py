@@ -1,0 +1,170 @@
+"""The backward pass of softmax attention."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arguments import as_array, result_dtype
+from .._differentiable import (
+    Arguments,
+    Gradients,
+    Pullback,
+    Rule,
+    Spec,
+    execution,
+    same_signature,
+)
+from .._problems import Array, AttentionProblem, Probes
+from . import _passes
+from ._attention import attention, solve
+from ._attention_problem import make_problem
+from ._checks import greatest_size
+
+_OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "check_values"
+# Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
+# eps. They also need sizes that are within this factor of 1.
+_LONGEST_SINGLE_REACH = 200
+_SINGLE_RANGE = 1e6
+
+
+@same_signature(attention)
+def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
+    """`attention`, and a function that gives its gradients.
+
+    The pullback is subquadratic wherever `attention` is, and keeps nothing but the arguments.
+
+    Parameters
+    ----------
+    q, k, v, ...
+        As in `attention`. The pullback reads the arrays again, so don't change them before it runs.
+
+    Returns
+    -------
+    result : ndarray, or tuple of ndarray
+        What `attention` returns.
+    pullback : callable
+        ``pullback(d_output)``, or with ``return_lse=True``, ``pullback(d_output, d_lse=None)``.
+        Each cotangent has its result's shape, or is a scalar, or None for zero. It returns a dict
+        with the gradients of `q`, `k`, `v` and any `bias`, each in that argument's shape.
+
+    Notes
+    -----
+    A gradient is within ``100 * eps`` of its largest entry, or, where its terms cancel, of the
+    size of those terms; the manual's error budget states this in full.
+
+    A masked key and a row with no key have zero gradients. A query that isn't finite gets NaN, and
+    adds nothing to the other gradients.
+
+    Examples
+    --------
+    Two keys tie, so moving the query towards either one favours its value.
+
+    >>> from sfda_numba import attention_vjp
+    >>> output, pullback = attention_vjp([0], [-1, 1], [10, 20], scale=1)
+    >>> gradients = pullback([1])
+    >>> output.round(6), gradients["q"].round(6), gradients["v"].round(6)
+    (array([15.]), array([5.]), array([0.5, 0.5]))
+    """
+    arguments = RULE.bind(*positional, **keywords)
+    return RULE.vjp(arguments, ("output", "lse") if arguments["return_lse"] else ("output",))
+
+
+def _forward(arguments: Arguments, _: bool) -> Sequence[Array]:
+    results = attention(**arguments)
+    return results if arguments["return_lse"] else [results]
+
+
+def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
+    q, k, v = (arguments[name] for name in "qkv")
+    batch: list[Any] = []
+    for axis in range(-max(len(x.shape) for x in (q, k, v)), -2):
+        sizes = [x.shape[axis] for x in (q, k, v) if len(x.shape) >= -axis]
+        batch.append(next((size for size in sizes if size != 1), 1))
+    rows = *batch, q.shape[max(len(q.shape) - 2, 0)]
+    output = Spec(rows if len(v.shape) == 1 else (*rows, v.shape[-1]), result_dtype((q, k, v)))
+    return [output, Spec(rows, np.dtype(float))][: 1 + arguments["return_lse"]], []
+
+
+@np.errstate(under="ignore", over="ignore", invalid="ignore")
+def _backward(arguments: Arguments, _: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
+    how, method = execution(arguments), arguments["method"]
+    problem, layout = make_problem(*(arguments[name] for name in _OF_THE_PROBLEM))
+    batch, n, dv = len(problem.which), problem.q.shape[1], problem.v.shape[2]
+    precision = problem.dtype
+    problem, offset, reach = _conditioned(problem)
+
+    def solve_forwards(probes: Array) -> tuple[Array, Array]:
+        return solve(problem._replace(probes=Probes(probes, reach)), method, True, how)
+
+    def solve_transposed(values: Array, bias: Array, probes: Array) -> tuple[Array, Array]:
+        # Reversing both sides puts a causal mask's triangle the right way up again.
+        m = problem.k.shape[1]
+        order = slice(None, None, -1 if problem.diagonal < m - 1 else 1)
+        transposed = problem._replace(
+            q=problem.k[:, order],
+            k=problem.q[:, order],
+            v=values[:, order],
+            bias=np.ascontiguousarray(bias[:, order]),
+            diagonal=n - m + problem.diagonal,
+            probes=Probes(probes[:, order], reach),
+        )
+        means, lse = solve(transposed, "halfspace" if method == "prefix" else method, True, how)
+        return means[:, order], lse[:, order]
+
+    def by_entry(rows: Any) -> Array:
+        return np.broadcast_to(rows, (*layout.batch, n)).reshape(batch, n)
+
+    g, d_lse = cotangents[0].reshape(batch, n, dv), by_entry((*cotangents, 0.0)[1])
+    bad_queries = None if layout.bad_queries is None else by_entry(layout.bad_queries)
+    sums = _passes.both_sides(solve_forwards, solve_transposed, problem.v, g, d_lse, bad_queries)
+
+    shares, moment = sums.shares(problem.bias), sums.queries.moment
+    if offset is not None:
+        moment += sums.queries.total * offset
+    factors: dict[str, tuple[Array, Array | float]] = {
+        "q": (moment, problem.scale),
+        "k": (sums.keys.moment, problem.scale * shares),
+        "v": (sums.values, shares),
+        "bias": (sums.keys.total, shares),
+    }
+    found = {}
+    for name, (terms, factor) in factors.items():
+        if arguments[name] is not None:
+            shape = as_array(name, arguments[name]).shape
+            dtype = float if name == "bias" else precision
+            gradient = np.multiply(terms, factor, out=np.empty(terms.shape, dtype))
+            gradient = gradient.reshape(*layout.batch, *terms.shape[1:])
+            if layout.spoilt is not None:
+                gradient[np.broadcast_to(layout.spoilt[..., 0], layout.batch)] = np.nan
+            found[name] = gradient[..., 0] if name == "bias" or len(shape) == 1 else gradient
+    return found
+
+
+def _conditioned(problem: AttentionProblem) -> tuple[AttentionProblem, Array | None, float]:
+    """The same probabilities, with arrays for every batch entry and with little left to cancel.
+
+    Also return what was subtracted from the keys, and the `Probes.reach`.
+    """
+    batch = len(problem.which)
+    q, k, v, bias = (
+        np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) in (1, batch) else x[which]
+        for x, which in zip(problem[:4], problem.which.T, strict=True)
+    )
+    is_kept = bias > -np.inf
+    if (offset := _passes.offset_of(k, is_kept)) is not None:
+        k = k - offset.astype(k.dtype if k.dtype.kind == "f" else float)
+    if not is_kept.all():
+        k, v = (np.where(is_kept[..., None], x, 0) for x in (k, v))
+    top = bias.max(axis=1, keepdims=True, initial=-np.inf)
+    bias = bias - np.where(top > -np.inf, top, 0)
+
+    sizes = q_size, k_size, _ = [greatest_size(x) for x in (q, k, v)]
+    reach = abs(problem.scale) * max(q_size, 1) * max(k_size, 1)
+    is_moderate = all(1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes)
+    dtype = problem.dtype if is_moderate and reach <= _LONGEST_SINGLE_REACH else np.dtype(float)
+    which = np.arange(batch).repeat(4).reshape(batch, 4)
+    return problem._replace(q=q, k=k, v=v, bias=bias, which=which, dtype=dtype), offset, reach
+
+
+RULE = Rule(attention, ("q", "k", "v", "bias"), ("mask",), _forward, _specs, _backward)

@@ -1,0 +1,166 @@
+"""Checks of the Gaussian functions' arguments, which turn them into a problem."""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._arguments import INTEGER, REAL, as_array, check_flags, result_dtype
+from .._problems import Array, GaussianProblem
+from ._checks import as_matrices, check_score, greatest_size, tolerance, without_faults
+
+# A point of weight zero stays put, for the gradient of its weight, up to so many bandwidths away.
+_FARTHEST_WEIGHTLESS = 1e30
+
+
+class Layout(NamedTuple):
+    """What it takes to turn a problem's results into the caller's."""
+
+    #: The Cholesky factor of the kernel's covariance.
+    factor: Array
+    largest_value: float
+    #: The queries whose results are NaN, if any.
+    bad_queries: Array | None
+    #: Whether all results are NaN. The problem's coordinates are then as they were given.
+    is_spoilt: bool
+
+
+def make_problem(
+    queries: ArrayLike,
+    points: ArrayLike,
+    values: ArrayLike | None,
+    bandwidth: ArrayLike | None,
+    covariance: ArrayLike | None,
+    weights: ArrayLike | None,
+    log_weights: ArrayLike | None,
+    leave_one_out: bool,
+    eps: float | None,
+    check_values: bool,
+) -> tuple[GaussianProblem, Layout]:
+    """A density has no values, and its problem has no value columns."""
+    check_flags(leave_one_out=leave_one_out)
+    queries, points = as_matrices("queries", queries), as_matrices("points", points)
+    values = points[:, :0] if values is None else as_matrices("values", values)
+    _check_shapes(queries, points, values, leave_one_out)
+    dtype = result_dtype((queries, points, values))
+    eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
+
+    bias, fault = _log_weights(weights, log_weights, len(points))
+    queries, bad_queries, _ = without_faults(queries)
+    (points, bad_points, _), (values, bad_values, largest) = map(without_faults, (points, values))
+    for name, is_bad in ("points", bad_points), ("values", bad_values):
+        if is_bad is not None and (rows := np.flatnonzero(is_bad & (bias > -np.inf))).size:
+            fault = f"{name} isn't finite in row {rows[0]}; expected it finite or of zero weight"
+    if fault and check_values:
+        raise ValueError(fault)
+    gain = np.ones(len(factor))
+    if len(queries) and len(points) and not fault:
+        queries, points, gain = _whiten(queries, points, factor, bias > -np.inf, bad_queries)
+    problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
+    return problem, Layout(factor, largest, bad_queries, bool(fault))
+
+
+def _check_shapes(queries: Array, points: Array, values: Array, leave_one_out: bool) -> None:
+    for name, array in ("queries", queries), ("points", points), ("values", values):
+        if array.ndim != 2:
+            raise ValueError(f"{name} has shape {array.shape}; expected one or two axes")
+    if queries.shape[1] == 0:
+        raise ValueError(f"queries has shape {queries.shape}; expected at least one coordinate")
+    if points.shape[1] != queries.shape[1]:
+        raise ValueError(
+            f"points has shape {points.shape} and queries {queries.shape}; expected (m, d) and "
+            "(n, d), with a row for each. If they are laid out as for scipy.stats.gaussian_kde, "
+            "pass the transpose, as in points.T"
+        )
+    if len(values) != len(points):
+        raise ValueError(
+            f"values has shape {values.shape}; expected {len(points)} rows, as in points"
+        )
+    if leave_one_out and len(queries) != len(points):
+        raise ValueError(
+            f"leave_one_out is True with {len(queries)} queries and {len(points)} points; expected "
+            "as many of each"
+        )
+
+
+def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d: int) -> Array:
+    """The Cholesky factor of the kernel's covariance."""
+    if (bandwidth is None) == (covariance is None):
+        state = "missing" if bandwidth is None else "given"
+        raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
+    if bandwidth is not None:
+        widths = as_array("bandwidth", bandwidth, REAL).astype(np.float64)
+        if widths.shape not in ((), (d,)):
+            raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
+        if not np.all((widths > 0) & (widths < np.inf)):
+            raise ValueError(f"bandwidth is {widths}; expected positive, finite values")
+        return np.diag(np.broadcast_to(widths, d))
+    matrix = as_array("covariance", covariance, REAL).astype(np.float64)
+    if matrix.shape != (d, d) and not (d == 1 and matrix.ndim == 0):
+        raise ValueError(f"covariance has shape {matrix.shape}; expected {(d, d)}")
+    matrix = matrix.reshape(d, d)
+    spreads = np.sqrt(abs(matrix.diagonal()))
+    if np.isfinite(matrix).all() and np.all(
+        abs(matrix - matrix.T) <= 1e-6 * np.outer(spreads, spreads)
+    ):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.linalg.cholesky(matrix / 2 + matrix.T / 2)
+    raise ValueError(
+        f"covariance is {matrix.tolist()}; expected it symmetric and positive definite"
+    )
+
+
+def _log_weights(
+    weights: ArrayLike | None, log_weights: ArrayLike | None, m: int
+) -> tuple[Array, str | None]:
+    """The logarithms of the weights, and what is wrong with their values."""
+    if weights is not None and log_weights is not None:
+        raise ValueError("weights and log_weights are both given; expected at most one of them")
+    name, given = ("log_weights", log_weights) if weights is None else ("weights", weights)
+    if given is None:
+        return np.zeros(m), None
+    array = as_array(name, given, REAL).astype(np.float64)
+    if array.shape != (m,):
+        raise ValueError(f"{name} has shape {array.shape}; expected {(m,)}, one for each point")
+    with np.errstate(all="ignore"):
+        logs = array if weights is None else np.log(array)
+        if not (is_valid := logs < np.inf).all():
+            expected = (
+                "finite values or -inf" if weights is None else "finite values, none negative"
+            )
+            return logs, f"{name} has the entry {array[~is_valid][0]}; expected {expected}"
+        if m and logs.max() == -np.inf:
+            return logs, f"{name} gives every point a weight of zero; expected some to be positive"
+        return logs, None
+
+
+def _whiten(
+    queries: Array, points: Array, factor: Array, is_kept: Array, bad_queries: Array | None
+) -> tuple[Array, Array, Array]:
+    """Coordinates in which the kernel has independent axes, and its inverse variances there."""
+    if {queries.dtype.kind, points.dtype.kind} <= {*INTEGER} and greatest_size(points) > 2**53:
+        # Such as times in nanoseconds, whose differences float64 holds although it can't hold them.
+        origin = points[is_kept.argmax()].astype(object)
+        queries, points = ((x.astype(object) - origin).astype(float) for x in (queries, points))
+    centre = points[is_kept.argmax()].astype(np.float64)
+    # What has no effect is moved in among the rest.
+    widths = factor.diagonal()
+    if not is_kept.all():
+        with np.errstate(over="ignore"):
+            is_near = (abs(points - centre) / widths < _FARTHEST_WEIGHTLESS).all(axis=1)
+        points = np.where((is_kept | is_near)[:, None], points, centre)
+    if bad_queries is not None:
+        queries = np.where(bad_queries[:, None], centre, queries)
+    with np.errstate(all="ignore"):
+        if np.tril(factor, -1).any():
+            inverse = np.linalg.inv(factor).T
+            queries, points = (queries - centre) @ inverse, (points - centre) @ inverse
+            widths = np.ones_like(widths)
+        elif not np.all((widths > 1e-30) & (widths < 1e30)):
+            # Scaling by a power of two is exact, so differences of coordinates stay exact.
+            widths, exponents = np.frexp(widths)
+            queries, points = (np.ldexp(x, -exponents, dtype=np.float64) for x in (queries, points))
+        size = np.float64(max(greatest_size(queries), greatest_size(points)))
+        check_score(float((size * max(1, 1 / widths.min())) ** 2), "(queries / bandwidth)²")
+    return queries, points, widths**-2

@@ -1,0 +1,205 @@
+"""The backward passes of Gaussian kernel regression and density estimation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arguments import as_array, result_dtype
+from .._budget import LEAST_EPS
+from .._differentiable import (
+    Arguments,
+    Gradients,
+    Pullback,
+    Rule,
+    Spec,
+    execution,
+    same_signature,
+)
+from .._problems import Array, GaussianProblem, Probes
+from . import _passes
+from ._checks import greatest_size
+from ._gaussian import kernel_log_density, kernel_regression, log_total_weight, solve
+from ._gaussian_problem import make_problem
+
+_VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
+# The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond this many
+# bandwidths from zero, eps shrinks to make up for what cancels there.
+_FREE_REACH = 10
+# The values of a point of weight zero count towards the gradient of that weight up to this size.
+_LARGEST_WEIGHTLESS = 1e100
+
+
+@same_signature(kernel_regression)
+def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
+    """`kernel_regression`, and a function that gives its gradients.
+
+    Parameters
+    ----------
+    queries, points, values, bandwidth, ...
+        As in `kernel_regression`. The pullback reads the arrays again, so don't change them before
+        it runs.
+
+    Returns
+    -------
+    fitted : ndarray
+    pullback : callable
+        ``pullback(d_fitted)`` takes an array of that shape, or a scalar. It returns a dict with the
+        gradient of each of `queries`, `points`, `values`, `bandwidth`, `covariance`, `weights` and
+        `log_weights` that was given, in that argument's shape. That of `covariance` is symmetric.
+
+    See Also
+    --------
+    attention_vjp : The same error bound, and the same treatment of bad values.
+
+    Examples
+    --------
+    >>> from sfda_numba import kernel_regression_vjp
+    >>> _, pullback = kernel_regression_vjp([0.5], points=[0, 1], values=[10, 20], bandwidth=0.5)
+    >>> pullback(1)["queries"].round(6)
+    array([10.])
+    """
+    return REGRESSION.vjp(REGRESSION.bind(*positional, **keywords), ("fitted",))
+
+
+@same_signature(kernel_log_density)
+def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
+    """`kernel_log_density`, and a function that gives its gradients.
+
+    Parameters
+    ----------
+    queries, points, bandwidth, ...
+        As in `kernel_log_density`.
+
+    Returns
+    -------
+    log_pdf : ndarray
+    pullback : callable
+        ``pullback(d_log_pdf)``, as in `kernel_regression_vjp`.
+
+    Examples
+    --------
+    The likelihood of a point at a distance of 2 is greatest for a bandwidth of 2.
+
+    >>> from sfda_numba import kernel_log_density_vjp
+    >>> for bandwidth in 1, 2, 4:
+    ...     _, pullback = kernel_log_density_vjp([2], [0], bandwidth)
+    ...     print(pullback(1)["bandwidth"].round(6))
+    3.0
+    0.0
+    -0.1875
+    """
+    return DENSITY.vjp(DENSITY.bind(*positional, **keywords), ("log_pdf",))
+
+
+def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
+    arrays = queries, _, values = tuple(arguments[name] for name in _VARIABLES[:3])
+    return [Spec((queries.shape[0], *values.shape[1:]), result_dtype(arrays))], []
+
+
+def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
+    return [Spec((arguments["queries"].shape[0],), np.dtype(float))], []
+
+
+@np.errstate(all="ignore")
+def _backward(arguments: Arguments, _: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
+    how, is_density = execution(arguments), "values" not in arguments
+    names = *_VARIABLES, "leave_one_out", "eps", "check_values"
+    problem, layout = make_problem(*map(arguments.get, names))  # type: ignore[arg-type]
+    (n, d), (m, dv) = problem.queries.shape, problem.values.shape
+    if layout.is_spoilt or not (n and m):
+        given = {
+            name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
+        }
+        fill = np.nan if layout.is_spoilt else 0
+        return {name: np.full(x.shape, fill, problem.dtype) for name, x in given.items()}
+    problem, top = _conditioned(problem), problem.bias.max()
+    x, p, bias = problem.queries, problem.points, problem.bias
+
+    def solve_forwards(probes: Array) -> tuple[Array, Array]:
+        return solve(problem._replace(probes=Probes(probes, 1)), True, how)
+
+    def solve_transposed(values: Array, bias: Array, probes: Array) -> tuple[Array, Array]:
+        swapped = problem._replace(queries=p, points=x, values=values, bias=bias)
+        return solve(swapped._replace(probes=Probes(probes, 1)), True, how)
+
+    g, d_lse = (np.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], np.zeros(n))
+    sums = _passes.both_sides(
+        solve_forwards,
+        solve_transposed,
+        problem.values,
+        g.reshape(n, dv),
+        d_lse,
+        layout.bad_queries,
+    )
+
+    # The next three are in coordinates where the kernel is the standard normal.
+    shares, root, d_lse = sums.shares(bias), np.sqrt(problem.gain), sums.queries.total
+    d_x = (sums.queries.moment - d_lse * x) * root
+    d_p = (sums.keys.moment - sums.keys.total * p) * (shares * root)
+    good = slice(None) if layout.bad_queries is None else ~layout.bad_queries
+    d_spread = -root[:, None] * (x[good].T @ d_x[good] + p.T @ d_p) - d_lse.sum() * np.eye(d)
+
+    d_log_weights = (shares * sums.keys.total)[:, 0]
+    d_weights = (sums.unit * np.exp(sums.log_share - top) * sums.keys.total)[:, 0]
+    if is_density:
+        d_log_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, bias)
+        d_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, np.full(m, -top))
+    whitening = np.linalg.inv(layout.factor)
+    return {
+        "queries": (d_x @ whitening).astype(problem.dtype),
+        "points": (d_p @ whitening).astype(problem.dtype),
+        "values": (shares * sums.values).astype(problem.dtype),
+        "bandwidth": d_spread.diagonal() / layout.factor.diagonal(),
+        "covariance": whitening.T @ (d_spread + d_spread.T) @ whitening / 4,
+        "weights": d_weights,
+        "log_weights": d_log_weights,
+    }
+
+
+def _conditioned(problem: GaussianProblem) -> GaussianProblem:
+    """The same probabilities, from coordinates near zero and weights up to 1."""
+    queries, points, values, bias = problem[:4]
+    is_kept = bias > -np.inf
+    if (offset := _passes.offset_of(points, is_kept)) is not None:
+        queries, points = (np.subtract(x, offset, dtype=float) for x in (queries, points))
+    if not is_kept.all():
+        values = np.where(is_kept[:, None] | (abs(values) < _LARGEST_WEIGHTLESS), values, 0)
+    root = np.sqrt(problem.gain)
+    reach = max(greatest_size(queries * root), greatest_size(points[is_kept] * root), _FREE_REACH)
+    eps = max(problem.eps * _FREE_REACH / reach, LEAST_EPS[8])
+    return problem._replace(
+        queries=queries, points=points, values=values, bias=bias - bias.max(), eps=eps
+    )
+
+
+def _through_total(bias: Array, d_lse: Array, leave_one_out: bool, log_factors: Array) -> Array:
+    """For each point, a factor times Σ d_lse / W over the queries whose total W it is in."""
+    log_totals = log_total_weight(bias, leave_one_out)
+    if not leave_one_out:
+        return np.asarray(d_lse.sum() * np.exp(log_factors - log_totals))
+    # Only the heaviest point's query can have a total that is far below 1.
+    heaviest = bias.argmax()
+    terms = d_lse * np.exp(-np.maximum(log_totals, 0))
+    terms[heaviest] = 0
+    from_heaviest = d_lse[heaviest] * np.exp(log_factors - log_totals[heaviest])
+    from_heaviest[heaviest] = 0
+    return np.asarray((terms.sum() - terms) * np.exp(log_factors) + from_heaviest)
+
+
+REGRESSION = Rule(
+    kernel_regression,
+    _VARIABLES,
+    (),
+    lambda arguments, _: [kernel_regression(**arguments)],
+    _regression_specs,
+    _backward,
+)
+DENSITY = Rule(
+    kernel_log_density,
+    tuple(name for name in _VARIABLES if name != "values"),
+    (),
+    lambda arguments, _: [kernel_log_density(**arguments)],
+    _density_specs,
+    _backward,
+)

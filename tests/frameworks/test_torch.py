@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+import torch
+
+import sfda_numba
+import sfda_numba.torch as ours
+from sfda_numba.torch import SFDALayer
+from tests.delta.cases import problem
+from tests.frameworks.cases import as_tuple, each_call, split
+
+# PyTorch's compiler imports parts of PyTorch that it has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+each_control = pytest.mark.parametrize("control", ["phase", "rotation", "none"])
+
+
+def as_function(name, arguments):
+    variables, others = split(arguments, torch.tensor)
+
+    def function(*tensors):
+        return as_tuple(getattr(ours, name)(**dict(zip(variables, tensors, strict=True)), **others))
+
+    return function, [x.requires_grad_() for x in variables.values()]
+
+
+def gradients(function, tensors):
+    loss = sum((x * x).real.sum() for x in function(*tensors))
+    return torch.autograd.grad(loss, tensors)
+
+
+@each_call
+def test_results_and_gradcheck(name, arguments):
+    function, tensors = as_function(name, arguments)
+    expected = as_tuple(getattr(sfda_numba, name)(**arguments))
+    for got, want in zip(function(*tensors), expected, strict=True):
+        np.testing.assert_array_equal(got.detach().numpy(), want, strict=True)
+    assert torch.autograd.gradcheck(function, tensors, fast_mode=arguments.get("scale") == 2)
+
+
+@each_call
+def test_opcheck(name, arguments, monkeypatch):
+    calls, call = [], torch.library.CustomOpDef.__call__
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.library.CustomOpDef, "__call__", lambda *x: calls.append(x) or call(*x))
+        gradients(*as_function(name, arguments))
+    (forward, *inputs), (backward, *kept) = calls
+    assert set(torch.library.opcheck(forward, tuple(inputs)).values()) == {"SUCCESS"}
+    detached = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, tuple(kept))
+    assert set(torch.library.opcheck(backward, detached).values()) == {"SUCCESS"}
+
+
+@each_call
+def test_compiles_as_one_graph(name, arguments):
+    function, tensors = as_function(name, arguments)
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradients(compiled, tensors), gradients(function, tensors))
+
+
+def test_the_default_compiler_with_lengths_that_vary():
+    torch.manual_seed(0)
+    layer = SFDALayer(16, 2, control="rotation")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for length in 200, 300:
+        x = [torch.randn(2, length, 16, requires_grad=True)]
+        torch.testing.assert_close(
+            gradients(compiled, x), gradients(layer, x), rtol=1e-3, atol=1e-3
+        )
+
+
+@each_call
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(name, arguments, dtype):
+    function, tensors = as_function(name, arguments)
+    halves = [
+        (x.cfloat() if x.is_complex() else x.to(dtype)).detach().requires_grad_() for x in tensors
+    ]
+    singles = [(x if x.is_complex() else x.float()).detach().requires_grad_() for x in halves]
+    output, expected = function(*halves)[0], function(*singles)[0]
+    is_rounded = not expected.is_complex() and name != "kernel_log_density"
+    assert torch.equal(output, expected.to(dtype) if is_rounded else expected)
+    got, want = (
+        torch.autograd.grad(y.real.sum(), x) for y, x in [(output, halves), (expected, singles)]
+    )
+    assert all(torch.equal(x, y.to(z.dtype)) for x, y, z in zip(got, want, halves, strict=True))
+
+
+def test_lazy_conjugates_and_an_overwritten_state():
+    tensors = {name: torch.tensor(x) for name, x in problem(dtype="complex64").items()}
+    tensors["v"].requires_grad_()
+    expected = ours.sfda(**tensors)
+    changes = {
+        "q": tensors["q"].conj_physical().conj(),
+        "initial_state": tensors["initial_state"].clone(),
+    }
+    results = ours.sfda(**tensors | changes, overwrite_state=True)
+    assert results[1] is changes["initial_state"]
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    got, want = (torch.autograd.grad(x[1].abs().sum(), tensors["v"]) for x in (results, expected))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_errors():
+    x = torch.ones(3, 2, requires_grad=True)
+    with pytest.raises(ValueError, match="Was a decay passed"):
+        ours.sfda(x, x, x, x, 0.1)
+    with pytest.raises(TypeError, match="'is_causal'"):
+        ours.attention(x, x, x, is_causal=True)
+    with pytest.raises(ValueError, match="causal is 'left'"):
+        ours.attention(x, x, x, causal="left")
+    (first,) = torch.autograd.grad(ours.attention(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        first.sum().backward()
+
+
+@each_control
+def test_the_layer_learns_to_recall_the_previous_token(control):
+    torch.manual_seed(0)
+    embed, layer, read = (
+        torch.nn.Embedding(4, 32),
+        SFDALayer(32, 2, control=control),
+        torch.nn.Linear(32, 4),
+    )
+    parameters = [*embed.parameters(), *layer.parameters(), *read.parameters()]
+    optimizer = torch.optim.Adam(parameters, 1e-2)
+    for _ in range(150):
+        symbols = torch.randint(4, (16, 12))
+        logits = read(layer(embed(symbols))[0])[:, 1:]
+        loss = torch.nn.functional.cross_entropy(logits.mT, symbols[:, :-1])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert all(x.grad.any() for x in parameters)
+    assert (logits.argmax(2) == symbols[:, :-1]).float().mean() > 0.9
+
+
+@each_control
+def test_the_layer_decodes_packs_and_runs_in_half_precision(control):
+    torch.manual_seed(0)
+    layer, x = SFDALayer(24, 3, value_dim=5, control=control), torch.randn(2, 7, 24)
+    whole, final = layer(x)
+    state = None
+    for t in range(7):
+        output, state = layer(x[:, t : t + 1], state)
+    torch.testing.assert_close((output, state), (whole[:, -1:], final))
+    packed, states = layer(x.reshape(1, 14, 24), cu_seqlens=torch.tensor([0, 7, 14]))
+    torch.testing.assert_close((packed.reshape(x.shape), states), (whole, final))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(layer(x)[0], whole.bfloat16(), rtol=0, atol=0.05)
+    torch.testing.assert_close(
+        layer.bfloat16()(x.bfloat16())[0], whole.bfloat16(), rtol=0, atol=0.05
+    )
