@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +15,8 @@ from ._problems import Array
 #: Every argument of a call by name, defaults included.
 Arguments: TypeAlias = dict[str, Any]
 Gradients: TypeAlias = dict[str, Array]
+#: Contiguous arrays that the caller already has for results, by position, or gradients, by name.
+Buffers: TypeAlias = Mapping[Any, Array]
 Pullback: TypeAlias = Callable[..., Gradients]
 
 
@@ -25,18 +28,21 @@ class Spec(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """A function's two passes, which share nothing but arrays."""
+    """A function's two passes, which share nothing but arrays.
+
+    The last argument of each is `Buffers`, in which it may build what it returns.
+    """
 
     function: Callable[..., Any]
     #: The arguments that are arrays and have gradients, and the other arrays.
     variables: tuple[str, ...]
     constants: tuple[str, ...]
     #: The results, and then whatever is saved for `backward` if the flag asks for that.
-    forward: Callable[[Arguments, bool], Sequence[Array]]
+    forward: Callable[[Arguments, bool, Buffers], Sequence[Array]]
     #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
     #: From what was saved and the cotangents, the gradients in any shape that `fitted` takes.
-    backward: Callable[[Arguments, Sequence[Array], Sequence[Array]], Gradients]
+    backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -53,17 +59,21 @@ class Rule(NamedTuple):
         return bound.arguments
 
     def gradients(
-        self, arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array]
+        self,
+        arguments: Arguments,
+        saved: Sequence[Array],
+        cotangents: Sequence[Array],
+        buffers: Buffers,
     ) -> Gradients:
         """One for each variable that is given, in its shape and, if it can be, its dtype."""
-        found = self.backward(arguments, saved, cotangents)
+        found = self.backward(arguments, saved, cotangents, buffers)
         given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
         with np.errstate(over="ignore", under="ignore"):
             return {name: fitted(found[name], as_array(name, x)) for name, x in given.items()}
 
     def vjp(self, arguments: Arguments, names: Sequence[str]) -> tuple[Any, Pullback]:
         """Call the function, whose results have these names."""
-        outputs = self.forward(arguments, True)
+        outputs = self.forward(arguments, True, {})
         results, saved = outputs[: len(names)], outputs[len(names) :]
         specs = [Spec(x.shape, x.dtype) for x in results]
 
@@ -74,7 +84,7 @@ class Rule(NamedTuple):
                     f"{', '.join(names)}, of which all but the first are optional"
                 )
             padded = [*cotangents, *[None] * (len(names) - len(cotangents))]
-            return self.gradients(arguments, saved, list(map(_cotangent, names, specs, padded)))
+            return self.gradients(arguments, saved, list(map(_cotangent, names, specs, padded)), {})
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
 
@@ -85,6 +95,14 @@ _signature = functools.cache(inspect.signature)
 def execution(arguments: Arguments) -> Execution:
     names = "backend", "workers", "progress", "check_values"
     return Execution.of(*(arguments[name] for name in names))
+
+
+def room_for(buffers: Buffers, key: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """The caller's buffer if it fits, or else a new array."""
+    buffer = buffers.get(key)
+    if buffer is None or (buffer.size, buffer.dtype) != (math.prod(shape), dtype):
+        return np.empty(shape, dtype)
+    return buffer.reshape(shape)
 
 
 def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:

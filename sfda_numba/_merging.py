@@ -13,7 +13,10 @@ def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array
     base = np.where(top > -np.inf, top, 0)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore", under="ignore"):
         weights = [np.exp(lse - base) for lse in lses]
-        total = np.add.reduce(weights)
-        shares = [(weight / np.maximum(total, 1))[..., None] for weight in weights]
-        parts = (np.where(s == 0, 0, s * x) for s, x in zip(shares, outputs, strict=True))
-        return np.asarray(sum(parts)), top + np.log(np.maximum(total, 1))
+        total = np.maximum(np.add.reduce(weights), 1)
+        merged = np.zeros(outputs[0].shape)
+        for weight, output in zip(weights, outputs, strict=True):
+            part = output * (weight / total)[..., None]
+            part[weight == 0] = 0
+            merged += part
+        return merged, top + np.log(total)

@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from ._arguments import as_array
+from ._cpu.scratch import aligned, ask_for_huge_pages
 from ._differentiable import Arguments, Rule, Spec, same_signature
 from ._problems import Array
 from .delta._vjp import RULE as _DELTA
@@ -28,16 +30,26 @@ _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 
 
 def _on_host(function: Any, specs: Any, *operands: Any) -> Any:
-    """Call a function of NumPy arrays, whose results have these shapes and, once cast, dtypes."""
+    """Call a function of NumPy arrays, which is first given buffers for its results to go in.
 
-    def call(*arrays: Any) -> Any:
-        results = function(*jax.tree.map(np.asarray, arrays))
-        with np.errstate(over="ignore", under="ignore"):
-            return jax.tree.map(lambda x, spec: x.astype(spec.dtype, copy=False), results, specs)
+    Unlike ``jax.pure_callback``, this copies no operand, nor any result that is in its buffer.
+    """
+
+    def place(buffer: Array, result: Array) -> None:
+        if not np.may_share_memory(buffer, result):
+            buffer[...] = result
+
+    @np.errstate(over="ignore", under="ignore")
+    def call(_context: Any, *arrays: Any) -> None:
+        buffers, *operands = jax.tree.map(np.asarray, arrays)
+        jax.tree.map(ask_for_huge_pages, buffers)
+        jax.tree.map(place, buffers, function(buffers, *operands))
 
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands)):
-        return jax.pure_callback(call, specs, *operands, vmap_method="sequential")
-    return jax.device_put(call(*operands), may_alias=True)
+        return buffer_callback(call, specs, vmap_method="sequential")(*operands)
+    buffers = jax.tree.map(lambda spec: aligned(spec.dtype, *spec.shape), specs)
+    call(None, buffers, *operands)
+    return jax.device_put(buffers, may_alias=True)
 
 
 def _struct(spec: Any) -> jax.ShapeDtypeStruct:
@@ -59,8 +71,8 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
     results, saved = ([_struct(spec) for spec in group] for group in rule.specs(specs))
 
     def forward(arrays: _Arrays, saves: bool) -> list[jax.Array]:
-        def run(arrays: Arguments) -> list[Array]:
-            return list(rule.forward(static | arrays, saves))
+        def run(buffers: list[Array], arrays: Arguments) -> list[Array]:
+            return list(rule.forward(static | arrays, saves, dict(enumerate(buffers))))
 
         return list(_on_host(run, results + saved * saves, arrays))
 
@@ -76,13 +88,17 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
             if name in rule.variables and jnp.issubdtype(x.dtype, jnp.inexact)
         }
 
-        def run(arrays: Arguments, saved: list[Array], cotangents: list[Array]) -> Arguments:
-            gradients = rule.gradients(static | arrays, saved, cotangents)
+        # JAX's cotangents and gradients are the conjugates of the library's.
+        def run(buffers: Arguments, arrays: Arguments, saved: Any, cotangents: Any) -> Arguments:
+            given = [x.conj() if x.dtype.kind == "c" else x for x in cotangents]
+            gradients = rule.gradients(static | arrays, saved, given, buffers)
+            for x in gradients.values():
+                if x.dtype.kind == "c":
+                    np.conjugate(x, out=x)
             return {name: gradients[name] for name in wanted}
 
-        # JAX's cotangents and gradients are the conjugates of the library's.
-        gradients = _on_host(run, wanted, arrays, saved, [x.conj() for x in cotangents])
-        return ({name: gradients[name].conj() if name in wanted else None for name in arrays},)
+        gradients = _on_host(run, wanted, arrays, saved, cotangents)
+        return ({name: gradients.get(name) for name in arrays},)
 
     function = jax.custom_vjp(lambda arrays: forward(arrays, False))
     function.defvjp(forward_and_save, backward)

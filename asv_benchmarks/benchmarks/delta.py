@@ -16,7 +16,7 @@ from .delta_peers import onnxruntime_kda, plain_loop, realify
 from .measure import THREADS, in_unit, ratio_of_times, share_of_peak
 
 
-def _inputs(batch, length, heads, d, dv=None, dtype=np.float32):
+def inputs(batch, length, heads, d, dv=None, dtype=np.float32):
     rng = np.random.default_rng(0)
     tokens = batch, length, heads
 
@@ -65,7 +65,7 @@ class Real(_AgainstPeer):
     )
 
     def setup(self, shape):
-        arguments = _inputs(*shape)
+        arguments = inputs(*shape)
         self.ours = partial(sfda, *arguments)
         self.peer = onnxruntime_kda(*arguments, threads=THREADS)
         self.flop = 6 * math.prod(shape[:4]) * shape[-1]
@@ -76,7 +76,7 @@ class Complex(_AgainstPeer):
     """With a phase. The peer's one run of the realified problem gives only the real parts."""
 
     def setup(self):
-        arguments = q, _, _, log_decay, _ = _inputs(1, 4096, 16, 64, dtype=np.complex64)
+        arguments = q, _, _, log_decay, _ = inputs(1, 4096, 16, 64, dtype=np.complex64)
         phase = 30 * log_decay
         self.ours = partial(sfda, *arguments, phase=phase)
         self.peer = onnxruntime_kda(*realify(*arguments, phase), scale=1 / 8, threads=THREADS)
@@ -90,7 +90,7 @@ class Decoding(_AgainstPeer):
 
     def setup(self, shape):
         batch, _, heads, d = shape
-        arguments, state = _inputs(*shape), np.ones((batch, heads, d, d), np.float32)
+        arguments, state = inputs(*shape), np.ones((batch, heads, d, d), np.float32)
         self.ours = partial(sfda, *arguments, initial_state=state, overwrite_state=True)
         self.peer = onnxruntime_kda(*arguments, state=state.copy(), threads=THREADS)
         self.flop = 6 * state.size
@@ -104,7 +104,7 @@ class SmallHeads(_AgainstPeer):
     params = ([1, 2, 3, 4, 6, 8, 16],)
 
     def setup(self, d):
-        arguments = _inputs(4, 8192, 8, d)
+        arguments = inputs(4, 8192, 8, d)
         self.ours, self.peer = partial(sfda, *arguments), partial(plain_loop, *arguments)
         self.flop = 6 * arguments[0].size * d
         _check(self.ours()[0], self.peer())
@@ -120,7 +120,7 @@ class Options:
 
     def setup(self, option):
         dtype = np.complex64 if option == "phase" else np.float32
-        arguments = q, k, v, log_decay, beta = _inputs(1, 4096, 16, 128, dtype=dtype)
+        arguments = q, k, v, log_decay, beta = inputs(1, 4096, 16, 128, dtype=dtype)
         self.plain = partial(sfda, *arguments)
         match option:
             case "float64":

@@ -17,7 +17,7 @@ from .softmax_peers import cities, finufft_regression, torch_sdpa
 _SUBSET = 512
 
 
-def _inputs(distribution, n, d, dv=3):
+def inputs(distribution, n, d, dv=3):
     rng = np.random.default_rng(0)
     shape = 2, n, d
     points = rng.uniform(-1, 1, shape) if distribution == "cube" else rng.standard_normal(shape)
@@ -40,7 +40,7 @@ class Million:
     params = ([1, 2, 3], ["normal", "sphere", "cube"], [1, 10, 100, 1000, 10_000])
 
     def setup(self, d, distribution, scale):
-        self.arrays = q, k, v = _inputs(distribution, 10**6, d)
+        self.arrays = q, k, v = inputs(distribution, 10**6, d)
         self.exact = attention(q[:16].astype(float), k, v, scale=scale, method="dense")
 
     def time_attention(self, d, distribution, scale):
@@ -64,14 +64,14 @@ class Harder:
     def track_speedup(self, case):
         match case:
             case "causal, d = 2":
-                return _speedup(*_inputs("cube", 10**6, 2), 10_000, causal=True, rounds=1)
+                return _speedup(*inputs("cube", 10**6, 2), 10_000, causal=True, rounds=1)
             case "causal, d = 3":
-                return _speedup(*_inputs("normal", 10**6, 3), 10, causal=True, rounds=1)
+                return _speedup(*inputs("normal", 10**6, 3), 10, causal=True, rounds=1)
             case "d = 4, normal":
-                return _speedup(*_inputs("normal", 10**6, 4), 5, rounds=1)
+                return _speedup(*inputs("normal", 10**6, 4), 5, rounds=1)
             case "d = 4, sphere":
-                return _speedup(*_inputs("sphere", 10**6, 4), 100, rounds=1)
-        q, k, v = _inputs("normal", 10**5, 2)
+                return _speedup(*inputs("sphere", 10**6, 4), 100, rounds=1)
+        q, k, v = inputs("normal", 10**5, 2)
         left, right = np.random.default_rng(1).standard_normal((2, 2, 64), np.float32)
         return _speedup(q @ left, k @ right, v, 1 / 8)
 
@@ -83,7 +83,7 @@ class Dense:
     params = ([300, 1000, 4000], [(3, 3), (8, 3), (16, 3), (64, 3), (16, 16), (64, 64)])
 
     def setup(self, n, widths):
-        arrays = _inputs("normal", n, *widths)
+        arrays = inputs("normal", n, *widths)
         self.ours, self.peer = partial(attention, *arrays, method="dense"), torch_sdpa(*arrays)
         assert abs(self.ours() - self.peer()).max() <= 1e-5
 
@@ -105,7 +105,7 @@ class Regression:
 
     def setup(self, case):
         d, bandwidth = case
-        queries, points, values = _inputs("cube", 10**6, d)
+        queries, points, values = inputs("cube", 10**6, d)
         arguments = (queries + 1) / 2, (points + 1) / 2, values, bandwidth
         self.ours, self.peer = (
             partial(kernel_regression, *arguments),

@@ -1,7 +1,10 @@
 """Scratch space for kernels, which can't allocate."""
 
+import ctypes
 import functools
 import math
+import mmap
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -16,6 +19,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 # What a thread may keep between calls, for each kind of workspace.
 _KEPT_COUNT = 4
 _KEPT_BYTES = 2**22
+_HUGE_BYTES = 2**22
 
 
 def padded(size: int, unit: int) -> int:
@@ -26,6 +30,14 @@ def aligned(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     """An array of zeros that starts on a cache line."""
     memory = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def ask_for_huge_pages(array: NDArray[Any]) -> None:
+    """Do for a large foreign array what NumPy does for its own, which spares most page faults."""
+    if sys.platform == "linux" and array.nbytes >= _HUGE_BYTES:
+        start = padded(array.ctypes.data, mmap.PAGESIZE)
+        size = array.ctypes.data + array.nbytes - start
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def reused(allocate: _F) -> _F:

@@ -156,7 +156,8 @@ def sfda(
         q, k, v, log_decay, beta, phase, rotation, permutation, erase,
         scale, normalize, initial_state, cu_seqlens,
     )  # fmt: skip
-    return solve(problem, layout, method, initial_state, overwrite_state, None, how)
+    output = np.empty(problem.v.shape, problem.dtype)
+    return solve(problem, layout, method, initial_state, overwrite_state, output, None, how)
 
 
 def solve(
@@ -165,10 +166,11 @@ def solve(
     method: str,
     initial_state: Any,
     overwrite_state: bool,
+    output: Array,
     checkpoints: Array | None,
     how: Execution,
 ) -> tuple[Array, Array]:
-    """The results of `sfda`. A backend that needs checkpoints for its gradients fills them in."""
+    """The results of `sfda`. The backend fills in `output`, and any checkpoints that it needs."""
     check_choice("method", method, ("auto", "chunk", "recurrent"))
     check_flags(overwrite_state=overwrite_state)
     is_reference, workers, progress, check_values = how
@@ -180,7 +182,7 @@ def solve(
     if 0 in problem.state_shape:
         if check_values:
             check_gates(problem)
-        output = np.zeros(problem.v.shape, problem.dtype)
+        output[...] = 0
         state = np.zeros(problem.state_shape, problem.dtype)
         in_place = False
     else:
@@ -188,13 +190,13 @@ def solve(
         if check_values and in_place:
             check_gates(problem)
         if is_reference:
-            result = reference.solve(problem, method, progress)
+            result = reference.solve(problem, method, output, progress)
         else:
-            result = cpu.solve(problem, method, in_place, checkpoints, workers, progress)
+            result = cpu.solve(problem, method, in_place, output, checkpoints, workers, progress)
         if check_values and not result.is_finite:
             check_gates(problem)
             check_overflow(problem, result)
-        output, state = result.output, result.state
+        state = result.state
 
     output, state = layout.as_given(output, state)
     if not overwrite_state:

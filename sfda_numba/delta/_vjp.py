@@ -10,11 +10,13 @@ from .._arguments import as_array, result_dtype
 from .._cpu import delta as cpu
 from .._differentiable import (
     Arguments,
+    Buffers,
     Gradients,
     Pullback,
     Rule,
     Spec,
     execution,
+    room_for,
     same_signature,
 )
 from .._problems import Array, DeltaGradients, DeltaProblem
@@ -85,13 +87,15 @@ def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, .
     return tokens // cpu.segment_length(d), heads, d, dv
 
 
-def _forward(arguments: Arguments, saves: bool) -> Sequence[Array]:
+def _forward(arguments: Arguments, saves: bool, buffers: Buffers) -> Sequence[Array]:
     (problem, layout), how = _problem(arguments), execution(arguments)
-    shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
-    checkpoints = np.zeros(shape, problem.dtype) if saves else None
-    options = (arguments[name] for name in ("method", "initial_state", "overwrite_state"))
-    method, initial, overwrites = options
-    results = solve(problem, layout, method, initial, overwrites, checkpoints, how)
+    output, checkpoints = room_for(buffers, 0, problem.v.shape, problem.dtype), None
+    if saves:
+        shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
+        # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
+        checkpoints = buffers[2] if buffers else np.zeros(shape, problem.dtype)
+    target = arguments["initial_state"], arguments["overwrite_state"]
+    results = solve(problem, layout, arguments["method"], *target, output, checkpoints, how)
     return results if checkpoints is None else (*results, checkpoints)
 
 
@@ -109,13 +113,16 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 
 def _backward(
-    arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array]
+    arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array], buffers: Buffers
 ) -> Gradients:
     (problem, layout), how = _problem(arguments), execution(arguments)
     if layout.is_packed:
         problem = with_safe_bounds(problem, how.check_values)
     d_output, d_state = layout.full(cotangents[0]), cotangents[1].reshape(problem.state_shape)
-    result = _allocate(problem, layout, arguments["log_decay"], d_state)
+    log_decay = arguments["log_decay"]
+    decays = 0 if log_decay is None else problem.log_decay.shape[3]
+    is_per_head = log_decay is not None and as_array("log_decay", log_decay).ndim in (1, 3)
+    result = _allocate(problem, 1 if is_per_head else decays, d_state, buffers)
     if 0 in problem.state_shape:
         for gradient in result:
             gradient[...] = 0
@@ -126,38 +133,34 @@ def _backward(
 
     found = {**result._asdict(), "phase": result.angle, "rotation": result.angle}
     found["beta"] = result.beta[..., 0]
-    if arguments["log_decay"] is not None and _is_per_head(arguments["log_decay"], layout):
+    if is_per_head:
         found["log_decay"] = result.log_decay[..., 0]
     if layout.is_bare:
         found |= {name: x[0, :, 0] for name, x in found.items() if name != "initial_state"}
     return found
 
 
-def _is_per_head(log_decay: Any, layout: Layout) -> bool:
-    return as_array("log_decay", log_decay).ndim == (1 if layout.is_bare else 3)
-
-
 def _allocate(
-    problem: DeltaProblem, layout: Layout, log_decay: Any, d_state: Array
+    problem: DeltaProblem, decays: int, d_state: Array, buffers: Buffers
 ) -> DeltaGradients:
     real, tokens = np.finfo(problem.dtype).dtype, problem.beta.shape
 
-    def like(array: Array | None) -> Array:
+    def like(name: str) -> Array:
+        array = getattr(problem, name)
         if array is None:
             return np.empty((*tokens, 0), real)
-        return np.empty(array.shape, problem.dtype if array.dtype.kind == "c" else real)
+        return room_for(
+            buffers, name, array.shape, problem.dtype if array.dtype.kind == "c" else real
+        )
 
-    decays = 0 if log_decay is None else problem.log_decay.shape[3]
-    if log_decay is not None and _is_per_head(log_decay, layout):
-        decays = 1
     return DeltaGradients(
-        q=like(problem.q),
-        k=like(problem.k),
-        v=like(problem.v),
-        log_decay=np.empty((*tokens, decays), real),
+        q=like("q"),
+        k=like("k"),
+        v=like("v"),
+        log_decay=room_for(buffers, "log_decay", (*tokens, decays), real),
         beta=np.empty((*tokens, 1), real),
-        angle=like(problem.rotation if problem.phase is None else problem.phase),
-        erase=like(problem.erase),
+        angle=like("rotation" if problem.phase is None else "phase"),
+        erase=like("erase"),
         initial_state=d_state.astype(problem.dtype, order="C"),
     )
 

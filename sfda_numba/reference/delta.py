@@ -137,12 +137,11 @@ def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
             yield n, b, tokens[first : first + CHUNK]
 
 
-def solve(problem: DeltaProblem, method: str, progress: bool) -> DeltaResult:
+def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> DeltaResult:
     """Run a problem in double precision, and round the results to its dtype."""
     from tqdm.auto import tqdm  # slow to import
 
     advance = chunk if method == "chunk" else recurrent
-    output = np.empty(problem.v.shape, problem.dtype)
     state = np.zeros(problem.state_shape, np.promote_types(problem.dtype, float))
     if problem.initial_state is not None:
         state[...] = problem.initial_state

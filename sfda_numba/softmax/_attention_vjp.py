@@ -70,7 +70,7 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     return RULE.vjp(arguments, ("output", "lse") if arguments["return_lse"] else ("output",))
 
 
-def _forward(arguments: Arguments, _: bool) -> Sequence[Array]:
+def _forward(arguments: Arguments, *_: Any) -> Sequence[Array]:
     results = attention(**arguments)
     return results if arguments["return_lse"] else [results]
 
@@ -87,7 +87,9 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 
 @np.errstate(under="ignore", over="ignore", invalid="ignore")
-def _backward(arguments: Arguments, _: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
+def _backward(
+    arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
+) -> Gradients:
     how, method = execution(arguments), arguments["method"]
     problem, layout = make_problem(*(arguments[name] for name in _OF_THE_PROBLEM))
     batch, n, dv = len(problem.which), problem.q.shape[1], problem.v.shape[2]

@@ -102,7 +102,9 @@ def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 
 @np.errstate(all="ignore")
-def _backward(arguments: Arguments, _: Sequence[Array], cotangents: Sequence[Array]) -> Gradients:
+def _backward(
+    arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
+) -> Gradients:
     how, is_density = execution(arguments), "values" not in arguments
     names = *_VARIABLES, "leave_one_out", "eps", "check_values"
     problem, layout = make_problem(*map(arguments.get, names))  # type: ignore[arg-type]
@@ -191,7 +193,7 @@ REGRESSION = Rule(
     kernel_regression,
     _VARIABLES,
     (),
-    lambda arguments, _: [kernel_regression(**arguments)],
+    lambda arguments, *_: [kernel_regression(**arguments)],
     _regression_specs,
     _backward,
 )
@@ -199,7 +201,7 @@ DENSITY = Rule(
     kernel_log_density,
     tuple(name for name in _VARIABLES if name != "values"),
     (),
-    lambda arguments, _: [kernel_log_density(**arguments)],
+    lambda arguments, *_: [kernel_log_density(**arguments)],
     _density_specs,
     _backward,
 )

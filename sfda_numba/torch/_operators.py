@@ -90,7 +90,7 @@ class Operator:
         return [x for x in values[: len(self.rule.variables)] if x is not None]
 
     def _forward(self, saves: bool, *values: Any) -> list[Tensor]:
-        outputs = self.rule.forward(self._arguments(values, _to_numpy), saves)
+        outputs = self.rule.forward(self._arguments(values, _to_numpy), saves, {})
         return [torch.from_numpy(x).contiguous() for x in outputs]
 
     def _fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
@@ -101,8 +101,8 @@ class Operator:
     def _backward(
         self, saved: list[Tensor], cotangents: list[Tensor], *values: Any
     ) -> list[Tensor]:
-        arrays = ([_to_numpy(x) for x in tensors] for tensors in (saved, cotangents))
-        gradients = self.rule.gradients(self._arguments(values, _to_numpy), *arrays)
+        kept, given = ([_to_numpy(x) for x in tensors] for tensors in (saved, cotangents))
+        gradients = self.rule.gradients(self._arguments(values, _to_numpy), kept, given, {})
         pairs = zip(gradients.values(), self._variables(values), strict=True)
         return [torch.from_numpy(gradient).to(x.dtype) for gradient, x in pairs]
 

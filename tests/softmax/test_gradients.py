@@ -9,7 +9,14 @@ import sfda_numba
 from sfda_numba import attention_loss_gradient, attention_vjp
 from tests import autograd
 from tests.autograd import assert_gradients, cotangents_for
-from tests.softmax.cases import DISTRIBUTIONS, arrays, cloud, each_backend, every_way, score_rounding
+from tests.softmax.cases import (
+    DISTRIBUTIONS,
+    arrays,
+    cloud,
+    each_backend,
+    every_way,
+    score_rounding,
+)
 
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 each_gaussian = pytest.mark.parametrize("name", ["kernel_regression", "kernel_log_density"])

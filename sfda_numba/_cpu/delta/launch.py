@@ -39,6 +39,7 @@ def solve(
     problem: DeltaProblem,
     method: str,
     in_place: bool,
+    output: Array,
     checkpoints: Array | None,
     workers: int,
     progress: bool,
@@ -48,7 +49,6 @@ def solve(
     batch, length, heads, _ = problem.v.shape
     chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
 
-    output = np.empty(problem.v.shape, dtype)
     final = initial if in_place and initial is not None else np.empty(shape, dtype)
     if initial is None:
         initial = np.broadcast_to(np.zeros((), dtype), shape)

@@ -18,7 +18,7 @@ from .cells import Scores
 from .direct import CHANNELS
 from .gaussian_taps import stencil, step_for
 from .leaves import Results
-from .splines import AXES, Lattice, write_means
+from .splines import AXES, Lattice, prefetch_row, write_means
 from .sums import Sum
 
 _ORDERS = 4, 6, 8, 10, 12
@@ -159,6 +159,7 @@ def _write_rows(
     """Finish the rows whose density, without any key that they skip, is at least `least`."""
     dv = results.probes.shape[1]
     for i in range(queries.shape[0]):
+        prefetch_row(results, queries, i)
         row, sums = int(queries[i, queries.shape[1] - 1]), totals[i]
         if own.shape[0]:
             weight = math.exp(own[row, 0] - top)

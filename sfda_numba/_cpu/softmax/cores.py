@@ -104,6 +104,8 @@ def solve(cell: Cell, core: Core, total: Sum, descend: Callable[[Sum, Array, Arr
     ids = queries[:, -1].astype(np.intp)
     descend(part, queries, cell.keys.compress(inner_keys, axis=1))
     if rim.size:
-        inner_output, inner_lse = output[ids], lse[ids]
+        inner_output, inner_lse = output.take(ids, axis=0), lse[ids]
         descend(part, queries, rim)
-        output[ids], lse[ids] = merge([inner_output, output[ids]], [inner_lse, lse[ids]])
+        output[ids], lse[ids] = merge(
+            [inner_output, output.take(ids, axis=0)], [inner_lse, lse[ids]]
+        )

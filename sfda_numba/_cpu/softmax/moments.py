@@ -112,7 +112,8 @@ def solve(
     units = key_half * query_nodes.intervals / (2 * coupling)
 
     def write(queries: Array, totals: Array) -> None:
-        axes = np.array([key_steps, units, units])
+        axes = np.zeros((4, AXES))
+        axes[:2, : len(units)] = key_steps, units
         splines.write_rows(queries, totals, box, bias, scores, axes, order, results)
 
     grid = grids.spread(cell.keys, values, box, bias, scores, key_nodes, team)

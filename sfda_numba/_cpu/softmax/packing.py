@@ -31,16 +31,16 @@ def key_columns(k: Array, bias: Array) -> Array:
 
 
 def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
-    """`Sum.values`, and the exponent of the power of two that each column was divided by."""
+    """`Sum.values`, and the power of two that each column was divided by."""
     m, dv = v.shape
     rows = np.empty((m, padded(dv + 1, CHANNELS)))
     sizes = np.zeros(rows.shape[1])
     _copy_with_ones(readable(v, np.float64), bias, rows, sizes)
-    exponents = np.frexp(sizes[:dv])[1]
-    exponents[abs(exponents) < 8] = 0  # near enough to save a pass
+    exponents = np.frexp(sizes)[1].clip(-1020, 1020)
+    exponents[abs(exponents) < 12] = 0  # near enough to save a pass
     if exponents.any():
-        rows[:, :dv] = np.ldexp(rows[:, :dv], -exponents)
-    return rows, exponents
+        rows *= 2.0**-exponents
+    return rows, 2.0 ** exponents[:dv]
 
 
 @kernel(key=lambda *_: None)

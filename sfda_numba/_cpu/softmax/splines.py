@@ -26,6 +26,8 @@ from ..simd import (
     lanes,
     maximum,
     minimum,
+    polynomial,
+    prefetch,
     rint,
     span,
     spans,
@@ -44,8 +46,12 @@ BLOCK = 64
 #: Rows in a tile of `transform`, and so the fewest nodes on an axis of its result.
 FEWEST_NODES = 8
 
-# The series of sinh(x)/x in x², to double precision for the |x| ≤ 1.5 that a step allows.
+# Rows of the results are fetched this many queries ahead, as sorted queries visit them at random.
+_LOOKAHEAD = 8
+# The series of sinh(x)/x, and of its derivative over x, in x², to double precision for the
+# |x| ≤ 1.5 that a step allows.
 _SINHC = tuple(1 / math.factorial(2 * n + 1) for n in range(11))
+_SINHC_SLOPE = tuple((2 * n + 2) / math.factorial(2 * n + 3) for n in range(11))
 
 
 class Lattice(NamedTuple):
@@ -279,6 +285,16 @@ def _read(
 
 
 @inline
+def prefetch_row(results: Results, queries: View, i: int) -> None:
+    row = int(queries[min(i + _LOOKAHEAD, queries.shape[0] - 1), queries.shape[1] - 1])
+    prefetch(results.output[row])
+    if results.lse.shape[0]:
+        prefetch(results.lse[row : row + 1])
+    if results.probes.shape[0]:
+        prefetch(results.probes[row])
+
+
+@inline
 def write_means(totals: View, row: int, origins: View, units: View, results: Results) -> None:
     """Divide one query's totals by their channel of ones.
 
@@ -309,24 +325,23 @@ def write_rows(
 ) -> None:
     """Write the means, and restore what the grid left out of `lse`.
 
-    The rows of `axes` are the keys' steps, the units for `write_means`, and room for its origins.
+    `axes` is (4, AXES): the keys' steps, the units for `write_means`, and two spare rows.
     """
-    key_steps, units, origins = axes[0], axes[1], axes[2]
+    key_steps, units, origins, swellings, c = axes[0], axes[1], axes[2], axes[3], span(0, AXES)
+    own, last = clip(c, scores.gain.shape[0]), queries.shape[1] - 1
+    gain, centre, key_centre = scores.gain[own], box[CENTRE, own], box[KEY_CENTRE, own]
+    lever = key_centre - box[REFERENCE, own]
     for i in range(queries.shape[0]):
-        row = int(queries[i, queries.shape[1] - 1])
+        prefetch_row(results, queries, i)
+        row = int(queries[i, last])
         if results.lse.shape[0]:  # as it is whenever there are probes
-            base, swelling = cells.score_of(queries[i], box[REFERENCE], scores) + bias, 1.0
-            for axis in range(scores.gain.shape[0]):
-                slope = scores.gain[axis] * (queries[i, axis] - box[CENTRE, axis])
-                base += slope * (box[KEY_CENTRE, axis] - box[REFERENCE, axis])
-                x, series, derivative = 0.5 * slope * key_steps[axis], 0.0, 0.0
-                for power in range(len(_SINHC) - 1, -1, -1):
-                    derivative, series = derivative * x * x + series, series * x * x + _SINHC[power]
-                swelling *= series
-                shift = (
-                    order * key_steps[axis] * x * derivative / series
-                )  # the swelling's own slope
-                origins[axis] = box[KEY_CENTRE, axis] - shift
+            slopes = gain * (queries[i, own] - centre)
+            x = 0.5 * slopes * key_steps[c]
+            swellings[c] = swelling = polynomial(x * x, _SINHC)
+            shift = x * polynomial(x * x, _SINHC_SLOPE) / swelling
+            origins[c] = key_centre - 0.5 * order * key_steps[c] * shift
+            base = cells.score_of(queries[i], box[REFERENCE], scores) + lane_sum(slopes * lever)
+            product = swellings[0] * swellings[1] * swellings[2] * swellings[3]
             total = totals[i, 0, results.probes.shape[1]]
-            results.lse[row] = base + math.log(total / swelling**order)
+            results.lse[row] = base + bias + math.log(total / product**order)
         write_means(totals[i], row, origins, units, results)

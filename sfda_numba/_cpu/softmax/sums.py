@@ -94,7 +94,7 @@ def evaluate(
     columns = dv if probes is None else dv + 2 * d
     if bias.max(initial=-np.inf) == -np.inf:
         return np.zeros((n, columns)), np.full(n if wants_lse else 0, -np.inf)
-    (values, exponents), keys, queries = team.together(
+    (values, units), keys, queries = team.together(
         lambda: value_rows(v, bias), lambda: key_columns(k, bias), lambda: query_rows(q)
     )
     own = np.empty((0, 1))
@@ -103,10 +103,11 @@ def evaluate(
         own = own if probes is None else np.hstack([own, k])
     if probes is None:
         probes = np.empty((0, dv))
-    probes = np.ascontiguousarray(np.ldexp(probes, exponents) if exponents.any() else probes)
+    is_scaled = (units != 1).any()
+    probes = np.ascontiguousarray(probes * units if is_scaled else probes)
     output, lse = np.empty((n, columns)), np.empty(n if wants_lse else 0)
     walk(Sum(values, own, scores, budget, Results(output, lse, probes), team), queries, keys)
-    if exponents.any():
+    if is_scaled:
         with np.errstate(over="ignore"):
-            output[:, :dv] = np.ldexp(output[:, :dv], exponents)
+            output[:, :dv] *= units
     return output, lse
