@@ -1,6 +1,6 @@
 """Delta attention and softmax attention at any temperature, on NumPy arrays, with Numba."""
 
-from .delta import sfda, sfda_vjp
+from .delta import chunk_summary, prefix_factors, prefix_outputs, sfda, sfda_vjp, wy_factors
 from .softmax import (
     attention,
     attention_loss_gradient,
@@ -16,11 +16,15 @@ __all__ = [
     "attention",
     "attention_loss_gradient",
     "attention_vjp",
+    "chunk_summary",
     "kernel_log_density",
     "kernel_log_density_vjp",
     "kernel_regression",
     "kernel_regression_vjp",
     "merge_attention",
+    "prefix_factors",
+    "prefix_outputs",
     "sfda",
     "sfda_vjp",
+    "wy_factors",
 ]

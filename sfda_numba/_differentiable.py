@@ -1,7 +1,5 @@
 """What the ``*_vjp`` functions, and the PyTorch and JAX operators, need of a function."""
 
-import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,11 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arguments import NUMERIC, REAL, Execution, as_array
+from ._arguments import NUMERIC, REAL, as_array
 from ._problems import Array
+from ._signatures import Arguments, bind, signature
 
-#: Every argument of a call by name, defaults included.
-Arguments: TypeAlias = dict[str, Any]
 Gradients: TypeAlias = dict[str, Array]
 #: Contiguous arrays that the caller already has for results, by position, or gradients, by name.
 Buffers: TypeAlias = Mapping[Any, Array]
@@ -46,17 +43,15 @@ class Rule(NamedTuple):
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(_signature(self.function).parameters)
+        return tuple(signature(self.function).parameters)
 
     @property
     def defaults(self) -> Arguments:
-        parameters = _signature(self.function).parameters.values()
+        parameters = signature(self.function).parameters.values()
         return {x.name: x.default for x in parameters if x.default is not x.empty}
 
     def bind(self, *positional: Any, **keywords: Any) -> Arguments:
-        bound = _signature(self.function).bind(*positional, **keywords)
-        bound.apply_defaults()
-        return bound.arguments
+        return bind(self.function, positional, keywords)
 
     def gradients(
         self,
@@ -87,14 +82,6 @@ class Rule(NamedTuple):
             return self.gradients(arguments, saved, list(map(_cotangent, names, specs, padded)), {})
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
-
-
-_signature = functools.cache(inspect.signature)
-
-
-def execution(arguments: Arguments) -> Execution:
-    names = "backend", "workers", "progress", "check_values"
-    return Execution.of(*(arguments[name] for name in names))
 
 
 def room_for(buffers: Buffers, key: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -132,15 +119,3 @@ def fitted(gradient: Array, argument: Array) -> Array:
         gradient = gradient.real
     dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype
     return np.asarray(gradient.reshape(argument.shape), dtype, order="C")
-
-
-def same_signature(function: Callable[..., Any]) -> Callable[[Any], Any]:
-    """Show another function's parameters for one that takes ``*arguments, **keywords``."""
-
-    def decorate(wrapper: Any) -> Any:
-        wrapper.__signature__ = _signature(function).replace(
-            return_annotation=inspect.Signature.empty
-        )
-        return wrapper
-
-    return decorate

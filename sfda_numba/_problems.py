@@ -36,7 +36,8 @@ class DeltaProblem(NamedTuple):
     normalize: bool
     #: The dtype of the results.
     dtype: np.dtype[Any]
-    #: (N, HV, d, dv)
+    #: (N, HV, d, dv). A summary's state has more columns, for which the values are zero, and its
+    #: output has none.
     state_shape: tuple[int, int, int, int]
 
 
@@ -49,6 +50,21 @@ class DeltaResult(NamedTuple):
     is_finite: bool
     #: (N, HV): where the initial state wasn't finite, from a backend that has overwritten it.
     had_faults: NDArray[np.bool_] | None = None
+
+
+class FactorArrays(NamedTuple):
+    """The WY factors of the last P prefixes of a chunk, in double precision; P is 1 or T.
+
+    Row i of Γ takes row ``sources[i]``, scales it by ``decays[i]`` and turns it by ``angles[i]``.
+    Beside a rotation, each pair of rows shares a decay, and the first d/2 angles are the pairs'.
+    """
+
+    decays: Array  # (B, HV, P, d)
+    angles: Array  # (B, HV, P, d)
+    sources: Array  # (B, HV, P, d)
+    Y: Array  # (B, HV, P, d, T), with zeros for the tokens to come
+    M: Array  # (B, HV, T, T)
+    W: Array  # (B, HV, d, T)
 
 
 class DeltaGradients(NamedTuple):

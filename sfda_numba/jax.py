@@ -1,6 +1,6 @@
 """The library's functions on JAX arrays, under ``jit``, ``grad`` and ``vmap``.
 
-Each takes the arguments of its NumPy namesake. Those that aren't arrays, `scale` among them, must be
+Each takes the arguments of its NumPy namesake. Those that aren't arrays, such as `scale`, must be
 static. Arguments that aren't JAX arrays are used as they are, so a float64 NumPy phase keeps its
 precision without x64 mode. Under a transformation, bad input raises JAX's runtime error, with the
 usual message inside it.
@@ -16,8 +16,9 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from ._arguments import as_array
 from ._cpu.scratch import aligned, ask_for_huge_pages
-from ._differentiable import Arguments, Rule, Spec, same_signature
+from ._differentiable import Rule, Spec
 from ._problems import Array
+from ._signatures import Arguments, same_signature
 from .delta._vjp import RULE as _DELTA
 from .softmax._attention_vjp import RULE as _ATTENTION
 from .softmax._gaussian_vjp import DENSITY as _DENSITY
@@ -52,8 +53,8 @@ def _on_host(function: Any, specs: Any, *operands: Any) -> Any:
     return jax.device_put(buffers, may_alias=True)
 
 
-def _struct(spec: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
+def _struct(spec: Any) -> Any:
+    return jax.core.ShapedArray(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
 
 
 def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:

@@ -14,14 +14,15 @@ _NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
 class Layout:
     """The sizes that `k` and `v` set, and whether the batch and head axes are dropped."""
 
-    def __init__(self, q: Array, k: Array, v: Array, is_packed: bool) -> None:
+    def __init__(self, q: Array, k: Array, v: Array, is_packed: bool, first: str) -> None:
+        """Messages call q by the name `first`."""
         if q.ndim == 3:
             raise ValueError(
-                f"q has shape {q.shape}, which is ambiguous: pass q[None] if it is (T, H, d), or "
-                "q[:, :, None] if it is (B, T, d), and likewise for the other arguments"
+                f"{first} has shape {q.shape}, which is ambiguous: pass {first}[None] if it is "
+                f"(T, H, d), or {first}[:, :, None] if it is (B, T, d), and likewise for the others"
             )
         if q.ndim not in (2, 4):
-            raise ValueError(f"q has shape {q.shape}; expected (B, T, H, d) or (T, d)")
+            raise ValueError(f"{first} has shape {q.shape}; expected (B, T, H, d) or (T, d)")
         if k.shape != q.shape:
             raise ValueError(f"k has shape {k.shape}; expected that of q, {q.shape}")
         self.is_bare, self.is_packed = q.ndim == 2, is_packed
@@ -29,11 +30,13 @@ class Layout:
         if v.ndim != q.ndim or v.shape[:shared] != q.shape[:shared]:
             names = "(T, dv) with T" if self.is_bare else "(B, T, HV, dv) with B, T"
             sizes = ", ".join(map(str, q.shape[:shared]))
-            raise ValueError(f"v has shape {v.shape}; expected {names} = {sizes}, as in q")
+            raise ValueError(f"v has shape {v.shape}; expected {names} = {sizes}, as in {first}")
         key_heads, self.d = self.full(k).shape[2:]
         self.batch, self.length, self.heads, self.dv = self.full(v).shape
         if self.heads and (not key_heads or self.heads % key_heads):
-            raise ValueError(f"v has {self.heads} heads; expected a multiple of q's {key_heads}")
+            raise ValueError(
+                f"v has {self.heads} heads; expected a multiple of {first}'s {key_heads}"
+            )
 
     def full(self, array: Array) -> Array:
         """An array with a token axis, given any axes that the caller has dropped."""
@@ -99,11 +102,15 @@ def make_problem(
     normalize: bool,
     initial_state: ArrayLike | None,
     cu_seqlens: ArrayLike | None,
+    first: str = "q",
 ) -> tuple[DeltaProblem, Layout]:
-    """Check everything about the arguments of `sfda` except the values in its arrays."""
+    """Check everything about the arguments of `sfda` except the values in its arrays.
+
+    A function with no queries passes its keys for them, and "k" as the name of the `first` array.
+    """
     check_flags(normalize=normalize)
-    q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
-    layout = Layout(q, k, v, is_packed=cu_seqlens is not None)
+    q, k, v = as_array(first, q), as_array("k", k), as_array("v", v)
+    layout = Layout(q, k, v, cu_seqlens is not None, first)
     d = decays = layout.d
 
     if rotation is not None:

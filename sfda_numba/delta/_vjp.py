@@ -8,18 +8,9 @@ import numpy as np
 
 from .._arguments import as_array, result_dtype
 from .._cpu import delta as cpu
-from .._differentiable import (
-    Arguments,
-    Buffers,
-    Gradients,
-    Pullback,
-    Rule,
-    Spec,
-    execution,
-    room_for,
-    same_signature,
-)
+from .._differentiable import Buffers, Gradients, Pullback, Rule, Spec, room_for
 from .._problems import Array, DeltaGradients, DeltaProblem
+from .._signatures import Arguments, execution, same_signature
 from ..reference import delta_gradients as reference
 from ._sfda import sfda, solve
 from ._shapes import Layout, make_problem

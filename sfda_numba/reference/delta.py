@@ -66,20 +66,26 @@ def recurrent(tokens: Iterable[Token], state: Array) -> tuple[list[Array], Array
     return outputs, state
 
 
-def chunk(tokens: Iterable[Token], state: Array) -> tuple[list[Array], Array]:
-    """The same, from the factors of each prefix's transition P = Γ − Y M W* (Theorem 4.2)."""
-    heads, d, _ = state.shape
+def prefix_factors(tokens: Iterable[Token], heads: int, d: int) -> Iterator[tuple[Array, ...]]:
+    """Γ, Y, M and W for each prefix's transition P = Γ − Y M W* (Theorem 4.2)."""
     gamma: Array = np.tile(np.eye(d), (heads, 1, 1))
     Y = W = np.zeros((heads, d, 0))
     M = np.zeros((heads, 0, 0))
-    writes = np.zeros_like(state)  # the state that the chunk makes of a zero one
-    outputs = []
     for t, token in enumerate(tokens):
         gamma, Y = token.control(gamma), token.control(Y)
         above = np.zeros((heads, t, 1))
         M = np.block([[M, above], [-star(token.erase) @ Y @ M, np.ones((heads, 1, 1))]])
         Y = np.block([Y, token.k])
         W = np.block([W, star(gamma) @ token.erase])
+        yield gamma, Y, M, W
+
+
+def chunk(tokens: Iterable[Token], state: Array) -> tuple[list[Array], Array]:
+    """The same as `recurrent`, from those factors (Theorems 4.4 and 4.5)."""
+    tokens, (heads, d, _) = list(tokens), state.shape
+    writes = np.zeros_like(state)  # the state that the chunk makes of a zero one
+    outputs = []
+    for token, (gamma, Y, M, W) in zip(tokens, prefix_factors(tokens, heads, d), strict=True):
         writes = token.apply(writes)
         pulled_back = star(gamma) @ token.q - W @ (star(M) @ (star(Y) @ token.q))  # P* q
         outputs.append(star(state) @ pulled_back + star(writes) @ token.q)
@@ -124,7 +130,9 @@ def token_at(problem: DeltaProblem, b: int, t: int) -> Token:
         is_valid = (np.sort(rows) == np.arange(d)).all(axis=1)[:, None, None]
         permutation = np.where(is_valid, rows[..., None].astype(np.intp), 0)
         diagonal = np.where(is_valid, diagonal, np.nan)
-    return Token(q, k, erase, column(problem.v), beta, diagonal, rotation, permutation)
+    v = np.zeros((heads, problem.state_shape[3], 1), np.promote_types(problem.dtype, float))
+    v[:, : problem.v.shape[3]] = column(problem.v)
+    return Token(q, k, erase, v, beta, diagonal, rotation, permutation)
 
 
 def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
@@ -150,6 +158,6 @@ def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> 
     with np.errstate(all="ignore"):
         for n, b, times in tqdm(chunks, unit="chunk", delay=0.1) if progress else chunks:
             outputs, state[n] = advance((token_at(problem, b, t) for t in times), state[n])
-            output[b, times] = problem.scale * np.stack(outputs)[..., 0]
+            output[b, times] = problem.scale * np.stack(outputs)[:, :, : output.shape[3], 0]
         state = state.astype(problem.dtype)
     return DeltaResult(output, state, bool(np.isfinite(output).all() and np.isfinite(state).all()))

@@ -6,16 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._arguments import as_array, result_dtype
-from .._differentiable import (
-    Arguments,
-    Gradients,
-    Pullback,
-    Rule,
-    Spec,
-    execution,
-    same_signature,
-)
+from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._problems import Array, AttentionProblem, Probes
+from .._signatures import Arguments, execution, same_signature
 from . import _passes
 from ._attention import attention, solve
 from ._attention_problem import make_problem

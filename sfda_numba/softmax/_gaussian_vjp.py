@@ -7,16 +7,9 @@ import numpy as np
 
 from .._arguments import as_array, result_dtype
 from .._budget import LEAST_EPS
-from .._differentiable import (
-    Arguments,
-    Gradients,
-    Pullback,
-    Rule,
-    Spec,
-    execution,
-    same_signature,
-)
+from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._problems import Array, GaussianProblem, Probes
+from .._signatures import Arguments, execution, same_signature
 from . import _passes
 from ._checks import greatest_size
 from ._gaussian import kernel_log_density, kernel_regression, log_total_weight, solve

@@ -1,7 +1,7 @@
 """A token-mixing layer around `sfda`."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from .._arguments import check_choice
 from ._functions import sfda
 
 # At the start, the channels of a head remember between so many tokens.
-_MEMORIES = 4, 1000
+_SHORTEST_MEMORY, _LONGEST_MEMORY = 4, 1000
 
 
 class SFDALayer(nn.Module):
@@ -74,7 +74,7 @@ class SFDALayer(nn.Module):
         self.norm = nn.RMSNorm(parts * dv, eps=1e-5)
         self.output = nn.Linear(num_heads * parts * dv, hidden_size, bias=False)
         # Where softplus is small it is the exponential, so this spreads the memories evenly in log.
-        nn.init.uniform_(self.decay.bias, *(-math.log(x) for x in reversed(_MEMORIES)))
+        nn.init.uniform_(self.decay.bias, -math.log(_LONGEST_MEMORY), -math.log(_SHORTEST_MEMORY))
 
     def forward(
         self, x: Tensor, state: Tensor | None = None, cu_seqlens: Tensor | None = None
@@ -92,12 +92,12 @@ class SFDALayer(nn.Module):
 
         q, k, v = heads(self.query), heads(self.key), heads(self.value)
         if self.control == "phase":
-            q, k, v = (torch.view_as_complex(y.unflatten(3, (-1, 2))) for y in (q, k, v))
+            q, k, v = (torch.view_as_complex(torch.unflatten(y, 3, (-1, 2))) for y in (q, k, v))
         log_decay, beta = (
             -functional.softplus(heads(self.decay)),
             heads(self.beta)[..., 0].sigmoid(),
         )
-        angles = {} if self.angle is None else {self.control: heads(self.angle)}
+        angles: dict[str, Any] = {} if self.angle is None else {self.control: heads(self.angle)}
         mixed, state = sfda(
             q, k, v, log_decay, beta,
             **angles, normalize=True, initial_state=state, cu_seqlens=cu_seqlens,

@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._differentiable import Arguments, Rule, Spec
+from .._differentiable import Rule, Spec
 from .._problems import Array
+from .._signatures import Arguments
 
 # The types of the arguments that are neither tensors nor flags.
 _TYPES = {"scale": "float?", "eps": "float?", "workers": "int"}
 _TYPES |= dict.fromkeys(["method", "backend", "causal"], "str")
 # A schema has no unions, so a flag that may also be a string is spelt out.
 _SPELT = {"False": False, "True": True}
-_RESULT_TYPES = {np.dtype(name): getattr(torch, name) for name in ("float32", "float64")}
-_RESULT_TYPES |= {np.dtype(name): getattr(torch, name) for name in ("complex64", "complex128")}
+_RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
+    np.dtype(name): getattr(torch, name)
+    for name in ("float32", "float64", "complex64", "complex128")
+}
 
 
 def _to_numpy(x: Tensor) -> Array:

@@ -72,7 +72,7 @@ def backward(
 
 @inline
 def _tokens_of(segment: Segment, number: int) -> slice:
-    start = min(segment.start + number * CHUNK, segment.stop)
+    start = segment.start + number * CHUNK
     return slice(start, min(start + CHUNK, segment.stop))
 
 

@@ -117,7 +117,7 @@ def _walk(
             if work.method == Method.CHUNK:
                 later, other = (t, head + 1) if h + 1 < job.heads else (end, job.first_head)
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
-                _apply_chunk(work, h, count, stop - end, upcoming, scale)
+                _apply_chunk(work, h, count, size, stop - end, upcoming, scale)
             elif work.method == Method.RECURRENT:
                 apply_to_copy(work.precise[h], size, tokens, count, work.precise_decay, scale)
             else:
@@ -125,7 +125,7 @@ def _walk(
                 was_finite = apply_directly(state, tokens, count, work.decay, scale)
                 if t == start and not was_finite and is_given(states.had_faults):
                     states.had_faults[n, head] = True
-            all_finite &= is_finite(tokens.output[:count, :size])
+            all_finite &= is_finite(tokens.output[:count, : current.output.shape[1]])
             copy(tokens.output[:count], current.output)
             if options.segment and end < stop and (end - start) % options.segment == 0:
                 saved = checkpoint(states.checkpoints, b * length + end, options.segment)
@@ -137,11 +137,11 @@ def _walk(
 
 @inline
 def _apply_chunk(
-    work: Workspace, h: int, count: int, left: int, upcoming: Operands, scale: float
+    work: Workspace, h: int, count: int, size: int, left: int, upcoming: Operands, scale: float
 ) -> None:
     """Build the factors and apply them, with the next chunk's loads spread among the arithmetic.
 
-    After these `count` tokens, so many are `left`.
+    The job has `size` columns. After these `count` tokens, so many are `left`.
     """
     tokens, factors, frame = work.tokens, work.factors, each(work.frame, h)
     panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
@@ -155,13 +155,14 @@ def _apply_chunk(
         for p in range(errors.shape[0]):
             clear(errors[p])
 
-    panel_count, t = -(-upcoming.v.shape[1] // width), 0
+    panel_count, t = -(-size // width), 0
+    readers = factors.readers[: 2 * CHUNK if is_given(upcoming.output) else CHUNK]
     for p in range(panel_count):
         while t < upcoming.k.shape[0] and t * panel_count < (p + 1) * CHUNK:
             prefetch_token(upcoming, t)
             t += 1
         v, output = tokens.v[:, p * width :], tokens.output[:, p * width :]
-        chunk.read_state(panels[p, :d], factors.readers, work.reads)
+        chunk.read_state(panels[p, :d], readers, work.reads)
         chunk.solve_writes(v, tokens.beta, factors.overlaps, work.reads, scale, output)
         if work.is_compensated[h] and left > 0:
             chunk.update_compensated(panels[p], errors[p], writers, work.reads, factors.gamma)

@@ -53,7 +53,7 @@ def solve(
     if initial is None:
         initial = np.broadcast_to(np.zeros((), dtype), shape)
     had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
-    operands = _operands(problem, output)
+    operands = operands_of(problem, output)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, readable(initial, dtype), final, had_faults, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
@@ -62,7 +62,8 @@ def solve(
         room = workspace(dtype, shape[2], chosen.columns, chosen.heads, chosen.method)
         return forward(operands, states, options, room, shift)
 
-    finite = threads.run(work, chosen.threads, chosen.seconds, output.size, progress)
+    total = batch * length * heads * shape[3]
+    finite = threads.run(work, chosen.threads, chosen.seconds, total, progress)
     return DeltaResult(output, final, all(finite), had_faults if in_place else None)
 
 
@@ -82,7 +83,7 @@ def gradients(
     )
     if initial is None:
         initial = np.broadcast_to(np.zeros((), dtype), problem.state_shape)
-    operands = _operands(problem, readable(cotangent, dtype))
+    operands = operands_of(problem, readable(cotangent, dtype))
     states = backward.States(
         problem.bounds, readable(initial, dtype), checkpoints.view(Erased), result.initial_state
     )
@@ -100,7 +101,7 @@ def gradients(
     threads.run(work, count, seconds, cotangent.size // dv, progress)
 
 
-def _operands(problem: DeltaProblem, output: Array) -> Operands:
+def operands_of(problem: DeltaProblem, output: Array) -> Operands:
     dtype, permutation = problem.dtype, problem.permutation
     real = dtype.char.lower()
     absent = output[..., :0].view(Erased)

@@ -81,6 +81,7 @@ class _Access:
             start, stop = cgutils.unpack_tuple(builder, value, 2)
             if isinstance(entry, types.SliceType):
                 stop = self._minimum(stop, size)
+                start = self._minimum(start, stop)
             elif entry.clipped:
                 self.remaining = builder.sub(stop, start)
                 stop = self._minimum(stop, builder.add(start, start.type(entry.width)))

@@ -101,7 +101,7 @@ def _dense(whole: Head, which: View, options: Options, sums: Sums, shift: thread
             whole.probes[b, rows],
             whole.bias[which[b, 3], :seen],
             whole.output[b, rows],
-            whole.lse[b, min(first, whole.lse.shape[1]) : rows.stop],
+            whole.lse[b, rows],
         )
         _attend(head, first + options.diagonal, options, sums, shift)
         if not threads.report(shift, rows.stop - first):

@@ -1,0 +1,151 @@
+"""The WY factors of a whole chunk, by the paper's recursion, in double precision.
+
+In the frame, with λ the decays, u the write keys and r the read keys, token t does this:
+
+    γ ← λ γ      Y ← [λ Y, u]      W ← [W, γ r]      M ← [[M, 0], [−r* λ Y M, 1]]
+
+Y has the tokens in its lanes, so it leaves the frame as a state does. W never enters it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._problems import DeltaProblem, FactorArrays
+from .. import threads
+from ..elementary import exp
+from ..jit import inline, kernel, step
+from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..scratch import aligned, padded
+from ..simd import View, fma, lanes, spans, transposed, zeros
+from ..transfer import clear, copy
+from . import frame as frames
+from . import workspace
+from .launch import operands_of
+from .staging import Operands, is_given, stage, turn_state, window
+from .workspace import CHUNK, Controls, Frame, Tokens
+
+# This many registers of independent sums hide the latency of a multiply-add.
+_STRIP = 4
+# A rough time for one entry of Y or M to take part in one token's step.
+_ENTRY_SECONDS = 1e-10
+
+
+class _Room(NamedTuple):
+    tokens: Tokens
+    controls: Controls
+    frame: Frame
+    gamma: View  # (channels,)
+    #: Each of these has T columns, padded to whole strips.
+    Y: View
+    M: View
+    overlaps: View
+
+
+def factorize(problem: DeltaProblem, result: FactorArrays, workers: int, progress: bool) -> None:
+    """Fill in the factors."""
+    batch, heads, _, d, length = result.Y.shape
+    dtype: np.dtype[Any] = result.Y.dtype
+    operands = operands_of(problem._replace(dtype=dtype), np.empty((batch, length, heads, 0)))
+    channels = workspace.channel_count(dtype, d)
+    columns = padded(length, _STRIP * VECTOR_BYTES // dtype.itemsize)
+
+    def work(shift: threads.Shift) -> None:
+        room = _Room(
+            workspace.new_tokens(dtype, channels, 0, CHUNK),
+            workspace.new_controls(dtype, channels, CHUNK),
+            workspace.new_frame(dtype, channels),
+            gamma=aligned(np.float64, channels),
+            Y=aligned(dtype, d, columns),
+            M=aligned(dtype, length, columns),
+            overlaps=aligned(dtype, columns),
+        )
+        _factorize(operands, problem.normalize, result, room, shift)
+
+    total = batch * heads * length
+    seconds = total * (length + CHUNK) * (3 * d + length) * dtype.itemsize / 8 * _ENTRY_SECONDS
+    count = min(threads.useful_threads(workers, seconds), batch * heads)
+    threads.run(work, count, seconds, total, progress)
+
+
+@kernel(key=lambda operands, normalize, result, *_: result.Y.dtype)
+def _factorize(
+    operands: Operands, normalize: bool, result: FactorArrays, room: _Room, shift: threads.Shift
+) -> None:
+    batch, heads, prefixes, d, length = result.Y.shape
+    tokens, stride = room.tokens, CHUNK if prefixes == 1 else 1
+    # The paper's write key is beta·k, which staging leaves where the erase key would be.
+    writers, readers = tokens.erase, tokens.k
+    if is_given(operands.erase):
+        writers, readers = readers, writers
+    mode = flush_denormals()
+    job = threads.claim(shift)
+    while job < batch * heads and threads.report(shift, 0):
+        b, head = job // heads, job % heads
+        _begin(room, is_given(operands.permutation))
+        for start in range(0, length, stride):
+            stop = min(start + stride, length)
+            chunk = window(operands, b, slice(start, stop), head, slice(0, 0))
+            stage(chunk, tokens, room.controls, room.frame, normalize)
+            for t in range(start, stop):
+                own = t - start
+                _extend(room, t, tokens.log_decay[own], writers[own], readers[own])
+            copy(transposed(readers[: stop - start, :d]), result.W[b, head, :, start:stop])
+            if prefixes > 1 or stop == length:
+                _export(room, operands, result, b, head, min(start, prefixes - 1))
+            if not threads.report(shift, stop - start):
+                break
+        copy(room.M, result.M[b, head])
+        job = threads.claim(shift)
+    restore_mode(mode)
+
+
+@inline
+def _begin(room: _Room, permutes: bool) -> None:
+    frames.reset(room.frame, permutes)
+    clear(room.Y)
+    clear(room.M)
+    for c in spans(room.gamma.shape[0], lanes(room.gamma, 1)):
+        room.gamma[c] = 1.0
+
+
+@step
+def _extend(room: _Room, t: int, decay: View, writer: View, reader: View) -> None:
+    """Add token t. `decay` comes as logarithms, and `reader` becomes the new column of W."""
+    Y, M, overlaps, gamma = room.Y, room.M, room.overlaps, room.gamma
+    for c in spans(gamma.shape[0], lanes(gamma, 1)):
+        decay[c] = exp(frames.checked(decay[c]))
+        gamma[c] *= decay[c]
+    for earlier in spans(t, lanes(Y, _STRIP)):
+        total = zeros(Y, earlier)
+        for i in range(Y.shape[0]):
+            Y[i, earlier] = y = decay[i] * Y[i, earlier]
+            total = fma(reader[i].conjugate(), y, total)
+        overlaps[earlier] = -total
+    for earlier in spans(t, lanes(M, _STRIP)):
+        total = zeros(M, earlier)
+        for s in range(earlier.start, t):
+            total = fma(overlaps[s], M[s, earlier], total)
+        M[t, earlier] = total
+    M[t, t] = 1.0
+    for i in range(Y.shape[0]):
+        Y[i, t] = writer[i]
+    for c in spans(gamma.shape[0], lanes(gamma, 1)):
+        reader[c] *= gamma[c]
+
+
+@step
+def _export(
+    room: _Room, operands: Operands, result: FactorArrays, b: int, head: int, p: int
+) -> None:
+    """Take Γ and Y out of the frame, as prefix p."""
+    frame, Y = room.frame, result.Y[b, head, p]
+    copy(room.Y, Y)
+    turn_state(Y, operands, frame, room.controls.spare)
+    if is_given(operands.permutation):
+        frames.restore_order(Y, frame.slots)
+    for i in range(Y.shape[0]):
+        slot = frame.slots[i] if is_given(operands.permutation) else i
+        result.sources[b, head, p, i] = slot
+        result.decays[b, head, p, i] = room.gamma[slot]
+        result.angles[b, head, p, i] = frame.angle[0, slot]
