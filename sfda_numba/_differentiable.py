@@ -38,7 +38,7 @@ class Rule(NamedTuple):
     forward: Callable[[Arguments, bool, Buffers], Sequence[Array]]
     #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
-    #: From what was saved and the cotangents, the gradients in any shape that `fitted` takes.
+    #: From what was saved, if anything, and the cotangents, the gradients as `fitted` takes them.
     backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
 
     @property
@@ -84,11 +84,17 @@ class Rule(NamedTuple):
         return (tuple(results) if len(names) > 1 else results[0]), pullback
 
 
-def room_for(buffers: Buffers, key: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def room_for(
+    buffers: Buffers,
+    key: Any,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    allocate: Any = np.empty,
+) -> Array:
     """The caller's buffer if it fits, or else a new array."""
     buffer = buffers.get(key)
     if buffer is None or (buffer.size, buffer.dtype) != (math.prod(shape), dtype):
-        return np.empty(shape, dtype)
+        return np.asarray(allocate(shape, dtype))
     return buffer.reshape(shape)
 
 

@@ -57,6 +57,12 @@ def _struct(spec: Any) -> Any:
     return jax.core.ShapedArray(spec.shape, jax.dtypes.canonicalize_dtype(spec.dtype))
 
 
+def _as_words(spec: Spec) -> Any:
+    """What holds a saved array, which may be in double precision even without x64 mode."""
+    *shape, last = spec.shape
+    return _struct(Spec((*shape, last * spec.dtype.itemsize // 4), np.dtype(np.uint32)))
+
+
 def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
     arrays, specs = {}, dict(arguments)
     for name, x in arguments.items():
@@ -69,11 +75,24 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
         elif x is not None:
             specs[name] = as_array(name, x)
     static = {name: x for name, x in arguments.items() if name not in arrays}
-    results, saved = ([_struct(spec) for spec in group] for group in rule.specs(specs))
+    try:
+        result_specs, saved_specs = rule.specs(specs)
+    except (AttributeError, IndexError):  # arguments with too few axes: let the function name them
+        rule.forward(
+            static | {name: np.zeros(x.shape, x.dtype) for name, x in arrays.items()}, False, {}
+        )
+        raise
+    results, saved = list(map(_struct, result_specs)), list(map(_as_words, saved_specs))
+
+    def unpacked(words: Sequence[Array]) -> list[Array]:
+        return [x.view(spec.dtype) for x, spec in zip(words, saved_specs, strict=False)]
 
     def forward(arrays: _Arrays, saves: bool) -> list[jax.Array]:
         def run(buffers: list[Array], arrays: Arguments) -> list[Array]:
-            return list(rule.forward(static | arrays, saves, dict(enumerate(buffers))))
+            count = len(results)
+            typed = dict(enumerate(buffers[:count] + unpacked(buffers[count:])))
+            outputs = rule.forward(static | arrays, saves, typed)
+            return [*outputs[:count], *(x.view(np.uint32) for x in outputs[count:])]
 
         return list(_on_host(run, results + saved * saves, arrays))
 
@@ -92,7 +111,7 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
         # JAX's cotangents and gradients are the conjugates of the library's.
         def run(buffers: Arguments, arrays: Arguments, saved: Any, cotangents: Any) -> Arguments:
             given = [x.conj() if x.dtype.kind == "c" else x for x in cotangents]
-            gradients = rule.gradients(static | arrays, saved, given, buffers)
+            gradients = rule.gradients(static | arrays, unpacked(saved), given, buffers)
             for x in gradients.values():
                 if x.dtype.kind == "c":
                     np.conjugate(x, out=x)

@@ -84,7 +84,7 @@ def _forward(arguments: Arguments, saves: bool, buffers: Buffers) -> Sequence[Ar
     if saves:
         shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
         # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
-        checkpoints = buffers[2] if buffers else np.zeros(shape, problem.dtype)
+        checkpoints = room_for(buffers, 2, shape, problem.dtype, np.zeros)
     target = arguments["initial_state"], arguments["overwrite_state"]
     results = solve(problem, layout, arguments["method"], *target, output, checkpoints, how)
     return results if checkpoints is None else (*results, checkpoints)
@@ -114,6 +114,9 @@ def _backward(
     decays = 0 if log_decay is None else problem.log_decay.shape[3]
     is_per_head = log_decay is not None and as_array("log_decay", log_decay).ndim in (1, 3)
     result = _allocate(problem, 1 if is_per_head else decays, d_state, buffers)
+    shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
+    if [(x.shape, x.dtype) for x in saved] != [(shape, problem.dtype)]:  # as if nothing was saved
+        saved = _forward(arguments | {"overwrite_state": False}, True, {})[2:]
     if 0 in problem.state_shape:
         for gradient in result:
             gradient[...] = 0

@@ -19,6 +19,8 @@ _OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "meth
 # eps. They also need sizes that are within this factor of 1.
 _LONGEST_SINGLE_REACH = 200
 _SINGLE_RANGE = 1e6
+# A key that trails by this much has a weight of zero in float64.
+_VANISHING = 750
 
 
 @same_signature(attention)
@@ -147,19 +149,34 @@ def _conditioned(problem: AttentionProblem) -> tuple[AttentionProblem, Array | N
         for x, which in zip(problem[:4], problem.which.T, strict=True)
     )
     is_kept = bias > -np.inf
-    if (offset := _passes.offset_of(k, is_kept)) is not None:
-        k = k - offset.astype(k.dtype if k.dtype.kind == "f" else float)
+    (k, offset), (v, _) = _passes.centred(k, is_kept), _passes.centred(v, is_kept)
     if not is_kept.all():
         k, v = (np.where(is_kept[..., None], x, 0) for x in (k, v))
-    top = bias.max(axis=1, keepdims=True, initial=-np.inf)
-    bias = bias - np.where(top > -np.inf, top, 0)
 
     sizes = q_size, k_size, _ = [greatest_size(x) for x in (q, k, v)]
     reach = abs(problem.scale) * max(q_size, 1) * max(k_size, 1)
+    if problem.diagonal < k.shape[1] - 1:
+        bias = _without_cliffs(bias, 2 * k.shape[2] * reach + _VANISHING)
+    else:
+        top = bias.max(axis=1, keepdims=True, initial=-np.inf)
+        bias = bias - np.where(top > -np.inf, top, 0)
     is_moderate = all(1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes)
     dtype = problem.dtype if is_moderate and reach <= _LONGEST_SINGLE_REACH else np.dtype(float)
     which = np.arange(batch).repeat(4).reshape(batch, 4)
     return problem._replace(q=q, k=k, v=v, bias=bias, which=which, dtype=dtype), offset, reach
+
+
+def _without_cliffs(bias: Array, enough: float) -> Array:
+    """A causal bias near zero, with each rise of its running maximum cut to what is `enough`.
+
+    Such a rise hides all earlier keys either way, and a greater one would swamp some rows' `lse`.
+    """
+    if not bias.size:
+        return bias
+    level = np.maximum.accumulate(bias, axis=1)
+    rises = np.nan_to_num(np.diff(level, axis=1, prepend=-np.inf)).clip(max=enough)
+    lowered = rises.cumsum(axis=1)
+    return np.where(bias > -np.inf, bias - level + (lowered - lowered[:, -1:]), -np.inf)
 
 
 RULE = Rule(attention, ("q", "k", "v", "bias"), ("mask",), _forward, _specs, _backward)

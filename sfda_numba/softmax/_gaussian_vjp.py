@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import as_array, result_dtype
+from .._arguments import Execution, as_array, result_dtype
 from .._budget import LEAST_EPS
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._problems import Array, GaussianProblem, Probes
@@ -16,9 +16,11 @@ from ._gaussian import kernel_log_density, kernel_regression, log_total_weight, 
 from ._gaussian_problem import make_problem
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
-# The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond this many
-# bandwidths from zero, eps shrinks to make up for what cancels there.
-_FREE_REACH = 10
+# The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond the first
+# number of bandwidths from zero, eps shrinks to make up for what cancels there. Beyond the second,
+# float64 itself falls short, and central differences with this step take over.
+_FREE_REACH, _LONGEST_REACH = 10, 3000
+_STEP = 2.0**-13
 # The values of a point of weight zero count towards the gradient of that weight up to this size.
 _LARGEST_WEIGHTLESS = 1e100
 
@@ -108,7 +110,7 @@ def _backward(
         }
         fill = np.nan if layout.is_spoilt else 0
         return {name: np.full(x.shape, fill, problem.dtype) for name, x in given.items()}
-    problem, top = _conditioned(problem), problem.bias.max()
+    top, (problem, reach) = problem.bias.max(), _conditioned(problem)
     x, p, bias = problem.queries, problem.points, problem.bias
 
     def solve_forwards(probes: Array) -> tuple[Array, Array]:
@@ -133,7 +135,14 @@ def _backward(
     d_x = (sums.queries.moment - d_lse * x) * root
     d_p = (sums.keys.moment - sums.keys.total * p) * (shares * root)
     good = slice(None) if layout.bad_queries is None else ~layout.bad_queries
-    d_spread = -root[:, None] * (x[good].T @ d_x[good] + p.T @ d_p) - d_lse.sum() * np.eye(d)
+    if reach <= _LONGEST_REACH:
+        d_spread = -root[:, None] * (x[good].T @ d_x[good] + p.T @ d_p)
+    else:
+        is_full = arguments["covariance"] is not None
+        d_spread = _spread_by_differences(
+            problem, g.reshape(n, dv), d_lse[:, 0], good, is_full, how
+        )
+    d_spread -= d_lse.sum() * np.eye(d)
 
     d_log_weights = (shares * sums.keys.total)[:, 0]
     d_weights = (sums.unit * np.exp(sums.log_share - top) * sums.keys.total)[:, 0]
@@ -152,20 +161,56 @@ def _backward(
     }
 
 
-def _conditioned(problem: GaussianProblem) -> GaussianProblem:
-    """The same probabilities, from coordinates near zero and weights up to 1."""
+def _conditioned(problem: GaussianProblem) -> tuple[GaussianProblem, float]:
+    """The same gradients, from coordinates and values near zero and weights up to 1.
+
+    Also return the greatest coordinate, in bandwidths.
+    """
     queries, points, values, bias = problem[:4]
     is_kept = bias > -np.inf
     if (offset := _passes.offset_of(points, is_kept)) is not None:
         queries, points = (np.subtract(x, offset, dtype=float) for x in (queries, points))
+    values = _passes.centred(values, is_kept)[0]
     if not is_kept.all():
         values = np.where(is_kept[:, None] | (abs(values) < _LARGEST_WEIGHTLESS), values, 0)
     root = np.sqrt(problem.gain)
     reach = max(greatest_size(queries * root), greatest_size(points[is_kept] * root), _FREE_REACH)
-    eps = max(problem.eps * _FREE_REACH / reach, LEAST_EPS[8])
-    return problem._replace(
-        queries=queries, points=points, values=values, bias=bias - bias.max(), eps=eps
-    )
+    eps = max(problem.eps * _FREE_REACH / min(reach, _LONGEST_REACH), LEAST_EPS[8])
+    arrays: Arguments = {
+        "queries": queries,
+        "points": points,
+        "values": values,
+        "bias": bias - bias.max(),
+    }
+    return problem._replace(**arrays, eps=eps), reach
+
+
+def _spread_by_differences(
+    problem: GaussianProblem, g: Array, d_lse: Array, rows: Any, is_full: bool, how: Execution
+) -> Array:
+    """The sum of the scores' gradients times z zᵀ, for z a pair's gap in bandwidths.
+
+    Entries off the diagonal are found only if the matrix `is_full`.
+    """
+    d, root = len(problem.gain), np.sqrt(problem.gain)
+
+    def strained(a: int, b: int, step: float) -> tuple[Array, Array]:
+        """The results with ``step · z_a z_b`` added to every score."""
+        gain, sides = problem.gain.copy(), [x.astype(float) for x in problem[:2]]
+        if a == b:
+            gain[a] *= 1 - 2 * step
+        else:
+            for x in sides:
+                x[:, a] -= step * root[b] / root[a] * x[:, b]
+        changed = problem._replace(queries=sides[0], points=sides[1], gain=gain, eps=LEAST_EPS[8])
+        return solve(changed, True, how)
+
+    spread = np.zeros((d, d))
+    for a, b in zip(*(np.triu_indices(d) if is_full else np.diag_indices(d)), strict=True):
+        (up, up_lse), (down, down_lse) = strained(a, b, _STEP), strained(a, b, -_STEP)
+        change = (g * (up - down)).sum(axis=1) + np.where(d_lse, d_lse * (up_lse - down_lse), 0)
+        spread[a, b] = spread[b, a] = change[rows].sum() / (2 * _STEP)
+    return spread
 
 
 def _through_total(bias: Array, d_lse: Array, leave_one_out: bool, log_factors: Array) -> Array:

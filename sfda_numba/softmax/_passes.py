@@ -95,7 +95,7 @@ def both_sides(
 
 def offset_of(points: Array, is_kept: Array) -> Array | None:
     """One kept point, on the axes where all lie far from zero. Subtracting it is exact."""
-    if not is_kept.size:
+    if not points.size:
         return None
     first = np.take_along_axis(points, is_kept.argmax(axis=-1)[..., None, None], axis=-2)
     is_far = np.ones(first.shape, bool)
@@ -105,3 +105,11 @@ def offset_of(points: Array, is_kept: Array) -> Array | None:
         if not is_far.any():
             return None
     return np.where(is_far, first, 0)
+
+
+def centred(points: Array, is_kept: Array) -> tuple[Array, Array | None]:
+    """The points less their `offset_of`, and that."""
+    offset = offset_of(points, is_kept)
+    if offset is None:
+        return points, None
+    return points - offset.astype(points.dtype if points.dtype.kind == "f" else float), offset

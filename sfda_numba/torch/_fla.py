@@ -1,7 +1,7 @@
 """flash-linear-attention's delta rules, with its signatures and meanings, on `sfda`.
 
-As there, a keyword that only tunes the kernels has no effect on the result, and nor has an unknown
-one, since models pass their own through. Those in `_UNSUPPORTED` raise.
+A keyword that only tunes FLA's kernels has no effect on the result, and nor has an unknown one,
+since models pass their own through. Those in `_UNSUPPORTED` raise.
 """
 
 from typing import Any
@@ -29,6 +29,8 @@ def _precise(x: Tensor) -> Tensor:
 def _log_decay(g: Tensor, options: dict[str, Any]) -> Tensor:
     """The gate's activation, for ``use_gate_in_kernel``."""
     g, a_log, dt_bias = _precise(g), options.get("A_log"), options.get("dt_bias")
+    if a_log is None and g.ndim == 3:
+        raise ValueError("use_gate_in_kernel is True, but A_log is None; expected a tensor")
     if dt_bias is not None:
         g = g + dt_bias.reshape(g.shape[2:])
     rate = 1.0 if a_log is None else _precise(a_log).exp().reshape(-1, *[1] * (g.ndim - 3))

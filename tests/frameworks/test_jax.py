@@ -80,10 +80,23 @@ def test_a_numpy_phase_keeps_its_precision():
     assert abs(state[0, 0] - 1) < 1e-6
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_double_precision_arguments_without_x64(wrap):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 200, 2, 64))
+    q = q.astype(np.float32)
+    expected = sfda_numba.sfda_vjp(q, k, v, None, 0.5, normalize=True)[1](1)["q"]
+    gradient = jax.grad(lambda q: ours.sfda(q, k, v, None, 0.5, normalize=True)[0].sum())
+    np.testing.assert_array_equal(wrap(gradient)(jnp.asarray(q)), expected)
+
+
 def test_errors():
     x = jnp.ones((3, 2))
     with pytest.raises(ValueError, match="Was a decay passed"):
         ours.sfda(x, x, x, x, 0.1)
+    with pytest.raises(ValueError, match="q is the scalar"):
+        ours.attention(x[0, 0], x, x)
+    with pytest.raises(TypeError, match="k is None"):
+        ours.sfda(x, None, x, None, 0.1)
     with pytest.raises(ValueError, match="immutable"):
         ours.sfda(x, x, x, None, 0.1, initial_state=x[:2], overwrite_state=True)
     with pytest.raises(TypeError, match="scale is traced"):

@@ -56,6 +56,30 @@ def test_compiles_as_one_graph(name, arguments):
     torch.testing.assert_close(gradients(compiled, tensors), gradients(function, tensors))
 
 
+@each_call
+def test_function_transforms(name, arguments):
+    function, (first, *others) = as_function(name, arguments)
+    batch = torch.stack([first, first / 2]).detach()
+
+    def loss(x):
+        return sum((y * y).real.sum() for y in function(x, *others))
+
+    expected = torch.stack(
+        [gradients(function, [x.clone().requires_grad_(), *others])[0] for x in batch]
+    )
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(batch), expected)
+    torch.testing.assert_close(
+        torch.func.grad(lambda x: torch.vmap(loss)(x).sum())(batch), expected
+    )
+
+
+def test_a_layer_exported_without_gradients_still_has_them():
+    layer, x = SFDALayer(8, 2, control="none"), [torch.randn(1, 150, 8, requires_grad=True)]
+    with torch.no_grad():
+        exported = torch.export.export(layer, (x[0].detach(),)).module()
+    torch.testing.assert_close(gradients(exported, x), gradients(layer, x))
+
+
 def test_the_default_compiler_with_lengths_that_vary():
     torch.manual_seed(0)
     layer = SFDALayer(16, 2, control="rotation")
@@ -108,8 +132,14 @@ def test_errors():
     with pytest.raises(ValueError, match="causal is 'left'"):
         ours.attention(x, x, x, causal="left")
     (first,) = torch.autograd.grad(ours.attention(x, x, x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
         first.sum().backward()
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(lambda y: ours.attention(y, x, x), (x,), (x,))
+    with pytest.raises(TypeError, match="scale requires a gradient"):
+        ours.attention(x, x, x, scale=x[0, 0])
+    with pytest.raises(TypeError, match="bias has dtype bool"):
+        ours.attention(x, x, x, bias=[True] * 3)
 
 
 @each_control

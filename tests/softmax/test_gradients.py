@@ -22,8 +22,8 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 each_gaussian = pytest.mark.parametrize("name", ["kernel_regression", "kernel_log_density"])
 
 
-def check(name, arguments, oracle="autograd", floor=0.0, **way):
-    """Within 100 eps of each gradient's largest entry, for random cotangents."""
+def check(name, arguments, oracle="autograd", floor=0.0, exception=0.0, **way):
+    """Within 100 eps of each gradient's largest entry, beside the documented exception."""
     vjp = getattr(sfda_numba, f"{name}_vjp")
     if name == "attention":
         way["return_lse"] = True
@@ -38,8 +38,8 @@ def check(name, arguments, oracle="autograd", floor=0.0, **way):
         expected = vjp(**precise, **{**way, **oracle})[1](*cotangents)
     gradients = pullback(*cotangents)
     is_single = next(iter(arguments.values())).dtype == np.float32
-    tolerance = 1e-3 if is_single else 1e-6
-    if name == "attention" and oracle != "autograd":  # the documented exception
+    tolerance = exception + (1e-3 if is_single else 1e-6)
+    if name == "attention" and oracle != "autograd":
         tolerance += score_rounding(arguments["q"], arguments["k"], arguments.get("scale", 1)).max()
     assert_gradients(gradients, expected, tolerance, floor)
     return gradients
@@ -240,6 +240,48 @@ def test_offset_coordinates(name, backend, dtype, offset):
     arguments["queries"] += offset
     arguments["points"] += offset
     check(name, arguments, backend=backend)
+
+
+@each_gaussian
+@each_backend
+@each_dtype
+@pytest.mark.parametrize("gap", [1e3, 1e4, 1e6, 1.7e9])
+@pytest.mark.parametrize("kernel", ["bandwidth", "covariance"])
+def test_clusters_far_apart(name, backend, dtype, gap, kernel):
+    arguments = points("normal", 100, 120, 2, dtype)
+    arguments["queries"][::2, 0] += gap
+    arguments["points"][::2, 0] += gap
+    arguments[kernel] = np.array([0.5, 0.7]) if kernel == "bandwidth" else np.diag([0.25, 0.5])
+    exception = 2 * gap * 2.0 ** (-50 if kernel == "bandwidth" else -39)
+    check(name, arguments, exception=exception, backend=backend)
+
+
+@pytest.mark.parametrize("offset", [300, 1e4, 1e5])
+@pytest.mark.parametrize("name", ["attention", "kernel_regression"])
+def test_offset_values(name, offset):
+    q, k, v = (cloud("normal", n, 2, "float32", seed=n) for n in (300, 400, 400))
+    if name == "attention":
+        check(name, {"q": q, "k": k + 10, "v": v[::-1] + offset})
+    else:
+        check(
+            name,
+            {"queries": q, "points": k, "values": v[::-1] + offset, "bandwidth": np.array(0.4)},
+        )
+
+
+@every_way
+@pytest.mark.parametrize(
+    ("bias", "expected"),
+    [
+        ([np.finfo("f").min] * 3 + [0], [11 / 6, 5 / 6, 1 / 3, 1]),
+        ([0, np.log(3), 1e30, -np.inf], [1.25, 0.75, 2, 0]),
+        ([-np.inf, 1e15, -1e308, 1e15], [0, 2.5, 0, 0.5]),
+    ],
+)
+def test_a_huge_causal_bias(way, bias, expected):
+    zeros = np.zeros(4, "f")
+    _, pullback = attention_vjp(zeros, zeros, zeros + 1, bias=bias, causal=True, **way)
+    np.testing.assert_allclose(pullback(1)["v"], expected, atol=1e-5)
 
 
 @each_gaussian
