@@ -1,0 +1,29 @@
+"""The unrestricted template in double precision: S ← (I − β k k*) A[symbol] S + β k v*."""
+
+import numpy as np
+
+from .._problems import Array, DeltaProblem
+from .delta import chunks_of, star, token_at
+
+
+def solve(
+    problem: DeltaProblem,
+    matrices: Array,
+    symbols: Array,
+    output: Array,
+    state: Array,
+    history: Array,
+    progress: bool,
+) -> None:
+    """Advance `state`, and fill in `output`, and `history` unless it is empty."""
+    from tqdm.auto import tqdm  # slow to import
+
+    chunks = list(chunks_of(problem))
+    with np.errstate(all="ignore"):
+        for n, b, times in tqdm(chunks, unit="chunk", delay=0.1) if progress else chunks:
+            for t in times:
+                token = token_at(problem, b, t)  # which has no control of its own
+                state[n] = token.apply(matrices[symbols[b, t]] @ state[n])
+                output[b, t] = problem.scale * (star(state[n]) @ token.q)[..., 0]
+                if history.size:
+                    history[b, t] = state[n]
