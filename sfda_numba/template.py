@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from ._arguments import INTEGER, Backend, Execution, as_array, check_flags, result_dtype
 from ._cpu import template as cpu
 from ._problems import Array, DeltaProblem, DeltaResult
+from ._symbols import as_indices, as_sequences, as_table, check_finite, one_hot
 from .delta._shapes import make_problem
 from .delta._values import check_overflow, with_safe_bounds
 from .reference import template as reference
@@ -145,14 +146,7 @@ def _solve(
     if how.check_values and not all(np.isfinite(x).all() for x in (output, state, history)):
         # A state can pass single precision's range on the way, and no output show it.
         marked = np.where(np.expand_dims(np.isfinite(history).all(axis=(3, 4)), 3), output, np.nan)
-        try:
-            check_overflow(problem, DeltaResult(marked, state, False))
-        except OverflowError as error:
-            where, _, _ = str(error).partition(". ")
-            raise OverflowError(
-                f"{where}. The recurrence is stable if no matrix has a norm above 1 and "
-                "0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2]"
-            ) from None
+        check_overflow(problem, DeltaResult(marked, state, False), "no matrix with a norm above 1")
     return output, state, history
 
 
@@ -332,51 +326,3 @@ def _as_matrices(value: ArrayLike, d: int) -> Array:
     if matrices.shape[1:] != (d, d):
         raise ValueError(f"matrices has shape {matrices.shape}; expected (alphabet, {d}, {d})")
     return matrices
-
-
-def check_entries(name: str, array: Array, is_bad: Any, expected: str) -> None:
-    """Raise if any entry is bad, and name the first. `is_bad` may lack the last axes."""
-    if is_bad.any():
-        at = np.unravel_index(is_bad.argmax(), is_bad.shape)
-        place = f"[{', '.join(map(str, at))}]" if at else ""
-        raise ValueError(f"{name}{place} is {array[at]}; expected {expected}")
-
-
-def check_finite(name: str, array: Array) -> None:
-    check_entries(name, array, ~np.isfinite(array), "a finite number")
-
-
-def as_indices(name: str, value: ArrayLike, stop: int, first: int = 0) -> NDArray[np.intp]:
-    """The argument as an array of integers in ``range(first, stop)``."""
-    array = as_array(name, value, INTEGER)
-    check_entries(name, array, (array < first) | (array >= stop), f"{first} to {stop - 1}")
-    return array.astype(np.intp, copy=False)
-
-
-def as_index(name: str, value: int, stop: int, first: int = 0) -> int:
-    """The argument as one integer in ``range(first, stop)``."""
-    array = as_indices(name, value, stop, first)
-    if array.ndim:
-        raise ValueError(f"{name} has shape {array.shape}; expected a scalar")
-    return int(array)
-
-
-def as_sequences(symbols: ArrayLike, alphabet: int) -> NDArray[np.intp]:
-    """One sequence of known symbols, or a batch of them."""
-    symbols = as_indices("symbols", symbols, alphabet)
-    if symbols.ndim not in (1, 2):
-        raise ValueError(f"symbols has shape {symbols.shape}; expected (T,) or (B, T)")
-    return symbols
-
-
-def as_table(value: ArrayLike, name: str = "table") -> NDArray[np.intp]:
-    """An automaton's table of next states."""
-    table = as_array(name, value, INTEGER)
-    if table.ndim != 2:
-        raise ValueError(f"{name} has shape {table.shape}; expected a row for each symbol")
-    return as_indices(name, table, table.shape[1])
-
-
-def one_hot(start: int, states: int) -> Array:
-    """An automaton's first state."""
-    return np.eye(1, states, as_index("start", start, states), np.float32).ravel()

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._problems import Array, DeltaProblem
 from . import threads
-from .delta.staging import _normalize
+from .delta.staging import normalize_rows
 from .jit import inline, kernel, step
 from .machine import VECTOR_BYTES, flush_denormals, restore_mode
 from .scratch import aligned, padded
@@ -120,7 +120,6 @@ def _template(
         n, h, left = job // (heads * blocks), job // blocks % heads, job % blocks * _COLUMNS
         b, key_head = n if batch > 1 else 0, h // (heads // key_heads)
         columns, stop = slice(left, left + _COLUMNS), bounds[n + 1] - b * length
-        kept = slice(min(left, whole.history.shape[4]), columns.stop)
         state = states[n, h, :, columns]
         _copy_transposed(state, room.state[: state.shape[1], :d])
         for first in range(bounds[n] - b * length, stop, _CHUNK):
@@ -132,7 +131,7 @@ def _template(
                 whole.beta[b, times, h],
                 whole.symbols[b, times, h],
                 whole.output[b, times, h, columns],
-                whole.history[b, times, h, :, kept],
+                whole.history[b, times, h, :, columns],
             )
             _advance(chunk, transposes, scale, normalize, room)
             goes_on = threads.report(shift, chunk.v.shape[0] * chunk.v.shape[1])
@@ -151,8 +150,8 @@ def _advance(chunk: Tokens, transposes: View, scale: float, normalize: bool, roo
     gather(chunk.v, room.v)
     gather(chunk.beta, room.beta)
     if normalize:
-        _normalize(room.q[:count], room.shrinks)
-        _normalize(room.k[:count], room.shrinks)
+        normalize_rows(room.q[:count], room.shrinks)
+        normalize_rows(room.k[:count], room.shrinks)
     for t in range(count):
         _multiply(room.state, transposes[chunk.symbols[t, 0]], columns, room.moved)
         k, beta = room.k[t], room.beta[t, 0]

@@ -56,8 +56,11 @@ def check_gates(problem: DeltaProblem) -> None:
             )
 
 
-def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
-    """Raise if a result isn't finite although all the inputs that it depends on are."""
+def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "no erase") -> None:
+    """Raise if a result isn't finite although all the inputs that it depends on are.
+
+    The `proviso` is what stability needs beside the condition on beta.
+    """
     heads = problem.v.shape[2]
 
     def faults(array: Array) -> Array:
@@ -87,5 +90,5 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult) -> None:
             raise OverflowError(
                 f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} "
                 f"tokens of sequence {n}, head {h}. The recurrence is stable only if "
-                "0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2], and no erase"
+                f"0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2], and {proviso}"
             )

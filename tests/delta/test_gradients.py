@@ -155,6 +155,15 @@ def test_workers_views_and_repeated_calls_change_nothing():
     assert_identical(pullback(*swapped).values(), expected.values())
 
 
+@each_control
+@pytest.mark.parametrize("bounds", [[0, 2000], [0, 1, 2000]])
+def test_one_head_on_several_threads(controls, bounds):
+    arguments = problem(2000, 32, 40, H=1, HV=2, N=len(bounds) - 1, controls=controls, decay=0.01)
+    one, *others = (sfda_vjp(**arguments, cu_seqlens=bounds, workers=w)[1](1, 1) for w in (1, 2, 7))
+    for gradients in others:
+        assert_identical(gradients.values(), one.values())
+
+
 @pytest.mark.parametrize("T", [3, 100])
 def test_an_overwritten_state(T):
     arguments = problem(T)

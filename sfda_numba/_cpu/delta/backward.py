@@ -2,6 +2,9 @@
 
 Each segment has a frame of its own, which starts as the identity, and defers no decay. So the state
 and its cotangent pass between segments as they truly are.
+
+If there are too few such jobs, each is cut into parts in time. A part first skims the later
+segments for the cotangent alone, by the same arithmetic, so the cut doesn't affect the results.
 """
 
 from typing import NamedTuple
@@ -19,12 +22,15 @@ from .tape import Tape
 from .unstaging import Targets
 from .workspace import CHUNK, Tokens
 
+# Skimming a segment saves this share of the time, so each part is that much shorter than the next.
+_SHORTENING = 0.55
+
 
 class States(NamedTuple):
     bounds: View  # (N + 1,)
     initial: View  # (N, HV, d, dv), erased
     checkpoints: View  # (·, HV, d, dv), erased
-    #: (N, HV, d, dv): that of the final state, which becomes that of the initial one.
+    #: (parts, N, HV, d, dv): that of the final state. Part 0's becomes that of the initial one.
     cotangent: View
 
 
@@ -38,6 +44,8 @@ class Segment(NamedTuple):
     head: int
     start: int
     stop: int
+    #: False if it is only skimmed.
+    is_own: bool
 
 
 @kernel(key=lambda operands, states, *_: states.cotangent.dtype)
@@ -46,28 +54,38 @@ def backward(
 ) -> None:
     batch, length, key_heads, _ = operands.k.shape
     group, size = operands.v.shape[2] // key_heads, tape.states.shape[0] * CHUNK
+    parts, sequences = states.cotangent.shape[:2]
     mode = flush_denormals()
     job = claim(shift)
-    while job < states.cotangent.shape[0] * key_heads and report(shift, 0):
-        n, first_head = job // key_heads, job % key_heads * group
-        b = n if batch > 1 else 0
+    while job < sequences * key_heads * parts and report(shift, 0):
+        n, part = job // (key_heads * parts), job % parts
+        b, first_head = n if batch > 1 else 0, job // parts % key_heads * group
         first, last = states.bounds[n] - b * length, states.bounds[n + 1] - b * length
+        count = -((first - last) // size)
+        low, high = _first_segment(part, parts, count), _first_segment(part + 1, parts, count)
         for head in range(first_head, first_head + group):
-            for start in range(first + (last - first - 1) // size * size, first - 1, -size):
-                segment = Segment(b, head, start, min(start + size, last))
-                if start == first:
+            cotangent = states.cotangent[part, n, head]
+            for number in range(count - 1, low - 1, -1):
+                start = first + number * size
+                segment = Segment(b, head, start, min(start + size, last), number < high)
+                if number == 0:
                     chunk.to_panels(states.initial[n, head], tape.states[0])
-                else:
+                elif segment.is_own:
                     saved = checkpoint(states.checkpoints, b * length + start, size)
                     chunk.to_panels(saved[head], tape.states[0])
                 _replay(segment, operands, options, tape)
-                _enter_frame(states.cotangent[n, head], operands, tape)
+                _enter_frame(cotangent, operands, tape)
                 _rewind(segment, operands, targets, options, tape, head > first_head)
-                chunk.from_panels(tape.cotangent, states.cotangent[n, head])
-                if not report(shift, segment.stop - start):
+                chunk.from_panels(tape.cotangent, cotangent)
+                if not report(shift, (segment.stop - start) * segment.is_own):
                     break
         job = claim(shift)
     restore_mode(mode)
+
+
+@inline
+def _first_segment(part: int, parts: int, count: int) -> int:
+    return count - round(count * (1 - _SHORTENING ** (parts - part)) / (1 - _SHORTENING**parts))
 
 
 @inline
@@ -98,6 +116,8 @@ def _replay(segment: Segment, operands: Operands, options: Options, tape: Tape) 
         for p in range(panels):
             for t in range(p, upcoming.k.shape[0], panels):
                 staging.prefetch_token(upcoming, t)
+            if not segment.is_own:
+                continue
             state, writes = tape.states[n, p, : rows - 1], tape.writes[n, p]
             v, unused = tokens.v[:, p * width :], tape.pulls[0]
             chunk.read_state(state[:d], factors.readers[:CHUNK], writes)
@@ -155,10 +175,11 @@ def _rewind(
         adjoint.conjugate(factors.readers)
         adjoint.conjugate(factors.writers)
 
-        adjoint.carry_through(state, cotangent, products.carried, rotates)
-        adjoint.contract(cotangent, writes, products.written)
+        if segment.is_own:
+            adjoint.carry_through(state, cotangent, products.carried, rotates)
+            adjoint.contract(cotangent, writes, products.written)
         for p in range(panels):
-            for t in range(p, own.beta.shape[0], panels):
+            for t in range(p, own.beta.shape[0] * segment.is_own, panels):
                 unstaging.prefetch_token(own, t)
             panel = cotangent[p, : rows - 1]
             chunk.read_state(panel[:d], factors.writers, pulls[p])
@@ -166,6 +187,8 @@ def _rewind(
                 tokens.output[:, p * width :], factors.overlaps, pulls[p], options.scale
             )
             chunk.update_state(panel, panel, factors.readers, pulls[p], factors.gamma, True)
+        if not segment.is_own:
+            continue
         adjoint.contract(state, pulls, products.read)
         adjoint.contract(writes, pulls, products.pairs)
         adjoint.follow_paths(tokens, products, tape.slopes, rotates)

@@ -21,6 +21,8 @@ _LONGEST_IN_PLACE = 16
 
 # The backward pass takes about this many times as long as the forward one.
 _BACKWARD_COST = 3
+# Further parts of a sequence would do little but skim.
+_MOST_PARTS = 4
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
@@ -84,8 +86,15 @@ def gradients(
     if initial is None:
         initial = np.broadcast_to(np.zeros((), dtype), problem.state_shape)
     operands = operands_of(problem, readable(cotangent, dtype))
+    tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
+    seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).seconds
+    count = threads.useful_threads(workers, seconds)
+    parts = max(1, min(count // jobs, _MOST_PARTS, problem.longest // segment_length(d)))
+    d_states = result.initial_state[None]
+    if parts > 1:
+        d_states = d_states.repeat(parts, axis=0)
     states = backward.States(
-        problem.bounds, readable(initial, dtype), checkpoints.view(Erased), result.initial_state
+        problem.bounds, readable(initial, dtype), checkpoints.view(Erased), d_states
     )
     targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
     options = backward.Options(problem.scale, problem.normalize)
@@ -95,10 +104,8 @@ def gradients(
         room = tape(dtype, d, dv, any(x is not None for x in controls))
         backward.backward(operands, states, targets, options, room, shift)
 
-    tokens = problem.v.shape[0] * problem.v.shape[1]
-    seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).seconds
-    count = min(threads.useful_threads(workers, seconds), sequences * problem.k.shape[2])
-    threads.run(work, count, seconds, cotangent.size // dv, progress)
+    threads.run(work, min(count, jobs * parts), seconds, cotangent.size // dv, progress)
+    result.initial_state[...] = d_states[0]
 
 
 def operands_of(problem: DeltaProblem, output: Array) -> Operands:

@@ -79,7 +79,7 @@ def _squared_norm(row: View, factor: float) -> float:
 
 
 @step
-def _normalize(block: View, shrinks: View) -> None:
+def normalize_rows(block: View, shrinks: View) -> None:
     for t in range(block.shape[0]):
         row = block[t]
         factor, squared = 1.0, _squared_norm(row, 1.0)
@@ -113,8 +113,8 @@ def stage(
     if is_given(chunk.phase):
         gather(chunk.phase, steps)
     if normalize:
-        _normalize(q, tokens.shrinks[0])
-        _normalize(k, tokens.shrinks[1])
+        normalize_rows(q, tokens.shrinks[0])
+        normalize_rows(k, tokens.shrinks[1])
 
     if is_given(chunk.permutation):
         frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)

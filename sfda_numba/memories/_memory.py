@@ -1,0 +1,177 @@
+"""What all memories share: from a table of gates to the arguments of `sfda`, and back."""
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._arguments import INTEGER, Backend, as_array, result_dtype
+from .._problems import Array
+from .._symbols import as_sequences, check_entries, check_finite
+from ..delta import sfda
+
+# Single precision holds every number of a state up to this.
+MOST_ROWS = 2**24
+
+
+class Memory:
+    """A machine that `sfda` runs: `encode` gives its arguments, and `decode` reads its output.
+
+    Attributes
+    ----------
+    alphabet : int
+        The symbols are 0 to ``alphabet - 1``.
+
+    Examples
+    --------
+    >>> from sfda_numba import sfda
+    >>> from sfda_numba.memories import Dihedral
+    >>> memory = Dihedral(3)
+    >>> output, state = sfda(**memory.encode([[1, 3, 1]]))
+    >>> memory.decode(output)
+    array([[1, 5, 3]])
+    >>> memory.run([1, 3, 1])
+    array([1, 5, 3])
+    """
+
+    #: Whether each symbol comes with a value, which it may store.
+    takes_values: ClassVar[bool] = False
+
+    def __init__(self, alphabet: int, start: Array, **gates: Array) -> None:
+        """Set the initial state, (H, d, dv), and the gates, (alphabet, tokens of a symbol, H, ...).
+
+        A gate that is the same for all symbols may have a first axis of size 1.
+        """
+        self.alphabet, self._start, self._gates = alphabet, start, gates
+
+    def encode(self, symbols: ArrayLike, values: ArrayLike | None = None) -> dict[str, Any]:
+        """The keyword arguments with which `sfda` runs the machine.
+
+        Parameters
+        ----------
+        symbols : array_like of int, shape (T,) or (B, T)
+            A single sequence becomes a batch of one.
+        values : array_like, shape (T, dv) or (B, T, dv), optional
+            A finite value beside each symbol, for a memory that `takes_values`. Without the last
+            axis, ``dv`` is 1. They set the precision, which is otherwise single.
+
+        Returns
+        -------
+        dict
+
+        Raises
+        ------
+        ValueError
+            If a symbol is unknown, or can't be carried out. The message gives its position.
+        """
+        symbols = as_sequences(symbols, self.alphabet)
+        self._check(symbols)
+        values = self._as_values(values, symbols.shape)
+        symbols = np.atleast_2d(symbols)
+        (batch, length), (_, tokens, heads, d) = symbols.shape, self._gates["q"].shape
+        shape = batch, length * tokens, heads
+
+        def look_up(table: Array) -> Array:
+            if table.shape[:2] == (1, 1):
+                return np.broadcast_to(table, (*shape, *table.shape[3:]))
+            table = np.broadcast_to(table, (self.alphabet, *table.shape[1:]))
+            return table.take(symbols, axis=0).reshape(*shape, *table.shape[3:])
+
+        if values is None:
+            v = np.broadcast_to(np.float32(0), (*shape, self._start.shape[2]))
+        else:
+            v = values.reshape(batch, length, 1, values.shape[-1]).repeat(tokens, axis=1)
+        tables = {"k": np.zeros((1, 1, 1, d)), "beta": np.zeros((1, 1, 1)), **self._gates}
+        for name in ("q", "k", "beta"):
+            tables[name] = tables[name].astype(np.finfo(v.dtype).dtype)
+        state = np.broadcast_to(self._start, (batch, heads, d, v.shape[3]))
+        fixed = {"v": v, "log_decay": None, "scale": 1, "initial_state": state}
+        return fixed | {name: look_up(table) for name, table in tables.items()}
+
+    def decode(self, output: ArrayLike) -> NDArray[Any]:
+        """What the machine shows after each symbol.
+
+        Parameters
+        ----------
+        output : array_like
+            The first result of `sfda` on the arguments from `encode`.
+
+        Returns
+        -------
+        ndarray, shape (B, T, ...)
+        """
+        output = as_array("output", output)
+        (_, tokens, heads, _), dv = self._gates["q"].shape, self._start.shape[2]
+        if (
+            output.ndim != 4
+            or output.shape[1] % tokens
+            or output.shape[2:] != (heads, output.shape[3] if self.takes_values else dv)
+        ):
+            sizes = f"{tokens}·T" if tokens > 1 else "T", heads, "dv" if self.takes_values else dv
+            raise ValueError(
+                f"output has shape {output.shape}; expected (B, {', '.join(map(str, sizes))})"
+            )
+        check_finite("output", output)
+        return self._read(output)
+
+    def run(
+        self,
+        symbols: ArrayLike,
+        values: ArrayLike | None = None,
+        *,
+        method: Literal["auto", "chunk", "recurrent"] = "auto",
+        backend: Backend = "auto",
+        workers: int = -1,
+        progress: bool = False,
+    ) -> NDArray[Any]:
+        """`encode`, call `sfda`, and `decode`.
+
+        Parameters
+        ----------
+        symbols, values : array_like
+            As in `encode`.
+        method, backend, workers, progress : optional
+            As in `sfda`.
+
+        Returns
+        -------
+        ndarray, shape (T, ...) or (B, T, ...)
+            Shaped like `values`, if there are any.
+        """
+        arguments = self.encode(symbols, values)
+        output, _ = sfda(
+            **arguments, method=method, backend=backend, workers=workers, progress=progress
+        )
+        shown = self.decode(output)
+        if values is not None:
+            return shown.reshape(np.shape(values))
+        return shown.reshape(np.shape(symbols) + shown.shape[2:])
+
+    def _as_values(self, values: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+        """The values in floating point, with an axis for dv."""
+        if not self.takes_values:
+            if values is not None:
+                raise TypeError(
+                    f"values is given; expected None, as {type(self).__name__} has none"
+                )
+            return None
+        values = as_array("values", values)
+        if shape not in (values.shape, values.shape[:-1]):
+            raise ValueError(f"values has shape {values.shape}; expected {shape}, or that and dv")
+        check_finite("values", values)
+        if values.dtype.kind in INTEGER:
+            is_rounded = (values > 2**53) | (values < -(2**53))
+            check_entries("values", values, is_rounded, "at most 2**53 in size, to be exact")
+        values = values.astype(result_dtype((values,), np.iscomplexobj(values)), copy=False)
+        return values[..., None] if values.shape == shape else values
+
+    def _check(self, symbols: Array) -> None:
+        """Raise if the machine can't carry out these known symbols."""
+
+    def _read(self, output: Array) -> Array:
+        return output[:, :, 0]
+
+
+def gate_of(*rows: Array) -> Array:
+    """A gate of one head, from an array of shape (alphabet, ...) for each token of a symbol."""
+    return np.stack(rows, axis=1)[:, :, None]
