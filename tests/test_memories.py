@@ -315,3 +315,16 @@ def test_bad_routes(change, message):
 def test_bad_arguments(function, arguments, error, message):
     with pytest.raises(error, match=message):
         function(*arguments)
+
+
+def test_a_large_value_hides_no_erasure_from_a_one_hot_key():
+    memory = RoutedWrite([1, 0], np.eye(2), np.eye(2), permutation=[[0, 1]] * 2)
+    with pytest.raises(ValueError, match=r"erased at symbols\[0, 2\]"):
+        memory.run([0, 1, 1], np.float32([1e5, 2, 1]))
+
+
+@pytest.mark.parametrize(("dtype", "turns"), [(np.float32, 4), (np.float64, 10**6)])
+def test_the_rounding_of_angles_is_no_erasure(dtype, turns):
+    rotation = dtype([[0], [np.pi / 2], [0]])
+    memory = RoutedWrite([1, 0], [[1, 0], [0, 0], [0, 1]], [[1, 0]] * 3, rotation=rotation)
+    assert memory.run([0, *[1] * turns, 2], np.ones(turns + 2))[-1] == pytest.approx(1)

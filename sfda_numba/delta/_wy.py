@@ -106,6 +106,7 @@ def prefix_factors(*positional: Any, **keywords: Any) -> list[WYFactors]:
     return [prefixes.at(t, t + 1) for t in range(prefixes.M.shape[-1])]
 
 
+@np.errstate(over="ignore", under="ignore", invalid="ignore")
 def prefix_outputs(
     q: ArrayLike,
     k: ArrayLike,
@@ -158,10 +159,15 @@ def prefix_outputs(
         values *= problem.beta[..., None]
     state = problem.initial_state
     state = np.zeros(problem.state_shape) if state is None else state
-    writes = prefixes.M @ (values.swapaxes(1, 2) - star(prefixes.W) @ state)
+    residuals = values.swapaxes(1, 2) - star(prefixes.W) @ state
     reads = star(prefixes.gamma.apply_adjoint(queries))[..., 0, :] @ state
-    reads += (star(queries) @ prefixes.Y)[..., 0, :] @ writes
+    for t in range(layout.length):
+        factors = prefixes.at(t, t + 1)
+        weights = star(queries[:, :, t]) @ factors.Y @ factors.M
+        reads[:, :, t : t + 1] += weights @ residuals[:, :, : t + 1]
     output: Array = (problem.scale * reads.conj()).swapaxes(1, 2).astype(problem.dtype, order="C")
+    if how.check_values and not np.isfinite(output).all():
+        check_overflow(problem, DeltaResult(output, state, False))
     return output[0, :, 0] if layout.is_bare else output
 
 
@@ -171,7 +177,8 @@ def chunk_summary(
     r"""All that a chunk of tokens does to any state, :math:`S \mapsto P S + B`.
 
     Summaries compose as ``later @ earlier``, so the parts of a long sequence can be summarised
-    independently. Time is linear in ``T``, and memory is :math:`O(d^2 + d \cdot dv)` for each head.
+    independently. Time is linear in ``T``, and memory is :math:`O(d^2 + d \cdot dv)` for each head,
+    unless an array has a dtype that `sfda` would convert.
 
     Parameters
     ----------
@@ -197,6 +204,7 @@ def chunk_summary(
     """
     problem, layout, how = _checked(bind(wy_factors, (k, log_decay, beta), keywords) | {"v": v})
     batch, heads, d, dv = problem.state_shape
+    problem = problem._replace(q=np.broadcast_to(np.float32(0), problem.k.shape))
     output = np.empty((*problem.beta.shape, 0), problem.dtype)
     if layout.length <= d:
         transition: Operator = _factorize(problem, layout, how, every_prefix=False).last()
@@ -218,8 +226,11 @@ def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout, Execution]:
     gates = [arguments[name] for name in _GATES]
     if "v" not in arguments:
         given = [as_array(name, x) for name, x in zip(_GATES, gates, strict=True) if x is not None]
-        heads = [x.shape[2] for x in (k, *given) if x.ndim > 2 and k.ndim == 4]
-        arguments["v"] = np.empty((*k.shape[: k.ndim // 2], *sorted(heads)[-1:], 0), np.float32)
+        shape = k.shape[:-1]
+        if k.ndim == 4 and shape[2]:
+            counts = [x.shape[2] for x in (k, *given) if x.ndim > 2]
+            shape = *shape[:2], max(count for count in counts if count % shape[2] == 0)
+        arguments["v"] = np.empty((*shape, 0), np.float32)
     log_decay, beta, phase, rotation, permutation, erase = gates
     problem, layout = make_problem(
         arguments.get("q", k), k, arguments["v"], log_decay, beta, phase, rotation, permutation,
@@ -271,9 +282,13 @@ def _factorize(
         cpu.factorize(problem, result, how.workers, how.progress)
 
     Y, M, W = (x.astype(dtype, copy=False) for x in result[3:])
-    if how.check_values and not (np.isfinite(M).all() and np.isfinite(result[:2]).all()):
-        check_gates(problem)
-        check_overflow(problem, DeltaResult(problem.v[..., :0], M, False))
+    if how.check_values:
+        for x in *result[:2], Y, M, W:
+            if not np.isfinite(x).all():
+                check_gates(problem)
+                check_overflow(
+                    problem, DeltaResult(problem.v[..., :0], x.reshape(batch, heads, 1, -1), False)
+                )
 
     factors, is_rotation = result.decays.astype(np.finfo(dtype).dtype), problem.rotation is not None
     if is_rotation or problem.phase is not None:

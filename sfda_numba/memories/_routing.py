@@ -10,6 +10,9 @@ from .._problems import Array
 from .._symbols import as_permutations, check_entries, check_finite
 from ._memory import Memory, gate_of
 
+# What float64 can lose from the three angles of a symbol.
+_ANGLE_ROUNDING = 2.0**-50
+
 
 class RoutedWrite(Memory):
     r"""The update :math:`x \gets G x + w r`, by a delta rule that only ever writes at one key.
@@ -46,9 +49,11 @@ class RoutedWrite(Memory):
 
     Notes
     -----
-    The conditions are checked to 2e-5 in single precision and 4e-11 in double; for orthogonality,
-    that is relative to the largest value written so far. Values keep every bit with permutations,
-    a one-hot key and reads, and decays of zero or one. Otherwise they are as accurate as `sfda`.
+    With permutations and a one-hot key, orthogonality is checked exactly, and if the reads are
+    one-hot too and the decays zero or one, values come back unchanged. Otherwise they are as
+    accurate as `sfda`, and the conditions are checked to 2e-5 if any array is in single precision,
+    or else to 4e-11. For orthogonality, that is relative to the largest value written so far, and
+    grows by 1e-15 a symbol.
 
     Examples
     --------
@@ -109,6 +114,9 @@ class RoutedWrite(Memory):
             controls, misses = _route_by_rotation(key, targets, control)
         check_entries("writes", writes, misses > tolerance, f"zeros, or the key's orbit: {orbit}")
 
+        # With a one-hot key and permutations, a row that holds nothing reads as exactly zero.
+        self._is_exact = rotation is None and np.count_nonzero(key) == 1
+        self._tolerance = tolerance if rotation is None else max(tolerance, _tolerance(control))
         probes, no_decay = does_write[:, None] * key, np.zeros(shape)
         super().__init__(
             alphabet,
@@ -122,7 +130,9 @@ class RoutedWrite(Memory):
 
     def _read(self, output: Array) -> Array:
         erased, written, shown = (output[:, token::3, 0] for token in range(3))
-        limit = _tolerance(output) * np.maximum.accumulate(abs(written), axis=1)
+        drift = _ANGLE_ROUNDING * np.arange(erased.shape[1])[:, None]
+        tolerance = 0 if self._is_exact else max(self._tolerance, _tolerance(output)) + drift
+        limit = tolerance * np.maximum.accumulate(abs(written), axis=1)
         expected = "zero, as a write must be orthogonal to the state"
         check_entries("what is erased at symbols", erased, (abs(erased) > limit).any(2), expected)
         return shown

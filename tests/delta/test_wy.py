@@ -197,3 +197,29 @@ def test_bad_states_and_compositions():
             x @ y
     with pytest.raises(TypeError):
         summary.transition @ summary.writes
+
+
+@each_backend
+@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "beta"])
+def test_a_nan_reaches_no_earlier_prefix(backend, name):
+    arguments = problem(12)
+    expected = prefix_outputs(**arguments, backend=backend)
+    arguments[name][:, 9] = np.nan
+    output = prefix_outputs(**arguments, backend=backend)
+    assert_identical([output[:, :9]], [expected[:, :9]])
+    assert np.isnan(output[:, 9]).all()
+
+
+@each_backend
+def test_results_that_overflow_only_single_precision(backend):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 64, 64), np.float32)
+    with pytest.raises(OverflowError):
+        prefix_outputs(q, k, v, None, 1, backend=backend)
+    with pytest.raises(OverflowError):
+        wy_factors(np.float32([[1e30, 0]]), None, 1e10, backend=backend)
+
+
+def test_gates_with_heads_that_do_not_fit():
+    with pytest.raises(ValueError, match="beta has shape"):
+        wy_factors(np.ones((1, 3, 2, 2)), None, np.ones((1, 3, 3)))
+    assert wy_factors(np.ones((1, 2, 0, 2)), None, np.ones((1, 1, 1))).M.shape == (1, 0, 2, 2)
