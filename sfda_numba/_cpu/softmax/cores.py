@@ -27,6 +27,8 @@ _KEY_CUTS = [0, 1, 4, 16]
 _QUERY_CUTS = [1, 8, 64, 256, 768]
 # Where scores vary more than this, a core that suits a grid would be too small to matter.
 _GREATEST_COUPLING = 1000
+# What it takes to part the points, visit them again and merge, for each point and column.
+_PARTING_SECONDS = 3e-8
 # About so many queries share a leaf.
 _LEAF = 200
 
@@ -60,7 +62,9 @@ def survey(cell: Cell, total: Sum) -> tuple[float, Core | None] | None:
             coupling = gain * np.ptp(query_limits / 2, axis=0) * np.ptp(key_limits / 2, axis=0)
             points = share * n + m
             grids = moments.cheapest(coupling, points, total.values.shape[1], total.spline_error)
-            seconds = grids.seconds(points) + share * rim * all_pairs + outside if grids else np.inf
+            parting = _PARTING_SECONDS * (n + m) * (total.results.output.shape[1] + 2)
+            rims = share * rim * all_pairs + outside + parting
+            seconds = grids.seconds(points) + rims if grids else np.inf
             if seconds < (best.seconds if best else CLEARLY * by_pairs.sum()):
                 best = Core(query_limits, key_limits, seconds)
     return by_pairs.sum(), best

@@ -23,7 +23,7 @@ _GREATEST_STEP = 3.0
 # A box of queries is widened to this, as a derivative across a narrower one would cancel.
 _LEAST_COUPLING = 0.01
 # The size of a grid, by its number of axes. With four, a small one would mean far too many cells.
-_MOST_BYTES = {1: 48 * 2**20, 2: 48 * 2**20, 3: 48 * 2**20, 4: 256 * 2**20}
+_MOST_BYTES = {1: 48 * 2**20, 2: 48 * 2**20, 3: 112 * 2**20, 4: 256 * 2**20}
 
 
 class Grids(NamedTuple):
