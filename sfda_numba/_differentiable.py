@@ -108,7 +108,7 @@ def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
     return np.broadcast_to(array, spec.shape)
 
 
-def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
+def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:
     """The sum over the axes that broadcasting an array of this shape would add or stretch."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
@@ -120,7 +120,7 @@ def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
 def fitted(gradient: Array, argument: Array) -> Array:
     """A gradient that has its argument's entries, or those of a broadcast copy."""
     if gradient.size != argument.size or not argument.size:
-        gradient = summed_to(gradient, argument.shape)
+        gradient = _summed_to(gradient, argument.shape)
     if argument.dtype.kind != "c":
         gradient = gradient.real
     dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype

@@ -160,6 +160,7 @@ def _conditioned(problem: AttentionProblem) -> tuple[AttentionProblem, Array | N
     else:
         top = bias.max(axis=1, keepdims=True, initial=-np.inf)
         bias = bias - np.where(top > -np.inf, top, 0)
+    bias = np.ascontiguousarray(bias)
     is_moderate = all(1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes)
     dtype = problem.dtype if is_moderate and reach <= _LONGEST_SINGLE_REACH else np.dtype(float)
     which = np.arange(batch).repeat(4).reshape(batch, 4)

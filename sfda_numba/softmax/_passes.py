@@ -44,7 +44,7 @@ class Sums(NamedTuple):
 Solver = Callable[..., tuple[Array, Array]]
 
 
-def over_keys(
+def _over_keys(
     solve: Solver, g: Array, d_lse: Array, is_dropped: Array | None
 ) -> tuple[Side, Array, Array]:
     """The queries' side, and the values and the bias of the transposed sum."""
@@ -72,7 +72,7 @@ def both_sides(
     exponent = math.frexp(max(size * greatest_size(v), lse_size))[1]
     unit = 2.0 ** max(-1000, min(exponent, 1000))
     g, d_lse = (np.divide(x, unit, dtype=float, order="C") for x in (g, d_lse[..., 0]))
-    queries, values, bias = over_keys(solve, g, d_lse, bad_queries)
+    queries, values, bias = _over_keys(solve, g, d_lse, bad_queries)
 
     dv = g.shape[-1]
     probes = np.empty((*v.shape[:-1], dv + 1))

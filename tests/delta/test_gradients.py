@@ -156,9 +156,9 @@ def test_workers_views_and_repeated_calls_change_nothing():
 
 
 @each_control
-@pytest.mark.parametrize("bounds", [[0, 2000], [0, 1, 2000]])
+@pytest.mark.parametrize("bounds", [[0, 4200], [0, 1, 4200]])
 def test_one_head_on_several_threads(controls, bounds):
-    arguments = problem(2000, 32, 40, H=1, HV=2, N=len(bounds) - 1, controls=controls, decay=0.01)
+    arguments = problem(4200, 32, 40, H=1, HV=2, N=len(bounds) - 1, controls=controls, decay=0.01)
     one, *others = (sfda_vjp(**arguments, cu_seqlens=bounds, workers=w)[1](1, 1) for w in (1, 2, 7))
     for gradients in others:
         assert_identical(gradients.values(), one.values())

@@ -21,8 +21,9 @@ _LONGEST_IN_PLACE = 16
 
 # The backward pass takes about this many times as long as the forward one.
 _BACKWARD_COST = 3
-# Further parts of a sequence would do little but skim.
-_MOST_PARTS = 4
+# Further parts of a sequence would do little but skim. Each has a tape, which is small beside the
+# inputs of so many segments.
+_MOST_PARTS, _SEGMENTS_PER_PART = 4, 16
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
@@ -52,12 +53,10 @@ def solve(
     chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
 
     final = initial if in_place and initial is not None else np.empty(shape, dtype)
-    if initial is None:
-        initial = np.broadcast_to(np.zeros((), dtype), shape)
     had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
     operands = operands_of(problem, output)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
-    states = States(problem.bounds, readable(initial, dtype), final, had_faults, saved)
+    states = States(problem.bounds, _initial(problem), final, had_faults, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
 
     def work(shift: threads.Shift) -> bool:
@@ -78,24 +77,17 @@ def gradients(
     progress: bool,
 ) -> None:
     """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
-    dtype, initial, (sequences, _, d, dv) = (
-        problem.dtype,
-        problem.initial_state,
-        problem.state_shape,
-    )
-    if initial is None:
-        initial = np.broadcast_to(np.zeros((), dtype), problem.state_shape)
+    dtype, (sequences, _, d, dv) = problem.dtype, problem.state_shape
     operands = operands_of(problem, readable(cotangent, dtype))
     tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
     seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).seconds
     count = threads.useful_threads(workers, seconds)
-    parts = max(1, min(count // jobs, _MOST_PARTS, problem.longest // segment_length(d)))
+    segments = problem.longest // segment_length(d)
+    parts = max(1, min(count // jobs, _MOST_PARTS, segments // _SEGMENTS_PER_PART))
     d_states = result.initial_state[None]
     if parts > 1:
         d_states = d_states.repeat(parts, axis=0)
-    states = backward.States(
-        problem.bounds, readable(initial, dtype), checkpoints.view(Erased), d_states
-    )
+    states = backward.States(problem.bounds, _initial(problem), checkpoints.view(Erased), d_states)
     targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
     options = backward.Options(problem.scale, problem.normalize)
     controls = problem.phase, problem.rotation, problem.permutation
@@ -106,6 +98,13 @@ def gradients(
 
     threads.run(work, min(count, jobs * parts), seconds, cotangent.size // dv, progress)
     result.initial_state[...] = d_states[0]
+
+
+def _initial(problem: DeltaProblem) -> Erased:
+    state = problem.initial_state
+    if state is None:
+        state = np.broadcast_to(np.zeros((), problem.dtype), problem.state_shape)
+    return readable(state, problem.dtype)
 
 
 def operands_of(problem: DeltaProblem, output: Array) -> Operands:

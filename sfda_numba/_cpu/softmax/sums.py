@@ -100,7 +100,7 @@ def evaluate(
     own = np.empty((0, 1))
     if scores.skips_own:
         own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
-        own = own if probes is None else np.hstack([own, k])
+        own = own if probes is None else np.hstack([own, k], dtype=float)
     if probes is None:
         probes = np.empty((0, dv))
     is_scaled = (units != 1).any()
