@@ -81,11 +81,11 @@ class _Access:
             start, stop = cgutils.unpack_tuple(builder, value, 2)
             if isinstance(entry, types.SliceType):
                 stop = self._minimum(stop, size)
-                start = self._minimum(start, stop)
             elif entry.clipped:
                 self.remaining = builder.sub(stop, start)
                 stop = self._minimum(stop, builder.add(start, start.type(entry.width)))
-            self.axes.append((builder.sub(stop, start), stride))
+            # A slice that starts past its end is empty.
+            self.axes.append((builder.sub(stop, self._minimum(start, stop)), stride))
         if config.BOUNDSCHECK:
             before = builder.icmp_signed("<", start, start.type(0))
             with builder.if_then(builder.or_(before, builder.icmp_signed(">", stop, size))):

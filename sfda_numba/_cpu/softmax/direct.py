@@ -163,9 +163,9 @@ def score_products(queries: View, keys: View, bias: View, scores: View, watches:
                     total = fma(keys[axis, rows, None], queries[axis, c], total)
                 if first:
                     total += scores[rows, c]
+                scores[rows, c] = total + bias[rows, None] if first + RUN >= d else total
                 if watches:
                     peak = maximum(column_max(abs(total)), peak)
-                scores[rows, c] = total + bias[rows, None] if first + RUN >= d else total
     return lane_max(peak)
 
 
