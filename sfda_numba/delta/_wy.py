@@ -204,7 +204,6 @@ def chunk_summary(
     """
     problem, layout, how = _checked(bind(wy_factors, (k, log_decay, beta), keywords) | {"v": v})
     batch, heads, d, dv = problem.state_shape
-    problem = problem._replace(q=np.broadcast_to(np.float32(0), problem.k.shape))
     output = np.empty((*problem.beta.shape, 0), problem.dtype)
     if layout.length <= d:
         transition: Operator = _factorize(problem, layout, how, every_prefix=False).last()
@@ -237,6 +236,8 @@ def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout, Execution]:
         erase, arguments.get("scale"), arguments["normalize"], arguments.get("initial_state"), None,
         first="q" if "q" in arguments else "k",
     )  # fmt: skip
+    if "q" not in arguments:  # the keys have stood in for them, and needn't be read twice
+        problem = problem._replace(q=np.broadcast_to(np.float32(0), problem.k.shape))
     return problem, layout, how
 
 

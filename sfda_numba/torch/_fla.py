@@ -6,11 +6,10 @@ since models pass their own through. Those in `_UNSUPPORTED` raise.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._functions import sfda
+from ._functions import precise, sfda
 
 Results = tuple[Tensor, Tensor | None]
 
@@ -22,18 +21,14 @@ _UNSUPPORTED = (
 _OTHER_BOUNDS = "cu_seq_lens_q", "seq_idx"
 
 
-def _precise(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _log_decay(g: Tensor, options: dict[str, Any]) -> Tensor:
     """The gate's activation, for ``use_gate_in_kernel``."""
-    g, a_log, dt_bias = _precise(g), options.get("A_log"), options.get("dt_bias")
+    g, a_log, dt_bias = precise(g), options.get("A_log"), options.get("dt_bias")
     if a_log is None and g.ndim == 3:
         raise ValueError("use_gate_in_kernel is True, but A_log is None; expected a tensor")
     if dt_bias is not None:
         g = g + dt_bias.reshape(g.shape[2:])
-    rate = 1.0 if a_log is None else _precise(a_log).exp().reshape(-1, *[1] * (g.ndim - 3))
+    rate = 1.0 if a_log is None else precise(a_log).exp().reshape(-1, *[1] * (g.ndim - 3))
     bound: float | None = options.get("lower_bound") if g.ndim == 4 else None
     return -rate * functional.softplus(g) if bound is None else bound * (rate * g).sigmoid()
 
@@ -54,11 +49,11 @@ def _delta_rule(options: dict[str, Any]) -> Results:
     if options.get("use_gate_in_kernel"):
         g = _log_decay(g, options)
     if options.get("gk") is not None:
-        g = options["gk"] if g is None else _precise(g)[..., None] + options["gk"]
+        g = options["gk"] if g is None else precise(g)[..., None] + options["gk"]
     if beta is None:
         beta = v.new_ones(v.shape[:3])
     if options["use_beta_sigmoid_in_kernel"]:
-        beta = _precise(beta).sigmoid() * (1 + options["allow_neg_eigval"])
+        beta = precise(beta).sigmoid() * (1 + options["allow_neg_eigval"])
     is_transposed = options["state_v_first"] or options.get("transpose_state_layout")
     if is_transposed and initial is not None:
         initial = initial.mT

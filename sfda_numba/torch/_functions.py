@@ -13,6 +13,11 @@ from ._operators import Operator
 _sfda, _attention, _regression, _density = map(Operator, (DELTA, ATTENTION, REGRESSION, DENSITY))
 
 
+def precise(x: Tensor) -> Tensor:
+    """`x` in at least single precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def _rounded(output: Tensor, *inputs: Any) -> Tensor:
     """A real output in half precision, if the inputs all have the same one."""
     dtype = inputs[0].dtype if isinstance(inputs[0], Tensor) else None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._arguments import check_choice
-from ._functions import sfda
+from ._functions import precise, sfda
 
 # At the start, the channels of a head remember between so many tokens.
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 4, 1000
@@ -87,8 +87,7 @@ class SFDALayer(nn.Module):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected (B, T, hidden_size)")
 
         def heads(projection: nn.Linear) -> Tensor:
-            y: Tensor = projection(x).unflatten(2, (self.num_heads, -1))
-            return y.to(torch.promote_types(y.dtype, torch.float32))
+            return precise(projection(x).unflatten(2, (self.num_heads, -1)))
 
         q, k, v = heads(self.query), heads(self.key), heads(self.value)
         if self.control == "phase":

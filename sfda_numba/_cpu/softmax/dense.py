@@ -25,7 +25,7 @@ from ..simd import (
     transposed,
     zeros,
 )
-from ..transfer import copy, gather, readable
+from ..transfer import clear, copy, gather, readable
 from . import direct
 from .direct import KEYS, LATER_KEYS, LOG2_E, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 
@@ -231,9 +231,7 @@ def _sweep(
                     keys[j, axes] = 0.0
             for c in spans(dv, lanes(values, 1)):
                 values[j, c] *= sums.columns[1, c] * (1.0 if bias > -math.inf else 0.0)
-        for j in range(count, min(count + REGISTERS, KEYS)):  # leftovers mustn't pass the limit
-            for axes in spans(d, lanes(keys, 1)):
-                keys[j, axes] = 0.0
+        clear(keys[count : count + REGISTERS])  # leftovers mustn't pass the limit
         if sums.probed_axes:
             copy(keys[:count, :d], values[:, dv:])
         if not direct.add_block(
