@@ -3,11 +3,12 @@
 import math
 import operator
 import os
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ._gpu.arrays import is_placed
 from ._problems import Array
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
@@ -15,16 +16,21 @@ Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
 _FLAGS = int | np.bool_
-_SINGLE = frozenset("efF")
+_SINGLE = frozenset("EefF")  # E is bfloat16
 
 
 def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
-    """The argument as a plain array of one of these kinds of dtype, sharing memory if it can."""
+    """The argument as a plain array of one of these kinds of dtype, sharing memory if it can.
+
+    During a call on the GPU, an array that is there stays there, and bfloat16 stays as it is.
+    """
     if type(value) is np.ndarray and value.dtype.kind in kinds:
         return value
     if value is None:
         raise TypeError(f"{name} is None; expected {_EXPECTED[kinds]}")
-    array = _convert(name, value)
+    array = cast(Array, value) if is_placed(value) else _convert(name, value)
+    if is_placed(array) and array.dtype.char == "E" and "f" in kinds:
+        return array
     if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
         array = _convert(name, array.tolist()).reshape(array.shape)
     elif array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # such as bfloat16
@@ -77,8 +83,8 @@ def check_flags(**flags: Any) -> None:
 class Execution(NamedTuple):
     """The options that every function has."""
 
-    #: Whether the backend is the reference rather than the CPU.
-    is_reference: bool
+    #: Never "auto": a call with arrays on the GPU has become "cuda" by now.
+    backend: Backend
     workers: int
     progress: bool
     check_values: bool
@@ -87,11 +93,16 @@ class Execution(NamedTuple):
     def of(cls, backend: Backend, workers: int, progress: bool, check_values: bool) -> "Execution":
         check_flags(progress=progress, check_values=check_values)
         check_choice("backend", backend, ("auto", "cpu", "cuda", "reference"))
-        if backend == "cuda":
-            raise NotImplementedError(
-                "backend is 'cuda', but there are no GPU kernels yet; use 'cpu'"
-            )
-        return cls(backend == "reference", worker_count(workers), progress, check_values)
+        chosen: Backend = "cpu" if backend == "auto" else backend
+        return cls(chosen, worker_count(workers), progress, check_values)
+
+    @property
+    def is_reference(self) -> bool:
+        return self.backend == "reference"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.backend == "cuda"
 
 
 def worker_count(workers: Any) -> int:

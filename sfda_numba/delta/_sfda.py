@@ -173,7 +173,7 @@ def solve(
     """The results of `sfda`. The backend fills in `output`, and any checkpoints that it needs."""
     check_choice("method", method, ("auto", "chunk", "recurrent"))
     check_flags(overwrite_state=overwrite_state)
-    is_reference, workers, progress, check_values = how
+    is_reference, (_, workers, progress, check_values) = how.is_reference, how
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if overwrite_state:

@@ -1,0 +1,183 @@
+"""Compiling kernels with numba.cuda, and launching them with CuPy.
+
+Numba's own launcher takes tens of microseconds for each foreign array, waits for its stream, and
+has no way to raise the limit on shared memory. Its cache also misses edits to device functions.
+"""
+
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+import cupy
+import numba.cuda
+import numba_cuda
+import numpy as np
+from cuda.bindings import nvjitlink
+from numba.core.caching import FunctionCache
+from numba.cuda import types
+
+from .extending import StaticType
+from .views import Packed, ViewType
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+#: The oldest compute capability with the matrix instructions. One PTX serves all later ones.
+OLDEST = 80
+WARP = 32
+
+_SCALARS = {int: types.int64, float: types.float64, np.float32: types.float32}
+
+
+class Static(NamedTuple):
+    """Marks a hashable argument that is compiled in. The kernel may use its attributes."""
+
+    value: Any
+
+
+class Card(NamedTuple):
+    """What launches need to know of a GPU."""
+
+    capability: int
+    multiprocessors: int
+    #: The most shared memory for one block.
+    shared_bytes: int
+
+
+def card() -> Card:
+    """The current device's."""
+    return _card(cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+def _card(number: int) -> Card:
+    gpu = cupy.cuda.Device(number)
+    facts = gpu.attributes
+    if (capability := int(gpu.compute_capability)) < OLDEST:
+        raise RuntimeError(
+            f"GPU {number} has compute capability {capability / 10}; expected {OLDEST / 10} or "
+            "later. Use backend='cpu'"
+        )
+    return Card(capability, facts["MultiProcessorCount"], facts["MaxSharedMemoryPerBlockOptin"])
+
+
+def device(function: _F) -> _F:
+    """Make a function callable from kernels. It becomes part of its caller."""
+    return cast(_F, numba.cuda.jit(device=True, forceinline=True)(function))
+
+
+class Kernel:
+    """Launch it as ``kernel[blocks, threads](...)`` or ``kernel[blocks, threads, shared_bytes]``.
+
+    It runs on CuPy's current device and stream, and takes CuPy arrays, which arrive as views, and
+    `Packed`, `Static`, int, bool, float, float32 and tuples of all those.
+    """
+
+    def __init__(self, function: Callable[..., None], bounds: tuple[int, int]) -> None:
+        self.function, self.bounds = function, bounds
+        self._loaded: dict[Any, Any] = {}
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return functools.partial(self._launch, *(*grid, 0)[:3])
+
+    def _launch(self, blocks: int, threads: int, shared_bytes: int, *arguments: Any) -> None:
+        if not blocks:
+            return
+        values: list[Any] = []
+        key = cupy.cuda.runtime.getDevice(), _flatten(arguments, values)
+        if key not in self._loaded:
+            path = self.build(tuple(_numba_type(key[1])), card().capability)
+            loaded = cupy.RawModule(path=str(path)).get_function(self.function.__name__)
+            loaded.max_dynamic_shared_size_bytes = card().shared_bytes - loaded.shared_size_bytes
+            self._loaded[key] = loaded
+        self._loaded[key]((blocks,), (threads,), tuple(values), shared_mem=shared_bytes)
+
+    def build(self, signature: tuple[Any, ...], capability: int) -> Path:
+        """The file of machine code. The PTX lies beside it, with ".ptx" for both its suffixes."""
+        name = self.function.__name__
+        variant = self.function.__module__, signature, self.bounds, _source_digest()
+        stem = f"{name}-{hashlib.sha256(str(variant).encode()).hexdigest()[:24]}"
+        source = _cache_folder() / f"{stem}.ptx"
+        target = source.with_suffix(f".sm_{capability}.cubin")
+        if not source.exists():
+            text, _ = numba.cuda.compile_ptx(
+                self.function, signature, cc=divmod(OLDEST, 10), launch_bounds=self.bounds
+            )
+            mangled = text.partition(".entry ")[2].partition("(")[0]
+            _publish(source, text.replace(mangled, name).encode())
+        if not target.exists():
+            _publish(target, _assemble(source.read_bytes(), capability))
+        return target
+
+
+def kernel(threads: int, blocks: int = 1) -> Callable[[Callable[..., None]], Kernel]:
+    """An entry point for at most so many threads, with few enough registers for so many blocks.
+
+    It is compiled when first launched with each mix of types, and cached on disk.
+    """
+    return lambda function: Kernel(function, (threads, blocks))
+
+
+def _flatten(argument: Any, values: list[Any]) -> Any:
+    """Append the parameters that Numba makes of an argument, and return a key to its type."""
+    kind = type(argument)
+    if kind is cupy.ndarray or kind is Packed:
+        x = argument.array if kind is Packed else argument
+        values += x.data.ptr, *x.shape, *x.strides
+        return ViewType, x.dtype, x.ndim, kind is Packed
+    if kind is Static:
+        return StaticType, argument.value
+    if isinstance(argument, tuple):
+        return kind, *[_flatten(x, values) for x in argument]
+    if kind is not bool and kind not in _SCALARS:
+        raise TypeError(f"a kernel can't take a {kind.__module__}.{kind.__name__}")
+    values.append(np.bool_(argument) if kind is bool else argument)
+    return (kind,)
+
+
+def _numba_type(key: Any) -> Any:
+    kind, *details = key
+    if kind is ViewType:
+        return ViewType(details[0].name, *details[1:])
+    if kind is StaticType:
+        return StaticType(*details)
+    if issubclass(kind, tuple):
+        return types.BaseTuple.from_types(list(map(_numba_type, details)), kind)
+    return types.boolean if kind is bool else _SCALARS[kind]
+
+
+def _assemble(source: bytes, capability: int) -> bytes:
+    linker = nvjitlink.create(1, [f"-arch=sm_{capability}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+        return bytes(code)
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _publish(path: Path, content: bytes) -> None:
+    """Write a file so that no other process sees a part of it."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    os.chmod(file.name, 0o644)
+    os.replace(file.name, path)
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    try:
+        return Path(FunctionCache(device).cache_path)
+    except RuntimeError:  # Numba has found no place that it can write to
+        return Path(tempfile.mkdtemp())
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(sources + numba_cuda.__version__.encode()).hexdigest()

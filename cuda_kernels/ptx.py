@@ -1,0 +1,101 @@
+"""Every PTX instruction that is written out by hand, as a function that emits it."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from .extending import F32, F64, I1, I16, I32, I64, VOID, members
+
+_REGISTERS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
+
+
+def _instruction(
+    builder: ir.IRBuilder,
+    text: str,
+    results: Sequence[ir.Type],
+    operands: Sequence[ir.Value],
+    is_collective: bool = False,
+) -> ir.Value:
+    """One that `is_collective` is run by a whole warp, and mustn't be moved into a branch."""
+    result = ir.LiteralStructType(results) if len(results) > 1 else (*results, VOID)[0]
+    constraints = [f"={_REGISTERS[x]}" for x in results] + [_REGISTERS[x.type] for x in operands]
+    signature = ir.FunctionType(result, [x.type for x in operands])
+    assembly = ir.InlineAsm(signature, text, ",".join(constraints), is_collective or not results)
+    return builder.call(assembly, operands, attrs=("convergent",) if is_collective else ())
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    """Call one of LLVM's intrinsics, or a function of libdevice."""
+    signature = ir.FunctionType(result, [x.type for x in operands])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    return builder.call(function, operands)
+
+
+def lane(builder: ir.IRBuilder) -> ir.Value:
+    return builder.and_(call(builder, "llvm.nvvm.read.ptx.sreg.tid.x", I32), I32(31))
+
+
+def shuffle(builder: ir.IRBuilder, mode: str, x: ir.Value, source: ir.Value) -> ir.Value:
+    """Another lane's float: in the mode "idx" that of `source`, in "bfly" that of lane ^ source."""
+    if x.type == F64:
+        halves = builder.bitcast(x, ir.VectorType(F32, 2))
+        for place in I32(0), I32(1):
+            half = shuffle(builder, mode, builder.extract_element(halves, place), source)
+            halves = builder.insert_element(halves, half, place)
+        return builder.bitcast(halves, F64)
+    text = f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;"
+    return _instruction(builder, text, [F32], [x, source], True)
+
+
+def every_lane(builder: ir.IRBuilder, condition: ir.Value) -> ir.Value:
+    text = (
+        "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.all.pred p, p, -1; selp.u32 $0, 1, 0, p;}"
+    )
+    vote = _instruction(builder, text, [I32], [builder.zext(condition, I32)], True)
+    return builder.trunc(vote, I1)
+
+
+def transpose_halves(builder: ir.IRBuilder, pair: ir.Value) -> ir.Value:
+    """Transpose an 8 × 8 matrix of 16-bit elements, of which each lane has a pair."""
+    text = "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+    return _instruction(builder, text, [I32], [pair], True)
+
+
+def mma(
+    builder: ir.IRBuilder,
+    kind: str,
+    a: Sequence[ir.Value],
+    b: Sequence[ir.Value],
+    c: Sequence[ir.Value],
+) -> list[ir.Value]:
+    """``a @ b + c`` on the tensor cores, for factors in "bf16", "tf32" or "f64"."""
+    shape = {"bf16": "m16n8k16", "tf32": "m16n8k8", "f64": "m8n8k4"}[kind]
+    total = "f64" if kind == "f64" else "f32"
+    numbers = iter(range(len(a) + len(b) + 2 * len(c)))
+    groups = ("{" + ", ".join(f"${next(numbers)}" for _ in x) + "}" for x in (c, a, b, c))
+    text = f"mma.sync.aligned.{shape}.row.col.{total}.{kind}.{kind}.{total} {', '.join(groups)};"
+    return members(builder, _instruction(builder, text, [x.type for x in c], [*a, *b, *c], True))
+
+
+def to_tf32(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return _instruction(builder, "cvt.rna.tf32.f32 $0, $1;", [I32], [x])
+
+
+def to_halves(builder: ir.IRBuilder, kind: str, low: ir.Value, high: ir.Value) -> ir.Value:
+    """Two floats as a pair in "bf16" or "f16"."""
+    return _instruction(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", [I32], [low, high])
+
+
+def from_half(builder: ir.IRBuilder, kind: str, bits: ir.Value) -> ir.Value:
+    if kind == "bf16":
+        return builder.bitcast(builder.shl(builder.zext(bits, I32), I32(16)), F32)
+    return _instruction(builder, "cvt.f32.f16 $0, $1;", [F32], [bits])
+
+
+def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """To within 2 units in the last place, with denormals flushed to zero."""
+    return _instruction(builder, "ex2.approx.ftz.f32 $0, $1;", [F32], [x])
+
+
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    _instruction(builder, "prefetch.global.L2 [$0];", [], [address])

@@ -1,0 +1,1 @@
+"""The CUDA backend: from problems to launches. Only `arrays` and `placement` load without it."""

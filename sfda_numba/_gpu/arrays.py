@@ -1,0 +1,47 @@
+"""Inside a call on the GPU, arrays are CuPy's. This is what code for any backend needs of them."""
+
+import contextvars
+import sys
+from typing import Any
+
+import numpy as np
+
+#: True while a call runs on the GPU.
+IS_ACTIVE = contextvars.ContextVar("is_active", default=False)
+
+
+def is_placed(x: Any) -> bool:
+    """Whether this is an array on the GPU, during a call there."""
+    return IS_ACTIVE.get() and type(x) is sys.modules["cupy"].ndarray
+
+
+def namespace() -> Any:
+    """The module that makes arrays where the call runs. Most other functions of NumPy dispatch."""
+    return sys.modules["cupy"] if IS_ACTIVE.get() else np
+
+
+def to_host(x: Any) -> Any:
+    """Wait for an array on the GPU, and copy it. Anything else stays as it is."""
+    if not is_placed(x):
+        return x
+    copy = _unstretched(x).get()
+    copy = copy.astype(np.float32) if copy.dtype.char == "E" else copy
+    return copy if copy.shape == x.shape else np.broadcast_to(copy, x.shape)
+
+
+def to_device(x: Any) -> Any:
+    """A NumPy array where the call runs, with no wait. Anything else stays as it is."""
+    if not (IS_ACTIVE.get() and isinstance(x, np.ndarray)):
+        return x
+    cupy, compact = namespace(), _unstretched(x)
+    dtype = np.dtype({"g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char))
+    if compact.size == 1:  # a kernel, which unlike a copy can be part of a CUDA graph
+        copy = cupy.full(compact.shape, dtype.type(compact.item()), dtype)
+    else:
+        copy = cupy.asarray(np.ascontiguousarray(compact, dtype))
+    return copy if copy.shape == x.shape else cupy.broadcast_to(copy, x.shape)
+
+
+def _unstretched(x: Any) -> Any:
+    """With one entry along each axis that is broadcast."""
+    return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]

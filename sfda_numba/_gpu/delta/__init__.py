@@ -1,0 +1,1 @@
+"""Delta attention on the GPU."""

@@ -1,0 +1,224 @@
+"""Running a call where its arrays live, and giving back the same kind of array."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from .._arguments import as_array
+from .._signatures import Arguments, signature
+from .arrays import IS_ACTIVE, namespace, to_device, to_host
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_ON_HOST = frozenset([np.ndarray, type(None), bool, int, float, str])
+_NAMES = {"numpy": "the host", "cupy": "CuPy", "torch": "PyTorch", "numba": "Numba"}
+
+
+def placed(*arrays: str, unmoved: Collection[str] = ()) -> Callable[[_F], _F]:
+    """Run a function on the GPU if its `backend` is "cuda", or if any argument lives there.
+
+    It then gets ``backend="cuda"``, and CuPy's arrays for those on the GPU. The `arrays` and the
+    `unmoved` must all live in one place, and from the host the former are copied. Other arguments
+    stay where they are. A function among the results is placed likewise.
+    """
+
+    def decorate(function: _F) -> _F:
+        @functools.wraps(function)
+        def wrapper(*positional: Any, **keywords: Any) -> Any:
+            backend = keywords.get("backend", "auto")
+            is_asked = isinstance(backend, str) and backend == "cuda"
+            if not is_asked and _ON_HOST.issuperset(map(type, (*positional, *keywords.values()))):
+                return function(*positional, **keywords)
+            parameters = signature(function).parameters
+            given = dict(zip(parameters, positional, strict=False)) | keywords
+            place = Place.of(given, (*arrays, *unmoved), backend)
+            if place is None or len(given) < len(positional) + len(keywords):
+                return function(*positional, **keywords)
+            if "backend" in parameters or "keywords" in parameters:
+                given["backend"] = "cuda"
+            return place.run(lambda inside: function(**inside), given, arrays)
+
+        return cast(_F, wrapper)
+
+    return decorate
+
+
+class Place(NamedTuple):
+    """The caller's library of arrays, and its GPU, with None for the current one."""
+
+    library: str
+    device: int | None = None
+    #: Numba's arrays each have one. The other libraries have a current stream.
+    stream: Any = None
+
+    @classmethod
+    def of(cls, given: Arguments, arrays: Collection[str], backend: Any) -> "Place | None":
+        """Where a call with these arguments runs, or None for the host."""
+        found = [
+            (name, place)
+            for name, value in given.items()
+            for leaf in _leaves(value)
+            if (place := _home(leaf)) and (place.library != "numpy" or name in arrays)
+        ]
+        first, chosen = next((x for x in found if x[1].library != "numpy"), ("", None))
+        if chosen is None:
+            return cls("numpy") if isinstance(backend, str) and backend == "cuda" else None
+        if backend not in ("auto", "cuda"):
+            raise ValueError(
+                f"backend is {backend!r}, but {first} is {chosen}; expected 'auto' or 'cuda', or "
+                "arrays that are copied to the host first"
+            )
+        for name, place in found:
+            if place.device != chosen.device:
+                raise ValueError(f"{name} is {place}, but {first} is {chosen}; expected one device")
+        return chosen
+
+    def __str__(self) -> str:
+        is_host = self.library == "numpy"
+        return "on the host" if is_host else f"a {_NAMES[self.library]} array on GPU {self.device}"
+
+    def run(
+        self, call: Callable[[Arguments], Any], given: Arguments, arrays: Collection[str]
+    ) -> Any:
+        """Call with the arguments as CuPy's arrays, and convert the results back."""
+        originals: dict[int, Any] = {}
+
+        def bring_in(name: str, x: Any) -> Any:
+            place = _home(x)
+            if place and place.library != "numpy":
+                inside = _borrow(x, place.library)
+                originals[id(inside)] = x, inside
+                return inside
+            return to_device(as_array(name, x)) if name in arrays and x is not None else x
+
+        def give_back(x: Any) -> Any:
+            if id(x) in originals:
+                return originals[id(x)][0]
+            if callable(x):
+                return functools.partial(self._again, x)
+            return self._lend(x) if type(x) is namespace().ndarray else x
+
+        with self._entered():
+            inside = {
+                name: _mapped(functools.partial(bring_in, name), value, False)
+                for name, value in given.items()
+            }
+            return _mapped(give_back, call(inside), True)
+
+    def _again(self, function: Callable[..., Any], *cotangents: Any) -> Any:
+        given = {f"cotangent {number}": x for number, x in enumerate(cotangents)}
+        other = Place.of(given, given, "cuda")
+        if other and other.device not in (None, self.device):
+            raise ValueError(
+                f"a cotangent is {other}, but the results are not; expected one device"
+            )
+        return self.run(lambda inside: function(*inside.values()), given, given)
+
+    @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        """Work on the caller's device and stream, and with PyTorch's pool of memory if it has one."""
+        cuda = _cupy().cuda
+        with contextlib.ExitStack() as stack:
+            stack.callback(IS_ACTIVE.reset, IS_ACTIVE.set(True))
+            stack.enter_context(cuda.Device(self.device))
+            if self.library == "torch":
+                stream = sys.modules["torch"].cuda.current_stream(self.device)
+                stack.enter_context(cuda.Stream.from_external(stream))
+                stack.enter_context(cuda.using_allocator(self._allocate))
+            elif self.stream:
+                stack.enter_context(cuda.Stream.from_external(self.stream))
+            try:
+                yield
+            except cuda.memory.OutOfMemoryError as error:
+                raise MemoryError(
+                    f"the GPU has too little free memory for this call ({error}); pass less at a "
+                    "time, or use backend='cpu'"
+                ) from None
+
+    def _allocate(self, size: int) -> Any:
+        torch, cuda = sys.modules["torch"], namespace().cuda
+        owner = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", self.device))
+        return cuda.MemoryPointer(cuda.UnownedMemory(owner.data_ptr(), size, owner, self.device), 0)
+
+    def _lend(self, x: Any) -> Any:
+        if self.library == "torch":
+            return sys.modules["torch"].from_dlpack(x)
+        if self.library == "numba":
+            return sys.modules["numba.cuda"].as_cuda_array(x, sync=False).bind(self.stream or 0)
+        return to_host(x) if self.library == "numpy" else x
+
+
+def _home(x: Any) -> Place | None:
+    """Where an array with some axes lives, or one on the GPU with none."""
+    if hasattr(x, "is_cuda"):
+        if x.is_cuda:
+            return Place("torch", x.device.index)
+    elif hasattr(type(x), "__cuda_array_interface__"):
+        if type(x) is _cupy().ndarray:
+            return Place("cupy", x.device.id)
+        if hasattr(x, "__cuda_ndarray__"):
+            return Place("numba", _borrow(x, "numba").device.id, x.stream)
+        if hasattr(x, "__cuda_array_interface__"):  # JAX's has it only on the GPU
+            return Place("cupy", _cupy().asarray(x).device.id)
+    return Place("numpy") if getattr(x, "ndim", 0) else None
+
+
+def _borrow(x: Any, library: str) -> Any:
+    """CuPy's view of an array on the GPU."""
+    if library == "torch":
+        return _cupy().from_dlpack(x.detach().resolve_conj().resolve_neg())
+    return _cupy().asarray(x)
+
+
+def _holds_arrays(value: Any) -> bool:
+    """Whether this is a sequence of arrays on the GPU, and not the nested lists of one array."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    place = _home(value[0])
+    return place is not None and place.library != "numpy"
+
+
+def _leaves(value: Any) -> Sequence[Any]:
+    leaves: list[Any] = []
+    _mapped(leaves.append, value, False)
+    return leaves
+
+
+def _mapped(convert: Callable[[Any], Any], value: Any, is_result: bool) -> Any:
+    """The same structure of dataclasses, dicts and sequences, with what it holds converted."""
+    if type(value) in _ON_HOST:
+        return convert(value)
+    if dataclasses.is_dataclass(value):
+        return type(value)(**_mapped(convert, vars(value), is_result))
+    if isinstance(value, dict):
+        return {name: _mapped(convert, x, is_result) for name, x in value.items()}
+    if isinstance(value, list | tuple) and (is_result or _holds_arrays(value)):
+        return type(value)(_mapped(convert, x, is_result) for x in value)
+    return convert(value)
+
+
+@functools.cache
+def _cupy() -> Any:
+    """CuPy, once it is known that a call on the GPU can run."""
+    try:
+        cupy = importlib.import_module("cupy")
+        importlib.import_module("numba_cuda")
+    except ImportError as error:
+        raise ImportError(
+            f"backend='cuda' needs {error.name}, which isn't installed. In sfda_numba's folder, "
+            'run: pip install ".[cuda]"'
+        ) from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise RuntimeError(
+            f"backend='cuda' found no GPU ({error}). It needs an NVIDIA GPU and a driver for CUDA "
+            "13, from https://www.nvidia.com/drivers; or use backend='cpu'"
+        ) from None
+    return cupy
