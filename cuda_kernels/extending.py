@@ -138,4 +138,6 @@ def _constant(static: StaticType, name: str) -> Any:
         return types.boolean, lambda *_: I1(value)
     if isinstance(value, int):
         return types.literal(value), lambda *_: I64(value)
+    if isinstance(value, float):
+        return types.float64, lambda *_: F64(value)
     return StaticType(value), lambda builder, _: struct(builder, [])

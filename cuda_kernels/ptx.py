@@ -20,8 +20,10 @@ def _instruction(
     result = ir.LiteralStructType(results) if len(results) > 1 else (*results, VOID)[0]
     constraints = [f"={_REGISTERS[x]}" for x in results] + [_REGISTERS[x.type] for x in operands]
     signature = ir.FunctionType(result, [x.type for x in operands])
-    assembly = ir.InlineAsm(signature, text, ",".join(constraints), is_collective or not results)
-    return builder.call(assembly, operands, attrs=("convergent",) if is_collective else ())
+    is_pure = bool(results) and not is_collective
+    assembly = ir.InlineAsm(signature, text, ",".join(constraints), side_effect=not is_pure)
+    traits = ["nounwind"] + ["convergent"] * is_collective + ["readnone"] * is_pure
+    return builder.call(assembly, operands, attrs=traits)
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:

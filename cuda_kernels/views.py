@@ -51,7 +51,7 @@ def is_packed(x: Any) -> bool:
     for size, stride in zip(x.shape[:-1], x.strides, strict=False):
         spacing |= stride * (size > 1)
     is_aligned = not spacing % min(PACKET * x.itemsize, 16) and not x.shape[-1] % PACKET
-    return not x.size or (is_aligned and x.strides[-1] == x.itemsize)
+    return not x.size or (is_aligned and x.strides[-1] == x.itemsize and x.shape[-1] < 2**30)
 
 
 class ViewType(types.Type):
@@ -78,7 +78,10 @@ class _ViewModel(StructModel):
 
 
 class Parts(NamedTuple):
-    """A view's fields, for code that emits accesses. Strides are in bytes."""
+    """A view's fields, for code that emits accesses.
+
+    Strides are in bytes. An empty slice may have a negative size, which saves clipping each one.
+    """
 
     address: ir.Value
     shape: list[ir.Value]
@@ -130,11 +133,8 @@ def _indexed(view: ViewType, index: Any) -> tuple[ViewType, Any]:
         for axis, entry in enumerate(members(builder, given) if is_tuple else [given]):
             if is_kept[axis]:
                 start, stop, _ = members(builder, entry)
-                stop = builder.select(
-                    builder.icmp_signed("<", stop, shape[axis]), stop, shape[axis]
-                )
-                is_empty = builder.icmp_signed("<", stop, start)
-                shape[axis] = builder.select(is_empty, I64(0), builder.sub(stop, start))
+                is_inside = builder.icmp_signed("<", stop, shape[axis])
+                shape[axis] = builder.sub(builder.select(is_inside, stop, shape[axis]), start)
             else:
                 start = cast(builder, entry, kinds[axis], types.int64)
             address = builder.add(address, builder.mul(start, strides[axis]))
@@ -173,8 +173,12 @@ def _attribute(view: ViewType, name: str) -> Any:
         address, shape, strides = Parts.of(builder, view, value)
         return Parts(address, shape[::-1], strides[::-1]).value(builder)
 
+    def shape(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        sizes = Parts.of(builder, view, value).shape
+        return array(builder, [ptx.call(builder, "__nv_llmax", I64, x, I64(0)) for x in sizes])
+
     return {
-        "shape": (types.UniTuple(types.int64, view.ndim), lambda b, x: b.extract_value(x, 1)),
+        "shape": (types.UniTuple(types.int64, view.ndim), shape),
         "T": (ViewType(view.element, view.ndim, False, view.space), transpose),
     }.get(name)
 

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ._arguments import NUMERIC, REAL, as_array
+from ._gpu.arrays import namespace, to_device
 from ._problems import Array
 from ._signatures import Arguments, bind, signature
 
 Gradients: TypeAlias = dict[str, Array]
 #: Contiguous arrays that the caller already has for results, by position, or gradients, by name.
-Buffers: TypeAlias = Mapping[Any, Array]
+#: On the GPU, an entry may instead be the half-precision dtype that the caller would round to.
+Buffers: TypeAlias = Mapping[Any, Array | np.dtype[Any]]
 Pullback: TypeAlias = Callable[..., Gradients]
 
 
@@ -89,23 +91,25 @@ def room_for(
     key: Any,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
-    allocate: Any = np.empty,
+    zeroed: bool = False,
 ) -> Array:
     """The caller's buffer if it fits, or else a new array."""
     buffer = buffers.get(key)
+    if isinstance(buffer, np.dtype):
+        buffer, dtype = None, dtype if dtype.kind == "c" else buffer
     if buffer is None or (buffer.size, buffer.dtype) != (math.prod(shape), dtype):
-        return np.asarray(allocate(shape, dtype))
+        return cast(Array, (namespace().zeros if zeroed else namespace().empty)(shape, dtype))
     return buffer.reshape(shape)
 
 
 def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
     if value is None:
-        return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+        return np.broadcast_to(namespace().zeros((), spec.dtype), spec.shape)
     name = f"the cotangent of {name}"
     array = as_array(name, value, NUMERIC if spec.dtype.kind == "c" else REAL)
     if array.shape not in (spec.shape, ()):
         raise ValueError(f"{name} has shape {array.shape}; expected {spec.shape} or a scalar")
-    return np.broadcast_to(array, spec.shape)
+    return np.broadcast_to(to_device(array), spec.shape)
 
 
 def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:
@@ -124,4 +128,4 @@ def fitted(gradient: Array, argument: Array) -> Array:
     if argument.dtype.kind != "c":
         gradient = gradient.real
     dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype
-    return np.asarray(gradient.reshape(argument.shape), dtype, order="C")
+    return cast(Array, namespace().asarray(gradient.reshape(argument.shape), dtype, order="C"))

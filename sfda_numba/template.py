@@ -100,6 +100,10 @@ def dense_delta(
     (array([ 0.,  5., 10.]), array([ 5., 10.]))
     """
     how = Execution.of(backend, workers, progress, check_values)
+    if how.is_cuda:
+        raise NotImplementedError(
+            "backend is 'cuda', but dense matrices have no GPU kernel; expected 'cpu' or 'reference'"
+        )
     check_flags(every_state=every_state)
     problem, layout = make_problem(
         q, k, v, None, beta, None, None, None, None, scale, normalize, initial_state, cu_seqlens

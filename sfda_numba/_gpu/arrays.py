@@ -33,12 +33,19 @@ def to_device(x: Any) -> Any:
     """A NumPy array where the call runs, with no wait. Anything else stays as it is."""
     if not (IS_ACTIVE.get() and isinstance(x, np.ndarray)):
         return x
-    cupy, compact = namespace(), _unstretched(x)
-    dtype = np.dtype({"g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char))
-    if compact.size == 1:  # a kernel, which unlike a copy can be part of a CUDA graph
-        copy = cupy.full(compact.shape, dtype.type(compact.item()), dtype)
-    else:
-        copy = cupy.asarray(np.ascontiguousarray(compact, dtype))
+    return converted(x, np.dtype({"g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char)))
+
+
+def converted(x: Any, dtype: np.dtype[Any]) -> Any:
+    """Any array on the GPU and in this dtype. An axis that is broadcast stays so."""
+    cupy = namespace()
+    if type(x) is cupy.ndarray and x.dtype == dtype:
+        return x
+    with np.errstate(over="ignore", under="ignore"):
+        copy = _unstretched(x).astype(dtype, order="C", copy=False)
+    if isinstance(copy, np.ndarray):
+        # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.
+        copy = cupy.full(copy.shape, copy.flat[0], dtype) if copy.size == 1 else cupy.asarray(copy)
     return copy if copy.shape == x.shape else cupy.broadcast_to(copy, x.shape)
 
 

@@ -29,14 +29,16 @@ def placed(*arrays: str, unmoved: Collection[str] = ()) -> Callable[[_F], _F]:
     """
 
     def decorate(function: _F) -> _F:
+        parameters = signature(function).parameters
+        names = [name for name, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
+
         @functools.wraps(function)
         def wrapper(*positional: Any, **keywords: Any) -> Any:
             backend = keywords.get("backend", "auto")
             is_asked = isinstance(backend, str) and backend == "cuda"
             if not is_asked and _ON_HOST.issuperset(map(type, (*positional, *keywords.values()))):
                 return function(*positional, **keywords)
-            parameters = signature(function).parameters
-            given = dict(zip(parameters, positional, strict=False)) | keywords
+            given = dict(zip(names, positional, strict=False)) | keywords
             place = Place.of(given, (*arrays, *unmoved), backend)
             if place is None or len(given) < len(positional) + len(keywords):
                 return function(*positional, **keywords)
@@ -115,14 +117,12 @@ class Place(NamedTuple):
         given = {f"cotangent {number}": x for number, x in enumerate(cotangents)}
         other = Place.of(given, given, "cuda")
         if other and other.device not in (None, self.device):
-            raise ValueError(
-                f"a cotangent is {other}, but the results are not; expected one device"
-            )
+            raise ValueError(f"a cotangent is {other}; expected it on the results' device")
         return self.run(lambda inside: function(*inside.values()), given, given)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
-        """Work on the caller's device and stream, and with PyTorch's pool of memory if it has one."""
+        """Work on the caller's device and stream, and for PyTorch, with its pool of memory."""
         cuda = _cupy().cuda
         with contextlib.ExitStack() as stack:
             stack.callback(IS_ACTIVE.reset, IS_ACTIVE.set(True))

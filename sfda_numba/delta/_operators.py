@@ -5,17 +5,22 @@ Every array here has the batch and head axes first, or neither.
 
 import abc
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import as_array
+from .._gpu.arrays import namespace
+from .._gpu.placement import placed
 from .._problems import Array
+
+_placed = placed("state", unmoved=("self", "earlier"))
 
 
 def star(x: Array) -> Array:
     """The conjugate transpose."""
-    return np.asarray(x.mT.conj() if x.dtype.kind == "c" else x.mT)
+    return cast(Array, x.mT.conj() if x.dtype.kind == "c" else x.mT)
 
 
 class Operator(abc.ABC):
@@ -34,18 +39,23 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def _adjoint_times(self, x: Array) -> Array: ...
 
+    @_placed
     def apply(self, state: ArrayLike) -> Array:
         """The product with a state of shape (B, HV, d, dv), with no dense matrix formed."""
         return self._times(self._checked(state))
 
+    @_placed
     def apply_adjoint(self, state: ArrayLike) -> Array:
         """The same for the conjugate transpose, which takes queries back to the chunk's start."""
         return self._adjoint_times(self._checked(state))
 
+    @_placed
     def dense(self) -> Array:
         """The matrix."""
-        return self._times(np.broadcast_to(np.eye(self.shape[-1], dtype=np.float32), self.shape))
+        identity = namespace().eye(self.shape[-1], dtype=np.float32)
+        return self._times(np.broadcast_to(identity, self.shape))
 
+    @_placed
     def __matmul__(self, earlier: "Operator") -> "Operator":
         if not isinstance(earlier, Operator):
             return NotImplemented
@@ -78,11 +88,12 @@ class DenseOperator(Operator):
         return self.matrix.shape
 
     def _times(self, x: Array) -> Array:
-        return np.asarray(self.matrix @ x)
+        return cast(Array, self.matrix @ x)
 
     def _adjoint_times(self, x: Array) -> Array:
-        return np.asarray(star(self.matrix) @ x)
+        return cast(Array, star(self.matrix) @ x)
 
+    @_placed
     def dense(self) -> Array:
         return self.matrix.copy()
 
@@ -114,7 +125,7 @@ class Control(Operator):
     def _scale(self, factors: Array, x: Array) -> Array:
         factors = factors[..., None]
         if not self.is_rotation:
-            return np.asarray(factors * x)
+            return cast(Array, factors * x)
         a, b, even, odd = factors.real, factors.imag, x[..., ::2, :], x[..., 1::2, :]
         return np.stack([a * even - b * odd, b * even + a * odd], axis=-2).reshape(x.shape)
 
@@ -167,11 +178,11 @@ class WYFactors(Operator):
         return self.gamma.shape
 
     def _times(self, x: Array) -> Array:
-        return np.asarray(self.gamma._times(x) - self.Y @ (self.M @ (star(self.W) @ x)))
+        return cast(Array, self.gamma._times(x) - self.Y @ (self.M @ (star(self.W) @ x)))
 
     def _adjoint_times(self, x: Array) -> Array:
         correction = self.W @ (star(self.M) @ (star(self.Y) @ x))
-        return np.asarray(self.gamma._adjoint_times(x) - correction)
+        return cast(Array, self.gamma._adjoint_times(x) - correction)
 
     def _after(self, earlier: Operator) -> Operator | None:
         first = _as_factors(earlier) if isinstance(earlier, Control) else earlier
@@ -181,16 +192,21 @@ class WYFactors(Operator):
         ):
             return None
         crossing = -self.M @ (star(self.W) @ first.Y) @ first.M
+        rows = _beside(first.M, np.zeros_like(crossing.mT)), _beside(crossing, self.M)
         return WYFactors(
             self.gamma @ first.gamma,
-            np.block([self.gamma._times(first.Y), self.Y]),
-            np.block([[first.M, np.zeros_like(crossing.mT)], [crossing, self.M]]),
-            np.block([first.W, first.gamma._adjoint_times(self.W)]),
+            _beside(self.gamma._times(first.Y), self.Y),
+            np.concatenate(rows, axis=-2),
+            _beside(first.W, first.gamma._adjoint_times(self.W)),
         )
 
 
+def _beside(left: Array, right: Array) -> Array:
+    return np.concatenate([left, right], axis=-1)
+
+
 def _as_factors(control: Control) -> WYFactors:
-    none = np.empty((*control.shape[:-1], 0), np.float32)
+    none = namespace().empty((*control.shape[:-1], 0), np.float32)
     return WYFactors(control, none, none[..., :0, :], none)
 
 
@@ -211,13 +227,15 @@ class ChunkSummary:
 
     __array_ufunc__ = None
 
+    @_placed
     def apply(self, state: ArrayLike) -> Array:
         """The state after the chunk, from the one before it."""
         array = as_array("state", state)
         if array.shape != self.writes.shape:
             raise ValueError(f"state has shape {array.shape}; expected {self.writes.shape}")
-        return np.asarray(self.transition.apply(array) + self.writes)
+        return cast(Array, self.transition.apply(array) + self.writes)
 
+    @_placed
     def __matmul__(self, earlier: "ChunkSummary") -> "ChunkSummary":
         if not isinstance(earlier, ChunkSummary):
             return NotImplemented

@@ -2,17 +2,19 @@
 
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import Backend, Execution, check_choice, check_flags
 from .._cpu import delta as cpu
+from .._gpu.arrays import is_placed, namespace, to_host
+from .._gpu.placement import placed
 from .._problems import Array, DeltaProblem
 from ..reference import delta as reference
-from ._shapes import Layout, check_overwritable, make_problem
+from ._shapes import ARRAYS, Layout, check_overwritable, make_problem
 from ._values import check_gates, check_overflow, with_safe_bounds
 
 
+@placed(unmoved=ARRAYS)
 def sfda(
     q: ArrayLike,
     k: ArrayLike,
@@ -82,23 +84,25 @@ def sfda(
         The state before the first token; zero by default. ``N`` is ``B``, or the number of packed
         sequences.
     overwrite_state : bool, optional
-        Update `initial_state` in place and return it. It must be a writable NumPy array with the
-        dtype of the results.
+        Update `initial_state` in place and return it. It must be a writable array with the dtype of
+        the results.
     cu_seqlens : array_like of int, shape (N + 1,), optional
         Where each of ``N`` packed sequences starts, and then ``T``. It needs ``B = 1``. Sequences
         may be empty.
     method : {'auto', 'chunk', 'recurrent'}, optional
         The chunk-WY algorithm, or one token at a time. 'auto' takes the latter only for sequences
         of a few tokens.
-    backend : {'auto', 'cpu', 'reference'}, optional
-        'auto' is 'cpu', the compiled kernels. 'reference' is plain NumPy in double precision.
+    backend : {'auto', 'cpu', 'cuda', 'reference'}, optional
+        'auto' runs where the arrays live. 'cuda' copies NumPy arrays in and out, and takes those of
+        CuPy, PyTorch and Numba as they are. 'reference' is plain NumPy in double precision.
     workers : int, optional
         The most threads to use. Negative values count back from the number of cores that the
         process may use, so the default takes them all. Results don't depend on it.
     progress : bool, optional
         Show a progress bar on long calls.
     check_values : bool, optional
-        If False, bad values and overflow give NaN or infinity instead of an error.
+        If False, bad values and overflow give NaN or infinity instead of an error, and a call on
+        arrays that are on the GPU doesn't wait for it.
 
     Returns
     -------
@@ -156,7 +160,7 @@ def sfda(
         q, k, v, log_decay, beta, phase, rotation, permutation, erase,
         scale, normalize, initial_state, cu_seqlens,
     )  # fmt: skip
-    output = np.empty(problem.v.shape, problem.dtype)
+    output = namespace().empty(problem.v.shape, problem.dtype)
     return solve(problem, layout, method, initial_state, overwrite_state, output, None, how)
 
 
@@ -173,7 +177,7 @@ def solve(
     """The results of `sfda`. The backend fills in `output`, and any checkpoints that it needs."""
     check_choice("method", method, ("auto", "chunk", "recurrent"))
     check_flags(overwrite_state=overwrite_state)
-    is_reference, (_, workers, progress, check_values) = how.is_reference, how
+    _, workers, progress, check_values = how
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if overwrite_state:
@@ -183,15 +187,20 @@ def solve(
         if check_values:
             check_gates(problem)
         output[...] = 0
-        state = np.zeros(problem.state_shape, problem.dtype)
+        state = namespace().zeros(problem.state_shape, problem.dtype)
         in_place = False
     else:
-        in_place = overwrite_state and not is_reference and cpu.works_in_place(problem)
-        if check_values and in_place:
-            check_gates(problem)
-        if is_reference:
-            result = reference.solve(problem, method, output, progress)
+        if how.is_cuda:
+            from .._gpu import delta as gpu
+
+            in_place = overwrite_state and is_placed(initial_state) and not check_values
+            result = gpu.solve(problem, method, in_place, output, check_values)
+        elif how.is_reference:
+            in_place, result = False, reference.solve(problem, method, output, progress)
         else:
+            in_place = overwrite_state and cpu.works_in_place(problem)
+            if check_values and in_place:
+                check_gates(problem)
             result = cpu.solve(problem, method, in_place, output, checkpoints, workers, progress)
         if check_values and not result.is_finite:
             check_gates(problem)
@@ -202,5 +211,5 @@ def solve(
     if not overwrite_state:
         return output, state
     if not in_place:
-        initial_state[...] = state
+        initial_state[...] = state if is_placed(initial_state) else to_host(state)
     return output, initial_state

@@ -1,12 +1,20 @@
 """Checks of delta attention's shapes and dtypes, which turn arguments into a problem."""
 
 import functools
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import INTEGER, NUMERIC, REAL, as_array, check_flags, finite_scalar, result_dtype
+from .._gpu.arrays import is_placed
 from .._problems import Array, DeltaProblem
+
+#: For `placed`: the arrays that must live in one place. The backend copies any from the host.
+ARRAYS = (
+    *("q", "k", "v", "log_decay", "beta"),
+    *("phase", "rotation", "permutation", "erase", "initial_state"),
+)
 
 _NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
 
@@ -152,13 +160,18 @@ def make_problem(
         erase,
         initial_state,
         bounds,
-        layout.length if cu_seqlens is None else int(np.diff(bounds).max(initial=0)),
+        layout.length if cu_seqlens is None else longest_of(bounds, layout.length),
         max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale),
         bool(normalize),
         result_dtype((q, k, v), is_complex),
         state_shape,
     )
     return problem, layout
+
+
+def longest_of(bounds: Array, length: int) -> int:
+    """The length of the longest packed sequence, or a bound on it that needs no wait for the GPU."""
+    return length if is_placed(bounds) else int(np.diff(bounds).max(initial=0))
 
 
 @functools.lru_cache(maxsize=8)
@@ -174,23 +187,23 @@ def _bounds(cu_seqlens: ArrayLike | None, layout: Layout) -> Array:
         raise ValueError(f"cu_seqlens has shape {bounds.shape}; expected (N + 1,) for N sequences")
     if layout.batch != 1:
         raise ValueError(f"cu_seqlens is given with B = {layout.batch}; expected B = 1")
-    return bounds.astype(np.int64)
+    return bounds if is_placed(bounds) else bounds.astype(np.int64)
 
 
-def check_overwritable(state: object, problem: DeltaProblem) -> None:
+def check_overwritable(state: Any, problem: DeltaProblem) -> None:
     """Raise unless the final state can be written into the caller's initial one."""
     if state is None:
         raise ValueError("overwrite_state is True, but initial_state is None; expected an array")
-    if not isinstance(state, np.ndarray):
+    if not (isinstance(state, np.ndarray) or is_placed(state)):
         raise TypeError(
-            f"initial_state is a {type(state).__name__}; overwrite_state needs a NumPy array"
+            f"initial_state is a {type(state).__name__}; overwrite_state needs an array"
         )
     if state.dtype != problem.dtype:
         raise TypeError(
             f"initial_state has dtype {state.dtype}; overwrite_state needs the result's, "
             f"{problem.dtype}"
         )
-    if not state.flags.writeable:
+    if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
     if not state.flags.forc and state.size and 0 in np.squeeze(state).strides:
         raise ValueError("initial_state is a broadcast view; overwrite_state needs a copy of it")

@@ -8,12 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from .._gpu.arrays import is_placed, to_host
 from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
+from ._shapes import longest_of
 
 
 def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
-    """Check the bounds of packed sequences, or else replace bad ones with a problem of NaN."""
+    """Check the bounds of packed sequences, or else replace bad ones with a problem of NaN.
+
+    Bounds on the GPU that mustn't be waited for are left to the backend, which does the same.
+    """
     bounds, length = problem.bounds, problem.v.shape[1]
+    if is_placed(bounds):
+        if not check_values and len(bounds) > 1:
+            return problem
+        bounds = to_host(bounds).astype(np.int64)
+        problem = problem._replace(bounds=bounds, longest=longest_of(bounds, length))
     falls = np.flatnonzero(bounds[1:] < bounds[:-1])
     if bounds[0] == 0 and bounds[-1] == length and not len(falls):
         return problem
@@ -33,6 +43,8 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
 
 def check_gates(problem: DeltaProblem) -> None:
     """Raise if a gate or control is out of range."""
+    gates = "log_decay", "phase", "rotation", "permutation"
+    problem = problem._replace(**{name: to_host(getattr(problem, name)) for name in gates})
     if (largest := np.fmax.reduce(problem.log_decay, axis=None, initial=0)) > 0:
         raise ValueError(
             f"log_decay has the positive entry {largest}; expected values in [-inf, 0]. "
@@ -61,7 +73,9 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
 
     The `proviso` is what stability needs beside the condition on beta.
     """
+    problem, result = problem._make(map(to_host, problem)), result._make(map(to_host, result))
     heads = problem.v.shape[2]
+    dtype = "float16" if result.output.dtype == np.float16 and result.output.size else problem.dtype
 
     def faults(array: Array) -> Array:
         """By token and value head, with the batch's tokens end to end."""
@@ -88,7 +102,7 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
         if overflows.any():
             t, h = np.argwhere(overflows)[0]
             raise OverflowError(
-                f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} "
+                f"finite inputs overflowed {dtype} within {min(t + 1, stop - start)} "
                 f"tokens of sequence {n}, head {h}. The recurrence is stable only if "
                 f"0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2], and {proviso}"
             )

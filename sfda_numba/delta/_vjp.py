@@ -9,11 +9,13 @@ import numpy as np
 from .._arguments import as_array, result_dtype
 from .._cpu import delta as cpu
 from .._differentiable import Buffers, Gradients, Pullback, Rule, Spec, room_for
+from .._gpu.arrays import namespace
+from .._gpu.placement import placed
 from .._problems import Array, DeltaGradients, DeltaProblem
 from .._signatures import Arguments, execution, same_signature
 from ..reference import delta_gradients as reference
 from ._sfda import sfda, solve
-from ._shapes import Layout, make_problem
+from ._shapes import ARRAYS, Layout, make_problem
 from ._values import with_safe_bounds
 
 _OF_THE_PROBLEM = (
@@ -22,6 +24,7 @@ _OF_THE_PROBLEM = (
 )
 
 
+@placed(unmoved=ARRAYS)
 @same_signature(sfda)
 def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pullback]:
     r"""`sfda`, and a function that gives its gradients.
@@ -46,7 +49,8 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
     As in PyTorch, the cotangent or gradient of a complex :math:`x + iy` is
     :math:`\partial L / \partial x + i\, \partial L / \partial y`.
 
-    The states that are kept for the pullback take no more memory than the output.
+    The states that are kept for the pullback take no more memory than the output. On the GPU, none
+    are kept.
 
     Examples
     --------
@@ -81,10 +85,10 @@ def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, .
 def _forward(arguments: Arguments, saves: bool, buffers: Buffers) -> Sequence[Array]:
     (problem, layout), how = _problem(arguments), execution(arguments)
     output, checkpoints = room_for(buffers, 0, problem.v.shape, problem.dtype), None
-    if saves:
+    if saves and not how.is_cuda:
         shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
         # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
-        checkpoints = room_for(buffers, 2, shape, problem.dtype, np.zeros)
+        checkpoints = room_for(buffers, 2, shape, problem.dtype, zeroed=True)
     target = arguments["initial_state"], arguments["overwrite_state"]
     results = solve(problem, layout, arguments["method"], *target, output, checkpoints, how)
     return results if checkpoints is None else (*results, checkpoints)
@@ -100,7 +104,8 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
     sequences = (bounds.shape[0] - 1,) if bounds is not None else () if is_bare else v.shape[:1]
     tokens = math.prod(v.shape[: 2 - is_bare])
     checkpoints = _checkpoints_shape(tokens, *(1, *sizes)[-3:])
-    return [Spec(v.shape, dtype), Spec((*sequences, *sizes), dtype)], [Spec(checkpoints, dtype)]
+    saved = [] if arguments["backend"] == "cuda" else [Spec(checkpoints, dtype)]
+    return [Spec(v.shape, dtype), Spec((*sequences, *sizes), dtype)], saved
 
 
 def _backward(
@@ -115,11 +120,16 @@ def _backward(
     is_per_head = log_decay is not None and as_array("log_decay", log_decay).ndim in (1, 3)
     result = _allocate(problem, 1 if is_per_head else decays, d_state, buffers)
     shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
-    if [(x.shape, x.dtype) for x in saved] != [(shape, problem.dtype)]:  # as if nothing was saved
+    is_saved = [(x.shape, x.dtype) for x in saved] == [(shape, problem.dtype)]
+    if not (is_saved or how.is_cuda):
         saved = _forward(arguments | {"overwrite_state": False}, True, {})[2:]
     if 0 in problem.state_shape:
         for gradient in result:
             gradient[...] = 0
+    elif how.is_cuda:
+        from .._gpu import delta as gpu
+
+        gpu.gradients(problem, d_output, result)
     elif how.is_reference:
         reference.gradients(problem, d_output, result)
     else:
@@ -142,7 +152,7 @@ def _allocate(
     def like(name: str) -> Array:
         array = getattr(problem, name)
         if array is None:
-            return np.empty((*tokens, 0), real)
+            return namespace().empty((*tokens, 0), real)
         return room_for(
             buffers, name, array.shape, problem.dtype if array.dtype.kind == "c" else real
         )
@@ -152,7 +162,7 @@ def _allocate(
         k=like("k"),
         v=like("v"),
         log_decay=room_for(buffers, "log_decay", (*tokens, decays), real),
-        beta=np.empty((*tokens, 1), real),
+        beta=namespace().empty((*tokens, 1), real),
         angle=like("rotation" if problem.phase is None else "phase"),
         erase=like("erase"),
         initial_state=d_state.astype(problem.dtype, order="C"),

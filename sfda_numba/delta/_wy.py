@@ -7,17 +7,21 @@ from numpy.typing import ArrayLike
 
 from .._arguments import Backend, Execution, as_array
 from .._cpu import delta as cpu
+from .._gpu.arrays import namespace
+from .._gpu.placement import placed
+from .._norms import unit_rows
 from .._problems import Array, DeltaProblem, DeltaResult, FactorArrays
 from .._signatures import Arguments, bind, execution, same_signature
 from ..reference import wy as reference
 from ._operators import ChunkSummary, Control, DenseOperator, Operator, WYFactors, star
 from ._sfda import solve
-from ._shapes import Layout, make_problem
+from ._shapes import ARRAYS, Layout, make_problem
 from ._values import check_gates, check_overflow
 
 _GATES = "log_decay", "beta", "phase", "rotation", "permutation", "erase"
 
 
+@placed(*ARRAYS)
 def wy_factors(
     k: ArrayLike,
     log_decay: ArrayLike | None,
@@ -84,6 +88,7 @@ def wy_factors(
     return _factorize(*_checked(locals()), every_prefix=False).last()
 
 
+@placed(*ARRAYS)
 @same_signature(wy_factors)
 def prefix_factors(*positional: Any, **keywords: Any) -> list[WYFactors]:
     """`wy_factors` for the first token, the first two, and so on, from one pass of the recursion.
@@ -106,6 +111,7 @@ def prefix_factors(*positional: Any, **keywords: Any) -> list[WYFactors]:
     return [prefixes.at(t, t + 1) for t in range(prefixes.M.shape[-1])]
 
 
+@placed(*ARRAYS)
 @np.errstate(over="ignore", under="ignore", invalid="ignore")
 def prefix_outputs(
     q: ArrayLike,
@@ -151,14 +157,13 @@ def prefix_outputs(
     prefixes = _factorize(problem._replace(dtype=double), None, how, every_prefix=True)
 
     group = layout.heads // max(problem.q.shape[2], 1)
-    queries = problem.q.repeat(group, axis=2).swapaxes(1, 2)[..., None].astype(double)
+    queries = problem.q.astype(double).repeat(group, axis=2).swapaxes(1, 2)
+    queries = (unit_rows(queries) if problem.normalize else queries)[..., None]
     values = problem.v.astype(double).conj()
-    if problem.normalize:
-        queries /= np.hypot.reduce(abs(queries), axis=3, keepdims=True, initial=1e-3)
     if problem.erase is not None:
         values *= problem.beta[..., None]
     state = problem.initial_state
-    state = np.zeros(problem.state_shape) if state is None else state
+    state = namespace().zeros(problem.state_shape) if state is None else state
     residuals = values.swapaxes(1, 2) - star(prefixes.W) @ state
     reads = star(prefixes.gamma.apply_adjoint(queries))[..., 0, :] @ state
     for t in range(layout.length):
@@ -171,6 +176,7 @@ def prefix_outputs(
     return output[0, :, 0] if layout.is_bare else output
 
 
+@placed(*ARRAYS)
 def chunk_summary(
     k: ArrayLike, v: ArrayLike, log_decay: ArrayLike | None, beta: ArrayLike, **keywords: Any
 ) -> ChunkSummary:
@@ -204,7 +210,7 @@ def chunk_summary(
     """
     problem, layout, how = _checked(bind(wy_factors, (k, log_decay, beta), keywords) | {"v": v})
     batch, heads, d, dv = problem.state_shape
-    output = np.empty((*problem.beta.shape, 0), problem.dtype)
+    output = namespace().empty((*problem.beta.shape, 0), problem.dtype)
     if layout.length <= d:
         transition: Operator = _factorize(problem, layout, how, every_prefix=False).last()
         return ChunkSummary(
@@ -213,7 +219,7 @@ def chunk_summary(
 
     # Columns that start as the identity, and are never written to, end as the transition.
     shape = batch, heads, d, dv + d
-    initial = np.broadcast_to(np.eye(d, dv + d, dv, problem.dtype), shape)
+    initial = np.broadcast_to(namespace().eye(d, dv + d, dv, problem.dtype), shape)
     problem = problem._replace(initial_state=initial, state_shape=shape)
     _, state = solve(problem, layout, "auto", None, False, output, None, how)
     return ChunkSummary(DenseOperator(state[..., dv:].copy()), state[..., :dv].copy())
@@ -267,16 +273,21 @@ def _factorize(
     """With the problem's dtype, and without the axes that the layout has dropped, if given."""
     (batch, length, heads), d, dtype = problem.beta.shape, problem.k.shape[3], problem.dtype
     double, rows = np.promote_types(dtype, float), (batch, heads, length if every_prefix else 1, d)
+    xp = namespace()
     result = FactorArrays(
-        decays=np.ones(rows),
-        angles=np.zeros(rows),
-        sources=np.broadcast_to(np.arange(d), rows).copy(),
-        Y=np.zeros((*rows, length), double),
-        M=np.empty((batch, heads, length, length), double),
-        W=np.empty((batch, heads, d, length), double),
+        decays=xp.ones(rows),
+        angles=xp.zeros(rows),
+        sources=xp.broadcast_to(xp.arange(d), rows).copy(),
+        Y=xp.zeros((*rows, length), double),
+        M=xp.empty((batch, heads, length, length), double),
+        W=xp.empty((batch, heads, d, length), double),
     )
     if not result.W.size:
-        result.M[:] = np.eye(length)
+        result.M[:] = xp.eye(length)
+    elif how.is_cuda:
+        from .._gpu import delta as gpu
+
+        gpu.factorize(problem, result)
     elif how.is_reference:
         reference.factorize(problem, result)
     else:

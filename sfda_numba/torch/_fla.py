@@ -1,7 +1,8 @@
 """flash-linear-attention's delta rules, with its signatures and meanings, on `sfda`.
 
 A keyword that only tunes FLA's kernels has no effect on the result, and nor has an unknown one,
-since models pass their own through. Those in `_UNSUPPORTED` raise.
+since models pass their own through. Those in `_UNSUPPORTED` raise. As in FLA, a call on the GPU never
+waits for it, so bad values there give NaN and no error.
 """
 
 from typing import Any
@@ -61,7 +62,7 @@ def _delta_rule(options: dict[str, Any]) -> Results:
     output, state = sfda(
         q, k, v, g, beta,
         scale=options["scale"], normalize=options["use_qk_l2norm_in_kernel"],
-        initial_state=initial, cu_seqlens=bounds,
+        initial_state=initial, cu_seqlens=bounds, check_values=not q.is_cuda,
     )  # fmt: skip
     if not options["output_final_state"]:
         return output.to(v.dtype), None

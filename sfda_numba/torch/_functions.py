@@ -8,7 +8,7 @@ from torch import Tensor
 from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
-from ._operators import Operator
+from ._operators import Operator, shared_half
 
 _sfda, _attention, _regression, _density = map(Operator, (DELTA, ATTENTION, REGRESSION, DENSITY))
 
@@ -20,10 +20,8 @@ def precise(x: Tensor) -> Tensor:
 
 def _rounded(output: Tensor, *inputs: Any) -> Tensor:
     """A real output in half precision, if the inputs all have the same one."""
-    dtype = inputs[0].dtype if isinstance(inputs[0], Tensor) else None
-    is_shared = all(isinstance(x, Tensor) and x.dtype == dtype for x in inputs)
-    is_half = is_shared and dtype in (torch.float16, torch.bfloat16)
-    return output.to(dtype) if is_half and not output.is_complex() else output
+    half = shared_half(*inputs)
+    return output.to(half) if half and not output.is_complex() else output
 
 
 def sfda(

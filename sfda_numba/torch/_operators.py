@@ -1,14 +1,16 @@
 """A `Rule` as a pair of ``torch.library`` operators, one for each pass."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._differentiable import Rule, Spec
+from .._differentiable import Buffers, Gradients, Rule, Spec
+from .._gpu.arrays import to_device
+from .._gpu.placement import Place
 from .._problems import Array
 from .._signatures import Arguments
 
@@ -17,15 +19,36 @@ _TYPES = {"scale": "float?", "eps": "float?", "workers": "int"}
 _TYPES |= dict.fromkeys(["method", "backend", "causal"], "str")
 # A schema has no unions, so a flag that may also be a string is spelt out.
 _SPELT = {"False": False, "True": True}
+# Small arrays, which may stay on the host beside tensors on the GPU.
+_MAY_STAY = "cu_seqlens", "bandwidth", "covariance"
 _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(name): getattr(torch, name)
     for name in ("float32", "float64", "complex64", "complex128")
 }
 
 
-def _to_numpy(x: Tensor) -> Array:
+def shared_half(*inputs: Any) -> torch.dtype | None:
+    """The dtype of half precision that these all have, if there is one."""
+    dtypes = {x.dtype if isinstance(x, Tensor) else None for x in inputs}
+    return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
+
+
+def _to_array(x: Tensor) -> Array | Tensor:
+    """A tensor on the GPU stays as it is."""
+    if x.is_cuda:
+        return x
     x = x.detach().resolve_conj().resolve_neg()
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy()
+
+
+def _to_tensor(x: Array | Tensor) -> Tensor:
+    return x if isinstance(x, Tensor) else torch.from_numpy(x)
+
+
+def _as_returned(output: Tensor, values: Sequence[Any]) -> Tensor:
+    """On the GPU, an operator rounds a real output to its inputs' half precision."""
+    half = output.is_cuda and output.dtype == torch.float32 and shared_half(*values[:3])
+    return output.to(half) if half else output
 
 
 def _to_spec(x: Tensor) -> Spec:
@@ -124,6 +147,8 @@ class Operator:
             x = arguments[name]
             if isinstance(x, Tensor):
                 saves = saves or x.requires_grad
+                if x.is_cuda and arguments["backend"] == "auto":
+                    arguments["backend"] = "cuda"
             elif isinstance(x, float):
                 arguments[name] = torch.tensor(x, dtype=torch.float64)
             elif x is not None:
@@ -147,22 +172,50 @@ class Operator:
     def _variables(self, values: Sequence[Any]) -> list[Tensor]:
         return [x for x in values[: len(self.rule.variables)] if x is not None]
 
+    def _run(self, call: Callable[[Arguments, Buffers], Any], given: Arguments) -> Any:
+        """Call with arrays where the tensors live, and the dtypes that the first three ask for.
+
+        Kernels on the GPU write half precision themselves, which saves a pass over the memory.
+        """
+        arrays = [name for name in (*self.tensors, "cotangents") if name not in _MAY_STAY]
+        place = Place.of(given, arrays, given["backend"])
+        if place is None:
+            return call(given, {})
+        main = self.tensors[:3]
+        is_half = shared_half(*(given[name] for name in main))
+
+        def call_inside(inside: Arguments) -> Any:
+            keys = (0, *main) if is_half else ()
+            return call(inside, dict.fromkeys(keys, inside[main[0]].dtype))
+
+        return place.run(call_inside, given, arrays[:-1])
+
     def _forward(self, saves: bool, *values: Any) -> list[Tensor]:
-        outputs = self.rule.forward(self._arguments(values, _to_numpy), saves, {})
-        return [torch.from_numpy(x).contiguous() for x in outputs]
+        outputs = self._run(
+            lambda arguments, buffers: self.rule.forward(arguments, saves, buffers),
+            self._arguments(values, _to_array),
+        )
+        first, *others = (_to_tensor(x).contiguous() for x in outputs)
+        return [_as_returned(first, values), *others]
 
     def _fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
         results, saved = self.rule.specs(self._arguments(values, _to_spec))
         specs = results + saved if saves else results
-        return [values[0].new_empty(shape, dtype=_RESULT_TYPES[dtype]) for shape, dtype in specs]
+        first, *others = (values[0].new_empty(x.shape, dtype=_RESULT_TYPES[x.dtype]) for x in specs)
+        return [_as_returned(first, values), *others]
 
     def _backward(
         self, saved: list[Tensor], cotangents: list[Tensor], *values: Any
     ) -> list[Tensor]:
-        kept, given = ([_to_numpy(x) for x in tensors] for tensors in (saved, cotangents))
-        gradients = self.rule.gradients(self._arguments(values, _to_numpy), kept, given, {})
+        kept, given = ([_to_array(x) for x in tensors] for tensors in (saved, cotangents))
+
+        def call(arguments: Arguments, buffers: Buffers) -> Gradients:
+            arrays = [to_device(x) for x in arguments.pop("cotangents")]
+            return self.rule.gradients(arguments, kept, arrays, buffers)
+
+        gradients = self._run(call, self._arguments(values, _to_array) | {"cotangents": given})
         pairs = zip(gradients.values(), self._variables(values), strict=True)
-        return [torch.from_numpy(gradient).to(x.dtype) for gradient, x in pairs]
+        return [_to_tensor(gradient).to(x.device, x.dtype) for gradient, x in pairs]
 
     def _fake_backward(self, _saved: Any, _cotangents: Any, *values: Any) -> list[Tensor]:
         return [x.new_empty(x.shape) for x in self._variables(values)]

@@ -1,0 +1,74 @@
+"""Control flow that the compiler must be told about."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.cuda import cgutils, cudaimpl, types
+from numba.cuda.core.imputils import RefType, iternext_impl
+from numba.cuda.models import PrimitiveModel, register_model
+
+from . import ptx
+from .extending import F32, I32, I64, primitive
+
+# A stack of more tiles than this can't be in registers, so its loops may as well be short.
+_LONGEST_UNROLLED = 16
+
+
+@primitive
+def warp_number() -> Any:
+    """In the block. It comes by a shuffle, so that branches on it are known not to diverge."""
+
+    def emit(builder: ir.IRBuilder) -> ir.Value:
+        thread = ptx.call(builder, "llvm.nvvm.read.ptx.sreg.tid.x", I32)
+        number = builder.bitcast(builder.lshr(thread, I32(5)), F32)
+        return builder.zext(builder.bitcast(ptx.shuffle(builder, "idx", number, I32(0)), I32), I64)
+
+    return types.int64, emit
+
+
+class _Unrolled(types.SimpleIteratorType):
+    def __init__(self, count: int) -> None:
+        self.count = count
+        super().__init__(f"Unrolled({count})", types.int64)
+
+
+@register_model(_Unrolled)
+class _UnrolledModel(PrimitiveModel):
+    def __init__(self, manager: Any, loop: _Unrolled) -> None:
+        super().__init__(manager, loop, I64.as_pointer())
+
+
+@primitive
+def unrolled(count: Any) -> Any:
+    """`range` of a constant, for a loop whose index must be a constant too."""
+    return _Unrolled(count.literal_value), lambda b, _: cgutils.alloca_once_value(b, I64(0))
+
+
+@cudaimpl.registry.lower("iternext", _Unrolled)
+@iternext_impl(RefType.UNTRACKED)
+def _next(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, result: Any) -> None:
+    count, index = signature.args[0].count, builder.load(values[0])
+    builder.store(builder.add(index, I64(1)), values[0])
+    result.set_valid(builder.icmp_signed("<", index, I64(count)))
+    result.yield_(index)
+    if count <= _LONGEST_UNROLLED:
+        _ask_to_unroll(builder)
+
+
+def _ask_to_unroll(builder: ir.IRBuilder) -> None:
+    """LLVM wants the request on the branches back to this block, which Numba has yet to emit."""
+    header, add = builder.block, builder.module.add_metadata
+    loop = add([f"{builder.function.name}.{header.name}"])
+    loop.operands = loop, add(["llvm.loop.unroll.full"])
+
+    def marking(emit: Callable[..., ir.Instruction]) -> Callable[..., ir.Instruction]:
+        def mark(*operands: Any) -> ir.Instruction:
+            branch = emit(*operands)
+            if any(x is header for x in operands):
+                branch.set_metadata("llvm.loop", loop)
+            return branch
+
+        return mark
+
+    builder.branch, builder.cbranch = marking(builder.branch), marking(builder.cbranch)

@@ -1,0 +1,113 @@
+"""The WY factors of a chunk of 16 tokens, which one warp builds.
+
+With γ_t the decay from the chunk's start and y_ts the key k_s decayed to time t, let E and Q have the
+rows γ_t e_t and γ_t q_t, and Y the keys decayed to the chunk's end. Let A_ts = q_t·y_ts for s ≤ t,
+and let M invert the unit triangle with the entries e_t·y_ts. With a column for each token in V, U
+and O, the chunk is
+
+    U = (βV − X Eᵀ) Mᵀ;    O = X Qᵀ + U Aᵀ;    X ← X γ + U Y
+"""
+
+from typing import NamedTuple
+
+from ..control import unrolled
+from ..jit import device
+from ..tiles import (
+    TILE,
+    Stack,
+    Tile,
+    column,
+    column_numbers,
+    column_sums,
+    dot,
+    real_zeros,
+    rounded,
+    row,
+    row_numbers,
+    row_sums,
+    stack,
+    where,
+    zeros,
+)
+from ..views import View
+from .decays import LEVELS, doubled, parting, single_tokens
+from .mode import Mode
+from .state import Fade, fade_of
+from .tokens import Head, Tokens, Weights, slab_at
+
+_STEPS = TILE - 1
+
+
+class Factors(NamedTuple):
+    """A tile for each slab of channels. Going in reverse, the matrices are transposed."""
+
+    #: −E, Q and Yᵀ.
+    erasers: Stack
+    queries: Stack
+    writers: Stack
+    #: M, and then A.
+    triangles: Stack
+    #: The two parts of γ, side by side.
+    fades: Stack
+    #: βV, or in reverse the outputs' cotangent, with a tile for each warp's columns.
+    values: Stack
+
+
+@device
+def factors_in(mode: Mode, memory: View) -> Factors:
+    blank, size = zeros(mode, TILE, TILE), mode.slabs * mode.rounded_bytes
+    return Factors(
+        stack(memory, rounded(blank)),
+        stack(memory[size:], rounded(blank)),
+        stack(memory[2 * size :], rounded(blank)),
+        stack(memory[3 * size :], rounded(blank)),
+        stack(memory[3 * size + 2 * mode.rounded_bytes :], real_zeros(mode, 1, TILE)),
+        stack(memory[mode.factor_bytes :], blank),
+    )
+
+
+@device
+def fade_at(factors: Factors, c: int) -> Fade:
+    return Fade(factors.fades[2 * c], factors.fades[2 * c + 1])
+
+
+@device
+def _oriented(x: Tile, is_transposed: bool) -> Tile:
+    return rounded(x).T if is_transposed else rounded(x)
+
+
+@device
+def _inverse(mode: Mode, lower: Tile) -> Tile:
+    """That of the identity plus a strict triangle, by substitution. No row depends on a later one."""
+    t = row_numbers()
+    result = where(t == column_numbers(), 1, zeros(mode, TILE, TILE))
+    for s in unrolled(_STEPS):
+        result = where(t > s, result - column(lower, s) * row(result, s), result)
+    return result
+
+
+@device
+def build_factors(
+    mode: Mode, tokens: Tokens, head: Head, weights: Weights, t: int, factors: Factors
+) -> None:
+    """All but the values, for the chunk that starts at token t."""
+    erasures = overlaps = own = zeros(mode, TILE, TILE)
+    for c in range(mode.slabs):
+        x = slab_at(mode, tokens, head, weights, t, TILE * c)
+        decays = single_tokens(mode, x.log_decay)
+        own += x.q * x.k
+        for level in unrolled(LEVELS):
+            sources, pairs = rounded(x.k * decays.after), parting(1 << level)
+            erasures = where(pairs, dot(x.erase * decays.before, sources, erasures), erasures)
+            overlaps = where(pairs, dot(x.q * decays.before, sources, overlaps), overlaps)
+            decays = doubled(decays, 1 << level)
+        factors.erasers[c] = _oriented(-(x.erase * decays.before), mode.is_reverse)
+        factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
+        factors.writers[c] = _oriented(x.k * decays.after, not mode.is_reverse)
+        if mode.is_half:
+            factors.fades[2 * c + 1] = row(decays.total, 0)
+        else:
+            factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(x.log_decay))
+    overlaps = where(row_numbers() == column_numbers(), row_sums(own), overlaps)
+    factors.triangles[0] = _oriented(_inverse(mode, erasures), mode.is_reverse)
+    factors.triangles[1] = _oriented(overlaps, mode.is_reverse)

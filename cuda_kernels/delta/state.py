@@ -1,0 +1,73 @@
+"""A warp's part of the state: 16 value columns, as a tile of X = S* for each slab of channels."""
+
+from typing import NamedTuple
+
+from ..control import unrolled
+from ..jit import device
+from ..tiles import TILE, Stack, Tile, conj, exp, expm1, like, read, real_zeros, where, write, zeros
+from ..views import View
+from .mode import Mode
+
+# Above this log decay, a state keeps itself and loses a part. A rounded factor near 1 would err
+# the same way at every step.
+_WEAK = -0.25
+
+
+class State(NamedTuple):
+    values: Stack
+    #: What rounding has taken from those, if the mode `compensates`.
+    errors: Stack
+
+
+class Fade(NamedTuple):
+    """A decay as the sum of 0 or 1, and the rest."""
+
+    whole: Tile
+    rest: Tile
+
+
+@device
+def _conjugated(mode: Mode, x: Tile) -> Tile:
+    """A cotangent of S is already that of X, conjugated as the derivative wants it."""
+    return x if mode.is_reverse else conj(x)
+
+
+@device
+def load_state(mode: Mode, state: State, source: View) -> None:
+    for c in unrolled(mode.slabs):  # all the loads first, so that they overlap
+        state.values[c] = like(mode, read(mode, source[TILE * c :], TILE, TILE))
+    for c in unrolled(mode.slabs):
+        state.values[c] = _conjugated(mode, state.values[c].T)
+        if mode.compensates:
+            state.errors[c] = zeros(mode, TILE, TILE)
+
+
+@device
+def store_state(mode: Mode, state: State, target: View) -> None:
+    for c in unrolled(mode.slabs):
+        write(target[TILE * c :], _conjugated(mode, state.values[c]).T)
+
+
+@device
+def fade_of(mode: Mode, log_decay: Tile) -> Fade:
+    nothing = real_zeros(mode, 1, TILE)
+    if mode.is_half:
+        return Fade(nothing, exp(log_decay))
+    is_weak = log_decay > _WEAK
+    return Fade(where(is_weak, 1, nothing), where(is_weak, expm1(log_decay), exp(log_decay)))
+
+
+@device
+def update(mode: Mode, state: State, c: int, fade: Fade, change: Tile) -> None:
+    """Decay one slab and add to it."""
+    old = state.values[c]
+    change = fade.rest * old + change
+    if mode.is_half:
+        state.values[c] = change
+        return
+    if mode.compensates:
+        change += (fade.whole + fade.rest) * state.errors[c]
+    kept = fade.whole * old
+    state.values[c] = new = kept + change
+    if mode.compensates:
+        state.errors[c] = change - (new - kept)

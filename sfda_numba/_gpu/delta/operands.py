@@ -1,0 +1,83 @@
+"""A problem in the form that the kernels take."""
+
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from ..._cuda.delta.mode import Mode, Turn
+from ..._cuda.delta.sequences import Sequences, secure_bounds
+from ..._cuda.delta.tokens import Tokens
+from ..._cuda.views import Packed, is_packed
+from ..._problems import Array, DeltaProblem
+from ..arrays import converted, to_device
+from .frame import Frame
+
+_HALF = "eE"
+
+
+def readable(x: Array, dtype: np.dtype[Any]) -> Array:
+    """On the GPU, in half precision or that of this dtype. A real array stays real."""
+    if x.dtype.char in _HALF:
+        return to_device(x)
+    return converted(x, dtype if x.dtype.kind == "c" else np.dtype(dtype.char.lower()))
+
+
+def in_packets(*arrays: Array) -> list[Any]:
+    """The arrays as `Packed` if they all are. Marking each on its own would compile far more."""
+    return list(map(Packed, arrays)) if all(map(is_packed, arrays)) else list(arrays)
+
+
+class Operands(NamedTuple):
+    mode: Mode
+    sequences: Sequences
+    #: As given, and in the frame. They are the same if there is no control.
+    given: Tokens
+    tokens: Tokens
+    v: Array
+    frame: Frame | None
+    #: The length of the longest sequence, or a bound on it.
+    longest: int
+
+    @classmethod
+    def of(cls, problem: DeltaProblem, frame_shift: int | None = None) -> "Operands":
+        dtype = problem.dtype
+        q, k, v = (readable(x, dtype) for x in problem[:3])
+        precision = "single" if dtype.char in "fF" else "double"
+        if precision == "single" and all(x.dtype.char in _HALF for x in (q, k, v)):
+            precision = "half"
+        turn = Turn((problem.phase is not None) + 2 * (problem.rotation is not None))
+        mode = Mode(precision, dtype.kind == "c", turn=turn)
+
+        with np.errstate(over="ignore"):
+            scale = problem.scale if precision == "double" else np.float32(problem.scale)
+        given = Tokens(
+            q,
+            k,
+            k[..., :0] if problem.erase is None else readable(problem.erase, dtype),
+            readable(problem.log_decay, dtype),
+            readable(problem.beta[..., None], dtype),
+            scale,
+            problem.normalize,
+        )
+        sequences = _sequences(problem)
+        frame = Frame.of(problem, mode, sequences, frame_shift)
+        tokens = frame.enter(given, dtype) if frame else given
+        return cls(mode, sequences, given, tokens, v, frame, problem.longest)
+
+    def with_others(self, *arrays: Array) -> list[Any]:
+        """The tokens and these arrays, `in_packets`. A decay for each head never is."""
+        tokens = self.tokens
+        q, k, erase, *others = in_packets(tokens.q, tokens.k, tokens.erase, *arrays)
+        log_decay = in_packets(tokens.log_decay)[0] if type(q) is Packed else tokens.log_decay
+        return [Tokens(q, k, erase, log_decay, *tokens[4:]), *others]
+
+
+def _sequences(problem: DeltaProblem) -> Sequences:
+    number, (batch, length, _) = problem.state_shape[0], problem.beta.shape
+    given = problem.bounds
+    if number == batch and isinstance(given, np.ndarray):
+        return Sequences(cupy.empty(0, np.int64), number, length)
+    bounds = cupy.empty(number + 2, np.int64)
+    secure_bounds[1, min(number, 1024)](to_device(given), length, bounds)
+    return Sequences(bounds, number, length)

@@ -1,0 +1,73 @@
+"""Launching the two methods. States are (N, HV, d, dv), and an absent initial one has no columns."""
+
+import cupy
+import numpy as np
+
+from ..._cuda.delta import chunk, scan
+from ..._cuda.delta.chunk import Cut, Record
+from ..._cuda.delta.mode import Mode
+from ..._cuda.delta.recurrent import recurrent
+from ..._cuda.delta.sequences import WHOLE
+from ..._cuda.jit import WARP, Static
+from ..._cuda.tiles import TILE
+from ..._problems import Array
+from . import plan
+from .operands import Operands
+
+_NO_IDENTITY = 2**30
+
+
+def by_tokens(operands: Operands, output: Array, initial: Array, final: Array) -> None:
+    number, heads, d, dv = final.shape
+    mode = operands.mode
+    mode = Mode(mode.precision, mode.is_complex, tokens=1, compensates=not mode.is_half)
+    mode = mode._replace(slabs=plan.recurrent_slabs(mode, d))
+    warps = -(-plan.tiles_in(d) // mode.slabs)
+    grid = number * heads * plan.tiles_in(dv), warps * WARP, warps * mode.tile_bytes // TILE
+    arrays = operands.with_others(operands.v, output, initial, final)
+    recurrent[grid](Static(mode), operands.sequences, *arrays)
+
+
+def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
+    """In double precision, one rounding for each chunk is too little to need compensation."""
+    compensates = mode.precision == "single"
+    return Mode(mode.precision, mode.is_complex, plan.chunk_slabs(d), TILE, compensates, is_reverse)
+
+
+def by_chunks(
+    operands: Operands,
+    values: Array,
+    output: Array,
+    initial: Array,
+    final: Array,
+    record: Record | None = None,
+    is_reverse: bool = False,
+) -> None:
+    """If the card has room, summarise pieces of the sequences, scan them, and run them all at once."""
+    (number, heads, d, dv), (batch, length) = final.shape, values.shape[:2]
+    mode, sequences = chunk_mode(operands.mode, d, is_reverse), operands.sequences
+    exact = Mode("double", mode.is_complex, is_reverse=is_reverse)
+    shift = plan.piece_shift(exact, final.shape, batch * length, operands.longest)
+    chunks = max(1, min(plan.tiles_in(min(operands.longest, 1 << shift)), chunk.WARPS))
+    nothing = cupy.empty((0, 0, 0, 0), np.uint8)
+    no_record = Record(nothing, 0, nothing, cupy.empty((0, 0, 0, 0), final.dtype.char.lower()))
+
+    def run(output: Array, initial: Array, final: Array, identity: int, record: Record) -> None:
+        states, columns = len(final) * heads, final.shape[3]
+        tiles = plan.column_tiles(states, columns)
+        jobs = states * -(-plan.tiles_in(columns) // tiles)
+        rooms = plan.Rooms.of(mode.factor_bytes + tiles * mode.tile_bytes, chunks, jobs, False)
+        arrays = operands.with_others(values, output, initial, final)
+        chunk.chunked[rooms.blocks, WARP * max(tiles, rooms.warps), rooms.shared_bytes](
+            Static(mode), sequences, *arrays, Cut(shift, tiles, rooms.warps, identity), record,
+            rooms.argument,
+        )  # fmt: skip
+
+    if shift == WHOLE:
+        return run(output, initial, final, _NO_IDENTITY, record or no_record)
+    pieces = plan.slots(sequences, batch, shift), heads, d
+    summaries, starts = (cupy.empty((*pieces, size), final.dtype) for size in (dv + d, dv))
+    run(output[..., :0], summaries[..., :0], summaries, dv, no_record)
+    grid = number * heads * plan.tiles_in(dv), WARP * scan.WARPS, plan.scan_bytes(exact, d)
+    scan.scan_summaries[grid](Static(exact), sequences, shift, summaries, initial, starts, final)
+    return run(output, starts, starts[:, :, :0], _NO_IDENTITY, record or no_record)
