@@ -102,7 +102,7 @@ def dense_delta(
     how = Execution.of(backend, workers, progress, check_values)
     if how.is_cuda:
         raise NotImplementedError(
-            "backend is 'cuda', but dense matrices have no GPU kernel; expected 'cpu' or 'reference'"
+            "backend is 'cuda', but dense matrices have no GPU kernel; use 'cpu'"
         )
     check_flags(every_state=every_state)
     problem, layout = make_problem(

@@ -13,7 +13,7 @@ from sfda_numba.memories import (
     RoutedWrite,
     Stack,
 )
-from tests.delta.cases import EVERY_WAY, assert_close, each_kernel
+from tests.delta.cases import EVERY_WAY, assert_close, each_cpu_kernel
 
 # Each case gives a memory, symbols, values or None, and what a plain Python machine shows.
 
@@ -181,7 +181,7 @@ def test_smallest_dihedral_groups():
     assert Dihedral(2).run([1, 2, 3, 3]).tolist() == [1, 3, 0, 3]
 
 
-@each_kernel
+@each_cpu_kernel
 @pytest.mark.parametrize("name", ["registers", "stack", "routed"])
 @pytest.mark.parametrize("factors", [np.float32([1, -2, 0]), 2.0 ** np.arange(40), [1j, 2 - 1j]])
 def test_vectors_of_any_dtype_keep_every_bit(way, name, factors):
@@ -192,7 +192,7 @@ def test_vectors_of_any_dtype_keep_every_bit(way, name, factors):
     np.testing.assert_array_equal(memory.run(symbols, vectors, **way), expected, strict=True)
 
 
-@each_kernel
+@each_cpu_kernel
 def test_a_register_outlasts_a_million_steps(way):
     memory, values = Registers(20), wild(np.random.default_rng(0), 10**6)
     symbols = np.resize(memory.write[1:], 10**6)
@@ -222,7 +222,7 @@ def affine_machine(controls, writes, reads, symbols, values):
     return np.array(shown)
 
 
-@each_kernel
+@each_cpu_kernel
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_route_of_a_dense_key_by_permutations(way, dtype):
     rng = np.random.default_rng(0)
@@ -236,7 +236,7 @@ def test_route_of_a_dense_key_by_permutations(way, dtype):
     assert_close([memory.run(symbols, values, **way)], [expected])
 
 
-@each_kernel
+@each_cpu_kernel
 def test_route_by_rotations_is_exact_for_a_million_steps(way):
     """Symbol 0 empties a plane and writes, 1 turns it and writes at a right angle, 2 reads back."""
     angles = np.array([0.3, 0.3 + 1.1 + math.pi / 2, 0.3 + 1.1 - 2])

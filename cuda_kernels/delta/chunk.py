@@ -48,7 +48,7 @@ class Cut(NamedTuple):
     """A job is one piece, one head and a range of value columns."""
 
     shift: int
-    #: The tiles of columns in a job, and the chunks that it takes at a time. Both are up to `WARPS`.
+    #: The tiles of columns in a job, and the chunks that it takes at a time.
     tiles: int
     depth: int
     #: The value column from which on the initial state is an identity matrix, to find a transition.

@@ -1,9 +1,9 @@
 """The WY factors of a chunk of 16 tokens, which one warp builds.
 
-With γ_t the decay from the chunk's start and y_ts the key k_s decayed to time t, let E and Q have the
-rows γ_t e_t and γ_t q_t, and Y the keys decayed to the chunk's end. Let A_ts = q_t·y_ts for s ≤ t,
-and let M invert the unit triangle with the entries e_t·y_ts. With a column for each token in V, U
-and O, the chunk is
+With γ_t the decay from the chunk's start and y_ts the key k_s decayed to time t, let E and Q have
+the rows γ_t e_t and γ_t q_t, and Y the keys decayed to the chunk's end. Let A_ts = q_t·y_ts for
+s ≤ t, and let M invert the unit triangle with the entries e_t·y_ts. With a column for each token in
+V, U and O, the chunk is
 
     U = (βV − X Eᵀ) Mᵀ;    O = X Qᵀ + U Aᵀ;    X ← X γ + U Y
 """
@@ -78,7 +78,7 @@ def _oriented(x: Tile, is_transposed: bool) -> Tile:
 
 @device
 def _inverse(mode: Mode, lower: Tile) -> Tile:
-    """That of the identity plus a strict triangle, by substitution. No row depends on a later one."""
+    """That of the identity plus a strict triangle, by substitution, which keeps to causality."""
     t = row_numbers()
     result = where(t == column_numbers(), 1, zeros(mode, TILE, TILE))
     for s in unrolled(_STEPS):

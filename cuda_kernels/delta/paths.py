@@ -2,7 +2,7 @@
 
 Each gradient is a sum over paths from a source, which is the first state or a write, to a sink,
 which is a read or the last state. A step's decay gets just the paths that cross it. Those all carry
-that decay, so its gradient is right in relative terms, where a running sum over tokens would cancel.
+that decay, so its gradient is right in relative terms, where a running sum would cancel.
 """
 
 from typing import NamedTuple

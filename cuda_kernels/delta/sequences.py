@@ -75,7 +75,7 @@ def piece_at(sequences: Sequences, slot: int, shift: int) -> Piece:
 
 @kernel(threads=1024)
 def secure_bounds(given: View, length: int, bounds: View) -> None:
-    """Make `Sequences.bounds` with one block. Bad bounds become one long sequence and empty ones."""
+    """Make `Sequences.bounds` with one block. Bad ones give all tokens to the first sequence."""
     last, is_bad = given.shape[0] - 1, False
     for n in range(cuda.threadIdx.x, last, cuda.blockDim.x):
         is_bad |= given[n + 1] < given[n]

@@ -1,4 +1,4 @@
-"""Angles as integers, in units of 2⁻⁶⁴ of a circle. Their sums are exact, and wrap by themselves."""
+"""Angles as integers, in units of 2⁻⁶⁴ of a circle. Sums are exact, and wrap by themselves."""
 
 from typing import Any
 

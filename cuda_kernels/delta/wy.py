@@ -37,7 +37,7 @@ def decay_keys(
 
 @kernel(threads=WARP * WARPS)
 def substitute(overlaps: View, M: View) -> None:
-    """M inverts the unit triangle that has these entries below its diagonal. A thread has a column."""
+    """M inverts the unit triangle with these entries below its diagonal. A thread has a column."""
     batch, heads, length, _ = M.shape
     job, s = divmod(cuda.grid(1), length)
     b, h = divmod(job, heads)

@@ -170,7 +170,7 @@ def make_problem(
 
 
 def longest_of(bounds: Array, length: int) -> int:
-    """The length of the longest packed sequence, or a bound on it that needs no wait for the GPU."""
+    """The length of the longest packed sequence, or a bound that needs no wait for the GPU."""
     return length if is_placed(bounds) else int(np.diff(bounds).max(initial=0))
 
 

@@ -1,8 +1,8 @@
 """flash-linear-attention's delta rules, with its signatures and meanings, on `sfda`.
 
 A keyword that only tunes FLA's kernels has no effect on the result, and nor has an unknown one,
-since models pass their own through. Those in `_UNSUPPORTED` raise. As in FLA, a call on the GPU never
-waits for it, so bad values there give NaN and no error.
+since models pass their own through. Those in `_UNSUPPORTED` raise. As in FLA, a call on the GPU
+never waits for it, so bad values there give NaN and no error.
 """
 
 from typing import Any

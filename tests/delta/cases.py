@@ -7,16 +7,30 @@ from sfda_numba import sfda
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 CONTROLS = [(), ("phase",), ("rotation",), ("permutation",), ("erase",), ("phase", "permutation")]
-KERNELS = [{"method": "chunk"}, {"method": "recurrent"}]
-EVERY_WAY = [*KERNELS, *({**way, "backend": "reference"} for way in KERNELS)]
+METHODS = [{"method": "chunk"}, {"method": "recurrent"}]
+EVERY_WAY = [{**way, "backend": backend} for backend in ("cpu", "reference") for way in METHODS]
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def _name(value):
     return "-".join(value.values() if isinstance(value, dict) else value) or "plain"
 
 
-each_kernel = pytest.mark.parametrize("way", KERNELS, ids=_name)
-every_way = pytest.mark.parametrize("way", EVERY_WAY, ids=_name)
+def _ways(backend, *marks):
+    return [pytest.param({**way, "backend": backend}, marks=marks) for way in METHODS]
+
+
+def _each_way(*ways):
+    return pytest.mark.parametrize("way", [*_ways("cpu"), *ways], ids=_name)
+
+
+each_cpu_kernel = _each_way()
+each_kernel = _each_way(*_ways("cuda", pytest.mark.gpu))
+#: For inputs that are too large for the simulated GPU.
+each_fast_kernel = _each_way(*_ways("cuda", pytest.mark.hardware))
+every_way = _each_way(*_ways("cuda", pytest.mark.gpu), *_ways("reference"))
+each_device = pytest.mark.parametrize("backend", ["cpu", CUDA])
+each_backend = pytest.mark.parametrize("backend", ["cpu", CUDA, "reference"])
 each_control = pytest.mark.parametrize("controls", CONTROLS, ids=_name)
 
 

@@ -10,6 +10,7 @@ from tests.delta.cases import (
     assert_identical,
     assert_matches_reference,
     each_control,
+    each_device,
     each_kernel,
     every_way,
     problem,
@@ -70,6 +71,7 @@ def test_any_integers_permute(way, dtype):
     assert_identical(sfda(**narrow, **way), sfda(**arguments, **way))
 
 
+@each_device
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
@@ -88,11 +90,11 @@ def test_any_integers_permute(way, dtype):
         ({"q": "float64", "k": "complex64"}, "complex128"),
     ],
 )
-def test_result_dtype(changes, expected):
+def test_result_dtype(backend, changes, expected):
     arguments = problem(controls=("erase",))
     arguments |= {name: arguments[name].astype(dtype) for name, dtype in changes.items()}
-    assert sfda(**arguments)[0].dtype == expected
-    assert_matches_reference(arguments)
+    assert sfda(**arguments, backend=backend)[0].dtype == expected
+    assert_matches_reference(arguments, backend=backend)
 
 
 @every_way
@@ -172,7 +174,6 @@ BAD_ARGUMENTS = [
     (lambda a: {"normalize": "no"}, TypeError, "normalize is 'no'"),
     (lambda a: {"method": "fast"}, ValueError, "method is 'fast'"),
     (lambda a: {"backend": "gpu"}, ValueError, "backend is 'gpu'"),
-    (lambda a: {"backend": "cuda"}, NotImplementedError, "no GPU kernels"),
     (lambda a: {"workers": 0}, ValueError, "workers is 0"),
     (lambda a: {"workers": -(10**6)}, ValueError, "workers is -1000000"),
     (lambda a: {"workers": 1.5}, TypeError, "workers is 1.5"),

@@ -10,9 +10,15 @@ import pytest
 from sfda_numba import sfda, sfda_vjp
 from tests import autograd
 from tests.autograd import assert_gradients, cotangents_for
-from tests.delta.cases import DTYPES, assert_identical, each_control, problem, tokens
-
-each_backend = pytest.mark.parametrize("backend", ["cpu", "reference"])
+from tests.delta.cases import (
+    DTYPES,
+    assert_identical,
+    each_backend,
+    each_control,
+    each_device,
+    problem,
+    tokens,
+)
 
 
 def check(arguments, cotangents=None, oracle="autograd", **way):
@@ -39,16 +45,24 @@ def test_every_option(backend, controls, dtype, normalize):
     assert all(x.dtype == arguments[name].dtype for name, x in gradients.items())
 
 
+@each_device
 @each_control
 @pytest.mark.parametrize("method", ["chunk", "recurrent"])
-def test_checkpoints_from_either_method(controls, method):
-    check(problem(200, 4, 3, controls=(*controls, "erase"), decay=0.01), method=method)
+def test_checkpoints_from_either_method(backend, controls, method):
+    check(
+        problem(200, 4, 3, controls=(*controls, "erase"), decay=0.01),
+        method=method,
+        backend=backend,
+    )
 
 
+@each_device
 @pytest.mark.parametrize("T", [1, 2, 7, 8, 9, 63, 64, 65, 129])
 @pytest.mark.parametrize(("d", "dv"), [(1, 1), (3, 60), (100, 3), (257, 17)])
-def test_ragged_sizes(T, d, dv):
-    check(problem(T, d, dv, H=1, controls=("phase", "permutation") if T % 2 else ()))
+def test_ragged_sizes(backend, T, d, dv):
+    check(
+        problem(T, d, dv, H=1, controls=("phase", "permutation") if T % 2 else ()), backend=backend
+    )
 
 
 @each_backend
@@ -76,9 +90,10 @@ def test_absent_scalar_and_bare_arguments(backend):
         np.testing.assert_array_equal(gradient, np.squeeze(expected[name]))
 
 
+@each_device
 @pytest.mark.parametrize("controls", [("phase",), ("rotation",)])
 @pytest.mark.parametrize("case", ["-25", "-20", "-1000", "-inf", "0"])
-def test_extreme_decay(controls, case):
+def test_extreme_decay(backend, controls, case):
     """Near -20 the gradients of the gates are about 1e-9, and must be right beside that."""
     arguments = problem(150, controls=controls)
     decay = arguments["log_decay"]
@@ -86,32 +101,35 @@ def test_extreme_decay(controls, case):
         decay[np.random.default_rng(0).random(decay.shape) < 0.1] = float(case)
     else:
         decay[:] = float(case) * (1 - decay)
-    check(arguments)
+    check(arguments, backend=backend)
 
 
+@each_device
 @pytest.mark.parametrize("T", [1, 2])
 @each_control
-def test_a_loss_on_the_final_state_alone(T, controls):
+def test_a_loss_on_the_final_state_alone(backend, T, controls):
     arguments = problem(T, controls=controls)
-    check(arguments, [None, cotangents_for(sfda(**arguments))[1]])
+    check(arguments, [None, cotangents_for(sfda(**arguments))[1]], backend=backend)
 
 
+@each_device
 @pytest.mark.parametrize("beta", [1, 2])
-def test_identical_keys(beta):
+def test_identical_keys(backend, beta):
     arguments = problem(64)
     arguments["k"][:], arguments["beta"][:] = np.float32([0.5, 0.5, 0.5, 0.5, 0, 0]), beta
-    check({**arguments, "log_decay": None})
+    check({**arguments, "log_decay": None}, backend=backend)
 
 
+@each_device
 @pytest.mark.parametrize(("decay", "beta"), [(1e-4, 0.01), (1e-6, 1e-5), (0, 0)])
 @pytest.mark.parametrize("is_steady", [False, True])
-def test_long_memory(decay, beta, is_steady):
+def test_long_memory(backend, decay, beta, is_steady):
     arguments = problem(8192, 4, 4, H=1)
     arguments["log_decay"][:], arguments["beta"][:] = -decay, beta
     if is_steady:
         for name in "qkv":
             arguments[name][:] = arguments[name][:, :1]
-    check(arguments, [0.3, None] if is_steady else None, oracle="reference")
+    check(arguments, [0.3, None] if is_steady else None, oracle="reference", backend=backend)
 
 
 @each_backend
@@ -130,13 +148,14 @@ def test_packed_sequences_are_independent(backend, controls):
         assert_identical(cut.values(), alone.values())
 
 
+@each_device
 @each_control
-def test_a_nan_stays_in_its_head_and_sequence(controls):
+def test_a_nan_stays_in_its_head_and_sequence(backend, controls):
     arguments = problem(77, B=2, controls=controls)
-    clean = sfda_vjp(**arguments, workers=1)[1](1, 1)
+    clean = sfda_vjp(**arguments, workers=1, backend=backend)[1](1, 1)
     for name in arguments.keys() - {"permutation"}:
         arguments[name][0, (0 if name == "initial_state" else np.s_[:]), 0] = np.nan
-    for name, gradient in sfda_vjp(**arguments, workers=1)[1](1, 1).items():
+    for name, gradient in sfda_vjp(**arguments, workers=1, backend=backend)[1](1, 1).items():
         other_head = np.s_[0, 1] if name == "initial_state" else np.s_[0, :, 1]
         assert_identical(
             [gradient[1], gradient[other_head]], [clean[name][1], clean[name][other_head]]
@@ -164,11 +183,12 @@ def test_one_head_on_several_threads(controls, bounds):
         assert_identical(gradients.values(), one.values())
 
 
+@each_device
 @pytest.mark.parametrize("T", [3, 100])
-def test_an_overwritten_state(T):
+def test_an_overwritten_state(backend, T):
     arguments = problem(T)
-    expected = sfda_vjp(**arguments)[1](1)
-    (_, state), pullback = sfda_vjp(**arguments, overwrite_state=True)
+    expected = sfda_vjp(**arguments, backend=backend)[1](1)
+    (_, state), pullback = sfda_vjp(**arguments, overwrite_state=True, backend=backend)
     assert state is arguments["initial_state"]
     assert_identical(pullback(1).values(), expected.values())
 

@@ -12,6 +12,9 @@ from tests.delta.cases import (
     assert_identical,
     assert_matches_reference,
     each_control,
+    each_cpu_kernel,
+    each_device,
+    each_fast_kernel,
     each_kernel,
     every_way,
     problem,
@@ -128,22 +131,23 @@ def test_a_constant_phase_gathers_no_bias(way, step):
     assert_matches_reference(arguments | {"phase": [[step]], "initial_state": [[1]]}, **way)
 
 
+@each_device
 @pytest.mark.parametrize("controls", [(), ("phase",), ("rotation",)])
 @pytest.mark.parametrize("step", [1, 8])
-def test_decoding_gathers_no_bias(controls, step):
+def test_decoding_gathers_no_bias(backend, controls, step):
     dtype = "complex64" if "phase" in controls else "float32"
     arguments = problem(4096, 16, 16, H=1, dtype=dtype, controls=controls)
     for name, value in {"log_decay": -1e-4, "beta": 0.01, **dict.fromkeys(controls, 0.3)}.items():
         arguments[name][:] = value
-    state = arguments["initial_state"].copy()
+    state, way = arguments["initial_state"].copy(), {"overwrite_state": True, "backend": backend}
     outputs = [
-        sfda(**tokens(arguments, slice(t, t + step), initial_state=state), overwrite_state=True)[0]
+        sfda(**tokens(arguments, slice(t, t + step), initial_state=state), **way)[0]
         for t in range(0, 4096, step)
     ]
     assert_close([np.concatenate(outputs, axis=1), state], sfda(**arguments, backend="reference"))
 
 
-@each_kernel
+@each_fast_kernel
 def test_a_counter_stays_exact_for_ten_million_tokens(way):
     steps = np.random.default_rng(0).integers(97, size=(10**7, 1))
     ones = np.broadcast_to(np.complex64(1), steps.shape)
@@ -184,7 +188,7 @@ def test_offsets_beyond_32_bits(tmp_path):
     assert_identical([np.asarray(x) for x in sfda(**arguments, overwrite_state=True)], expected)
 
 
-@each_kernel
+@each_cpu_kernel
 @each_control
 def test_scratch_memory_does_not_grow_with_length(way, controls):
     arguments = problem(20000, 32, 32, controls=controls)

@@ -12,6 +12,7 @@ from tests.delta.cases import (
     assert_close,
     assert_identical,
     assert_matches_reference,
+    each_device,
     problem,
     tokens,
 )
@@ -41,10 +42,11 @@ def problems(draw, dtype, packed=True):
     return arguments
 
 
+@each_device
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=120)
 @given(data=st.data())
-def test_matches_the_reference(dtype, data):
+def test_matches_the_reference(backend, dtype, data):
     arguments = data.draw(problems(dtype))
     log_decay = arguments["log_decay"]
     arguments |= data.draw(
@@ -59,7 +61,8 @@ def test_matches_the_reference(dtype, data):
             },
         )
     )
-    assert_matches_reference(arguments, method=data.draw(st.sampled_from(["chunk", "recurrent"])))
+    method = data.draw(st.sampled_from(["chunk", "recurrent"]))
+    assert_matches_reference(arguments, method=method, backend=backend)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
@@ -69,15 +72,18 @@ def test_the_papers_chunk_algorithm_is_the_token_loop(dtype, data):
     assert_matches_reference(data.draw(problems(dtype)), method="chunk", backend="reference")
 
 
+@each_device
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=30)
 @given(data=st.data())
-def test_a_split_sequence_equals_one_call(dtype, data):
+def test_a_split_sequence_equals_one_call(backend, dtype, data):
     arguments = data.draw(problems(dtype, packed=False))
     cut = data.draw(st.integers(0, arguments["q"].shape[1]))
     state = arguments["initial_state"].copy()
     outputs = [
-        sfda(**tokens(arguments, part, initial_state=state), overwrite_state=True)[0]
+        sfda(**tokens(arguments, part, initial_state=state), overwrite_state=True, backend=backend)[
+            0
+        ]
         for part in (slice(cut), slice(cut, None))
     ]
     assert_close([np.concatenate(outputs, axis=1), state], sfda(**arguments, backend="reference"))

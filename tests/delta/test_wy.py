@@ -15,12 +15,12 @@ from tests.delta.cases import (
     DTYPES,
     assert_close,
     assert_identical,
+    each_backend,
     each_control,
+    each_device,
     problem,
     tokens,
 )
-
-each_backend = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
 
 def without(arguments, *names):
@@ -66,12 +66,17 @@ def test_factors_and_summaries(backend, controls, dtype, T):
     assert_close([prefix_outputs(**arguments, backend=backend)], expected[:1])
 
 
+@each_device
 @each_control
 @pytest.mark.parametrize("d", [2, 6, 66])
-def test_the_kernel_gives_the_references_factors(controls, d):
+def test_the_kernel_gives_the_references_factors(backend, controls, d):
     arguments = problem(41, d, dtype="complex128", controls=controls)
-    ours, theirs = (factors_of(arguments, prefix_factors, backend=x) for x in ("cpu", "reference"))
-    for x, y in zip([*ours, factors_of(arguments)], [*theirs, theirs[-1]], strict=True):
+    ours, theirs = (
+        factors_of(arguments, prefix_factors, backend=x) for x in (backend, "reference")
+    )
+    for x, y in zip(
+        [*ours, factors_of(arguments, backend=backend)], [*theirs, theirs[-1]], strict=True
+    ):
         assert_close([x.gamma.dense(), x.Y, x.M, x.W], [y.gamma.dense(), y.Y, y.M, y.W])
     assert_close([ours[16].dense()], [transition_of(tokens(arguments, slice(17)))])
 

@@ -16,7 +16,7 @@ def initial_of(problem: DeltaProblem, final: Array) -> Array:
 def solve(
     problem: DeltaProblem, method: str, in_place: bool, output: Array, may_wait: bool
 ) -> DeltaResult:
-    """Run a problem whose state isn't empty. Unless it `may_wait`, nothing is known to be finite."""
+    """Run a problem whose state isn't empty. It can tell what is finite only if it `may_wait`."""
     if not output.shape[3]:  # a summary's queries are a stand-in, and this one is as quick to read
         problem = problem._replace(q=problem.k)
     operands, (batch, length, _) = Operands.of(problem), problem.beta.shape

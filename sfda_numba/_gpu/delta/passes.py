@@ -1,4 +1,4 @@
-"""Launching the two methods. States are (N, HV, d, dv), and an absent initial one has no columns."""
+"""Launching the two methods. States are (N, HV, d, dv); an absent initial one has no columns."""
 
 import cupy
 import numpy as np
@@ -43,7 +43,7 @@ def by_chunks(
     record: Record | None = None,
     is_reverse: bool = False,
 ) -> None:
-    """If the card has room, summarise pieces of the sequences, scan them, and run them all at once."""
+    """If the card has room, summarise pieces of the sequences, scan them, and run them at once."""
     (number, heads, d, dv), (batch, length) = final.shape, values.shape[:2]
     mode, sequences = chunk_mode(operands.mode, d, is_reverse), operands.sequences
     exact = Mode("double", mode.is_complex, is_reverse=is_reverse)
