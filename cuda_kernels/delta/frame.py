@@ -105,7 +105,7 @@ def _begin_token(walk: Walk, sources: View, t: int) -> bool:
     for i in _channels(walk):
         source = sources[i]
         is_bad |= not 0 <= source < d or atomic_add(walk.taken, source, 1) != t
-    return cuda.syncthreads_or(is_bad) == 0
+    return cuda.syncthreads_or(int(is_bad)) == 0
 
 
 @device

@@ -79,7 +79,7 @@ def secure_bounds(given: View, length: int, bounds: View) -> None:
     last, is_bad = given.shape[0] - 1, False
     for n in range(cuda.threadIdx.x, last, cuda.blockDim.x):
         is_bad |= given[n + 1] < given[n]
-    is_bad = cuda.syncthreads_or(is_bad or given[0] != 0 or given[last] != length) != 0
+    is_bad = cuda.syncthreads_or(int(is_bad or given[0] != 0 or given[last] != length)) != 0
     for n in range(cuda.threadIdx.x, last + 1, cuda.blockDim.x):
         bounds[n] = min(n, 1) * length if is_bad else given[n]
     if cuda.threadIdx.x == 0:
