@@ -13,7 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-_TESTS = Path(__file__).parent
+#: Everything here needs a GPU, marked or not, and may import CuPy.
+_GPU_TESTS = Path(__file__).parent / "gpu"
 #: For each choice of --gpu, the marker of the tests that it can't run.
 _UNFIT = {"simulated": "hardware", "real": "simulated"}
 
@@ -30,9 +31,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path == _TESTS / "gpu":
-        return None if config.getoption("--gpu") else True
-    return collection_path == _TESTS / "gpu" / "simulator" or None
+    ignored = _GPU_TESTS / "simulator" if config.getoption("--gpu") else _GPU_TESTS
+    return collection_path.is_relative_to(ignored) or None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
     choice, kept, dropped = config.getoption("--gpu"), [], []
     for item in items:
         markers = {marker.name for marker in item.iter_markers()}
-        if markers & set(_UNFIT.values()):
+        if markers & set(_UNFIT.values()) or item.path.is_relative_to(_GPU_TESTS):
             item.add_marker("gpu")
         needs_gpu = item.get_closest_marker("gpu") is not None
         is_kept = needs_gpu and _UNFIT[choice] not in markers if choice else not needs_gpu

@@ -122,7 +122,7 @@ def test_lanes_diverge_and_meet_again():
     sources = lane, lane ^ 5, lane - 3 * (lane >= 3), lane + 3 * (lane < 29), np.full(32, 26)
     found = run(collatz, np.zeros((7, 64), int), grid=(1, 64)).reshape(7, 2, 32)
     np.testing.assert_array_equal(found[:5], [steps[:, x] for x in sources])
-    assert (found[5].T == (steps > 9) @ (1 << lane)).all()
+    assert ((steps > 9) @ (1 << lane) == found[5].T).all()
     assert (found[6] == (steps > 9).sum()).all()
 
 
@@ -232,7 +232,7 @@ def test_exp2_is_approximate():
 
 @kernel
 def exchange(out, distance, syncs):
-    """Each thread passes a value on twice. Four synchronizations can each be left out."""
+    """Each thread passes a value on twice. `syncs` has the scopes of the two synchronizations."""
     i, cells = cuda.threadIdx.x, shared(np.int64, (64,), 0)
     cells[i] = -1
     cuda.syncthreads()
@@ -339,7 +339,9 @@ class TestSanitizer:
         with pytest.raises(KernelError, match="parameters of"):
             cupy.RawModule(path=str(path)).get_function("copy")((1,), (1,), values)
 
-    @pytest.mark.parametrize("line", ["tex.1d.b32 r, r;", "add.novel.s32 r, r, r;"])
+    @pytest.mark.parametrize(
+        "line", ["tex.1d.b32 r, r;", "add.novel.s32 r, r, r;", "mov.b32 r, %smid;"]
+    )
     def test_unknown_instruction(self, tmp_path, line):
         (tmp_path / "k.ptx").write_text(f".entry k()\n{{\n.reg .b32 r;\n{line}\n}}")
         with pytest.raises(NotImplementedError, match=f"line 4 of the PTX: {line[:-1]}"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import bytecode as b
-from .bytecode import Op
+from .bytecode import Op, special_registers
 from .instructions import TYPES, translate
 
 _NOISE = re.compile(r"//.*|^\s*\.(?:loc|file)\s.*", re.M)
@@ -20,6 +20,7 @@ _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?:\s*\.branchtargets([^;]*);)?|
 _DECLARATION = re.compile(r"\.(\w+)\s+(?:\.align\s+(\d+)\s+)?\.(\w+)\s+([^=]*)(?:=(.*))?", re.S)
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)(.*)", re.S)
 _OPERAND = re.compile(r"[{(]([^})]*)[})]|\[\s*([^\]+\s]+)\s*\+?([^\]]*)\]|([^,\s][^,]*)")
+_SPECIAL = special_registers(0, 0, 0, 0).keys()
 
 
 class Address(NamedTuple):
@@ -135,7 +136,8 @@ class _Assembler:
             self.names[name], self.sizes[space] = str(start), start + size
         else:
             table = np.zeros(int(count or 1), f"u{width // 8}")
-            given = [_literal(x, TYPES[kind]) for x in _split((values or "").strip("{ }\n"))]
+            given = re.findall(r"[-\w$.]+", (values or "").replace("generic(", ""))
+            given = [_literal(self.names.get(x, x), TYPES[kind]) for x in given]
             table[: len(given)] = np.array(given, np.int64)
             self.tables.append(table)
             self.names[name] = str(table.ctypes.data)
@@ -169,7 +171,7 @@ class _Assembler:
             translate(self, mnemonic, list(_operands(rest)))
         except (NotImplementedError, KeyError, TypeError, ValueError, AttributeError) as error:
             raise NotImplementedError(
-                f"the simulator doesn't know {error} in line {line} of the PTX: {text}"
+                f"the simulator doesn't know how to run line {line} of the PTX: {text} ({error})"
             ) from error
 
     def call(self, *operands):
@@ -206,8 +208,7 @@ class _Assembler:
             return next(self.fresh)
         if operand.startswith("!"):
             return self.value(Op.NOT, [operand[1:]])
-        is_special = operand.startswith("%") or operand == "WARP_SZ"
-        key = operand if is_special else _literal(operand, kind)
+        key = operand if operand in _SPECIAL else _literal(operand, kind)
         return self.inputs.setdefault(key, next(self.fresh))
 
     def width(self, operand):

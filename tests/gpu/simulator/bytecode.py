@@ -57,5 +57,18 @@ INSTRUCTION = np.dtype(
 )
 
 
+def special_registers(blocks, threads, static_bytes, dynamic_bytes):
+    """Their values by name, for each warp and lane of block 0. A launch has one dimension."""
+    lane = np.arange(WARP)
+    warp = np.arange(-(-threads // WARP))[:, None]
+    values = {f"%{x}.{axis}": 0 for x in ("tid", "ctaid") for axis in "xyz"}
+    values |= {f"%{x}.{axis}": 1 for x in ("ntid", "nctaid") for axis in "yz"}
+    values |= {"%tid.x": warp * WARP + lane, "%ntid.x": threads, "%nctaid.x": blocks}
+    values |= {"%laneid": lane, "%warpid": warp, "WARP_SZ": WARP, "%lanemask_eq": 1 << lane}
+    values |= {"%lanemask_lt": (1 << lane) - 1, "%lanemask_le": (2 << lane) - 1}
+    values |= {"%lanemask_ge": -1 << lane, "%lanemask_gt": -2 << lane}
+    return values | {"%dynamic_smem_size": dynamic_bytes, "%dynamic_smem_start": static_bytes}
+
+
 class KernelError(Exception):
     """A kernel did what would fail on a GPU, or give results that can't be relied on."""

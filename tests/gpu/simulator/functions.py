@@ -38,33 +38,38 @@ def _signature(function):
         return inspect.signature(function)
     if found := re.match(r"[\w.]+\((.*)\)", function.__doc__ or ""):
         parameters = re.sub(r"\w+ (?=\w)", "", found[1])
+        if getattr(function, "__self__", None) is not None:
+            parameters = parameters.removeprefix("self, ")
         return inspect.signature(eval(f"lambda {parameters}: None"))
     return inspect.signature(lambda *arguments, **keywords: None)
 
 
+def _unwrap(name, operands, x):
+    if type(x) in (list, tuple):
+        return type(x)(_unwrap(name, operands, y) for y in x)
+    if isinstance(x, ndarray):
+        operands.append(x)
+        return x._host if name in _DESCRIBING else on_host(x)
+    if (isinstance(x, np.ndarray) or hasattr(x, "is_cuda")) and name not in _DESCRIBING:
+        raise TypeError(f"Unsupported type {type(x)} in {name}")
+    return x
+
+
+def _wrap(name, operands, x):
+    if isinstance(x, list | tuple):
+        return getattr(x, "_make", type(x))(_wrap(name, operands, y) for y in x)
+    if isinstance(x, np.ndarray | np.generic) or name in _COUNTING:
+        return adopt(x, operands, name in _KEEPING_ORDER)
+    return x
+
+
 def _run(name, compute, arguments, keywords):
     operands = []
-
-    def unwrap(x):
-        if type(x) in (list, tuple):
-            return type(x)(map(unwrap, x))
-        if isinstance(x, ndarray):
-            operands.append(x)
-            return x._host if name in _DESCRIBING else on_host(x)
-        if (isinstance(x, np.ndarray) or hasattr(x, "is_cuda")) and name not in _DESCRIBING:
-            raise TypeError(f"Unsupported type {type(x)} in {name}")
-        return x
-
-    def wrap(x):
-        if isinstance(x, list | tuple):
-            return x._make(map(wrap, x)) if hasattr(x, "_make") else type(x)(map(wrap, x))
-        if isinstance(x, np.ndarray | np.generic) or name in _COUNTING:
-            return adopt(x, operands, name in _KEEPING_ORDER)
-        return x
-
+    arguments = _unwrap(name, operands, arguments)
+    keywords = {key: _unwrap(name, operands, x) for key, x in keywords.items()}
     with np.errstate(all="ignore"):
-        result = compute(*unwrap(arguments), **{k: unwrap(x) for k, x in keywords.items()})
-        return result if name in _DESCRIBING else wrap(result)
+        result = compute(*arguments, **keywords)
+    return result if name in _DESCRIBING else _wrap(name, operands, result)
 
 
 def _function(name, model, compute):
@@ -123,7 +128,7 @@ def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocki
         obj = borrow(found["data"][0], found["shape"], found["typestr"], found.get("strides"), obj)
     operands = [obj] if isinstance(obj, ndarray) else []
     if operands:
-        source, copy = obj._host, copy or obj.device.id != current.device or copy
+        source, copy = obj._host, copy or obj.device.id != current.device
     elif isinstance(obj, list | tuple) and obj and all(isinstance(x, ndarray) for x in obj):
         source = list(map(on_host, obj))
     else:
@@ -192,6 +197,7 @@ class Namespace(types.ModuleType):
 
 
 cupy = Namespace(real, np)
+cupy.asanyarray = asarray
 for _x in array, asarray, asnumpy, empty, empty_like, from_dlpack, get_array_module, ndarray, ufunc:
     setattr(cupy, _x.__name__, _x)
 

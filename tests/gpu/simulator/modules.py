@@ -114,22 +114,12 @@ def _parameter(x):
 
 
 def _registers(program, blocks, threads, shared_bytes):
-    warps = -(-threads // WARP)
-    thread, lane = np.arange(warps * WARP).reshape(warps, WARP), np.arange(WARP)
-    special = {f"%{x}.{axis}": int(x[0] == "n") for x in _GRID for axis in "xyz"}
-    special |= {"%tid.x": thread, "%ntid.x": threads, "%nctaid.x": blocks, "WARP_SZ": WARP}
-    special |= {"%laneid": lane, "%warpid": thread // WARP, "%lanemask_eq": 1 << lane}
-    special |= {"%lanemask_lt": (1 << lane) - 1, "%lanemask_le": (2 << lane) - 1}
-    special |= {"%lanemask_ge": -1 << lane, "%lanemask_gt": -2 << lane}
-    special |= {"%dynamic_smem_size": shared_bytes, "%dynamic_smem_start": program.shared_bytes}
-    registers = np.full((warps, program.registers, WARP), -1)
+    special = b.special_registers(blocks, threads, program.shared_bytes, shared_bytes)
+    registers = np.full((-(-threads // WARP), program.registers, WARP), -1)
     for name, register in program.inputs.items():
         if not isinstance(name, tuple):
             registers[:, register] = special[name] if isinstance(name, str) else name
     return registers
-
-
-_GRID = "tid", "ntid", "ctaid", "nctaid"
 
 
 def _granule(code):

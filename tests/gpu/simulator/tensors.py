@@ -18,10 +18,10 @@ from . import runtime
 from .hardware import OutOfMemoryError, current, gpu
 from .ndarray import ndarray
 
-_FACTORIES = "empty zeros ones full rand randn randint randperm arange linspace eye tensor".split()
-_FACTORIES += ["as_tensor", "empty_strided"]
-_FACTORIES += [f"{x}_like" for x in ("empty", "zeros", "ones", "full", "rand", "randn")]
-_METHODS = [f"new_{x}" for x in ("empty", "zeros", "ones", "full", "tensor")]
+_FILLED = ["empty", "zeros", "ones", "full"]
+_FACTORIES = [x + like for x in (*_FILLED, "rand", "randn", "randint") for like in ("", "_like")]
+_FACTORIES += ["tensor", "as_tensor", "empty_strided", "randperm", "arange", "linspace", "eye"]
+_METHODS = [f"new_{x}" for x in (*_FILLED, "tensor")]
 
 _DEVICES = weakref.WeakKeyDictionary()
 _STREAMS = {}
