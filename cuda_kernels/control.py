@@ -9,7 +9,7 @@ from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.models import PrimitiveModel, register_model
 
 from . import ptx
-from .extending import F32, I32, I64, primitive
+from .extending import F32, I32, I64, array, cast, primitive
 
 # A stack of more tiles than this can't be in registers, so its loops may as well be short.
 _LONGEST_UNROLLED = 16
@@ -25,6 +25,25 @@ def warp_number() -> Any:
         return builder.zext(builder.bitcast(ptx.shuffle(builder, "idx", number, I32(0)), I32), I64)
 
     return types.int64, emit
+
+
+@primitive
+def anew(number: Any) -> Any:
+    """An int64 as it is. What follows from it is worked out here, and not held from long before."""
+    return types.int64, ptx.opaque
+
+
+@primitive
+def split(number: Any, size: Any) -> Any:
+    """`divmod` for numbers below 2³², which takes a fifth of the instructions."""
+
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        x, y = (
+            cast(builder, *pair, types.uint32) for pair in zip(values, (number, size), strict=True)
+        )
+        return array(builder, [builder.zext(f(x, y), I64) for f in (builder.udiv, builder.urem)])
+
+    return types.UniTuple(types.int64, 2), emit
 
 
 class _Unrolled(types.SimpleIteratorType):

@@ -70,17 +70,12 @@ def mma(
     b: Sequence[ir.Value],
     c: Sequence[ir.Value],
 ) -> list[ir.Value]:
-    """``a @ b + c`` on the tensor cores, for factors in "bf16", "tf32" or "f64"."""
-    shape = {"bf16": "m16n8k16", "tf32": "m16n8k8", "f64": "m8n8k4"}[kind]
-    total = "f64" if kind == "f64" else "f32"
+    """``a @ b + c`` on the tensor cores, for factors in "bf16" or "f64"."""
+    shape, total = {"bf16": ("m16n8k16", "f32"), "f64": ("m8n8k4", "f64")}[kind]
     numbers = iter(range(len(a) + len(b) + 2 * len(c)))
     groups = ("{" + ", ".join(f"${next(numbers)}" for _ in x) + "}" for x in (c, a, b, c))
     text = f"mma.sync.aligned.{shape}.row.col.{total}.{kind}.{kind}.{total} {', '.join(groups)};"
     return members(builder, _instruction(builder, text, [x.type for x in c], [*a, *b, *c], True))
-
-
-def to_tf32(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    return _instruction(builder, "cvt.rna.tf32.f32 $0, $1;", [I32], [x])
 
 
 def to_halves(builder: ir.IRBuilder, kind: str, low: ir.Value, high: ir.Value) -> ir.Value:
@@ -97,6 +92,11 @@ def from_half(builder: ir.IRBuilder, kind: str, bits: ir.Value) -> ir.Value:
 def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """To within 2 units in the last place, with denormals flushed to zero."""
     return _instruction(builder, "ex2.approx.ftz.f32 $0, $1;", [F32], [x])
+
+
+def opaque(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The same integer, but not to the compiler."""
+    return _instruction(builder, "mov.b64 $0, $1;", [I64], [x], True)
 
 
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:

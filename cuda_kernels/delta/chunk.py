@@ -1,47 +1,44 @@
 """The chunk-WY method, forwards or in reverse, in the notation of `factors`.
 
 A block takes a few chunks at a time. Each warp builds the factors of one in shared memory, and then
-each applies them all to its own columns of the state, which never leaves the registers.
+each applies them all to its own columns of the state, which are in its registers.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import unrolled, warp_number
+from ..control import anew, split, unrolled, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
-    Tile,
+    Stack,
     column_numbers,
     conj,
-    dot,
-    everywhere,
-    is_finite,
     like,
-    prefetch,
     read,
-    real_zeros,
-    registers,
-    rounded,
     row_numbers,
-    stack,
     where,
     workspace,
     write,
-    zeros,
 )
 from ..views import View
-from .factors import Factors, build_factors, factors_in, fade_at
+from .factors import Factors, build_factors, factors_in
 from .mode import Mode
-from .sequences import Piece, Sequences, piece_at, slot_of
-from .state import State, load_state, store_state, update
+from .record import Record, saved_in
+from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
+from .state import (
+    State,
+    fetch_state,
+    load_state,
+    new_state,
+    park_state,
+    store_state,
+)
+from .steps import advance, retreat
 from .tokens import Tokens, expect, head_of, norms_at, rows_of, weights_at
 
 WARPS = 8
-#: A chunk is a piece with this shift.
-CHUNK_SHIFT = 4
 
 
 class Cut(NamedTuple):
@@ -55,157 +52,145 @@ class Cut(NamedTuple):
     identity: int
 
 
-class Record(NamedTuple):
-    """What a pass leaves for `gradients`, as rounded tiles. It is all empty if none is wanted."""
-
-    #: (slots, heads, tiles, bytes): the state on entering each segment of 2^shift tokens.
-    states: View
-    shift: int
-    #: (slots, heads, tiles, bytes), by chunk: U, or in reverse the cotangents of βV and of O.
-    columns: View
-    #: (B, T, heads, 2): `norms_at`.
-    norms: View
-
-
-@device
-def _causal(mode: Mode, x: Tile, triangle: Tile, start: Tile) -> Tile:
-    """`dot`, except that a NaN can't travel back in time through the zeros of the triangle."""
-    is_sound = is_finite(x)
-    if everywhere(is_sound):
-        return dot(x, triangle, start)
-    ones = real_zeros(mode, TILE, TILE) + 1
-    faults = dot(where(is_sound, 0, ones), where(row_numbers() >= column_numbers(), ones, 0))
-    return where(faults > 0, math.nan, dot(where(is_sound, x, 0), triangle, start))
+class Call(NamedTuple):
+    sequences: Sequences
+    tokens: Tokens
+    #: In reverse, these two are the cotangents of O and of βV.
+    values: View
+    output: View
+    #: By slot.
+    initial: View
+    final: View
+    cut: Cut
+    record: Record
+    #: (blocks, warps, bytes), if the mode `parks`.
+    parked: View
 
 
-@device
-def _advance(mode: Mode, state: State, factors: Factors, values: Tile) -> tuple[Tile, Tile]:
-    """Return U and O."""
-    blank = zeros(mode, TILE, TILE)
-    residuals, seen = values, blank
-    for c in unrolled(mode.slabs):
-        x = rounded(state.values[c])
-        residuals, seen = dot(x, factors.erasers[c], residuals), dot(x, factors.queries[c], seen)
-    writes = _causal(mode, residuals, factors.triangles[0], blank)
-    for c in unrolled(mode.slabs):
-        update(mode, state, c, fade_at(factors, c), dot(writes, factors.writers[c]))
-    return writes, _causal(mode, writes, factors.triangles[1], seen)
-
-
-@device
-def _retreat(mode: Mode, state: State, factors: Factors, d_outputs: Tile) -> Tile:
-    """The transpose of `_advance`. Return the cotangent of βV."""
-    d_writes = dot(d_outputs, factors.triangles[1])
-    for c in unrolled(mode.slabs):
-        d_writes = dot(state.values[c], factors.writers[c], d_writes)
-    d_residuals = dot(d_writes, factors.triangles[0])
-    for c in unrolled(mode.slabs):
-        change = dot(d_residuals, factors.erasers[c], dot(d_outputs, factors.queries[c]))
-        update(mode, state, c, fade_at(factors, c), change)
-    return d_residuals
+class Job(NamedTuple):
+    block: int
+    slot: int
+    piece: Piece
+    h: int
+    #: The block's tiles of columns. Warp j applies chunks to the j-th of them.
+    first_tile: int
+    tiles: int
+    warp: int
 
 
 @device
 def _start_of(mode: Mode, piece: Piece, step: int) -> int:
     """The first token of the chunk that is taken at this step."""
-    last = (piece.stop - piece.start - 1) >> CHUNK_SHIFT
-    return TILE * (last - step if mode.is_reverse else step)
+    return TILE * (chunks_in(piece) - 1 - step if mode.is_reverse else step)
 
 
 @device
-def _save_state(
-    mode: Mode,
-    state: State,
-    sequences: Sequences,
-    piece: Piece,
-    t: int,
-    record: Record,
-    h: int,
-    j: int,
-) -> None:
-    """If the chunk at token t is the first of its segment to be taken."""
+def _job(call: Call, first_block: int) -> Job:
+    """Each phase asks anew, so that nothing of the others takes up its registers."""
+    (_, heads, _, dv), most = call.final.shape, call.cut.tiles
+    block, tiles = anew(first_block + cuda.blockIdx.x), split(dv + TILE - 1, TILE)[0]
+    owner, part = split(block, split(tiles + most - 1, most)[0])
+    slot, h = split(owner, heads)
+    piece = piece_at(call.sequences, slot, call.cut.shift)
+    return Job(block, slot, piece, h, part * most, min(most, tiles - part * most), warp_number())
+
+
+@device
+def _factors(mode: Mode, call: Call, rooms: Any, i: int) -> Factors:
+    size = mode.factor_bytes + call.cut.tiles * mode.tile_bytes
+    return factors_in(mode, workspace(rooms)[i * size :])
+
+
+@device
+def _begin(mode: Mode, call: Call, job: Job, state: State) -> None:
+    column, rows = (
+        TILE * (job.first_tile + job.warp),
+        call.initial.shape[2] * (job.warp < job.tiles),
+    )
+    load_state(mode, state, call.initial[job.slot, job.h, :rows, column:])
+    offset = column - call.cut.identity
+    if offset > -TILE:
+        for c in unrolled(mode.slabs):
+            is_one = row_numbers() + (offset - TILE * c) == column_numbers()
+            state.values[c] = where(is_one, 1, state.values[c])
+
+
+@device
+def _saved_at(mode: Mode, call: Call, job: Job, saved: View, t: int, j: int, shift: int) -> Stack:
+    slot = slot_of(call.sequences, job.piece.sequence, job.piece.offset + t, shift)
+    return saved_in(mode, saved[slot, job.h, job.first_tile + j])
+
+
+@device
+def _prepare(mode: Mode, call: Call, job: Job, factors: Factors, step: int) -> None:
+    """Build the factors of the chunk that is taken at this step."""
+    piece, t = job.piece, _start_of(mode, job.piece, step)
+    head, first = head_of(call.tokens, piece, job.h), TILE * job.first_tile
+    v = rows_of(call.values, piece, job.h)[:, first : first + TILE * job.tiles]
+    if step + call.cut.depth < chunks_in(piece):
+        expect(head, v, _start_of(mode, piece, step + call.cut.depth))
+    norms = norms_at(mode, call.tokens, head, t)
+    if mode.records and not mode.is_reverse and first == 0:
+        write(rows_of(call.record.norms, piece, job.h)[t:], norms[0])
+        write(rows_of(call.record.norms, piece, job.h)[t:, 1:], norms[1])
+    weights = weights_at(mode, head, t, norms)
+    for j in range(job.tiles):
+        x = like(mode, read(mode, v[t:, TILE * j :], TILE, TILE))
+        factors.values[j] = x = (conj(x) if mode.is_reverse else weights.beta * x).T
+        if mode.records and mode.is_reverse:
+            _saved_at(mode, call, job, call.record.columns, t, j, CHUNK_SHIFT)[1] = x
+    build_factors(mode, call.tokens, head, weights, t, factors)
+
+
+@device
+def _apply(mode: Mode, call: Call, job: Job, factors: Factors, step: int, state: State) -> None:
+    """Take the warp's columns through that chunk. Their results replace their values."""
+    t, record, j = _start_of(mode, job.piece, step), call.record, job.warp
     edge = t + TILE if mode.is_reverse else t
-    if edge & ((1 << record.shift) - 1) == 0 or piece.start + edge >= piece.stop:
-        slot = slot_of(sequences, piece.sequence, piece.offset + t, record.shift)
-        saved = stack(record.states[slot, h, j], rounded(state.values[0]))
+    if mode.records and (step == 0 or edge & ((1 << record.shift) - 1) == 0):
+        saved = _saved_at(mode, call, job, record.states, t, j, record.shift)
         for c in unrolled(mode.slabs):
             saved[c] = state.values[c]
+    if mode.is_reverse:
+        factors.values[j] = retreat(mode, state, factors, factors.values[j])
+    else:
+        factors.values[j] = advance(mode, state, factors, factors.values[j])
+
+
+@device
+def _deliver(mode: Mode, call: Call, job: Job, factors: Factors, step: int) -> None:
+    """Write out that chunk's results."""
+    t = _start_of(mode, job.piece, step)
+    output = rows_of(call.output, job.piece, job.h)[t:, TILE * job.first_tile :]
+    for j in range(job.tiles):
+        x = factors.values[j]
+        if mode.records:
+            _saved_at(mode, call, job, call.record.columns, t, j, CHUNK_SHIFT)[0] = x
+        if mode.is_reverse or not mode.records:
+            write(output[:, TILE * j :], (conj(x) if mode.is_reverse else x).T)
 
 
 @kernel(threads=WARP * WARPS)
-def chunked(
-    mode: Mode,
-    sequences: Sequences,
-    tokens: Tokens,
-    values: View,
-    output: View,
-    initial: View,
-    final: View,
-    cut: Cut,
-    record: Record,
-    rooms: Any,
-) -> None:
-    """The states are by slot. In reverse, `values` and `output` are the cotangents of O and βV."""
-    warp, (slots, heads, _, dv) = warp_number(), final.shape
-    parts = (dv + TILE * cut.tiles - 1) // (TILE * cut.tiles)
-    size, blank = mode.factor_bytes + cut.tiles * mode.tile_bytes, zeros(mode, TILE, TILE)
-    memory = workspace(rooms)
-    state = State(registers(blank, mode.slabs), registers(blank, mode.slabs))
+def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
+    job, state, depth, first = _job(call, first_block), new_state(mode), call.cut.depth, 0
+    _begin(mode, call, job, state)
+    while first < chunks_in(job.piece):
+        park_state(mode, state, call.parked[job.block, job.warp])
+        if job.warp < min(depth, chunks_in(job.piece) - first):
+            _prepare(mode, call, job, _factors(mode, call, rooms, job.warp), first + job.warp)
 
-    for job in range(cuda.blockIdx.x, slots * heads * parts, cuda.gridDim.x):
-        owner, part = divmod(job, parts)
-        slot, h = divmod(owner, heads)
-        piece, j = piece_at(sequences, slot, cut.shift), part * cut.tiles + warp
-        head, v = head_of(tokens, piece, h), rows_of(values, piece, h)[:, TILE * part * cut.tiles :]
-        has_columns = warp < cut.tiles and TILE * j < dv
-        steps = (piece.stop - piece.start + TILE - 1) >> CHUNK_SHIFT
+        job = _job(call, first_block)
+        fetch_state(mode, state, call.parked[job.block, job.warp])
+        cuda.syncthreads()
+        for i in range(min(depth, chunks_in(job.piece) - first) if job.warp < job.tiles else 0):
+            _apply(mode, call, job, _factors(mode, call, rooms, i), first + i, state)
+        cuda.syncthreads()
 
-        load_state(mode, state, initial[slot, h, : initial.shape[2] * has_columns, TILE * j :])
-        if TILE * (j + 1) > cut.identity:
-            for c in unrolled(mode.slabs):
-                is_one = row_numbers() + (TILE * (j - c) - cut.identity) == column_numbers()
-                state.values[c] = where(is_one, 1, state.values[c])
-
-        for first in range(0, steps, cut.depth):
-            count = min(cut.depth, steps - first)
-            if warp < count:
-                t, factors = (
-                    _start_of(mode, piece, first + warp),
-                    factors_in(mode, memory[warp * size :]),
-                )
-                norms = norms_at(mode, tokens, head, t)
-                if part == 0:
-                    write(rows_of(record.norms, piece, h)[t:], norms[0])
-                    write(rows_of(record.norms, piece, h)[t:, 1:], norms[1])
-                weights = weights_at(mode, head, t, norms)
-                for i in range(cut.tiles):
-                    x = like(mode, read(mode, v[t:, TILE * i :], TILE, TILE))
-                    factors.values[i] = (conj(x) if mode.is_reverse else weights.beta * x).T
-                build_factors(mode, tokens, head, weights, t, factors)
-            if warp < min(cut.depth, steps - first - count):
-                t = _start_of(mode, piece, first + count + warp)
-                expect(head, t)
-                prefetch(v[t:, : TILE * cut.tiles])
-            cuda.syncthreads()
-
-            for i in range(count * has_columns):
-                t, factors = _start_of(mode, piece, first + i), factors_in(mode, memory[i * size :])
-                is_recorded, given = record.states.shape[0] > 0, factors.values[warp]
-                if is_recorded:
-                    _save_state(mode, state, sequences, piece, t, record, h, j)
-                if mode.is_reverse:
-                    solved = _retreat(mode, state, factors, given)
-                    result = conj(solved)
-                else:
-                    solved, result = _advance(mode, state, factors, given)
-                write(rows_of(output, piece, h)[t:, TILE * j :], result.T)
-                if is_recorded:
-                    chunk = slot_of(sequences, piece.sequence, piece.offset + t, CHUNK_SHIFT)
-                    saved = stack(record.columns[chunk, h, j], rounded(blank))
-                    saved[0] = solved
-                    if mode.is_reverse:
-                        saved[1] = given
-            cuda.syncthreads()
-
-        if has_columns:
-            store_state(mode, state, final[slot, h, :, TILE * j :])
+        job = _job(call, first_block)
+        if job.warp < min(depth, chunks_in(job.piece) - first):
+            _deliver(mode, call, job, _factors(mode, call, rooms, job.warp), first + job.warp)
+        first += depth
+    if job.warp < job.tiles:
+        store_state(
+            mode, state, call.final[job.slot, job.h, :, TILE * (job.first_tile + job.warp) :]
+        )

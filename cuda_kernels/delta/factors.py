@@ -45,7 +45,7 @@ class Factors(NamedTuple):
     erasers: Stack
     queries: Stack
     writers: Stack
-    #: M, and then A.
+    #: M − I, so that the larger part of a product with M escapes rounding; and then A.
     triangles: Stack
     #: The two parts of γ, side by side.
     fades: Stack
@@ -77,10 +77,9 @@ def _oriented(x: Tile, is_transposed: bool) -> Tile:
 
 
 @device
-def _inverse(mode: Mode, lower: Tile) -> Tile:
-    """That of the identity plus a strict triangle, by substitution, which keeps to causality."""
-    t = row_numbers()
-    result = where(t == column_numbers(), 1, zeros(mode, TILE, TILE))
+def _inverse(lower: Tile) -> Tile:
+    """(I + L)⁻¹ − I for a strict triangle L, by substitution, which keeps to causality."""
+    t, result = row_numbers(), -lower
     for s in unrolled(_STEPS):
         result = where(t > s, result - column(lower, s) * row(result, s), result)
     return result
@@ -109,5 +108,5 @@ def build_factors(
         else:
             factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(x.log_decay))
     overlaps = where(row_numbers() == column_numbers(), row_sums(own), overlaps)
-    factors.triangles[0] = _oriented(_inverse(mode, erasures), mode.is_reverse)
+    factors.triangles[0] = _oriented(_inverse(erasures), mode.is_reverse)
     factors.triangles[1] = _oriented(overlaps, mode.is_reverse)

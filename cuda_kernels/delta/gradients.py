@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import warp_number
+from ..control import anew, split, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
@@ -16,6 +16,7 @@ from ..tiles import (
     Tile,
     conj,
     dot,
+    like,
     read,
     real_zeros,
     rounded,
@@ -27,12 +28,14 @@ from ..tiles import (
     zeros,
 )
 from ..views import View
-from .chunk import CHUNK_SHIFT, WARPS, Record
-from .decays import whole_chunk
+from .decays import Decays, whole_chunk
 from .mode import Mode
 from .paths import Cotangents, follow_paths
-from .sequences import Piece, Sequences, piece_at, slot_of
-from .tokens import Head, Slab, Tokens, head_of, rows_of, slab_at, weights_at
+from .record import Record, saved_in
+from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
+from .tokens import Slab, Tokens, head_of, rows_of, slab_at, weights_at
+
+WARPS = 8
 
 
 class Slopes(NamedTuple):
@@ -75,15 +78,11 @@ def _tape_in(mode: Mode, memory: View, tiles: int, chunks: int) -> Tape:
 
 
 @device
-def _saved(mode: Mode, memory: View) -> Stack:
-    return stack(memory, rounded(zeros(mode, TILE, TILE)))
-
-
-@device
 def _slab_of(
-    mode: Mode, tokens: Tokens, head: Head, norms: View, t: int, c: int
+    mode: Mode, tokens: Tokens, forward: Record, piece: Piece, h: int, t: int, c: int
 ) -> tuple[Slab, Tile]:
     """Slab c of the chunk at token t, and its beta."""
+    head, norms = head_of(tokens, piece, h), rows_of(forward.norms, piece, h)
     saved = read(mode, norms[t:], TILE, 1), read(mode, norms[t:, 1:], TILE, 1)
     weights = weights_at(mode, head, t, saved)
     return slab_at(mode, tokens, head, weights, t, TILE * c), weights.beta
@@ -94,38 +93,44 @@ def _replay(mode: Mode, tape: Tape, state: Tile, writes: View, j: int, tiles: in
     """Take one tile of the state through the chunks that have these writes."""
     tape.states[j] = state
     for i in range(writes.shape[0] - 1):
-        state = dot(tape.writers[i], _saved(mode, writes[i])[0], state * tape.gammas[i])
+        state = dot(tape.writers[i], saved_in(mode, writes[i])[0], state * tape.gammas[i])
         tape.states[(i + 1) * tiles + j] = state
 
 
 @device
-def _contract(mode: Mode, tape: Tape, i: int, x: Slab, writes: View, pulls: View) -> Cotangents:
-    """Sum chunk i's products over the value columns, and take the cotangent back through it."""
-    decays, tiles = whole_chunk(mode, x.log_decay), writes.shape[0]
-    erasers, queries = rounded(-(x.erase * decays.before)).T, rounded(x.q * decays.before).T
-    d_erasers = d_queries = d_writers = erasures = overlaps = carried = zeros(mode, TILE, TILE)
+def _contract(mode: Mode, tape: Tape, i: int, writes: View, pulls: View) -> Cotangents:
+    """Sum chunk i's products over the value columns."""
+    tiles = writes.shape[0]
+    erasers = queries = writers = erasures = overlaps = carried = zeros(mode, TILE, TILE)
     for j in range(tiles):
-        u, pulled = _saved(mode, writes[j])[0].T, _saved(mode, pulls[j])
-        d_residuals, d_outputs = pulled[0], pulled[1]
-        state, cotangent = tape.states[i * tiles + j], tape.cotangent[j]
-        by_token = d_residuals.T
-        d_erasers, erasures = dot(by_token, state, d_erasers), dot(by_token, u, erasures)
-        by_token = d_outputs.T
-        d_queries, overlaps = dot(by_token, state, d_queries), dot(by_token, u, overlaps)
-        d_writers, carried = dot(u, cotangent, d_writers), dot(state, cotangent, carried)
-        cotangent = dot(queries, d_outputs, cotangent * tape.gammas[i])
-        tape.cotangent[j] = dot(erasers, d_residuals, cotangent)
-    return Cotangents(-d_erasers, d_queries, d_writers, -erasures, overlaps, carried)
+        u, state = saved_in(mode, writes[j])[0].T, tape.states[i * tiles + j]
+        d_residuals = saved_in(mode, pulls[j])[0].T
+        erasers, erasures = dot(d_residuals, state, erasers), dot(d_residuals, u, erasures)
+        d_outputs = saved_in(mode, pulls[j])[1].T
+        queries, overlaps = dot(d_outputs, state, queries), dot(d_outputs, u, overlaps)
+        cotangent = tape.cotangent[j]
+        writers, carried = dot(u, cotangent, writers), dot(state, cotangent, carried)
+    return Cotangents(-erasers, queries, writers, -erasures, overlaps, carried)
+
+
+@device
+def _retreat(mode: Mode, tape: Tape, i: int, x: Slab, whole: Decays, pulls: View) -> None:
+    """Take the cotangent back through chunk i."""
+    erasers, queries = rounded(-(x.erase * whole.before)).T, rounded(x.q * whole.before).T
+    for j in range(pulls.shape[0]):
+        pulled = saved_in(mode, pulls[j])
+        cotangent = dot(queries, pulled[1], tape.cotangent[j] * tape.gammas[i])
+        tape.cotangent[j] = dot(erasers, pulled[0], cotangent)
 
 
 @device
 def _write_slopes(
+    mode: Mode,
     slopes: Slopes,
-    piece: Piece,
+    rows: Piece,
     h: int,
-    t: int,
     c: int,
-    x: Slab,
+    key: Tile,
     found: Slab,
     beta: Tile,
     scale: float,
@@ -133,13 +138,15 @@ def _write_slopes(
     """As PyTorch's gradients, which are the conjugates of these derivatives."""
     k, erase = found.k, conj(found.erase)
     if slopes.erase.shape[3]:
-        write(rows_of(slopes.erase, piece, h)[t:, TILE * c :], erase)
+        write(rows_of(slopes.erase, rows, h)[:, TILE * c :], erase)
     else:
         k += beta * erase
-        write(rows_of(slopes.beta, piece, h)[t:, c:], row_sums((x.k * erase).real))
-    write(rows_of(slopes.q, piece, h)[t:, TILE * c :], conj(found.q) * scale)
-    write(rows_of(slopes.k, piece, h)[t:, TILE * c :], k)
-    write(rows_of(slopes.log_decay, piece, h)[t:, TILE * c :], found.log_decay.real)
+        write(rows_of(slopes.beta, rows, h)[:, c:], row_sums((key * erase).real))
+    write(rows_of(slopes.q, rows, h)[:, TILE * c :], conj(found.q) * scale)
+    write(rows_of(slopes.k, rows, h)[:, TILE * c :], k)
+    write(rows_of(slopes.log_decay, rows, h)[:, TILE * c :], found.log_decay.real)
+    if mode.has_phase or mode.has_rotation:
+        write(rows_of(slopes.angle, rows, h)[:, TILE * c :], found.log_decay.imag)
 
 
 @kernel(threads=WARP * WARPS)
@@ -150,41 +157,39 @@ def gradients(
     forward: Record,
     reverse: Record,
     slopes: Slopes,
-    rooms: Any,
     room_bytes: int,
+    rooms: Any,
+    first_block: int,
 ) -> None:
     """Each warp has a tape of `room_bytes`."""
-    (slots, heads, tiles, _), slabs = forward.states.shape, slopes.beta.shape[3]
-    warp, warps, blank = warp_number(), cuda.blockDim.x >> 5, zeros(mode, TILE, TILE)
-    memory = workspace(rooms)[warp * room_bytes :]
-    tape = _tape_in(mode, memory, tiles, 1 << (forward.shift - CHUNK_SHIFT))
+    (slots, heads, tiles, _), warp = forward.states.shape, warp_number()
+    job = (first_block + cuda.blockIdx.x) * (cuda.blockDim.x >> 5) + warp
+    owner, c = split(job, slopes.beta.shape[3])
+    slot, h = split(owner, heads)
+    piece = piece_at(sequences, min(slot, slots - 1), forward.shift)
+    if slot >= slots or piece.start >= piece.stop:
+        return
+    first, chunks = slot_of(sequences, piece.sequence, piece.offset, CHUNK_SHIFT), chunks_in(piece)
+    writes, pulls = forward.columns[first : first + chunks, h], reverse.columns[first:, h]
+    tape = _tape_in(mode, workspace(rooms)[warp * room_bytes :], tiles, chunks)
 
-    for job in range(cuda.blockIdx.x * warps + warp, slots * heads * slabs, cuda.gridDim.x * warps):
-        owner, c = divmod(job, slabs)
-        slot, h = divmod(owner, heads)
-        piece = piece_at(sequences, slot, forward.shift)
-        if piece.start >= piece.stop:
-            continue
-        head, norms = head_of(tokens, piece, h), rows_of(forward.norms, piece, h)
-        first = slot_of(sequences, piece.sequence, piece.offset, CHUNK_SHIFT)
-        chunks = (piece.stop - piece.start + TILE - 1) >> CHUNK_SHIFT
-        writes, pulls = forward.columns[first : first + chunks, h], reverse.columns[first:, h]
+    for i in range(chunks):
+        x, _ = _slab_of(mode, tokens, forward, piece, h, TILE * i, c)
+        decays = whole_chunk(mode, x.log_decay)
+        tape.writers[i] = rounded(x.k * decays.after).T
+        tape.gammas[i] = row(decays.total, 0).T
+    cuda.syncwarp()
+    for j in range(tiles):
+        state = like(mode, saved_in(mode, forward.states[slot, h, j])[c].T)
+        _replay(mode, tape, state, writes[:, j], j, tiles)
+        tape.cotangent[j] = saved_in(mode, reverse.states[slot, h, j])[c].T
 
-        for i in range(chunks):
-            x, _ = _slab_of(mode, tokens, head, norms, TILE * i, c)
-            decays = whole_chunk(mode, x.log_decay)
-            tape.writers[i] = rounded(x.k * decays.after).T
-            tape.gammas[i] = row(decays.total, 0).T
-        cuda.syncwarp()
-        for j in range(tiles):
-            state = blank + _saved(mode, forward.states[slot, h, j])[c].T
-            _replay(mode, tape, state, writes[:, j], j, tiles)
-            tape.cotangent[j] = _saved(mode, reverse.states[slot, h, j])[c].T
-
-        for i in range(chunks - 1, -1, -1):
-            x, beta = _slab_of(mode, tokens, head, norms, TILE * i, c)
-            found = follow_paths(mode, x, _contract(mode, tape, i, x, writes[i], pulls[i]))
-            _write_slopes(slopes, piece, h, TILE * i, c, x, found, beta, tokens.scale)
-            if mode.has_phase or mode.has_rotation:
-                write(rows_of(slopes.angle, piece, h)[TILE * i :, TILE * c :], found.log_decay.imag)
-        cuda.syncwarp()
+    for i in range(chunks - 1, -1, -1):
+        given = _contract(mode, tape, i, writes[i], pulls[i])
+        x, beta = _slab_of(mode, tokens, forward, piece, anew(h), TILE * i, c)
+        whole = whole_chunk(mode, x.log_decay)
+        if i:
+            _retreat(mode, tape, i, x, whole, pulls[i])
+        found = follow_paths(mode, x, whole, given)
+        rows = Piece(0, anew(piece.batch), piece.start + TILE * i, piece.stop, 0, False, False)
+        _write_slopes(mode, slopes, rows, anew(h), c, x.k, found, beta, tokens.scale)

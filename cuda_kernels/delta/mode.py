@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from ..tiles import TILE
 
+# What a warp has of registers for tiles, and how many tiles it takes to build a chunk's factors.
+_REGISTER_BYTES = 22 * 1024
+_BUILDING_TILES = 13
+
 
 class Turn(enum.IntEnum):
     """The kind of angle that a problem has."""
@@ -26,6 +30,8 @@ class Mode(NamedTuple):
     compensates: bool = False
     #: Whether the state is a cotangent, which goes from the last token to the first.
     is_reverse: bool = False
+    #: Whether a pass leaves a record for the gradients.
+    records: bool = False
     turn: Turn = Turn.NONE
 
     @property
@@ -52,6 +58,17 @@ class Mode(NamedTuple):
     @property
     def rounded_bytes(self) -> int:
         return self.tile_bytes // (1 + self.is_half)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of a warp's part, with any errors."""
+        errors = self.tile_bytes // (1 if self.precision == "double" else 2)
+        return self.slabs * (self.tile_bytes + self.compensates * errors)
+
+    @property
+    def parks(self) -> bool:
+        """Whether that part must make way while a chunk's factors are built."""
+        return self.state_bytes + _BUILDING_TILES * self.tile_bytes > _REGISTER_BYTES
 
     @property
     def factor_bytes(self) -> int:

@@ -19,13 +19,12 @@ from ..tiles import (
     neighbours,
     partners,
     real_zeros,
-    registers,
     rounded,
     row_numbers,
     row_sums,
     where,
 )
-from .decays import LEVELS, doubled, is_later, parting, single_tokens
+from .decays import LEVELS, Decays, doubled, is_later, parting, single_tokens
 from .mode import Mode
 from .tokens import Slab
 
@@ -59,36 +58,52 @@ def _meeting(mode: Mode, source: Tile, sink: Tile) -> Tile:
 
 
 @device
-def follow_paths(mode: Mode, x: Slab, given: Cotangents) -> Slab:
-    """The slopes of the slab. That of `log_decay` is as in `_as_slope`."""
-    blank = real_zeros(mode, TILE, TILE)
-    befores, afters = registers(blank, LEVELS), registers(blank, LEVELS)
-    decays = single_tokens(mode, x.log_decay)
-    for level in unrolled(LEVELS):
-        befores[level], afters[level] = decays.before, decays.after
-        decays = doubled(decays, 1 << level)
+def _with_decays(mode: Mode, x: Slab, q: Tile, k: Tile, erase: Tile, size: int) -> Slab:
+    """Some slopes that came through the `Decays` of blocks of this size, and the decays' own.
 
-    # The paths through each factor of the decays, which are the slopes of its logarithm.
-    q, erase = decays.before * given.queries, decays.before * given.erasers
-    k = decays.after * given.writers
+    This goes back through each `doubled`, with the slopes of the logarithms.
+    """
     before = _meeting(mode, q, x.q) + _meeting(mode, erase, x.erase)
-    after, total = _meeting(mode, x.k, k), complex_of(blank, blank)
-    for step in unrolled(LEVELS):
-        level = LEVELS - 1 - step
-        size, to_sinks, to_cut = 1 << level, befores[level], afters[level]
-        total += partners(total + where(is_later(size), before, after), size)
-        overlaps = rounded(where(parting(size), given.overlaps, 0))
-        erasures = rounded(where(parting(size), given.erasures, 0))
-        sources = rounded(x.k * to_cut).T
-        new_q, new_erase = to_sinks * dot(overlaps, sources), to_sinks * dot(erasures, sources)
-        new_k = dot(overlaps.T, rounded(x.q * to_sinks).T)
-        new_k = to_cut * dot(erasures.T, rounded(x.erase * to_sinks).T, new_k)
-        before += _meeting(mode, new_q, x.q) + _meeting(mode, new_erase, x.erase)
-        after += _meeting(mode, x.k, new_k)
-        q, k, erase = q + new_q, k + new_k, erase + new_erase
+    after, blank = _meeting(mode, x.k, k), real_zeros(mode, TILE, TILE)
+    total = complex_of(blank, blank)
+    for level in unrolled(LEVELS):
+        half = TILE // 2 >> level
+        if half < size:
+            total += partners(total + where(is_later(half), before, after), half)
+    return Slab(q, k, erase, before + total)
 
+
+@device
+def _through_pairs(mode: Mode, x: Slab, given: Cotangents, decays: Decays, size: int) -> Slab:
+    """The slopes from the pairs of tokens that part into blocks of this size."""
+    overlaps = rounded(where(parting(size), given.overlaps, 0))
+    erasures = rounded(where(parting(size), given.erasures, 0))
+    sources = rounded(x.k * decays.after).T
+    q, erase = decays.before * dot(overlaps, sources), decays.before * dot(erasures, sources)
+    k = dot(overlaps.T, rounded(x.q * decays.before).T)
+    k = decays.after * dot(erasures.T, rounded(x.erase * decays.before).T, k)
+    return _with_decays(mode, x, q, k, erase, size)
+
+
+@device
+def _through_states(mode: Mode, x: Slab, whole: Decays, given: Cotangents) -> Slab:
+    """The slopes from the paths that start at the first state, or end at the last."""
     apart = row_numbers() ^ column_numbers()
-    own = row_sums(where(apart == 0, given.overlaps, 0))
+    q, erase = whole.before * given.queries, whole.before * given.erasers
+    found = _with_decays(mode, x, q, whole.after * given.writers, erase, TILE)
     straight = column_sums(where(apart == 0, given.carried, 0))
     carried = _as_slope(mode, straight, column_sums(where(apart == 1, given.carried, 0)))
-    return Slab(q + own * x.k, k + own * x.q, erase, before + total + decays.total * carried)
+    return Slab(q, found.k, erase, found.log_decay + whole.total * carried)
+
+
+@device
+def follow_paths(mode: Mode, x: Slab, whole: Decays, given: Cotangents) -> Slab:
+    """The slopes of the slab. That of `log_decay` is as in `_as_slope`."""
+    q, k, erase, log_decay = _through_states(mode, x, whole, given)
+    own = row_sums(where(row_numbers() == column_numbers(), given.overlaps, 0))
+    q, k, decays = q + own * x.k, k + own * x.q, single_tokens(mode, x.log_decay)
+    for level in unrolled(LEVELS):
+        more = _through_pairs(mode, x, given, decays, 1 << level)
+        q, k, erase = q + more.q, k + more.k, erase + more.erase
+        log_decay, decays = log_decay + more.log_decay, doubled(decays, 1 << level)
+    return Slab(q, k, erase, log_decay)

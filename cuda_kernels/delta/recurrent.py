@@ -2,13 +2,13 @@
 
 from numba import cuda
 
-from ..control import unrolled, warp_number
+from ..control import split, unrolled, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import TILE, Stack, Tile, read, registers, row_sums, stack, workspace, write, zeros
 from ..views import View
 from .mode import Mode
 from .sequences import WHOLE, Sequences, piece_at
-from .state import Fade, State, fade_of, load_state, store_state, update
+from .state import Fade, fade_of, finish_update, load_state, new_state, start_update, store_state
 from .tokens import Tokens, head_of, norms_at, rows_of, slab_at, weights_at
 
 #: The most warps that share the channels of a state.
@@ -40,14 +40,14 @@ def recurrent(
     final: View,
 ) -> None:
     """A block has 16 value columns of one state, and each of its warps has some of the channels."""
-    job, j = divmod(cuda.blockIdx.x, (final.shape[3] + TILE - 1) // TILE)
-    n, h = divmod(job, final.shape[1])
+    job, j = split(cuda.blockIdx.x, split(final.shape[3] + TILE - 1, TILE)[0])
+    n, h = split(job, final.shape[1])
     piece, first = piece_at(sequences, n, WHOLE), warp_number() * TILE * mode.slabs
     head, columns = head_of(tokens, piece, h), slice(TILE * j, TILE * (j + 1))
     v, out = rows_of(values, piece, h)[:, columns], rows_of(output, piece, h)[:, columns]
 
     blank, row = zeros(mode, TILE, TILE), zeros(mode, 1, TILE)
-    state = State(registers(blank, mode.slabs), registers(blank, mode.slabs))
+    state = new_state(mode)
     queries, keys = registers(row, mode.slabs), registers(row, mode.slabs)
     wholes, rests = registers(row.real, mode.slabs), registers(row.real, mode.slabs)
     exchange = stack(workspace(mode), zeros(mode, TILE, 1))
@@ -63,7 +63,9 @@ def recurrent(
             erased += state.values[c] * (x.erase * (fade.whole + fade.rest))
         written, seen = weights.beta * value - _over_channels(erased, exchange), blank
         for c in unrolled(mode.slabs):
-            update(mode, state, c, Fade(wholes[c], rests[c]), written * keys[c])
+            fade = Fade(wholes[c], rests[c])
+            change = start_update(mode, state, c, fade) + written * keys[c]
+            finish_update(mode, state, c, fade, change)
             seen += state.values[c] * queries[c]
         result = _over_channels(seen, exchange)
         if first == 0:

@@ -14,6 +14,8 @@ from ..views import View
 
 #: With this shift, each sequence is one piece.
 WHOLE = 62
+#: A chunk is a piece with this shift.
+CHUNK_SHIFT = 4
 
 
 class Sequences(NamedTuple):
@@ -71,6 +73,11 @@ def piece_at(sequences: Sequences, slot: int, shift: int) -> Piece:
         left <= 1 << shift and (left > 0 or offset == 0),
         is_packed and sequences.bounds[sequences.number + 1] != 0,
     )
+
+
+@device
+def chunks_in(piece: Piece) -> int:
+    return (piece.stop - piece.start + (1 << CHUNK_SHIFT) - 1) >> CHUNK_SHIFT
 
 
 @kernel(threads=1024)

@@ -3,8 +3,24 @@
 from typing import NamedTuple
 
 from ..control import unrolled
-from ..jit import device
-from ..tiles import TILE, Stack, Tile, conj, exp, expm1, like, read, real_zeros, where, write, zeros
+from ..jit import device, inline
+from ..tiles import (
+    TILE,
+    Stack,
+    Tile,
+    coarse,
+    conj,
+    exp,
+    expm1,
+    like,
+    read,
+    real_zeros,
+    registers,
+    stack,
+    where,
+    write,
+    zeros,
+)
 from ..views import View
 from .mode import Mode
 
@@ -20,10 +36,16 @@ class State(NamedTuple):
 
 
 class Fade(NamedTuple):
-    """A decay as the sum of 0 or 1, and the rest."""
+    """A decay as the sum of 0 or 1, and the rest. In half precision the former is 0."""
 
     whole: Tile
     rest: Tile
+
+
+@inline
+def new_state(mode: Mode) -> State:
+    blank = zeros(mode, TILE, TILE)
+    return State(registers(blank, mode.slabs), registers(coarse(blank), mode.slabs))
 
 
 @device
@@ -49,6 +71,33 @@ def store_state(mode: Mode, state: State, target: View) -> None:
 
 
 @device
+def _parked(mode: Mode, memory: View) -> State:
+    blank = zeros(mode, TILE, TILE)
+    return State(stack(memory, blank), stack(memory[mode.slabs * mode.tile_bytes :], coarse(blank)))
+
+
+@device
+def _copy(mode: Mode, source: State, target: State) -> None:
+    for c in unrolled(mode.slabs):
+        target.values[c] = source.values[c]
+        if mode.compensates:
+            target.errors[c] = source.errors[c]
+
+
+@device
+def park_state(mode: Mode, state: State, memory: View) -> None:
+    """Free its registers until `fetch_state`, if the mode `parks`."""
+    if mode.parks:
+        _copy(mode, state, _parked(mode, memory))
+
+
+@device
+def fetch_state(mode: Mode, state: State, memory: View) -> None:
+    if mode.parks:
+        _copy(mode, _parked(mode, memory), state)
+
+
+@device
 def fade_of(mode: Mode, log_decay: Tile) -> Fade:
     nothing = real_zeros(mode, 1, TILE)
     if mode.is_half:
@@ -58,16 +107,23 @@ def fade_of(mode: Mode, log_decay: Tile) -> Fade:
 
 
 @device
-def update(mode: Mode, state: State, c: int, fade: Fade, change: Tile) -> None:
-    """Decay one slab and add to it."""
-    old = state.values[c]
-    change = fade.rest * old + change
-    if mode.is_half:
-        state.values[c] = change
-        return
+def no_fade(mode: Mode) -> Fade:
+    zero = real_zeros(mode, 1, TILE)
+    return Fade(zero, zero + 1) if mode.is_half else Fade(zero + 1, zero)
+
+
+@device
+def start_update(mode: Mode, state: State, c: int, fade: Fade) -> Tile:
+    """Begin to decay a slab. Add the writes to the result, and pass that to `finish_update`."""
+    change = fade.rest * state.values[c]
     if mode.compensates:
         change += (fade.whole + fade.rest) * state.errors[c]
-    kept = fade.whole * old
-    state.values[c] = new = kept + change
+    return change
+
+
+@device
+def finish_update(mode: Mode, state: State, c: int, fade: Fade, change: Tile) -> None:
+    kept = fade.whole * state.values[c]
+    state.values[c] = new = change if mode.is_half else kept + change
     if mode.compensates:
         state.errors[c] = change - (new - kept)

@@ -9,7 +9,7 @@ A step is then free of conjugates, and so is its derivative:
 import math
 from typing import NamedTuple
 
-from ..control import unrolled
+from ..control import split, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -77,7 +77,7 @@ def rows_of(array: View, piece: Piece, h: int) -> View:
 
 @device
 def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
-    shared = h // (tokens.beta.shape[2] // tokens.k.shape[2])
+    shared = split(h, split(tokens.beta.shape[2], tokens.k.shape[2])[0])[0]
     return Head(
         rows_of(tokens.q, piece, shared),
         rows_of(tokens.k, piece, shared),
@@ -89,8 +89,9 @@ def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
 
 
 @device
-def expect(head: Head, t: int) -> None:
+def expect(head: Head, v: View, t: int) -> None:
     """Start to fetch the chunk at token t."""
+    prefetch(v[t:])
     prefetch(head.q[t:])
     prefetch(head.k[t:])
     prefetch(head.erase[t:])

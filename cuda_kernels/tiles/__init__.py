@@ -36,12 +36,13 @@ from .movement import (
     row_numbers,
     row_sums,
 )
-from .products import dot, rounded
+from .products import coarse, dot, rounded
 
 __all__ = [
     "TILE",
     "Stack",
     "Tile",
+    "coarse",
     "column",
     "column_numbers",
     "column_sums",

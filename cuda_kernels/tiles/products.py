@@ -9,7 +9,18 @@ from llvmlite import ir
 from .. import ptx
 from ..extending import F32, I32, primitive
 from .arithmetic import negated
-from .layout import Form, Grid, TileType, converted, each, filled, value_of, widened
+from .layout import (
+    Form,
+    Grid,
+    TileType,
+    converted,
+    each,
+    filled,
+    packed,
+    unpacked,
+    value_of,
+    widened,
+)
 
 _BOTH_SIGNS = 0x8000_8000
 
@@ -18,36 +29,48 @@ def _as_factor(form: Form) -> Form:
     return form._replace(precision="bf16") if form.precision == "half" else form
 
 
+def _to_form(tile: TileType, form: Form) -> Any:
+    return TileType(form), lambda builder, x: value_of(builder, converted(builder, tile, x, form))
+
+
 @primitive
 def rounded(tile: TileType) -> Any:
     """As a product would take it. In half precision that has half the size, and is done once."""
-    form = _as_factor(tile.form)
-    return TileType(form), lambda builder, x: value_of(builder, converted(builder, tile, x, form))
+    return _to_form(tile, _as_factor(tile.form))
+
+
+@primitive
+def coarse(tile: TileType) -> Any:
+    """In bfloat16, unless it is in double precision and so could be out of range."""
+    is_double = tile.form.precision == "double"
+    return _to_form(tile, tile.form if is_double else tile.form._replace(precision="bf16"))
 
 
 def _in_half(builder: ir.IRBuilder, a: Grid, b: Grid, total: list[Any]) -> list[Any]:
     return ptx.mma(builder, "bf16", list(a.T.flat), list(b), total)
 
 
+def _thirds(builder: ir.IRBuilder, x: Grid) -> list[Grid]:
+    """Three numbers in bfloat16 that add up to each float32, the largest first."""
+    thirds = [packed(builder, "bf16", x)]
+    for _ in range(2):
+        x = each(builder.fsub, x, unpacked(builder, "bf16", thirds[-1]))
+        thirds.append(packed(builder, "bf16", x))
+    return thirds
+
+
 def _in_single(builder: ir.IRBuilder, a: Grid, b: Grid, total: list[Any]) -> list[Any]:
-    """Each factor is split into two of tf32's 11 bits, and the least of four products is left out.
+    """By the six products of thirds that reach the last bit, which cost as much as three in tf32.
 
-    The tensor cores round their sums towards zero, so the large terms are added outside them.
+    The tensor cores round their sums towards zero, a bias that a repeated key would compound. The
+    largest product has so few bits that its sum is all but exact, so it is kept on its own.
     """
-
-    def split(x: Grid) -> tuple[list[Any], list[Any]]:
-        high = [ptx.to_tf32(builder, entry) for entry in x.flat]
-        pairs = zip(x.flat, high, strict=True)
-        low = [builder.fsub(entry, builder.bitcast(bits, F32)) for entry, bits in pairs]
-        return high, [builder.bitcast(entry, I32) for entry in low]
-
-    for k in 0, 2:
-        (a_high, a_low), (b_high, b_low) = split(a[:, k : k + 2].T), split(b[k : k + 2])
-        term = [F32(0)] * 4
-        for factors in (a_low, b_high), (a_high, b_low), (a_high, b_high):
-            term = ptx.mma(builder, "tf32", *factors, term)
-        total = list(map(builder.fadd, total, term))
-    return total
+    (a1, a2, a3), (b1, b2, b3) = _thirds(builder, a), _thirds(builder, b)
+    small = nothing = [F32(0)] * 4
+    for factors in (a1, b3), (a3, b1), (a2, b2), (a1, b2), (a2, b1):
+        small = _in_half(builder, *factors, small)
+    term = map(builder.fadd, _in_half(builder, a1, b1, nothing), small)
+    return list(map(builder.fadd, total, term))
 
 
 def _in_double(builder: ir.IRBuilder, a: Grid, b: Grid, total: list[Any]) -> list[Any]:

@@ -30,10 +30,13 @@ def to_host(x: Any) -> Any:
 
 
 def to_device(x: Any) -> Any:
-    """A NumPy array where the call runs, with no wait. Anything else stays as it is."""
+    """A NumPy array where the call runs, with no wait. Anything else stays as it is.
+
+    Half precision becomes single: after a copy, less accurate arithmetic would save no time.
+    """
     if not (IS_ACTIVE.get() and isinstance(x, np.ndarray)):
         return x
-    return converted(x, np.dtype({"g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char)))
+    return converted(x, np.dtype({"e": "f", "g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char)))
 
 
 def converted(x: Any, dtype: np.dtype[Any]) -> Any:

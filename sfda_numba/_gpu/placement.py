@@ -94,7 +94,7 @@ class Place(NamedTuple):
         def bring_in(name: str, x: Any) -> Any:
             place = _home(x)
             if place and place.library != "numpy":
-                inside = _borrow(x, place.library)
+                inside = self._borrow(x, place)
                 originals[id(inside)] = x, inside
                 return inside
             return to_device(as_array(name, x)) if name in arrays and x is not None else x
@@ -146,6 +146,12 @@ class Place(NamedTuple):
         owner = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", self.device))
         return cuda.MemoryPointer(cuda.UnownedMemory(owner.data_ptr(), size, owner, self.device), 0)
 
+    def _borrow(self, x: Any, home: "Place") -> Any:
+        """CuPy's view of an array. CuPy waits for any stream that one of Numba's names."""
+        if home.library == "torch":
+            return namespace().from_dlpack(x.detach().resolve_conj().resolve_neg())
+        return namespace().asarray(x.bind(0) if home.stream and home.stream is self.stream else x)
+
     def _lend(self, x: Any) -> Any:
         if self.library == "torch":
             return sys.modules["torch"].from_dlpack(x)
@@ -163,17 +169,10 @@ def _home(x: Any) -> Place | None:
         if type(x) is _cupy().ndarray:
             return Place("cupy", x.device.id)
         if hasattr(x, "__cuda_ndarray__"):
-            return Place("numba", _borrow(x, "numba").device.id, x.stream)
+            return Place("numba", _cupy().asarray(x.bind(0)).device.id, x.stream)
         if hasattr(x, "__cuda_array_interface__"):  # JAX's has it only on the GPU
             return Place("cupy", _cupy().asarray(x).device.id)
     return Place("numpy") if getattr(x, "ndim", 0) else None
-
-
-def _borrow(x: Any, library: str) -> Any:
-    """CuPy's view of an array on the GPU."""
-    if library == "torch":
-        return _cupy().from_dlpack(x.detach().resolve_conj().resolve_neg())
-    return _cupy().asarray(x)
 
 
 def _holds_arrays(value: Any) -> bool:

@@ -205,5 +205,5 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
         )
     if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
-    if not state.flags.forc and state.size and 0 in np.squeeze(state).strides:
+    if 0 in state.strides and state.size and 0 in state.squeeze().strides:
         raise ValueError("initial_state is a broadcast view; overwrite_state needs a copy of it")

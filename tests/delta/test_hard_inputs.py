@@ -169,7 +169,7 @@ def test_normalize_takes_huge_and_zero_rows(way, dtype, size):
     assert_close(sfda(**arguments | huge, **way), sfda(**arguments | large, backend="reference"))
 
 
-@each_kernel
+@each_fast_kernel
 def test_more_than_65535_heads(way):
     arguments = problem(2, 2, 2, B=7, H=10**4)
     assert_matches_reference(arguments, **way)

@@ -3,7 +3,6 @@
 import cupy
 import numpy as np
 import pytest
-
 from sfda_numba._cuda import jit
 
 pytestmark = pytest.mark.gpu

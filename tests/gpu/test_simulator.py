@@ -9,7 +9,6 @@ import cupy
 import ml_dtypes
 import numpy as np
 import pytest
-
 from sfda_numba._cuda import jit, ptx
 from sfda_numba._cuda.extending import array, members, primitive
 from sfda_numba._cuda.views import atomic_add, shared
@@ -157,7 +156,7 @@ def _product(kind):
     return mma
 
 
-mma_bf16, mma_tf32, mma_f64 = map(_product, ["bf16", "tf32", "f64"])
+mma_bf16, mma_f64 = map(_product, ["bf16", "f64"])
 
 
 @primitive
@@ -171,12 +170,12 @@ def exp2(x):
 
 
 @kernel
-def product(c, a, b, kind):
-    """`a` and `b` have their summed index last, and in words: one tf32, or two bf16."""
+def product(c, a, b):
+    """`a` and `b` have their summed index last, and in words of two bfloat16."""
     g, t = cuda.laneid // 4, cuda.laneid % 4
     left, right = (a[g, t], a[g + 8, t], a[g, t + 4], a[g + 8, t + 4]), (b[g, t], b[g, t + 4])
     x = c[g, 2 * t], c[g, 2 * t + 1], c[g + 8, 2 * t], c[g + 8, 2 * t + 1]
-    x = mma_bf16(left, right, x) if kind[0] else mma_tf32(left, right, x)
+    x = mma_bf16(left, right, x)
     c[g, 2 * t], c[g, 2 * t + 1], c[g + 8, 2 * t], c[g + 8, 2 * t + 1] = x
 
 
@@ -186,20 +185,18 @@ def double_product(c, a, b):
     c[g, 2 * t], c[g, 2 * t + 1] = mma_f64((a[g, t],), (b[g, t],), (c[g, 2 * t], c[g, 2 * t + 1]))
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [(ml_dtypes.bfloat16, 16), (np.float32, 8)])
-def test_products(dtype, depth):
+def test_products():
     rng = np.random.default_rng(0)
-    a, b = (rng.normal(size=(rows, depth)).astype(dtype).view(np.int32) for rows in (16, 8))
+    a, b = (rng.normal(size=(rows, 16)).astype(ml_dtypes.bfloat16) for rows in (16, 8))
     c = rng.normal(size=(16, 8)).astype(np.float32)
-    found = run(product, c, a, b, [depth == 16])
-    a, b = ((x & -(2**13) if depth == 8 else x).view(dtype).astype(float) for x in (a, b))
-    np.testing.assert_allclose(found, a @ b.T + c, atol=4e-6)
+    found = run(product, c, a.view(np.int32), b.view(np.int32))
+    np.testing.assert_allclose(found, a.astype(float) @ b.astype(float).T + c, atol=4e-6)
 
 
 def test_products_are_truncated():
-    a, b = np.zeros((16, 8), np.float32), np.ones((8, 8), np.float32)
+    a, b = np.zeros((16, 16), ml_dtypes.bfloat16), np.ones((8, 16), ml_dtypes.bfloat16)
     a[:, 0] = 1.75 * 2.0**-23
-    found = run(product, np.ones((16, 8), np.float32), a.view(np.int32), b.view(np.int32), [False])
+    found = run(product, np.ones((16, 8), np.float32), a.view(np.int32), b.view(np.int32))
     assert (found == 1 + 2.0**-23).all()
 
 

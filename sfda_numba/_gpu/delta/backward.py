@@ -7,9 +7,10 @@ import numpy as np
 
 from ..._cuda.delta import finish
 from ..._cuda.delta import gradients as kernels
-from ..._cuda.delta.chunk import CHUNK_SHIFT, WARPS, Record
 from ..._cuda.delta.finish import Keys, Values
 from ..._cuda.delta.frame import Vectors
+from ..._cuda.delta.record import Record
+from ..._cuda.delta.sequences import CHUNK_SHIFT
 from ..._cuda.jit import WARP, Static
 from ..._problems import Array, DeltaGradients, DeltaProblem
 from . import passes, plan
@@ -82,11 +83,12 @@ def _find_slopes(
 ) -> None:
     slots, heads, tiles, _ = forward.states.shape
     size = kernels.tape_bytes(operands.mode, tiles, 1 << forward.shift - CHUNK_SHIFT)
-    rooms = plan.Rooms.of(size, WARPS, slots * heads * beta_slopes.shape[3], True)
+    warps = plan.sharing_warps(size, kernels.WARPS)
+    grid = -(-slots * heads * beta_slopes.shape[3] // warps), WARP * warps, warps * size
     tokens, *targets = operands.with_others(*slopes)
-    kernels.gradients[rooms.blocks, WARP * rooms.warps, rooms.shared_bytes](
-        Static(operands.mode), operands.sequences, tokens, forward, reverse,
-        kernels.Slopes(*targets, beta_slopes), rooms.argument, size,
+    plan.launch_with_rooms(
+        kernels.gradients, *grid, Static(operands.mode), operands.sequences, tokens,
+        forward, reverse, kernels.Slopes(*targets, beta_slopes), size,
     )  # fmt: skip
 
 

@@ -10,16 +10,16 @@ from ..._cuda.delta.sequences import Sequences, secure_bounds
 from ..._cuda.delta.tokens import Tokens
 from ..._cuda.views import Packed, is_packed
 from ..._problems import Array, DeltaProblem
-from ..arrays import converted, to_device
+from ..arrays import converted, is_placed, to_device
 from .frame import Frame
 
 _HALF = "eE"
 
 
 def readable(x: Array, dtype: np.dtype[Any]) -> Array:
-    """On the GPU, in half precision or that of this dtype. A real array stays real."""
-    if x.dtype.char in _HALF:
-        return to_device(x)
+    """On the GPU in this dtype's precision, unless it is there in half. A real array stays real."""
+    if x.dtype.char in _HALF and is_placed(x):
+        return x
     return converted(x, dtype if x.dtype.kind == "c" else np.dtype(dtype.char.lower()))
 
 

@@ -4,8 +4,9 @@ import cupy
 import numpy as np
 
 from ..._cuda.delta import chunk, scan
-from ..._cuda.delta.chunk import Cut, Record
+from ..._cuda.delta.chunk import Call, Cut
 from ..._cuda.delta.mode import Mode
+from ..._cuda.delta.record import Record
 from ..._cuda.delta.recurrent import recurrent
 from ..._cuda.delta.sequences import WHOLE
 from ..._cuda.jit import WARP, Static
@@ -34,6 +35,11 @@ def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
     return Mode(mode.precision, mode.is_complex, plan.chunk_slabs(d), TILE, compensates, is_reverse)
 
 
+def _no_record() -> Record:
+    nothing = cupy.empty((0, 0, 0, 0), np.float32)
+    return Record(nothing, 0, nothing, nothing)
+
+
 def by_chunks(
     operands: Operands,
     values: Array,
@@ -49,25 +55,27 @@ def by_chunks(
     exact = Mode("double", mode.is_complex, is_reverse=is_reverse)
     shift = plan.piece_shift(exact, final.shape, batch * length, operands.longest)
     chunks = max(1, min(plan.tiles_in(min(operands.longest, 1 << shift)), chunk.WARPS))
-    nothing = cupy.empty((0, 0, 0, 0), np.uint8)
-    no_record = Record(nothing, 0, nothing, cupy.empty((0, 0, 0, 0), final.dtype.char.lower()))
 
-    def run(output: Array, initial: Array, final: Array, identity: int, record: Record) -> None:
+    def run(
+        output: Array, initial: Array, final: Array, identity: int, kept: Record | None
+    ) -> None:
         states, columns = len(final) * heads, final.shape[3]
         tiles = plan.column_tiles(states, columns)
         jobs = states * -(-plan.tiles_in(columns) // tiles)
-        rooms = plan.Rooms.of(mode.factor_bytes + tiles * mode.tile_bytes, chunks, jobs, False)
+        size = mode.factor_bytes + tiles * mode.tile_bytes
+        cut = Cut(shift, tiles, plan.sharing_warps(size, chunks), identity)
+        warps = max(tiles, cut.depth)
+        parked = cupy.empty((jobs * mode.parks, warps, mode.state_bytes), np.uint8)
         arrays = operands.with_others(values, output, initial, final)
-        chunk.chunked[rooms.blocks, WARP * max(tiles, rooms.warps), rooms.shared_bytes](
-            Static(mode), sequences, *arrays, Cut(shift, tiles, rooms.warps, identity), record,
-            rooms.argument,
-        )  # fmt: skip
+        call = Call(sequences, *arrays, cut, kept or _no_record(), parked)
+        static = Static(mode._replace(records=bool(kept)))
+        plan.launch_with_rooms(chunk.chunked, jobs, WARP * warps, cut.depth * size, static, call)
 
     if shift == WHOLE:
-        return run(output, initial, final, _NO_IDENTITY, record or no_record)
+        return run(output, initial, final, _NO_IDENTITY, record)
     pieces = plan.slots(sequences, batch, shift), heads, d
     summaries, starts = (cupy.empty((*pieces, size), final.dtype) for size in (dv + d, dv))
-    run(output[..., :0], summaries[..., :0], summaries, dv, no_record)
+    run(output[..., :0], summaries[..., :0], summaries, dv, None)
     grid = number * heads * plan.tiles_in(dv), WARP * scan.WARPS, plan.scan_bytes(exact, d)
     scan.scan_summaries[grid](Static(exact), sequences, shift, summaries, initial, starts, final)
-    return run(output, starts, starts[:, :, :0], _NO_IDENTITY, record or no_record)
+    return run(output, starts, starts[:, :, :0], _NO_IDENTITY, record)

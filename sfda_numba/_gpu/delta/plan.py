@@ -1,14 +1,14 @@
 """Choosing the method, and cutting a problem into blocks that fill the card."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 
 from ..._cuda.delta import chunk, recurrent
 from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences
-from ..._cuda.jit import Static, card
+from ..._cuda.jit import Kernel, Static, card
 from ..._cuda.tiles import TILE
 
 # Below this mean length, building a chunk's factors costs more than taking its tokens one by one.
@@ -40,7 +40,7 @@ def is_recurrent(method: str, tokens: int, sequences: int) -> bool:
 
 def recurrent_slabs(mode: Mode, d: int) -> int:
     """For each warp."""
-    fitting = max(1, _RECURRENT_BYTES // (mode.tile_bytes * (1 + mode.compensates)))
+    fitting = max(1, _RECURRENT_BYTES // mode._replace(slabs=1).state_bytes)
     return max(fitting, -(-tiles_in(d) // recurrent.WARPS))
 
 
@@ -79,24 +79,23 @@ def column_tiles(states: int, dv: int) -> int:
     return -(-tiles // parts)
 
 
-class Rooms(NamedTuple):
-    """Scratch space for the warps of a kernel that loops over its jobs."""
+def sharing_warps(size: int, wanted: int) -> int:
+    """How many warps of a block get `size` bytes of scratch space each."""
+    fitting = card().shared_bytes // size
+    return min(wanted, fitting) if fitting >= _FEWEST_SHARING else wanted
 
-    #: How many warps of a block have a room.
-    warps: int
-    blocks: int
-    shared_bytes: int
-    #: For `workspace`.
-    argument: Any
 
-    @classmethod
-    def of(cls, size: int, wanted: int, jobs: int, is_job_per_warp: bool) -> "Rooms":
-        """Rooms of `size` bytes, for up to so many warps a block."""
-        fitting = card().shared_bytes // size
-        is_shared = fitting >= min(wanted, _FEWEST_SHARING)
-        warps = min(wanted, fitting) if is_shared else wanted
-        blocks = -(-jobs // warps) if is_job_per_warp else jobs
-        if is_shared:
-            return cls(warps, min(blocks, 2**31 - 1), warps * size, Static(None))
-        blocks = min(blocks, card().multiprocessors)
-        return cls(warps, blocks, 0, cupy.empty((blocks, warps * size), cupy.uint8))
+def launch_with_rooms(
+    kernel: Kernel, blocks: int, threads: int, size: int, *arguments: Any
+) -> None:
+    """Give each block `size` bytes as its `workspace`, and pass that and the first block's number.
+
+    If shared memory is too small, the blocks go in waves that reuse some global memory.
+    """
+    if size <= card().shared_bytes:
+        return kernel[blocks, threads, size](*arguments, Static(None), 0)
+    wave = min(blocks, card().multiprocessors)
+    rooms = cupy.empty((wave, size), cupy.uint8)
+    for first in range(0, blocks, max(wave, 1)):
+        kernel[min(wave, blocks - first), threads](*arguments, rooms, first)
+    return None

@@ -1,0 +1,68 @@
+"""The machine code of delta attention's kernels, for sm_80 and sm_90."""
+
+import importlib
+import pkgutil
+
+import cupy
+import numpy as np
+import pytest
+import sfda_numba._cuda.delta
+from sfda_numba._cuda.jit import Kernel
+
+from sfda_numba import prefix_factors, sfda, sfda_vjp
+from tests.delta.cases import problem
+from tests.gpu.inspection import reports
+
+pytestmark = pytest.mark.simulated
+
+
+def test_every_kernel_assembles(gpu):
+    arguments = problem(900, H=1, N=2, controls=("phase", "permutation"))
+    sfda_vjp(**arguments, cu_seqlens=[0, 1, 900], method="recurrent", backend="cuda")[1](1)
+    prefix_factors(arguments["k"][:, :9], None, 1, backend="cuda")
+    package, names = sfda_numba._cuda.delta, set()
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        members = vars(importlib.import_module(module.name))
+        names |= {name for name, x in members.items() if isinstance(x, Kernel)}
+    assert {launch.name for launch in gpu.launches} == names
+    assert all(report.registers for x in gpu.launches for report in reports(x).values())
+
+
+def _arguments(dtype, d, T, controls=()):
+    arguments = problem(T, d, d, H=1, controls=controls)
+    arguments |= {name: arguments[name].astype(dtype) for name in "qkv"}
+    return {name: cupy.asarray(x) for name, x in arguments.items()}
+
+
+def _assert_lean(launches):
+    for launch in launches:
+        for capability, report in reports(launch).items():
+            assert (report.stack_bytes, report.spill_bytes) == (0, 0), (launch.name, capability)
+            assert report.float64 == 0, launch.name
+            assert (report.count("HMMA") > 0) == (launch.name in ("chunked", "gradients"))
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_the_real_kernels_are_lean(gpu, dtype, d):
+    arguments = _arguments(dtype, d, 20)
+    sfda(**arguments, method="recurrent")
+    (output, _), pullback = sfda_vjp(**arguments)
+    pullback(output.astype(dtype))
+    _assert_lean(gpu.launches)
+
+
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("method", ["chunk", "recurrent"])
+def test_the_complex_kernels_are_lean(gpu, d, method):
+    sfda(**_arguments("bfloat16", d, 20, ("phase",)), method=method)
+    _assert_lean(x for x in gpu.launches if x.name in ("chunked", "recurrent"))
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
+def test_double_precision(gpu, dtype):
+    for method in "recurrent", "chunk":
+        sfda(**_arguments(dtype, 64, 20), method=method)
+    recurrent, chunked = map(reports, gpu.launches)
+    assert all(x.stack_bytes == x.spill_bytes == 0 for x in recurrent.values())
+    assert all(x.count("DMMA") for x in chunked.values())

@@ -1,0 +1,101 @@
+"""PyTorch's operators, the drop-ins and the layer on CUDA tensors, against the same on the CPU."""
+
+import pytest
+
+import sfda_numba.torch as ours
+from tests.frameworks.cases import as_tuple, each_call, split
+from tests.frameworks.test_fla import each_function, inputs
+
+_OPTIONS = {
+    "use_qk_l2norm_in_kernel": True,
+    "use_gate_in_kernel": True,
+    "use_beta_sigmoid_in_kernel": True,
+    "output_final_state": True,
+}
+
+
+def _both_passes(torch, function, variables, others):
+    variables = {name: x.detach().requires_grad_() for name, x in variables.items()}
+    results = as_tuple(function(**variables, **others))
+    loss = sum(x.abs().float().square().sum() for x in results)
+    return [*results, *torch.autograd.grad(loss, [*variables.values()])]
+
+
+@each_call
+def test_results_and_gradients(torch_cuda, name, arguments):
+    torch, function = torch_cuda, getattr(ours, name)
+    expected = _both_passes(torch, function, *split(arguments, torch.tensor))
+    found = _both_passes(torch, function, *split(arguments, lambda x: torch.tensor(x).cuda()))
+    assert all(x.is_cuda for x in found)
+    torch.testing.assert_close([x.cpu() for x in found], expected, rtol=1e-6, atol=1e-6)
+
+
+def test_tensors_on_the_host_are_copied_if_asked(torch_cuda):
+    q, k, v, g, beta = inputs("kda")
+    variables = {"q": q, "k": k, "v": v, "log_decay": -g.abs(), "beta": beta.sigmoid()}
+    found, expected = (
+        _both_passes(torch_cuda, ours.sfda, variables, {"normalize": True, "backend": backend})
+        for backend in ("cuda", "cpu")
+    )
+    torch_cuda.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def _drop_in(torch, name, dtype, device):
+    q, k, v, g, beta = inputs(name, batch=1)
+    variables = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype), "g": g, "beta": beta}
+    variables |= {"initial_state": torch.randn(2, 4, 8, 6), "A_log": torch.randn(4)}
+    bounds = torch.tensor([0, 30, 70], dtype=torch.int32).to(device)
+    variables = {name: x.to(device) for name, x in variables.items()}
+    return getattr(ours, name), variables, _OPTIONS | {"cu_seqlens": bounds}
+
+
+@each_function
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_drop_ins(torch_cuda, name, dtype):
+    found, expected = (
+        _both_passes(torch_cuda, *_drop_in(torch_cuda, name, getattr(torch_cuda, dtype), device))
+        for device in ("cuda", "cpu")
+    )
+    for got, want in zip(found, expected, strict=True):
+        assert (got.is_cuda, got.dtype) == (True, want.dtype)
+        error = (got.cpu().float() - want.float()).norm() / want.float().norm()
+        assert error <= (1e-5 if dtype == "float32" else 0.02)
+
+
+@pytest.mark.simulated
+@each_function
+def test_drop_ins_never_wait(torch_cuda, gpu, name):
+    call = _drop_in(torch_cuda, name, torch_cuda.bfloat16, "cuda")
+    gpu.reset()
+    _both_passes(torch_cuda, *call)
+    assert (gpu.waits, gpu.bytes_to_host, gpu.bytes_to_device) == ([], 0, 0)
+
+
+@pytest.mark.simulated
+def test_half_precision_is_written_directly(torch_cuda, gpu):
+    q, k, v = torch_cuda.randn(3, 1, 400, 2, 32, device="cuda").bfloat16()
+    gpu.reset()
+    before = gpu.used_bytes
+    output, _ = ours.sfda(q, k, v, None, 0.5, normalize=True, check_values=False)
+    assert output.dtype == q.dtype
+    assert gpu.peak_bytes - before < 1.5 * output.nbytes
+
+
+def test_tensors_in_two_places(torch_cuda):
+    x = torch_cuda.ones(4, 2)
+    with pytest.raises(ValueError, match="v is on the host, but q is a PyTorch array on GPU 0"):
+        ours.sfda(x.cuda(), x.cuda(), x, None, 0.5)
+
+
+@pytest.mark.hardware
+def test_the_layer_compiles_and_is_captured(torch_cuda):
+    torch = torch_cuda
+    layer, x = ours.SFDALayer(64, 2).cuda(), torch.randn(2, 50, 64, device="cuda")
+    torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x), layer(x))
+
+    function, variables, others = _drop_in(torch, "chunk_kda", torch.bfloat16, "cuda")
+    expected, graph = function(**variables, **others), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = function(**variables, **others)
+    graph.replay()
+    torch.testing.assert_close(results, expected)
