@@ -7,6 +7,7 @@ has no way to raise the limit on shared memory. Its cache also misses edits to d
 import functools
 import hashlib
 import os
+import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ import cupy
 import numba.cuda
 import numba_cuda
 import numpy as np
-from cuda.bindings import nvjitlink
+from cuda.pathfinder import find_nvidia_binary_utility
 from numba.core.caching import FunctionCache
 from numba.cuda import types
 
@@ -114,7 +115,7 @@ class Kernel:
             mangled = text.partition(".entry ")[2].partition("(")[0]
             _publish(source, text.replace(mangled, name).encode())
         if not target.exists():
-            _publish(target, _assemble(source.read_bytes(), capability))
+            _publish(target, assemble(source, capability)[0])
         return target
 
 
@@ -154,16 +155,19 @@ def _numba_type(key: Any) -> Any:
     return types.boolean if kind is bool else _SCALARS[kind]
 
 
-def _assemble(source: bytes, capability: int) -> bytes:
-    linker = nvjitlink.create(1, [f"-arch=sm_{capability}"])
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(linker)
-        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, code)
-        return bytes(code)
-    finally:
-        nvjitlink.destroy(linker)
+def assemble(source: Path, capability: int) -> tuple[bytes, str]:
+    """The machine code of a PTX file, and the assembler's report.
+
+    Numba's linker would make it relocatable, and then each call of a slow path spills registers.
+    """
+    program = find_nvidia_binary_utility("ptxas") or "ptxas"
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, "kernel.cubin")
+        command = [program, "--verbose", f"--gpu-name=sm_{capability}", source, "-o", target]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"{program} failed on {source}: {done.stderr}")
+        return target.read_bytes(), done.stderr
 
 
 def _publish(path: Path, content: bytes) -> None:

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from cuda.bindings import nvjitlink
+from sfda_numba._cuda.jit import assemble
 
 CAPABILITIES = 80, 90
 
@@ -37,13 +37,13 @@ class Report(NamedTuple):
 
 def reports(launch):
     """A `Report` by compute capability, for one of the simulator's launches or a PTX file."""
-    source = Path(getattr(launch, "ptx", launch)).read_bytes()
+    source = Path(getattr(launch, "ptx", launch))
     return {capability: _report(source, capability) for capability in CAPABILITIES}
 
 
 @functools.cache
 def _report(source, capability):
-    code, log = _assemble(source, capability)
+    code, log = assemble(source, capability)
 
     def total(pattern):
         found = re.findall(rf"(\d+) {pattern}", log)
@@ -54,22 +54,6 @@ def _report(source, capability):
     del opcodes["NOP"]
     registers = int(re.search(r"Used (\d+) registers", log)[1])
     return Report(registers, total("bytes stack frame"), total("bytes spill"), opcodes)
-
-
-def _assemble(source, capability):
-    # A result from the linker's cache would come with no log.
-    options = [f"-arch=sm_{capability}", "-Xptxas=-v", "-verbose", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(linker)
-        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, code)
-        log = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_info_log(linker, log)
-        return code, log.decode()
-    finally:
-        nvjitlink.destroy(linker)
 
 
 def _disassemble(code):
