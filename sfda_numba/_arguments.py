@@ -29,7 +29,7 @@ def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
     if value is None:
         raise TypeError(f"{name} is None; expected {_EXPECTED[kinds]}")
     array = cast(Array, value) if is_placed(value) else _convert(name, value)
-    if is_placed(array) and array.dtype.char == "E" and "f" in kinds:
+    if is_placed(array) and str(array.dtype.char) == "E" and "f" in kinds:
         return array
     if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
         array = _convert(name, array.tolist()).reshape(array.shape)

@@ -96,7 +96,8 @@ def room_for(
     """The caller's buffer if it fits, or else a new array."""
     buffer = buffers.get(key)
     if isinstance(buffer, np.dtype):
-        buffer, dtype = None, dtype if dtype.kind == "c" else buffer
+        dtype = dtype if dtype.kind == "c" else buffer
+        buffer = None
     if buffer is None or (buffer.size, buffer.dtype) != (math.prod(shape), dtype):
         return cast(Array, (namespace().zeros if zeroed else namespace().empty)(shape, dtype))
     return buffer.reshape(shape)

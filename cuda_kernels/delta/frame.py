@@ -221,8 +221,8 @@ def turn_states(mode: Mode, frames: Frames, source: View, target: View) -> None:
     job, i = divmod(cuda.blockIdx.x * (THREADS // WARP) + (cuda.threadIdx.x >> 5), d)
     n, h = divmod(job, heads)
     if n < count:
-        slot, turn = frames.slots[n, h, i], frames.turns[n, h, i]
+        slot, turn = int(frames.slots[n, h, i]), frames.turns[n, h, i]
         angle = sincos(mode, -turn if mode.is_reverse else turn)
-        old, new = (i, np.int64(slot)) if mode.is_reverse else (np.int64(slot), i)
+        old, new = (i, slot) if mode.is_reverse else (slot, i)
         for j in range(cuda.threadIdx.x & (WARP - 1), dv, WARP):
             target[n, h, new, j] = turned(mode, source[n, h, :, j], old, angle)

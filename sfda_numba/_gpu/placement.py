@@ -194,7 +194,7 @@ def _mapped(convert: Callable[[Any], Any], value: Any, is_result: bool) -> Any:
     if type(value) in _ON_HOST:
         return convert(value)
     if dataclasses.is_dataclass(value):
-        return type(value)(**_mapped(convert, vars(value), is_result))
+        return cast(Any, type(value))(**_mapped(convert, vars(value), is_result))
     if isinstance(value, dict):
         return {name: _mapped(convert, x, is_result) for name, x in value.items()}
     if isinstance(value, list | tuple) and (is_result or _holds_arrays(value)):

@@ -20,7 +20,7 @@ _placed = placed("state", unmoved=("self", "earlier"))
 
 def star(x: Array) -> Array:
     """The conjugate transpose."""
-    return cast(Array, x.mT.conj() if x.dtype.kind == "c" else x.mT)
+    return x.mT.conj() if x.dtype.kind == "c" else x.mT
 
 
 class Operator(abc.ABC):
@@ -88,10 +88,10 @@ class DenseOperator(Operator):
         return self.matrix.shape
 
     def _times(self, x: Array) -> Array:
-        return cast(Array, self.matrix @ x)
+        return self.matrix @ x
 
     def _adjoint_times(self, x: Array) -> Array:
-        return cast(Array, star(self.matrix) @ x)
+        return star(self.matrix) @ x
 
     @_placed
     def dense(self) -> Array:
@@ -125,7 +125,7 @@ class Control(Operator):
     def _scale(self, factors: Array, x: Array) -> Array:
         factors = factors[..., None]
         if not self.is_rotation:
-            return cast(Array, factors * x)
+            return factors * x
         a, b, even, odd = factors.real, factors.imag, x[..., ::2, :], x[..., 1::2, :]
         return np.stack([a * even - b * odd, b * even + a * odd], axis=-2).reshape(x.shape)
 
@@ -233,7 +233,7 @@ class ChunkSummary:
         array = as_array("state", state)
         if array.shape != self.writes.shape:
             raise ValueError(f"state has shape {array.shape}; expected {self.writes.shape}")
-        return cast(Array, self.transition.apply(array) + self.writes)
+        return self.transition.apply(array) + self.writes
 
     @_placed
     def __matmul__(self, earlier: "ChunkSummary") -> "ChunkSummary":

@@ -73,7 +73,7 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
 
     The `proviso` is what stability needs beside the condition on beta.
     """
-    problem, result = problem._make(map(to_host, problem)), result._make(map(to_host, result))
+    problem, result = DeltaProblem(*map(to_host, problem)), DeltaResult(*map(to_host, result))
     heads = problem.v.shape[2]
     dtype = "float16" if result.output.dtype == np.float16 and result.output.size else problem.dtype
 

@@ -152,7 +152,7 @@ def _allocate(
     def like(name: str) -> Array:
         array = getattr(problem, name)
         if array is None:
-            return namespace().empty((*tokens, 0), real)
+            return room_for({}, name, (*tokens, 0), real)
         return room_for(
             buffers, name, array.shape, problem.dtype if array.dtype.kind == "c" else real
         )

@@ -33,7 +33,7 @@ def shared_half(*inputs: Any) -> torch.dtype | None:
     return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
 
 
-def _to_array(x: Tensor) -> Array | Tensor:
+def _to_array(x: Tensor) -> Any:
     """A tensor on the GPU stays as it is."""
     if x.is_cuda:
         return x
@@ -54,6 +54,20 @@ def _as_returned(output: Tensor, values: Sequence[Any]) -> Tensor:
 def _to_spec(x: Tensor) -> Spec:
     name = str(x.dtype).removeprefix("torch.").replace("bfloat16", "float32")
     return Spec(tuple(x.shape), np.dtype(name))
+
+
+def _is_unobserved(inputs: Sequence[Any]) -> bool:
+    """Whether nothing traces or transforms the call, so that it may skip the dispatcher.
+
+    That takes longer than a step of decoding.
+    """
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    return all(type(x) is Tensor and not x.is_meta for x in tensors) and not (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _one_by_one(operator: Any, info: Any, axes: Any, *values: Any) -> tuple[list[Tensor], int]:
@@ -158,6 +172,8 @@ class Operator:
         inputs = saves and torch.is_grad_enabled(), *(arguments[name] for name in self.names)
         if torch.compiler.is_compiling():
             return list(self.forward(*inputs))
+        if not inputs[0] and _is_unobserved(inputs):
+            return self._forward(*inputs)
         return list(_Forward.apply(self, *inputs))
 
     def _arguments(self, values: Sequence[Any], convert: Any) -> Arguments:

@@ -44,7 +44,8 @@ def factorize(problem: DeltaProblem, result: FactorArrays) -> None:
         by_token = (x.reshape(batch, length + 1, heads, d) for x in frame.pieces)
         slots, turns = (x[:, length - prefixes : length].swapaxes(1, 2) for x in by_token)
         frames = Frames(*(x.reshape(-1, prefixes, d) for x in (slots, turns)))
-        frame.turn(frames, *(x.reshape(-1, prefixes, d, length) for x in (Y, result.Y)), False)
+        states = batch * heads, prefixes, d, length
+        frame.turn(frames, Y.reshape(states), result.Y.reshape(states), is_reverse=False)
         result.sources[...] = slots
         result.decays[...] = cupy.take_along_axis(result.decays, result.sources, axis=3)
         angles = turns[..., :: 1 + operands.mode.has_rotation] * (math.tau / 2**64)
