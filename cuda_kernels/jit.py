@@ -70,11 +70,6 @@ def device(function: _F) -> _F:
     return cast(_F, numba.cuda.jit(device=True, forceinline=True)(function))
 
 
-def inline(function: _F) -> _F:
-    """Like `device`, but Numba itself inlines it, so it may return `registers` that it makes."""
-    return cast(_F, numba.cuda.jit(device=True, inline="always")(function))
-
-
 class Kernel:
     """Launch it as ``kernel[blocks, threads](...)`` or ``kernel[blocks, threads, shared_bytes]``.
 

@@ -13,14 +13,18 @@ from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
     Stack,
+    coarse,
     column_numbers,
     conj,
     like,
     read,
+    registers,
     row_numbers,
+    stack,
     where,
     workspace,
     write,
+    zeros,
 )
 from ..views import View
 from .factors import Factors, build_factors, factors_in
@@ -29,10 +33,7 @@ from .record import Record, saved_in
 from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import (
     State,
-    fetch_state,
     load_state,
-    new_state,
-    park_state,
     store_state,
 )
 from .steps import advance, retreat
@@ -63,7 +64,7 @@ class Call(NamedTuple):
     final: View
     cut: Cut
     record: Record
-    #: (blocks, warps, bytes), if the mode `parks`.
+    #: (blocks, warps, `Mode.parked_bytes`).
     parked: View
 
 
@@ -98,7 +99,7 @@ def _job(call: Call, first_block: int) -> Job:
 @device
 def _factors(mode: Mode, call: Call, rooms: Any, i: int) -> Factors:
     size = mode.factor_bytes + call.cut.tiles * mode.tile_bytes
-    return factors_in(mode, workspace(rooms)[i * size :])
+    return factors_in(mode, workspace(rooms)[i * size :], call.tokens.k.shape[3])
 
 
 @device
@@ -170,26 +171,42 @@ def _deliver(mode: Mode, call: Call, job: Job, factors: Factors, step: int) -> N
             write(output[:, TILE * j :], (conj(x) if mode.is_reverse else x).T)
 
 
+@device
+def _move(mode: Mode, source: Stack, target: Stack) -> None:
+    """Park a large state while factors are built, or fetch it back."""
+    if mode.parks:
+        for c in unrolled(mode.slabs):
+            target[c] = source[c]
+
+
 @kernel(threads=WARP * WARPS)
 def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    job, state, depth, first = _job(call, first_block), new_state(mode), call.cut.depth, 0
-    _begin(mode, call, job, state)
+    job, blank, depth, first = _job(call, first_block), zeros(mode, TILE, TILE), call.cut.depth, 0
+    own = call.parked[job.block, job.warp]
+    parked = stack(own, blank)
+    errors = stack(own[mode.parks * mode.slabs * mode.tile_bytes :], coarse(blank))
+    state = State(registers(blank, mode.slabs), errors)
+    if mode.parks:
+        _begin(mode, call, job, State(parked, errors))
+    else:
+        _begin(mode, call, job, state)
     while first < chunks_in(job.piece):
-        park_state(mode, state, call.parked[job.block, job.warp])
         if job.warp < min(depth, chunks_in(job.piece) - first):
             _prepare(mode, call, job, _factors(mode, call, rooms, job.warp), first + job.warp)
 
         job = _job(call, first_block)
-        fetch_state(mode, state, call.parked[job.block, job.warp])
+        _move(mode, parked, state.values)
         cuda.syncthreads()
         for i in range(min(depth, chunks_in(job.piece) - first) if job.warp < job.tiles else 0):
             _apply(mode, call, job, _factors(mode, call, rooms, i), first + i, state)
+        _move(mode, state.values, parked)
         cuda.syncthreads()
 
         job = _job(call, first_block)
         if job.warp < min(depth, chunks_in(job.piece) - first):
             _deliver(mode, call, job, _factors(mode, call, rooms, job.warp), first + job.warp)
         first += depth
+    _move(mode, parked, state.values)
     if job.warp < job.tiles:
         store_state(
             mode, state, call.final[job.slot, job.h, :, TILE * (job.first_tile + job.warp) :]

@@ -45,24 +45,31 @@ class Factors(NamedTuple):
     erasers: Stack
     queries: Stack
     writers: Stack
+    #: What rounding took from Yᵀ, if the mode `refines`.
+    remainders: Stack
     #: M − I, so that the larger part of a product with M escapes rounding; and then A.
     triangles: Stack
     #: The two parts of γ, side by side.
     fades: Stack
     #: βV, or in reverse the outputs' cotangent, with a tile for each warp's columns.
     values: Stack
+    #: d.
+    channels: int
 
 
 @device
-def factors_in(mode: Mode, memory: View) -> Factors:
+def factors_in(mode: Mode, memory: View, d: int) -> Factors:
     blank, size = zeros(mode, TILE, TILE), mode.slabs * mode.rounded_bytes
+    rest = memory[(3 + mode.refines) * size :]
     return Factors(
         stack(memory, rounded(blank)),
         stack(memory[size:], rounded(blank)),
         stack(memory[2 * size :], rounded(blank)),
         stack(memory[3 * size :], rounded(blank)),
-        stack(memory[3 * size + 2 * mode.rounded_bytes :], real_zeros(mode, 1, TILE)),
+        stack(rest, rounded(blank)),
+        stack(rest[2 * mode.rounded_bytes :], real_zeros(mode, 1, TILE)),
         stack(memory[mode.factor_bytes :], blank),
+        d,
     )
 
 
@@ -102,7 +109,10 @@ def build_factors(
             decays = doubled(decays, 1 << level)
         factors.erasers[c] = _oriented(-(x.erase * decays.before), mode.is_reverse)
         factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
-        factors.writers[c] = _oriented(x.k * decays.after, not mode.is_reverse)
+        writers = x.k * decays.after
+        factors.writers[c] = _oriented(writers, not mode.is_reverse)
+        if mode.refines:
+            factors.remainders[c] = rounded(writers - rounded(writers)).T
         if mode.is_half:
             factors.fades[2 * c + 1] = row(decays.total, 0)
         else:

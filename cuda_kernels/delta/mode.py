@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from ..tiles import TILE
 
-# What a warp has of registers for tiles, and how many tiles it takes to build a chunk's factors.
-_REGISTER_BYTES = 22 * 1024
-_BUILDING_TILES = 13
+# What the building of factors leaves of a warp's registers, if they are real and in half precision.
+_ROOM_BYTES = 8 * 1024
 
 
 class Turn(enum.IntEnum):
@@ -39,6 +38,14 @@ class Mode(NamedTuple):
         return self.precision == "half"
 
     @property
+    def refines(self) -> bool:
+        """Whether writes take a second term for each factor.
+
+        With one in half precision, their errors would be half of all in a state that never decays.
+        """
+        return self.is_half and not self.is_reverse
+
+    @property
     def has_phase(self) -> bool:
         return self.turn == Turn.PHASE
 
@@ -60,20 +67,26 @@ class Mode(NamedTuple):
         return self.tile_bytes // (1 + self.is_half)
 
     @property
-    def state_bytes(self) -> int:
-        """Of a warp's part, with any errors."""
-        errors = self.tile_bytes // (1 if self.precision == "double" else 2)
-        return self.slabs * (self.tile_bytes + self.compensates * errors)
+    def error_bytes(self) -> int:
+        """Of a tile's rounding errors."""
+        return self.compensates * self.tile_bytes // (1 if self.precision == "double" else 2)
 
     @property
     def parks(self) -> bool:
-        """Whether that part must make way while a chunk's factors are built."""
-        return self.state_bytes + _BUILDING_TILES * self.tile_bytes > _REGISTER_BYTES
+        """Whether the state must leave the registers while a chunk's factors are built."""
+        room = _ROOM_BYTES >> self.is_complex + (not self.is_half)
+        return self.slabs * self.tile_bytes > room
+
+    @property
+    def parked_bytes(self) -> int:
+        """For a warp of the chunk method, which never has the errors in its registers."""
+        return self.slabs * (self.parks * self.tile_bytes + self.error_bytes)
 
     @property
     def factor_bytes(self) -> int:
         """Of a chunk's `Factors`, apart from the values."""
-        return (3 * self.slabs + 2) * self.rounded_bytes + 2 * self.slabs * self.row_bytes
+        tiles = (3 + self.refines) * self.slabs + 2
+        return tiles * self.rounded_bytes + 2 * self.slabs * self.row_bytes
 
     @property
     def shrinkage(self) -> float:

@@ -4,11 +4,31 @@ from numba import cuda
 
 from ..control import split, unrolled, warp_number
 from ..jit import WARP, device, kernel
-from ..tiles import TILE, Stack, Tile, read, registers, row_sums, stack, workspace, write, zeros
+from ..tiles import (
+    TILE,
+    Stack,
+    Tile,
+    coarse,
+    read,
+    registers,
+    row_sums,
+    stack,
+    workspace,
+    write,
+    zeros,
+)
 from ..views import View
 from .mode import Mode
 from .sequences import WHOLE, Sequences, piece_at
-from .state import Fade, fade_of, finish_update, load_state, new_state, start_update, store_state
+from .state import (
+    Fade,
+    State,
+    fade_of,
+    finish_update,
+    load_state,
+    start_update,
+    store_state,
+)
 from .tokens import Tokens, head_of, norms_at, rows_of, slab_at, weights_at
 
 #: The most warps that share the channels of a state.
@@ -47,7 +67,7 @@ def recurrent(
     v, out = rows_of(values, piece, h)[:, columns], rows_of(output, piece, h)[:, columns]
 
     blank, row = zeros(mode, TILE, TILE), zeros(mode, 1, TILE)
-    state = new_state(mode)
+    state = State(registers(blank, mode.slabs), registers(coarse(blank), mode.slabs))
     queries, keys = registers(row, mode.slabs), registers(row, mode.slabs)
     wholes, rests = registers(row.real, mode.slabs), registers(row.real, mode.slabs)
     exchange = stack(workspace(mode), zeros(mode, TILE, 1))

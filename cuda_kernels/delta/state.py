@@ -3,20 +3,17 @@
 from typing import NamedTuple
 
 from ..control import unrolled
-from ..jit import device, inline
+from ..jit import device
 from ..tiles import (
     TILE,
     Stack,
     Tile,
-    coarse,
     conj,
     exp,
     expm1,
     like,
     read,
     real_zeros,
-    registers,
-    stack,
     where,
     write,
     zeros,
@@ -42,12 +39,6 @@ class Fade(NamedTuple):
     rest: Tile
 
 
-@inline
-def new_state(mode: Mode) -> State:
-    blank = zeros(mode, TILE, TILE)
-    return State(registers(blank, mode.slabs), registers(coarse(blank), mode.slabs))
-
-
 @device
 def _conjugated(mode: Mode, x: Tile) -> Tile:
     """A cotangent of S is already that of X, conjugated as the derivative wants it."""
@@ -68,33 +59,6 @@ def load_state(mode: Mode, state: State, source: View) -> None:
 def store_state(mode: Mode, state: State, target: View) -> None:
     for c in unrolled(mode.slabs):
         write(target[TILE * c :], _conjugated(mode, state.values[c]).T)
-
-
-@device
-def _parked(mode: Mode, memory: View) -> State:
-    blank = zeros(mode, TILE, TILE)
-    return State(stack(memory, blank), stack(memory[mode.slabs * mode.tile_bytes :], coarse(blank)))
-
-
-@device
-def _copy(mode: Mode, source: State, target: State) -> None:
-    for c in unrolled(mode.slabs):
-        target.values[c] = source.values[c]
-        if mode.compensates:
-            target.errors[c] = source.errors[c]
-
-
-@device
-def park_state(mode: Mode, state: State, memory: View) -> None:
-    """Free its registers until `fetch_state`, if the mode `parks`."""
-    if mode.parks:
-        _copy(mode, state, _parked(mode, memory))
-
-
-@device
-def fetch_state(mode: Mode, state: State, memory: View) -> None:
-    if mode.parks:
-        _copy(mode, _parked(mode, memory), state)
 
 
 @device

@@ -40,14 +40,27 @@ def _causal(mode: Mode, x: Tile, triangle: Tile, start: Tile) -> Tile:
 
 
 @device
+def _has_slab(mode: Mode, factors: Factors, c: int) -> bool:
+    """A slab of padding may be taken or not.
+
+    Beside a large state, the branch keeps the assembler from loading far ahead and then spilling.
+    """
+    return not mode.parks or TILE * c < factors.channels
+
+
+@device
 def _write(
     mode: Mode, state: State, factors: Factors, columns: Tile, rows: Stack, decays: bool
 ) -> None:
     """Add a product to the state, which first `decays` or doesn't."""
+    remainder = rounded(columns - rounded(columns))
     for c in unrolled(mode.slabs):
-        fade = fade_at(factors, c) if decays else no_fade(mode)
-        change = dot(columns, rows[c], start_update(mode, state, c, fade))
-        finish_update(mode, state, c, fade, change)
+        if _has_slab(mode, factors, c):
+            fade = fade_at(factors, c) if decays else no_fade(mode)
+            change = dot(columns, rows[c], start_update(mode, state, c, fade))
+            if mode.refines:
+                change = dot(columns, factors.remainders[c], dot(remainder, rows[c], change))
+            finish_update(mode, state, c, fade, change)
 
 
 @device
@@ -55,8 +68,9 @@ def advance(mode: Mode, state: State, factors: Factors, values: Tile) -> Tile:
     """Return O, or if the mode `records`, U."""
     residuals, seen = values, zeros(mode, TILE, TILE)
     for c in unrolled(mode.slabs):
-        x = rounded(state.values[c])
-        residuals, seen = dot(x, factors.erasers[c], residuals), dot(x, factors.queries[c], seen)
+        if _has_slab(mode, factors, c):
+            residuals = dot(state.values[c], factors.erasers[c], residuals)
+            seen = dot(state.values[c], factors.queries[c], seen)
     writes = _causal(mode, residuals, factors.triangles[0], residuals)
     result = writes if mode.records else _causal(mode, writes, factors.triangles[1], seen)
     _write(mode, state, factors, writes, factors.writers, True)
@@ -68,7 +82,8 @@ def retreat(mode: Mode, state: State, factors: Factors, d_outputs: Tile) -> Tile
     """The transpose of `advance`. Return the cotangent of βV."""
     d_writes = dot(d_outputs, factors.triangles[1])
     for c in unrolled(mode.slabs):
-        d_writes = dot(state.values[c], factors.writers[c], d_writes)
+        if _has_slab(mode, factors, c):
+            d_writes = dot(state.values[c], factors.writers[c], d_writes)
     _write(mode, state, factors, d_outputs, factors.queries, True)
     d_residuals = dot(d_writes, factors.triangles[0], d_writes)
     _write(mode, state, factors, d_residuals, factors.erasers, False)

@@ -29,6 +29,9 @@ from ..views import View
 from .mode import Mode
 from .sequences import Piece
 
+# So many tiles of a row are read at a time, for its norm.
+_LOADS = 4
+
 
 class Tokens(NamedTuple):
     """(B, T, heads, ·), with any control already applied. What is absent has no columns."""
@@ -101,8 +104,8 @@ def expect(head: Head, v: View, t: int) -> None:
 @device
 def _squares(mode: Mode, rows: View, factor: float) -> Tile:
     total = real_zeros(mode, mode.tokens, TILE)
-    for first in range(0, rows.shape[1], TILE * mode.slabs):
-        for c in unrolled(mode.slabs):  # so that the loads overlap
+    for first in range(0, rows.shape[1], TILE * _LOADS):
+        for c in unrolled(_LOADS):
             x = read(mode, rows[:, first + TILE * c :], mode.tokens, TILE) * factor
             total += (x * conj(x)).real
     return row_sums(total)

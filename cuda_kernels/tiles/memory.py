@@ -230,6 +230,12 @@ def _address(builder: ir.IRBuilder, tiles: StackType, start: ir.Value, i: ir.Val
     return builder.add(builder.add(start, own), builder.mul(i, I64(tiles.lanes * tiles.size)))
 
 
+def _regrouped(form: Form, values: Any) -> Grid:
+    """From a tile's order to a stack's or back. A stack has the fours that the tensor cores sum."""
+    flat = np.fromiter(values, object)
+    return flat.reshape(-1, 2, 2, 2).swapaxes(1, 2).ravel() if form.grid[1:] == (2, 4) else flat
+
+
 def _slots(builder: ir.IRBuilder, tiles: StackType, start: ir.Value, i: ir.Value) -> list[ir.Value]:
     count = math.prod(tiles.form.grid)
     first = builder.mul(i, I64(count))
@@ -247,7 +253,7 @@ def _get(tiles: StackType, index: Any) -> Any:
             values = _load(builder, *place, math.prod(form.grid), tiles.lanes * tiles.run)
         else:
             values = [builder.load(slot) for slot in _slots(builder, tiles, start, i)]
-        return value_of(builder, np.fromiter(values, object))
+        return value_of(builder, _regrouped(form, values))
 
     return TileType(form), emit
 
@@ -258,7 +264,7 @@ def _set(tiles: StackType, index: Any, tile: TileType) -> Any:
 
     def emit(builder: ir.IRBuilder, start: ir.Value, i: ir.Value, value: ir.Value) -> None:
         i = cast(builder, i, index, types.int64)
-        values = list(widened(converted(builder, tile, value, form), form).flat)
+        values = list(_regrouped(form, widened(converted(builder, tile, value, form), form).flat))
         if tiles.space:
             with builder.if_then(_is_first_copy(builder, form)):
                 address = _address(builder, tiles, start, i)

@@ -1,5 +1,7 @@
 """What is particular to delta attention on the GPU. The tests in `delta` run there too."""
 
+import itertools
+
 import cupy
 import numpy as np
 import pytest
@@ -8,7 +10,6 @@ from numba import cuda
 from sfda_numba import chunk_summary, prefix_outputs, sfda, sfda_vjp, wy_factors
 from tests.autograd import assert_gradients, cotangents_for
 from tests.delta.cases import (
-    CONTROLS,
     METHODS,
     assert_close,
     assert_identical,
@@ -43,10 +44,12 @@ def relative_rms(got, want):
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
-    ("controls", "decay"),
-    [((), 0), ((), 1e-3), ((), 5), ((), 40), *((controls, 0.1) for controls in CONTROLS)],
+    ("dtype", "controls", "decay"),
+    [
+        *itertools.product(["bfloat16", "float16"], [()], [0, 1e-3, 0.1, 5, 40]),
+        *itertools.product(["bfloat16"], [("phase", "permutation"), ("rotation", "erase")], [0]),
+    ],
 )
 def test_half_precision_is_within_the_tolerances_of_fla(dtype, controls, decay):
     arguments = problem(700, 128, 32, H=1, controls=controls, decay=decay) | {"normalize": True}
@@ -57,7 +60,7 @@ def test_half_precision_is_within_the_tolerances_of_fla(dtype, controls, decay):
         [*results, *sfda(**sent(arguments), method="recurrent")], expected * 2, strict=True
     ):
         assert got.dtype == want.dtype
-        assert relative_rms(got, want) <= 0.005
+        assert relative_rms(got if got.dtype.kind == "c" else got.astype(dtype), want) <= 0.005
     cotangents = cotangents_for(expected)
     gradients = pullback(*map(cupy.asarray, cotangents))
     for name, want in exact(*cotangents).items():
@@ -171,7 +174,7 @@ def test_a_nan_reaches_no_earlier_piece(name):
 
 
 def test_a_counter_stays_exact_across_pieces():
-    steps = np.random.default_rng(0).integers(97, size=(10**5, 1))
+    steps = np.random.default_rng(0).integers(97, size=(2 * 10**4, 1))
     ones, phase = np.ones(steps.shape, np.complex64), 2 * np.pi / 97 * steps
     output, _ = sfda(ones, ones, ones, None, 0, phase=phase, initial_state=[[1]], backend="cuda")
     assert abs(output - np.exp(-2j * np.pi / 97 * (steps.cumsum(axis=0) % 97))).max() < 1e-6

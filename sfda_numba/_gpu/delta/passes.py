@@ -65,7 +65,7 @@ def by_chunks(
         size = mode.factor_bytes + tiles * mode.tile_bytes
         cut = Cut(shift, tiles, plan.sharing_warps(size, chunks), identity)
         warps = max(tiles, cut.depth)
-        parked = cupy.empty((jobs * mode.parks, warps, mode.state_bytes), np.uint8)
+        parked = cupy.empty((jobs, warps, mode.parked_bytes), np.uint8)
         arrays = operands.with_others(values, output, initial, final)
         call = Call(sequences, *arrays, cut, kept or _no_record(), parked)
         static = Static(mode._replace(records=bool(kept)))

@@ -40,7 +40,7 @@ def is_recurrent(method: str, tokens: int, sequences: int) -> bool:
 
 def recurrent_slabs(mode: Mode, d: int) -> int:
     """For each warp."""
-    fitting = max(1, _RECURRENT_BYTES // mode._replace(slabs=1).state_bytes)
+    fitting = max(1, _RECURRENT_BYTES // (mode.tile_bytes + mode.error_bytes))
     return max(fitting, -(-tiles_in(d) // recurrent.WARPS))
 
 
