@@ -1,0 +1,157 @@
+"""Softmax attention over blocks: every block of queries meets every block of keys, then a merge."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import softmax
+from .._arguments import result_dtype
+from .._signatures import Arguments, bind
+from ..softmax._attention_problem import _batch_shape, _diagonal, _key_terms
+from ..softmax._checks import as_matrices, tolerance
+from ._chunks import Cuts, Operand, common_cuts, cut, cuts_of, operands, stand_ins, with_whole_rows
+from ._graph import Graph, Index, Key, block, task_options
+from ._softmax_tasks import attend_block, merge_parts, part_precision
+
+_MATRICES, _PER_KEY = ("q", "k", "v"), ("bias", "mask")
+# A merge holds this many parts at once. More would save tasks, and cost memory.
+_FAN_IN = 4
+
+
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, workers: int = 1, **keywords: Any
+) -> Any:
+    """`sfda_numba.attention` on arrays that are chunked along batch axes, queries or keys.
+
+    Parameters
+    ----------
+    q, k, v
+        As in `sfda_numba.attention`. Any array may be Dask's, with any chunks of known size.
+    workers : int, optional
+        The most threads for each task. The default is 1, as Dask runs a task on every core.
+    **keywords
+        Those of `sfda_numba.attention`, but `progress` must be False. `eps` bounds the error of
+        the merged result.
+
+    Returns
+    -------
+    output : dask.array.Array, shape (..., n, dv), or (..., n) if `v` is 1-D
+        Its rows are cut as those of `q` are, and its batch axes wherever an argument's are.
+    lse : dask.array.Array of float64, shape (..., n)
+        Only if `return_lse` is True. The two share their tasks, so compute them together.
+
+    Notes
+    -----
+    There is a task for each pair of blocks, except those that `causal` or a NumPy `mask` hides
+    wholly. The fast methods gain only within a pair, so make chunks as large as memory allows.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from sfda_numba.dask import attention
+    >>> x = da.arange(4.0, chunks=2)
+    >>> attention(x, x, 10 * x, scale=0, causal=True).compute().round(6)
+    array([ 0.,  5., 10., 15.])
+    """
+    arguments = bind(softmax.attention, (q, k, v), keywords | {"workers": workers})
+    options, arrays = task_options(arguments), operands(arguments, _MATRICES + _PER_KEY)
+    options |= {name: arguments[name] for name in ("scale", "method")}
+    batch, diagonal, dtype = _checked(arguments | stand_ins(arrays))
+
+    is_column = arrays["v"].ndim == 1
+    for name in _MATRICES:
+        x = arrays[name]
+        arrays[name] = x[:, None] if x.ndim == 1 else with_whole_rows(x, x.ndim - 2)
+    entries, rows, keys = _grid(arrays, batch)
+    kept = _kept_blocks(arrays.get("mask"), keys)
+    leading = {name: x.ndim - 1 - (name in _MATRICES) for name, x in arrays.items()}
+    blocked = {
+        name: cut(x, [*entries[len(batch) - leading[name] :], rows if name == "q" else keys])
+        for name, x in arrays.items()
+    }
+    options |= part_precision(tolerance(arguments["eps"], dtype), dtype, len(kept))
+    graph = Graph("attention", blocked, diagonal, options)
+
+    def part(entry: Index, i: int, j: int) -> Key:
+        inputs = {
+            name: block(x, (*entry[len(batch) - leading[name] :], i if name == "q" else j))
+            for name, x in blocked.items()
+        }
+        first = [cuts[b] for cuts, b in zip(entries, entry, strict=True)]
+        return graph.add(
+            "part", (*entry, i, j), attend_block, inputs,
+            origin=f"key {[*first, keys[j]]}", diagonal=diagonal + rows[i] - keys[j], **options,
+        )  # fmt: skip
+
+    results = {}
+    for index in np.ndindex(*(len(cuts) - 1 for cuts in (*entries, rows))):
+        entry, i = index[:-1], index[-1]
+        # Queries that see no key still need a part, which tells their zeros from their NaN.
+        seen = [j for j in kept if keys[j] < rows[i + 1] + diagonal] or kept[:1]
+        results[index] = _merged(graph, index, [part(entry, i, j) for j in seen], dtype)
+
+    output = graph.array("output", results, 0, [*entries, rows, [0, arrays["v"].shape[-1]]], dtype)
+    output = output[..., 0] if is_column else output
+    if not arguments["return_lse"]:
+        return output
+    return output, graph.array("lse", results, 1, [*entries, rows], np.dtype(float))
+
+
+def _checked(arguments: Arguments) -> tuple[tuple[int, ...], int, np.dtype[Any]]:
+    """The batch's shape, the causal diagonal and the output's dtype, with no array read."""
+    q, k, v = (as_matrices(name, arguments[name]) for name in _MATRICES)
+    batch, n, m = _batch_shape(q, k, v), q.shape[-2], k.shape[-2]
+    options = {name: arguments[name] for name in ("scale", "method", "return_lse")}
+    softmax.attention([], [], [], **options)
+    for name in _PER_KEY:
+        if (x := arguments[name]) is not None:
+            _check_per_key(name, x, batch, m)
+    return batch, _diagonal(arguments["causal"], n, m), result_dtype((q, k, v))
+
+
+def _check_per_key(name: str, x: Any, batch: tuple[int, ...], m: int) -> None:
+    """A check that passes makes an entry for every key, so try it on one key first."""
+    absent = dict.fromkeys(_PER_KEY)
+    if x.shape[-1:] == (m,):
+        with contextlib.suppress(ValueError):
+            _key_terms(**absent | {name: x[..., :1]}, batch=batch, m=min(m, 1))
+            return
+    _key_terms(**absent | {name: x}, batch=batch, m=m)
+
+
+def _grid(arrays: dict[str, Operand], batch: tuple[int, ...]) -> tuple[list[Cuts], Cuts, Cuts]:
+    """The cuts of each batch axis, of the queries and of the keys."""
+
+    def along(size: int, axis: int, names: Iterable[str]) -> Cuts:
+        """The axis counts back from that of the queries or keys, which is -1."""
+        return common_cuts(size, *(cuts_of(arrays[x], axis - (x in _MATRICES)) for x in names))
+
+    entries = [along(size, axis, arrays) for axis, size in enumerate(batch, -len(batch) - 1)]
+    n, m = arrays["q"].shape[-2], arrays["k"].shape[-2]
+    return entries, along(n, -1, ["q"]), along(m, -1, arrays.keys() - {"q"})
+
+
+def _kept_blocks(mask: Operand, keys: Cuts) -> list[int]:
+    """The blocks of keys that the mask isn't already known to hide, and at least one."""
+    return [
+        j
+        for j, (start, stop) in enumerate(itertools.pairwise(keys))
+        if not isinstance(mask, np.ndarray) or mask[..., start:stop].any()
+    ] or [0]
+
+
+def _merged(graph: Graph, index: Index, parts: list[Key], dtype: np.dtype[Any]) -> Key:
+    """The root of a tree of merges. It alone rounds to the output's dtype."""
+    numbers = itertools.count()
+    while len(parts) > _FAN_IN:
+        parts = [
+            graph.add(
+                "merge", (*index, next(numbers)), merge_parts, {"parts": parts[i : i + _FAN_IN]}
+            )
+            for i in range(0, len(parts), _FAN_IN)
+        ]
+    return graph.add("result", index, merge_parts, {"parts": parts}, dtype=dtype)
