@@ -100,11 +100,12 @@ def sfda(
 
 
 def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
+    """The problem of a call whose arrays are stand-ins."""
     check_flags(overwrite_state=arguments["overwrite_state"])
     if arguments["overwrite_state"]:
         raise ValueError("overwrite_state is True, but a task may run twice; expected False")
     nothing = np.empty((0, 0))
-    delta.sfda(nothing, nothing, nothing, None, 0, method=arguments["method"])
+    delta.sfda(nothing, nothing, nothing, None, 0, method=arguments["method"])  # only to check it
     names = *ARRAYS, "scale", "normalize", "cu_seqlens"
     problem, layout = make_problem(**{name: arguments[name] for name in names})
     return with_safe_bounds(problem, True) if layout.is_packed else problem, layout
@@ -178,7 +179,8 @@ def _scan(
 ) -> tuple[da.Array, da.Array]:
     """The output and the final state. Only the chain of "carry" tasks is serial."""
     own = {"scale": problem.scale, "method": method}
-    graph = Graph("sfda", arrays | {"initial": initial}, problem.bounds, own, options)
+    packing = problem.bounds if grid.is_packed else None
+    graph = Graph("sfda", arrays | {"initial": initial}, packing, own, options)
     group = grid.heads[-1] // max(grid.keys[-1], 1)
     outputs: dict[Index, Key] = {}
     states: dict[Index, Key] = {}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import softmax
-from .._arguments import result_dtype
+from .._arguments import finite_scalar, result_dtype
 from .._signatures import Arguments, bind
 from ..softmax._attention_problem import _batch_shape, _diagonal, _key_terms
 from ..softmax._checks import as_matrices, tolerance
@@ -59,6 +59,8 @@ def attention(
     """
     arguments = bind(softmax.attention, (q, k, v), keywords | {"workers": workers})
     options, arrays = task_options(arguments), operands(arguments, _MATRICES + _PER_KEY)
+    if arguments["scale"] is not None:  # a lazy one mustn't be computed in every task
+        arguments["scale"] = finite_scalar("scale", arguments["scale"])
     options |= {name: arguments[name] for name in ("scale", "method")}
     batch, diagonal, dtype = _checked(arguments | stand_ins(arrays))
 
@@ -74,7 +76,7 @@ def attention(
         for name, x in arrays.items()
     }
     options |= part_precision(tolerance(arguments["eps"], dtype), dtype, len(kept))
-    graph = Graph("attention", blocked, diagonal, options)
+    graph = Graph("attention", blocked, diagonal, kept, options)
 
     def part(entry: Index, i: int, j: int) -> Key:
         inputs = {
@@ -102,11 +104,13 @@ def attention(
 
 
 def _checked(arguments: Arguments) -> tuple[tuple[int, ...], int, np.dtype[Any]]:
-    """The batch's shape, the causal diagonal and the output's dtype, with no array read."""
+    """The batch's shape, the causal diagonal and the output's dtype, with no array read.
+
+    An empty call checks the options that have no check of their own to call.
+    """
     q, k, v = (as_matrices(name, arguments[name]) for name in _MATRICES)
     batch, n, m = _batch_shape(q, k, v), q.shape[-2], k.shape[-2]
-    options = {name: arguments[name] for name in ("scale", "method", "return_lse")}
-    softmax.attention([], [], [], **options)
+    softmax.attention([], [], [], method=arguments["method"], return_lse=arguments["return_lse"])
     for name in _PER_KEY:
         if (x := arguments[name]) is not None:
             _check_per_key(name, x, batch, m)

@@ -170,6 +170,14 @@ class TestSfda:
         arguments |= {"phase": np.full(ones.shape, 2 * np.pi / 97), "initial_state": ones[:, :1]}
         assert_sfda_matches(arguments, along_time(arguments, 2))
 
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    @pytest.mark.parametrize("beta", [1, 2])
+    @pytest.mark.parametrize("size", [1, 4, 32])
+    def test_identical_keys_and_no_decay(self, dtype, beta, size):
+        arguments = problem(64, 4, dtype=dtype, decay=0) | {"beta": beta}
+        arguments["k"][:] = 0.5
+        assert_sfda_matches(arguments, along_time(arguments, size))
+
     def test_resets(self):
         arguments = problem(40)
         arguments["log_decay"][:, [0, 9, 10, 25], :, ::2] = -np.inf
@@ -256,6 +264,11 @@ class TestAttention:
         }
         assert_attention_matches(arguments, arguments | lazy)
 
+    def test_best_keys_that_tie_across_blocks_average(self):
+        k, v = np.float32([[1, 1, 0, 1, 0, 0], [1, 2, 9, 6, 9, 9]])
+        (output,) = computed(attention(k[:1], da.from_array(k, 2), v, scale=1e9 * da.ones(())))
+        assert abs(output - 3) <= 1e-5 * 9
+
     def test_hidden_blocks_are_skipped(self):
         x = da.ones((40, 2), chunks=(10, 2))
         assert len(steps(attention(x, x, x), "attention-part")) == 16
@@ -263,6 +276,12 @@ class TestAttention:
         assert len(steps(attention(x[:20], x, x, causal="upper_left"), "attention-part")) == 3
         assert len(steps(attention(x[:20], x, x, causal="lower_right"), "attention-part")) == 7
         assert len(steps(attention(x, x, x, mask=np.arange(40) < 11), "attention-part")) == 8
+
+    def test_trees_that_skip_different_blocks_share_no_names(self):
+        x, mask = da.arange(40.0, chunks=2), np.arange(40) > 10
+        results = [attention([0], x, x, mask=m) for m in (mask, da.from_array(mask, 2))]
+        assert not set(steps(results[0], "attention-merge")) & set(results[1].dask)
+        np.testing.assert_allclose(computed(tuple(results)), 25, rtol=1e-8)
 
     def test_the_merge_is_a_tree(self):
         x = da.ones(100, chunks=1)
@@ -317,6 +336,7 @@ def unreadable(x):
         ("attention", {"bias": np.ones(4)}),
         ("attention", {"bias": np.ones(5, bool)}),
         ("attention", {"eps": 1e-13}),
+        ("attention", {"scale": np.nan}),
         ("attention", {"method": "fast"}),
         ("attention", {"backend": "tpu"}),
         ("attention", {"return_lse": "yes"}),
