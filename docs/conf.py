@@ -50,6 +50,12 @@ def link_to_top_level(app, env, node, content):
     return resolve(env, node["refdoc"], app.builder, "obj", target, node, content)
 
 
+def trim_doctests(app, name, source):
+    """doctest needs a blank line before a closing fence, and a reader doesn't."""
+    source[0] = re.sub(r"(```python\n.*?\n)\n?```", r"\1```", source[0], flags=re.DOTALL)
+
+
 def setup(app):
     app.add_html_math_renderer("mathml", (write_mathml, None), (write_mathml, None))
     app.connect("missing-reference", link_to_top_level)
+    app.connect("source-read", trim_doctests)
