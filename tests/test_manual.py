@@ -10,7 +10,7 @@ import sfda_numba
 from docs.pictures import cities, errors, scaling
 from tests.processes import ROOT, python
 
-MODULES = ["", ".delta", ".jax", ".memories", ".reductions", ".template", ".torch"]
+MODULES = ["", ".dask", ".delta", ".jax", ".memories", ".reductions", ".template", ".torch"]
 NEED_A_GPU = {"gpu.md"}
 
 
