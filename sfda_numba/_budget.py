@@ -28,6 +28,11 @@ RUN = 8
 # Five standard deviations of one rounding, which are at most 0.58 units each.
 _DEVIATIONS = 2.9
 _UNIT = 2.0**-24
+#: Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
+LARGEST_SINGLE_SCORE = 60
+
+#: Where a query's own key holds more of the weight than this, subtracting it would cancel.
+GREATEST_OWN_SHARE = 1 / 3
 
 
 class SingleScores(NamedTuple):
@@ -65,16 +70,31 @@ class Budget(NamedTuple):
             np.dtype(np.float32 if is_single else np.float64),
         )
 
-    def single_scores(self, d: int) -> SingleScores:
+    def single_scores(self, d: int, run: int = RUN) -> SingleScores:
         unit = _UNIT / self.weights if self.dtype == np.float32 else math.inf
-        in_run, runs = min(d, RUN) + 1, max(1, math.ceil(d / RUN))
+        in_run, runs = min(d, run) + 1, max(1, math.ceil(d / run))
         spread, count = _DEVIATIONS * unit, in_run + runs
         product = min(unit * count, spread * count**0.5)
         return SingleScores(2 * unit, product, spread * in_run**0.5, spread * runs**0.5)
 
+    def spline_error(self, skips_own: bool, is_probed: bool) -> float:
+        """Taking away a query's own key can double the error, and a derivative magnifies it."""
+        return self.weights / (2 if skips_own else 1) / (3 if is_probed else 1)
+
     def without_tail(self) -> "Budget":
         """For a sum that drops no key, whose weights may take that share too."""
         return self._replace(tail=0, weights=self.weights + 2 * self.tail)
+
+
+def allows_single(rates: SingleScores, product: Any, bias: Any) -> Any:
+    """Whether scores may be single, given the sizes of their terms. Those may be arrays."""
+    error = rates.product * product + rates.bias * bias
+    return (error <= 1) & (product + bias <= LARGEST_SINGLE_SCORE)
+
+
+def relevant_bias(spread: Any, product: Any, keys: Any, sees_all: bool) -> Any:
+    """How far below its greatest the bias of a typical weight can be."""
+    return np.minimum(spread, 2 * product + np.log(keys + 1.0)) if sees_all else spread
 
 
 def spline_step(order: int, error: float) -> float:

@@ -4,7 +4,7 @@
 trim each cell's keys (`cells`), and sum the rest pair by pair (`leaves`) or through `moments`;
 `cores` spares those a cell's stray points. Gaussian kernels first try one `convolution` for all
 queries. Every sum over pairs is that of `direct`, and every grid that of `grids` and `splines`.
-`basis` drops the axes that carry no score, and `causal` reduces a triangle of pairs to rectangles.
+The rules for all those choices are in `_planning`, which is given these kernels' `costs`.
 """
 
 from .launch import attend, gaussian

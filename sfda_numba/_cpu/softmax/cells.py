@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
 from ..._problems import Array
 from ..elementary import exp
 from ..jit import inline, kernel, step
@@ -42,16 +43,10 @@ CENTRE, HALF, REFERENCE, KEY_CENTRE, KEY_HALF = range(5)
 #: Query rows are padded to a multiple of this.
 ROW = 4
 
-# Each cell may drop this fraction of the weight that its ancestors have left to drop.
-_SPENDING = 0.125
-# Steps of the search for the cut between light and heavy keys.
-_BISECTIONS = 4
 #: What `trim` needs beyond a column for each key.
 SLACK = 64
 # Keys are copied only if at most this fraction is left, which bounds the copies along a branch.
 _WORTH_COPYING = 0.75
-# A bound on the rounding of a local score, relative to its terms, for each axis.
-_ROUNDING = 2.0**-50
 
 
 class Scores(NamedTuple):
@@ -88,14 +83,14 @@ def local_scores(keys: View, c: Span, box: View, bias: float, scores: Scores) ->
     """Some keys' leads over a reference with this bias, and how far they vary within the cell."""
     d = scores.gain.shape[0]
     lead = keys[d, c] - bias
-    swing = _ROUNDING * minimum(abs(lead), 1e308)
+    swing = ROUNDING * minimum(abs(lead), 1e308)
     for axis in range(d):
         gap = keys[axis, c] - box[REFERENCE, axis]
         slope = box[CENTRE, axis] - (box[REFERENCE, axis] if scores.is_gaussian else 0.0)
         pull = gap * scores.gain[axis]
         lead = fma(pull, fma(gap, -0.5 if scores.is_gaussian else 0.0, slope), lead)
         half = box[HALF, axis]
-        swing = fma(abs(pull), half + _ROUNDING * d * (abs(slope) + half), swing)
+        swing = fma(abs(pull), half + ROUNDING * d * (abs(slope) + half), swing)
     return lead, swing
 
 
@@ -181,18 +176,18 @@ def trim(
         lead, swing = local_scores(keys, clip(c, m), box, bias, scores)
         leads[c] = lead = existing(lead, c, m)
         upper[c], lower[c] = lead + swing, lead - swing
-    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(_SPENDING * tail / m))
+    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(SPENDING * tail / m))
     most = m - 1.0 if has_outliers else _WORTH_COPYING * m
     # The sum of the lower bounds is at most m, which often settles the matter.
-    if _count_above(upper, m, math.log(_SPENDING * tail * m)) > most:
-        return Trimmed(m, _count_above(leads, m, math.log(_SPENDING * tail)), tail, bias)
-    floor = _log_least_total(lower, m, scores.skips_own) + math.log(_SPENDING * tail)
+    if _count_above(upper, m, math.log(SPENDING * tail * m)) > most:
+        return Trimmed(m, _count_above(leads, m, math.log(SPENDING * tail)), tail, bias)
+    floor = _log_least_total(lower, m, scores.skips_own) + math.log(SPENDING * tail)
 
     # From here on, weights are in units of what may be dropped. Any cut below 1/m will do.
     for c in spans(m, width):
         upper[c] = exp(astype(minimum(upper[c] - floor, 1.0), np.float32))
     low, high = -math.log(m + 1), 0.0
-    for _ in range(_BISECTIONS):
+    for _ in range(BISECTIONS):
         middle = (low + high) / 2
         low, high = (middle, high) if _below(upper, m, middle)[0] <= 1 else (low, middle)
     spent, kept = _below(upper, m, low)
@@ -204,7 +199,7 @@ def trim(
     for j in range(m):
         lower[kept] = j
         kept += upper[j] >= cut
-    return Trimmed(kept, near, tail * (1 - _SPENDING * spent), bias)
+    return Trimmed(kept, near, tail * (1 - SPENDING * spent), bias)
 
 
 @inline
@@ -253,8 +248,7 @@ def _log_least_total(lower: View, m: int, skips_own: bool) -> float:
     total = zeros(lower, span(0, width))
     for c in spans(m, width):
         total += exp(astype(lower[c] - top, np.float32))
-    # The margin covers single precision, here and in the upper bounds.
-    return top + math.log(0.999 * lane_sum(total)) if top > -math.inf else -1e300
+    return top + math.log(MARGIN * lane_sum(total)) if top > -math.inf else -1e300
 
 
 @inline

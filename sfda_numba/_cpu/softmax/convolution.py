@@ -1,79 +1,50 @@
-"""Gaussian sums by one convolution on one grid, for the rows where that is provably enough.
-
-Its error is a small part of the greatest density. That is within budget wherever the density isn't
-far below the greatest; the other queries are handed back, for the tree.
-"""
+"""Gaussian sums by one convolution on one grid, for the rows where that is provably enough."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from ..._planning.convolution import is_worth_a_look, plan
+from ..._planning.costs import CHANNELS
 from ..._problems import Array
 from ..jit import kernel
 from ..simd import View, fma, lanes, span, spans, zeros
 from ..team import Team, pieces
 from . import cells, grids
 from .cells import Scores
-from .direct import CHANNELS
-from .gaussian_taps import stencil, step_for
 from .leaves import Results
-from .splines import AXES, Lattice, prefetch_row, write_means
+from .splines import Lattice, prefetch_row, write_means
 from .sums import Sum
 
-_ORDERS = 4, 6, 8, 10, 12
-# The step is set so that rows pass down to one of these fractions of the greatest density. Beside
-# each is a factor on its time, for the rows that it is likely to leave to the tree.
-_CONTRASTS = (1 / 7, 2.0), (1 / 16, 1.25), (1 / 1000, 1.0)
-_MOST_BYTES = 512 * 2**20
 # Columns of the grid that are convolved together.
 _STRIP = 32
-# What the tree would take: for each point and axis, and for the pairs within this many bandwidths.
-_TREE_SECONDS = 4e-7
-_REACH = 8
-
-
-class _Plan(NamedTuple):
-    seconds: float
-    order: int
-    step: float
-    intervals: list[int]
 
 
 def solve(total: Sum, queries: Array, keys: Array) -> Array:
     """Write the results of the queries that one grid can settle, and return the others."""
     gain, channels, team = total.scores.gain, total.values.shape[1], total.team
     (n, m), d = (len(queries), keys.shape[1]), len(gain)
-    if d > AXES or n * m * total.pair_seconds < grids.TASK_SECONDS:
+    if not is_worth_a_look(n, m, total.planner):
         return queries
     box = cells.enclose(queries, keys, d)
     centres, halves = (
         box[[cells.CENTRE, cells.KEY_CENTRE], :d],
         box[[cells.HALF, cells.KEY_HALF], :d],
     )
-    low, high = (centres - halves).min(axis=0), (centres + halves).max(axis=0)
-    widths = ((high - low) * np.sqrt(gain)).tolist()
-
-    # The error may take the shares of both the weights and the tail. It counts twice in an output.
-    allowed = total.budget.weights / 2 + total.budget.tail
-    plan = _plan(widths, n + m, channels, allowed, total.is_probed)
-    pairs = n * m * math.prod(min(1, 2 * _REACH / max(width, 1)) for width in widths)
-    if plan is None or plan.seconds > pairs * total.pair_seconds + (n + m) * d * _TREE_SECONDS:
+    limits = np.array([(centres - halves).min(axis=0), (centres + halves).max(axis=0)])
+    chosen = plan(limits, gain, n, m, total.is_probed, total.budget, total.planner)
+    if chosen is None:
         return queries
 
-    half = np.array(plan.intervals) * plan.step / 2 / np.sqrt(gain)
-    nodes = grids.lattice(plan.order, low / 2 + high / 2, half, plan.intervals)
-    taps, bound = stencil(plan.order, plan.step)
+    nodes = grids.lattice(chosen.order, chosen.centre, chosen.half, chosen.intervals)
     top, flat = float(keys[d].max()), Scores(np.zeros(d), is_gaussian=False, skips_own=False)
     grid, _ = team.together(
         lambda: grids.spread(keys, total.values, box, top, flat, nodes, team),
         lambda: grids.sort_queries(queries, nodes, channels),
     )
-    _convolve_axes(grid, nodes, taps, team)
+    _convolve_axes(grid, nodes, chosen.taps, team)
 
-    error = (1 + bound) ** d - 1
-    greatest = grid[:, total.results.probes.shape[1]].max() / (1 - error)
-    least = float(error * greatest / allowed)
+    least = chosen.least_density(float(grid[:, total.results.probes.shape[1]].max()))
     units = nodes.density / gain
 
     def write(own: Array, totals: Array) -> Array:
@@ -85,25 +56,6 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
         return np.asarray(own[has_failed])
 
     return np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, team))
-
-
-def _plan(
-    widths: list[float], points: int, channels: int, allowed: float, is_probed: bool
-) -> _Plan | None:
-    d, plans = len(widths), []
-    if not max(widths) < _MOST_BYTES:
-        return None
-    for order in _ORDERS[is_probed:]:  # the lowest needs steps too fine for a derivative
-        for contrast, penalty in _CONTRASTS:
-            if step := step_for(order, allowed * contrast / d):
-                # The margin is for the rounding of the box.
-                intervals = [math.ceil(width / step + 0.01) for width in widths]
-                entries = math.prod(n + order - 1 for n in intervals) * channels
-                seconds = points * grids.point_seconds(order, d, channels)
-                seconds += entries * (5e-9 + d * (1e-9 + 6e-10 / step))
-                if 8 * entries <= _MOST_BYTES:
-                    plans.append((seconds * penalty, _Plan(seconds, order, step, intervals)))
-    return min(plans)[1] if plans else None
 
 
 def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, team: Team) -> None:

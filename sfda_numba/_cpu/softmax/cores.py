@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._merging import merge
+from ..._planning.splines import AXES
 from ..._problems import Array
 from . import moments
 from .cells import Cell
-from .splines import AXES
 from .sums import Sum
 
 #: The estimates are rough, so a core must promise to take less than this part of the time.
@@ -44,7 +44,7 @@ class Core(NamedTuple):
 def survey(cell: Cell, total: Sum) -> tuple[float, Core | None] | None:
     """From samples, the time to trim and sum pairs, and the best core if one clearly beats that."""
     gain, (n, m) = total.scores.gain, (len(cell.queries), cell.trimmed.kept)
-    d, all_pairs = len(gain), n * m * total.pair_seconds
+    d, all_pairs = len(gain), n * m * total.planner.pair_seconds
     if min(n, m) < _SAMPLE or not 3 <= d <= AXES or total.scores.skips_own:
         return None
     if sum(moments.couplings(cell, total.scores)) > _GREATEST_COUPLING:
@@ -61,7 +61,7 @@ def survey(cell: Cell, total: Sum) -> tuple[float, Core | None] | None:
         for key_limits, rim in key_options:
             coupling = gain * np.ptp(query_limits / 2, axis=0) * np.ptp(key_limits / 2, axis=0)
             points = share * n + m
-            grids = moments.cheapest(coupling, points, total.values.shape[1], total.spline_error)
+            grids = total.planner.grids(coupling, points)
             parting = _PARTING_SECONDS * (n + m) * (total.results.output.shape[1] + 2)
             rims = share * rim * all_pairs + outside + parting
             seconds = grids.seconds(points) + rims if grids else np.inf

@@ -9,7 +9,7 @@ from ..._budget import RUN, Budget, SingleScores
 from ..._problems import Array, AttentionProblem
 from .. import threads
 from ..jit import inline, kernel, step
-from ..machine import REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
+from ..machine import REGISTERS, flush_denormals, restore_mode
 from ..scratch import padded
 from ..simd import (
     Erased,
@@ -27,6 +27,7 @@ from ..simd import (
 )
 from ..transfer import clear, copy, gather, readable
 from . import direct
+from .costs import COSTS
 from .direct import KEYS, LATER_KEYS, LOG2_E, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 
 # Factors beyond this could overflow or underflow in single precision, whatever their product.
@@ -54,11 +55,6 @@ class Options(NamedTuple):
     queries: int
 
 
-def pair_seconds(d: int, dv: int, budget: Budget) -> float:
-    """A rough time for one pair on one thread."""
-    return (d + max(dv, 4) + 8) * budget.dtype.itemsize / VECTOR_BYTES * 1.7e-10
-
-
 def solve(
     problem: AttentionProblem, budget: Budget, wants_lse: bool, workers: int, progress: bool
 ) -> tuple[Array, Array]:
@@ -77,7 +73,7 @@ def solve(
         sums = direct.scratch(budget.dtype, d, dv, is_probed, True)
         _dense(head, problem.which, options, sums, shift)
 
-    seconds = batch * (n + 16) * m * pair_seconds(d, output.shape[2], budget)
+    seconds = batch * (n + 16) * m * COSTS.pair_seconds(d, output.shape[2], budget)
     count = min(threads.useful_threads(workers, seconds), batch * -(-n // size))
     threads.run(work, count, seconds, batch * n, progress)
     return output, lse
@@ -121,7 +117,7 @@ def _attend(head: Head, last_key: int, options: Options, sums: Sums, shift: thre
     query_size, run_size = _stage_queries(head.q, options.scale, last_key, sums)
 
     product = query_size * key_size
-    bias = direct.relevant_bias(high - low, product, m, rule)
+    bias = direct.relevant_bias(high - low, product, m, rule == NO_PAIRS)
     limit = direct.partial_limit(options.rates, product, run_size * key_size, bias)
     base = high
     is_single = limit > 0 and query_size + key_size < _LARGEST_SINGLE

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._budget import RUN, SingleScores
+from ... import _budget
+from ..._budget import LARGEST_SINGLE_SCORE, RUN, SingleScores
+from ..._planning.costs import CHANNELS
 from ..elementary import exp2, power_of_two
 from ..jit import inline, step
 from ..machine import REGISTERS, VECTOR_BYTES
@@ -37,8 +39,6 @@ from ..simd import (
 KEYS = 64
 #: Queries that share the work of staging a block.
 QUERIES = 256
-#: Value columns are padded to a multiple of this.
-CHANNELS = 4
 #: What turns a score into base 2, for single scores, and into base 4, for double ones. In base 2
 #: the largest biases would overflow.
 LOG2_E = 1 / math.log(2)
@@ -48,8 +48,6 @@ LOG4_E = LOG2_E / 2
 NO_PAIRS, LATER_KEYS, OWN_KEY = range(3)
 
 _ROWS = REGISTERS // 4
-# Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
-_LARGEST_SINGLE_SCORE = 60
 _LOWEST = float(np.finfo(np.float64).min)
 
 
@@ -116,11 +114,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_row
     )
 
 
-@inline
-def allows_single(rates: SingleScores, product: float, bias: float) -> bool:
-    """Whether scores may be single, given the sizes of their terms."""
-    error = rates.product * product + rates.bias * bias
-    return error <= 1 and product + bias <= _LARGEST_SINGLE_SCORE
+allows_single, relevant_bias = inline(_budget.allows_single), inline(_budget.relevant_bias)
 
 
 @inline
@@ -129,14 +123,8 @@ def partial_limit(rates: SingleScores, product: float, runs: float, bias: float)
     if allows_single(rates, product, bias):
         return math.inf
     left, within = 1 - rates.bias * bias, rates.runs * runs
-    is_possible = within < left and product + bias <= _LARGEST_SINGLE_SCORE
+    is_possible = within < left and product + bias <= LARGEST_SINGLE_SCORE
     return math.sqrt(left**2 - within**2) / rates.partial if is_possible else 0.0
-
-
-@inline
-def relevant_bias(spread: float, product: float, keys: int, rule: int) -> float:
-    """How far below its greatest the bias of a typical weight can be."""
-    return min(spread, 2 * product + math.log(keys + 1)) if rule == NO_PAIRS else spread
 
 
 @step

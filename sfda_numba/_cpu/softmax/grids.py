@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._planning.grids import density
+from ..._planning.splines import AXES, pieces_and_slopes
 from ..._problems import Array
 from ..jit import Constant
 from ..scratch import aligned
@@ -14,8 +16,8 @@ from ..simd import Erased
 from ..team import Team, pieces
 from . import splines
 from .cells import Scores
-from .direct import CHANNELS
-from .splines import AXES, Lattice, Stencils
+from .costs import COSTS
+from .splines import Lattice, Stencils
 
 #: A kernel call should take about this long: far above its overhead, far below a second.
 TASK_SECONDS = 4e-3
@@ -29,19 +31,12 @@ _MOST_COPIED_BYTES = 48 * 2**20
 _LEAST_SLABS = 8
 
 
-def point_seconds(order: int, d: int, channels: int) -> float:
-    """A rough time to spread or interpolate one point."""
-    return 1e-9 * (8 * d - 4 + 0.6 * order * d + channels / CHANNELS * (3 + 0.6 * order**d))
-
-
 def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) -> Lattice:
     """A grid with so many steps across a box."""
     d = len(intervals)
     steps = np.array(intervals, float)
-    density = np.divide(steps / 2, half[:d], out=np.zeros(d), where=half[:d] > 1e-300)
-    return Lattice(
-        centre[:d], density, steps, _strides(steps + order - 1), splines.pieces_and_slopes(order)
-    )
+    strides = _strides(steps + order - 1)
+    return Lattice(centre[:d], density(half[:d], steps), steps, strides, pieces_and_slopes(order))
 
 
 def _strides(sizes: Array) -> Array:
@@ -81,7 +76,7 @@ def spread(
 ) -> Array:
     """The moments of the keys; see `splines.spread`. Their sums don't depend on the workers."""
     order, sizes, channels, m = nodes.pieces.shape[1], shape(nodes), values.shape[1], keys.shape[1]
-    count, seconds = math.prod(sizes), point_seconds(order, len(sizes), channels)
+    count, seconds = math.prod(sizes), COSTS.point_seconds(order, len(sizes), channels)
 
     def add(part: slice, grid: Array) -> Array:
         stencils, own = Stencils.allocate(order), keys[:, part]
@@ -134,5 +129,5 @@ def interpolate(
         splines.interpolate(Constant(order), own, grid, nodes, Stencils.allocate(order), totals)
         return finish(own, totals)
 
-    size = int(TASK_SECONDS / point_seconds(order, len(nodes.centre), reads * channels))
+    size = int(TASK_SECONDS / COSTS.point_seconds(order, len(nodes.centre), reads * channels))
     return team.map(read, pieces(len(queries), min(size, 2**15)))

@@ -4,21 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._budget import DROPPED_AXES, Budget
+from ..._budget import Budget
+from ..._merging import merge
+from ..._planning import causal, methods
 from ..._problems import Array, AttentionProblem, GaussianProblem, Probes
 from .. import threads
 from ..team import Team
-from . import basis, causal, columns, convolution, dense, prefix, sums, tree
+from . import convolution, dense, prefix, sums, tree
 from .cells import Scores
-from .splines import AXES
-
-# Up to this many axes, trimming can pay even without moments.
-_MOST_TRIMMED_AXES = 8
-# What the tree costs at best: once, and for each coordinate and value of a query or key.
-_TREE_SECONDS = 6e-4
-_ENTRY_SECONDS = 1e-8
-# Looking for a low rank costs about this, for each query or key and each pair of axes.
-_BASIS_SECONDS = 3e-10
+from .costs import COSTS
 
 _ONLY_ENTRY = np.zeros((1, 4), np.intp)
 
@@ -32,13 +26,14 @@ def attend(
     """
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
     budget = Budget.split(problem.eps, problem.dtype, problem.probes.reach if problem.probes else 1)
-    if method == "dense" or d == 0 or (method == "auto" and not _may_gain(n, m, d, dv, budget)):
+    is_small = method == "auto" and not methods.may_gain(n, m, d, dv, budget, COSTS)
+    if method == "dense" or d == 0 or is_small:
         return dense.solve(problem, budget.without_tail(), wants_lse, workers, progress)
 
     def solve_entry(number: int) -> tuple[Array, Array] | None:
         return _attend_entry(problem, number, method, budget, wants_lse, team)
 
-    rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n))
+    rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n, COSTS))
     with threads.progress_bar(rows, progress, delay=0.1) as bar:
         team = Team(workers, bar)
         results = team.map(solve_entry, range(batch))
@@ -62,48 +57,21 @@ def _part(probes: Probes | None, index: Any) -> Probes | None:
     return probes and probes._replace(vectors=probes.vectors[index])
 
 
-def _may_gain(n: int, m: int, d: int, dv: int, budget: Budget) -> bool:
-    """Whether the dense method would take long enough for another to be worth a try."""
-    least = _TREE_SECONDS + (n + m) * (min(d, _MOST_TRIMMED_AXES) + dv + 2) * _ENTRY_SECONDS
-    if d > _MOST_TRIMMED_AXES:
-        least = 5 * least + (n + m) * d * d * _BASIS_SECONDS
-    return n * m * dense.pair_seconds(d, dv, budget) > 2 * least
-
-
 def _attend_entry(
     problem: AttentionProblem, number: int, method: str, budget: Budget, wants_lse: bool, team: Team
 ) -> tuple[Array, Array] | None:
     """One batch entry, or None if it is better left to the dense method."""
-    q, k, v, bias = problem.entry(number)
-    probes, scale, (n, d) = _part(problem.probes, number), problem.scale, q.shape
-    reduced = None
-    if d > 1 and bias.max() > -np.inf:
-        most_axes = 1 if method == "prefix" else min(d - 1, AXES)
-        allowance = DROPPED_AXES * budget.weights / max(abs(scale), 1e-300)
-        reduced = basis.reduce(q, k, bias > -np.inf, most_axes, allowance)
-        if method == "prefix" and not reduced:
-            raise ValueError(
-                f"method is 'prefix', but the scores of q and k, with d = {d}, don't have rank "
-                "one to within eps; use 'halfspace' or 'auto'"
-            )
-    if not reduced:
-        if method == "auto" and d > _MOST_TRIMMED_AXES:
-            return None
-        return _attend_arrays(problem, (q, k, v, bias), probes, method, budget, wants_lse, team)
 
-    budget = budget._replace(weights=budget.weights - abs(scale) * reduced.error)
+    def solve(
+        arrays: tuple[Array, Array, Array, Array], budget: Budget, probes: Probes | None = None
+    ) -> tuple[Array, Array]:
+        return _attend_arrays(problem, arrays, probes, method, budget, wants_lse, team)
 
-    def average(values: Array) -> tuple[Array, Array]:
-        arrays = reduced.queries, reduced.keys, values, bias
-        return _attend_arrays(problem, arrays, None, method, budget, wants_lse, team)
-
-    if not probes:
-        output, lse = average(v)
-    elif method != "auto" or columns.beats_pairs(n, d, len(k), v.shape[1], budget):
-        output, lse = columns.probe(average, k, v, probes.vectors)
-    else:
+    if reduced := methods.low_rank(problem, number, method, budget):
+        return methods.attend_reduced(problem, number, reduced, method, budget, COSTS, solve)
+    if method == "auto" and problem.q.shape[2] > methods.MOST_TRIMMED_AXES:
         return None
-    return output, lse + scale * reduced.row_terms if wants_lse else lse
+    return solve(problem.entry(number), budget, _part(problem.probes, number))
 
 
 def _attend_arrays(
@@ -125,7 +93,7 @@ def _attend_arrays(
     def block(rows: slice, keys: slice, is_causal: bool, wants_lse: bool) -> tuple[Array, Array]:
         arrays, own = (q[rows], k[keys], v[keys], bias[keys]), _part(probes, rows)
         n, m = len(arrays[0]), len(arrays[1])
-        if not is_causal and (method != "auto" or _may_gain(n, m, d, dv, budget)):
+        if not is_causal and (method != "auto" or methods.may_gain(n, m, d, dv, budget, COSTS)):
             walk = prefix.solve if method == "prefix" else tree.solve
             vectors = own.vectors if own else None
             return sums.evaluate(walk, *arrays, vectors, scores, budget, wants_lse, team)
@@ -138,7 +106,13 @@ def _attend_arrays(
 
     if problem.diagonal >= m - 1:
         return block(slice(0, n), slice(0, m), False, wants_lse)
-    output, lse = causal.solve(n, m, dv + 2 * d * bool(probes), problem.diagonal, block, team)
+    output, lse = np.zeros((n, dv + 2 * d * bool(probes))), np.full(n, -np.inf)
+
+    def add(part: causal.Block) -> None:
+        rows, (means, logs) = part.queries, block(part.queries, part.keys, part.is_triangle, True)
+        output[rows], lse[rows] = merge([output[rows], means], [lse[rows], logs])
+
+    causal.cover(n, m, problem.diagonal, COSTS, add, team.map)
     return output, lse if wants_lse else lse[:0]
 
 

@@ -6,19 +6,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._budget import Budget, SingleScores
+from ..._planning.cells import pairs_spared
+from ..._planning.costs import CHANNELS
 from ..._problems import Array
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, zeros
 from . import cells, direct
 from .cells import CENTRE, HALF, REFERENCE, Scores
-from .direct import CHANNELS, KEYS, LOG2_E, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
+from .costs import COSTS
+from .direct import KEYS, LOG2_E, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
 
-# Trimming and staging a key cost as much as this many of its pairs.
-_PAIRS_PER_VISIT = 40
-# A split has to be expected to spare this fraction of the pairs, beyond its own cost.
-_GAIN = 0.3
+_PAIRS_PER_VISIT = COSTS.pairs_per_visit
 _DEEPEST = 32
+
+_pairs_spared = inline(pairs_spared)
 
 
 class Results(NamedTuple):
@@ -79,8 +81,8 @@ def _descend(
             keys = branch.pool[:, start:stop]
         cells.enclose_keys(keys, d, box)
 
-        spared = _GAIN * (last - first) * (trimmed.kept - trimmed.near - 8)
-        if spared > _PAIRS_PER_VISIT * (trimmed.kept + 64) and level + 1 < _DEEPEST:
+        spared = _pairs_spared(last - first, trimmed.kept, trimmed.near, _PAIRS_PER_VISIT)
+        if spared > 0 and level + 1 < _DEEPEST:
             axis = cells.widest_axis(box, scores)
             middle = first + cells.partition(own, axis, box[CENTRE, axis])
             for side in range(2):
@@ -114,7 +116,7 @@ def _allows_single(keys: View, box: View, bias: float, scores: Scores, rates: Si
         lead, swing = cells.local_scores(keys, clip(c, m), box, bias, scores)
         least = maximum(cells.existing(abs(lead), c, m), least)
         product = maximum(cells.existing(swing, c, m), product)
-    relevant = direct.relevant_bias(lane_max(least), lane_max(product), m, _rule(scores))
+    relevant = direct.relevant_bias(lane_max(least), lane_max(product), m, not scores.skips_own)
     return direct.allows_single(rates, lane_max(product), relevant)
 
 

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
+from ..._planning.costs import CHANNELS
 from ..._problems import Array
 from ..jit import kernel
 from ..scratch import padded
 from ..simd import View, maximum, spans
 from ..transfer import gather, readable
 from .cells import ROW
-from .direct import CHANNELS
 
 # Rows are finished so many at a time, while they are in the cache.
 _BLOCK = 128

@@ -4,14 +4,14 @@ A grid is a matrix with a row for each node, in C order, and a column for each v
 moments are those of the cardinal B-spline of an even order, so that every term is positive.
 """
 
-import functools
 import math
-from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._problems import Array
+from ..._planning.costs import CHANNELS
+from ..._planning.grids import FEWEST_NODES
+from ..._planning.splines import AXES
 from ..elementary import exp
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
@@ -36,15 +36,10 @@ from ..simd import (
 )
 from . import cells
 from .cells import CENTRE, KEY_CENTRE, REFERENCE, Scores
-from .direct import CHANNELS
 from .leaves import Results
 
-#: The most axes of a grid.
-AXES = 4
 #: Points whose spline weights are found together.
 BLOCK = 64
-#: Rows in a tile of `transform`, and so the fewest nodes on an axis of its result.
-FEWEST_NODES = 8
 
 # Rows of the results are fetched this many queries ahead, as sorted queries visit them at random.
 _LOOKAHEAD = 8
@@ -63,7 +58,7 @@ class Lattice(NamedTuple):
     intervals: View
     #: (AXES,): rows between neighbouring nodes, with the grid's own axes last.
     strides: View
-    #: (2, order, order): `pieces`, and their derivatives.
+    #: (2, order, order): see `pieces_and_slopes`.
     pieces: View
 
 
@@ -84,29 +79,6 @@ class Stencils(NamedTuple):
         weights = np.ones((2, AXES, order, BLOCK + 8))
         corners, factors = np.empty((2, BLOCK))
         return cls(np.zeros((AXES, BLOCK)), weights, corners, factors, np.empty((BLOCK, CHANNELS)))
-
-
-@functools.cache
-def pieces(order: int) -> Array:
-    """Row z: node z's weight as a polynomial in the offset from the middle of the point's step."""
-
-    def coefficient(node: int, power: int) -> Fraction:
-        knots = range(order - node)  # the truncated powers that have begun
-        terms = (
-            (-1) ** n
-            * math.comb(order, n)
-            * (order - node - n - Fraction(1, 2)) ** (order - 1 - power)
-            for n in knots
-        )
-        return Fraction(sum(terms)) * math.comb(order - 1, power) / math.factorial(order - 1)
-
-    return np.array([[coefficient(z, p) for p in range(order)] for z in range(order)], float)
-
-
-@functools.cache
-def pieces_and_slopes(order: int) -> Array:
-    slopes = np.roll(pieces(order) * np.arange(order), -1, axis=1)
-    return np.stack([pieces(order), slopes])
 
 
 @inline

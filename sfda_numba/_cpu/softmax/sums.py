@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._budget import Budget
+from ..._budget import GREATEST_OWN_SHARE, Budget
+from ..._planning.cells import Planner
+from ..._planning.grids import Grids
 from ..._problems import Array
 from ..team import Team, pieces
-from . import dense, leaves, moments
+from . import leaves, moments
 from .cells import Cell, Scores
+from .costs import COSTS
 from .leaves import Results
 from .packing import key_columns, query_rows, value_rows
 
-# Where a query's own key holds more of the weight than this, subtracting it would cancel.
-_GREATEST_OWN_SHARE = 1 / 3
 _TASK_SECONDS = 0.05
 
 
@@ -27,23 +28,13 @@ class Sum(NamedTuple):
     own: Array
     scores: Scores
     budget: Budget
+    planner: Planner
     results: Results
     team: Team
 
     @property
     def is_probed(self) -> bool:
         return len(self.results.probes) > 0
-
-    @property
-    def pair_seconds(self) -> float:
-        return dense.pair_seconds(len(self.scores.gain), self.results.output.shape[1], self.budget)
-
-    @property
-    def spline_error(self) -> float:
-        """Taking away a query's own key can double the error, and a derivative magnifies it."""
-        return (
-            self.budget.weights / (2 if self.scores.skips_own else 1) / (3 if self.is_probed else 1)
-        )
 
     def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
         budget = self.budget._replace(tail=tail)
@@ -52,10 +43,10 @@ class Sum(NamedTuple):
             leaves.solve(queries[part], keys, self.values, self.scores, budget, self.results)
             self.team.advance(part.stop - part.start)
 
-        size = int(_TASK_SECONDS / (self.pair_seconds * (keys.shape[1] + 200)))
+        size = int(_TASK_SECONDS / (self.planner.pair_seconds * (keys.shape[1] + 200)))
         self.team.map(solve, pieces(len(queries), max(size, 128)))
 
-    def by_moments(self, cell: Cell, chosen: moments.Grids) -> None:
+    def by_moments(self, cell: Cell, chosen: Grids) -> None:
         moments.solve(cell, chosen, self.values, self.scores, self.results, self.team)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
         self.team.advance(len(cell.queries) - len(failed))
@@ -66,7 +57,7 @@ class Sum(NamedTuple):
         output, lse, probes = self.results
         ids = queries[:, -1].astype(np.intp)
         share = np.exp(self.own[ids, 0] - lse[ids])
-        is_safe = share <= _GREATEST_OWN_SHARE
+        is_safe = share <= GREATEST_OWN_SHARE
         ids, share = ids[is_safe], share[is_safe, None]
         own = self.values[ids, : probes.shape[1]]
         if self.is_probed:
@@ -101,12 +92,15 @@ def evaluate(
     if scores.skips_own:
         own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
         own = own if probes is None else np.hstack([own, k], dtype=float)
+    error = budget.spline_error(scores.skips_own, probes is not None)
+    planner = Planner(d, values.shape[1], error, COSTS.pair_seconds(d, columns, budget), COSTS)
     if probes is None:
         probes = np.empty((0, dv))
     is_scaled = (units != 1).any()
     probes = np.ascontiguousarray(probes * units if is_scaled else probes)
     output, lse = np.empty((n, columns)), np.empty(n if wants_lse else 0)
-    walk(Sum(values, own, scores, budget, Results(output, lse, probes), team), queries, keys)
+    results = Results(output, lse, probes)
+    walk(Sum(values, own, scores, budget, planner, results, team), queries, keys)
     if is_scaled:
         with np.errstate(over="ignore"):
             output[:, :dv] *= units

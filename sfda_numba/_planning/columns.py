@@ -8,32 +8,32 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._budget import Budget
-from ..._problems import Array
-from ..team import pieces
-from . import dense
+from .._budget import Budget
+from .._gpu.arrays import namespace
+from .._problems import Array
+from .costs import Costs
 
 # Columns in one call: enough to share its trimming, and few enough to keep its arrays small.
 _COLUMNS = 64
-# A rough time for one column of one query or key.
-_ENTRY_SECONDS = 5e-8
 
 
-def beats_pairs(n: int, d: int, m: int, dv: int, budget: Budget) -> bool:
-    by_columns = (n + m) * (d + 1) * (dv + 1) * _ENTRY_SECONDS
-    return by_columns < n * m * dense.pair_seconds(d, dv + 2 * d, budget)
+def beats_pairs(n: int, d: int, m: int, dv: int, budget: Budget, costs: Costs) -> bool:
+    by_columns = (n + m) * (d + 1) * (dv + 1) * costs.column
+    return by_columns < n * m * costs.pair_seconds(d, dv + 2 * d, budget)
 
 
 def probe(
     average: Callable[[Array], tuple[Array, Array]], k: Array, v: Array, probes: Array
 ) -> tuple[Array, Array]:
     """The output for these probes and `lse`, given a function that finds both for any values."""
-    (m, d), (n, dv) = k.shape, probes.shape
-    output, lse = np.empty((n, dv + 2 * d)), np.empty(n)
+    (m, d), (n, dv), xp = k.shape, probes.shape, namespace()
+    output, lse = xp.empty((n, dv + 2 * d)), xp.empty(n)
     means, centres, tilted = np.split(output, [dv, dv + d], axis=1)
-    values = np.column_stack([v, np.ones(m)])
-    for number, axes in enumerate(pieces(d, _COLUMNS // (dv + 1) - 1)):
-        factors = np.column_stack([k[:, axes], np.ones(m)])
+    values = np.column_stack([v, xp.ones(m)])
+    calls = -(-d // max(_COLUMNS // (dv + 1) - 1, 1))
+    for number in range(calls):
+        axes = slice(d * number // calls, d * (number + 1) // calls)
+        factors = np.column_stack([k[:, axes], xp.ones(m)])
         products, lse = average(np.einsum("ja,jc->jac", factors, values).reshape(m, -1))
         products = products.reshape(n, -1, dv + 1)
         if number == 0:

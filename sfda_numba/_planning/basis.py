@@ -1,10 +1,14 @@
-"""Fewer coordinates for the same scores, when the queries or the keys have low rank."""
+"""Fewer coordinates for the same scores, when the queries or the keys have low rank.
+
+Whatever has a row for each point stays where the call runs. The small matrices are on the host.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._problems import Array
+from .._gpu.arrays import namespace, to_device, to_host
+from .._problems import Array
 
 _SAMPLE = 256
 
@@ -28,10 +32,10 @@ def reduce(
         count = max(_SAMPLE, 2 * most_axes)
         few_q, few_k = (x[:: max(1, len(x) // count)].astype(float) for x in (q, k))
         sample = few_q[:count] @ (few_k[:count] - few_k[0]).T
-        if not np.isfinite(sample).all():
+        if not (largest := float(abs(sample).max())) < np.inf:
             return None
-        sizes = np.linalg.svd(sample[:64, :64], compute_uv=False)
-        noise = 64 * (2 * allowance + 1e-14 * abs(sample).max())
+        sizes = np.linalg.svd(to_host(sample[:64, :64]), compute_uv=False)
+        noise = 64 * (2 * allowance + 1e-14 * largest)
         if len(sizes) > most_axes and sizes[most_axes] > noise:
             return None
 
@@ -39,14 +43,14 @@ def reduce(
         (q_unit, q_axes), (k_unit, k_axes) = _principal(q.astype(float)), _principal(k - centre)
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
         roots = np.sqrt(strengths)
-        queries, keys = (left * roots).T @ q_unit, (right.T * roots).T @ k_unit
+        queries, keys = to_device(left * roots).T @ q_unit, to_device(right.T * roots).T @ k_unit
         errors = _greatest_norms(queries, most_axes) * _greatest_norms(keys, most_axes)
         # The change of basis spreads the rounding of the largest points over all the others.
         errors += 2.0**-52 * q.shape[1] * np.linalg.norm(q_axes) * np.linalg.norm(k_axes)
     if not errors[-1] <= allowance:
         return None
     rank = max(1, int(np.argmax(errors <= allowance)))
-    all_keys = np.zeros((len(is_kept), rank))
+    all_keys = namespace().zeros((len(is_kept), rank))
     all_keys[is_kept] = keys[:rank].T
     return Reduction(queries[:rank].T, all_keys, q @ centre, float(errors[rank]))
 
@@ -54,14 +58,14 @@ def reduce(
 def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
     """For r from 0 to `most_axes`, the greatest norm of a point's coordinates after the first r."""
     squares = np.einsum("ij,ij->j", coordinates[most_axes:], coordinates[most_axes:])
-    suffixes = np.cumsum([squares, *coordinates[:most_axes][::-1] ** 2], axis=0)[::-1]
-    return np.sqrt(suffixes.max(axis=1))
+    suffixes = np.vstack([squares, coordinates[:most_axes][::-1] ** 2]).cumsum(axis=0)[::-1]
+    return np.sqrt(to_host(suffixes.max(axis=1)))
 
 
 def _principal(x: Array) -> tuple[Array, Array]:
     """Coordinates in [-1, 1], as rows, and orthogonal axes with ``x = coordinates.T @ axes``."""
-    scaled = x / max(abs(x).max(), 1e-300)
-    directions = np.linalg.eigh(scaled.T @ scaled)[1].T
-    coordinates = directions @ x.T
+    scaled = x / max(float(abs(x).max()), 1e-300)
+    directions = np.linalg.eigh(to_host(scaled.T @ scaled))[1].T
+    coordinates = to_device(directions) @ x.T
     sizes = np.maximum(abs(coordinates).max(axis=1, keepdims=True), 1e-300)
-    return coordinates / sizes, directions * sizes
+    return coordinates / sizes, directions * to_host(sizes)

@@ -1,0 +1,89 @@
+"""What becomes of a cell, which is a box of queries with the keys that can matter to it.
+
+A cell has n queries and m keys, of which `near` would matter to a query at its centre. No amount of
+splitting does much better than that. Rules that take `Counts` serve one cell or an array of them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from . import grids
+from .costs import Costs
+from .grids import Grids
+
+Counts: TypeAlias = Any
+
+#: Each cell may drop this fraction of the weight that its ancestors have left to drop.
+SPENDING = 0.125
+#: The cut between light and heavy keys is one of 2 to this power, at even steps of log weight.
+BISECTIONS = 4
+#: A bound on the rounding of a local score, relative to its terms, for each axis.
+ROUNDING = 2.0**-50
+#: A factor on sums of lower bounds. It covers single precision, there and in the upper bounds.
+MARGIN = 0.999
+#: Beyond this depth, cuts go by the queries' ranks, so that even wild outliers end the recursion.
+DEEP = 60
+
+# A cell with more queries than this is split even if its keys are few, as its halves may drop more.
+_MOST_QUERIES = 2**15
+# A leaf's split has to be expected to spare this fraction of the pairs, beyond its own cost.
+_GAIN = 0.3
+
+
+class Ways(NamedTuple):
+    """Rough times to finish a cell."""
+
+    grids: Grids | None
+    by_moments: float
+    #: Both of these start with a split.
+    by_pairs: float
+    by_halves: float
+
+    @property
+    def best_grids(self) -> Grids | None:
+        """The grids, if no split would beat them."""
+        return self.grids if self.by_moments <= min(self.by_pairs, self.by_halves) else None
+
+
+class Planner(NamedTuple):
+    """What the plans for all the cells of one sum share."""
+
+    d: int
+    channels: int
+    #: The relative error that splines may give a weight.
+    error: float
+    pair_seconds: float
+    costs: Costs
+
+    def grids(self, coupling: Sequence[float], points: float) -> Grids | None:
+        return grids.cheapest(coupling, points, self.channels, self.error, self.costs)
+
+    def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> Grids | None:
+        """For a cell that can't be split, the grids if they beat its pairs."""
+        chosen = self.grids(coupling, n + m)
+        return chosen if chosen and chosen.seconds(n + m) < n * m * self.pair_seconds else None
+
+    def is_leaf(self, n: Counts, m: Counts) -> Any:
+        """Whether moments are out of the question, for the cell and for its parts."""
+        seconds = self.pair_seconds * n * m
+        point = grids.cheapest_point(self.d, self.channels, self.error, self.costs)
+        moments_lose = (seconds < (n + m) * point) & (n <= _MOST_QUERIES)
+        return (seconds < self.costs.small_cell) | moments_lose | (n < 2)
+
+    def ways(self, n: int, m: int, near: int, coupling: Sequence[float], axis: int) -> Ways:
+        """A split would be along this axis."""
+        chosen = self.grids(coupling, n + m)
+        by_pairs = n * self.pair_seconds * (near + 0.1 * (m - near) + 100)
+        if not chosen:
+            return Ways(None, math.inf, by_pairs, math.inf)
+        # Each half would have a smaller grid and somewhat fewer keys, but would spread them anew.
+        points = n / 2 + near + 0.7 * (m - near)
+        half = self.grids([c * 0.45 if a == axis else c for a, c in enumerate(coupling)], points)
+        by_halves = 2 * half.seconds(points) + self.costs.visit * (n + 2 * m) if half else math.inf
+        return Ways(chosen, chosen.seconds(n + m), by_pairs, by_halves)
+
+
+def pairs_spared(n: Counts, m: Counts, near: Counts, pairs_per_visit: float) -> Any:
+    """What splitting a leaf is likely to gain, after its cost."""
+    return _GAIN * n * (m - near - 8) - pairs_per_visit * (m + 64)

@@ -1,0 +1,91 @@
+"""The moment method for one cell: the order, the size and the cost of its grids."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._budget import spline_step
+from .._problems import Array
+from .costs import CHANNELS, Costs
+from .splines import AXES
+
+#: The fewest nodes on an axis of the queries' grid, so that a transform can work in tiles.
+FEWEST_NODES = 8
+#: A box of queries is widened to this, as a derivative across a narrower one would cancel.
+LEAST_COUPLING = 0.01
+# Scores may vary by this much over a cell before a product of exponentials could leave float64.
+_GREATEST_COUPLING = 200
+_GREATEST_STEP = 3.0
+
+
+class Grids(NamedTuple):
+    order: int
+    #: Steps along each axis.
+    key_intervals: list[int]
+    query_intervals: list[int]
+    #: Rough times for one key or query, and for the work that is independent of their number.
+    point_seconds: float
+    fixed_seconds: float
+
+    def seconds(self, points: float) -> float:
+        return self.fixed_seconds + points * self.point_seconds
+
+
+@functools.lru_cache(maxsize=64)
+def _steps(d: int, error: float) -> list[tuple[int, float]]:
+    """The orders worth trying, each with the greatest change of score across a step."""
+    share = math.expm1(math.log1p(error) / (2 * d))
+    orders = (4, 6, 8) if error > 1e-7 else (8, 12) if error > 1e-10 else (12, 16)
+    return [(order, min(spline_step(order, share), _GREATEST_STEP)) for order in orders]
+
+
+def cheapest_point(d: int, channels: int, error: float, costs: Costs) -> float:
+    """The least time that moments can take for a key or a query."""
+    return costs.point_seconds(_steps(d, error)[0][0], d, channels) if 0 < d <= AXES else math.inf
+
+
+def cheapest(
+    coupling: Sequence[float], points: float, channels: int, error: float, costs: Costs
+) -> Grids | None:
+    """The best grids for this relative error in each weight, if any will do.
+
+    An axis's coupling is the greatest product of a query's and a key's offsets from their centres.
+    """
+    d = len(coupling)
+    if not 0 < d <= AXES or not sum(coupling) <= _GREATEST_COUPLING:
+        return None
+    options = []
+    for order, step in _steps(d, error):
+        keys = [max(1, math.ceil(2 * c / step)) for c in coupling]
+        # The queries' grid must also serve the key nodes that lie beyond the keys.
+        queries = [
+            max(1, FEWEST_NODES + 1 - order, math.ceil(2 * c * (1 + (order - 2) / n) / step))
+            for c, n in zip(coupling, keys, strict=True)
+        ]
+        nodes, products = math.prod(n + order - 1 for n in keys), 0.0
+        entries = most = nodes
+        for old, new in zip(keys, queries, strict=True):
+            products += nodes * (new + order + 9)
+            nodes = nodes // (old + order - 1) * (new + order - 1)
+            entries, most = (old + order) * (new + order), max(most, nodes)
+            products += 40 * entries / channels * CHANNELS
+        if 8 * most * channels <= costs.grid_bytes[d - 1]:
+            fixed = costs.grids + costs.product * products * channels / CHANNELS
+            options.append(
+                Grids(order, keys, queries, costs.point_seconds(order, d, channels), fixed)
+            )
+    return min(options, key=lambda option: option.seconds(points), default=None)
+
+
+def density(half: Array, intervals: Array) -> Array:
+    """Steps in a unit of each coordinate, for so many across boxes of these half-widths."""
+    return np.asarray(np.divide(intervals / 2, half, out=np.zeros(half.shape), where=half > 1e-300))
+
+
+def widened(coupling: Array, gain: Array, key_half: Array) -> Array:
+    """The half-widths at which boxes of queries have these couplings."""
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.asarray(coupling / (gain * key_half))
