@@ -70,6 +70,11 @@ class Budget(NamedTuple):
             np.dtype(np.float32 if is_single else np.float64),
         )
 
+    @classmethod
+    def for_gaussians(cls, eps: float) -> "Budget":
+        """Values are scaled before they are summed, so only eps can call for double precision."""
+        return cls.split(eps, np.dtype(np.float32))
+
     def single_scores(self, d: int, run: int = RUN) -> SingleScores:
         unit = _UNIT / self.weights if self.dtype == np.float32 else math.inf
         in_run, runs = min(d, run) + 1, max(1, math.ceil(d / run))

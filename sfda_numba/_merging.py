@@ -1,22 +1,27 @@
 """Combining softmax results over disjoint sets of keys."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from ._gpu.arrays import is_placed, namespace
 from ._problems import Array
 
 
 def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
     """Merge outputs (..., dv) by their float64 `lse` (...). A part with no key has no effect."""
-    top = np.maximum.reduce(lses)
+    top = functools.reduce(np.maximum, lses)
     base = np.where(top > -np.inf, top, 0)
     with np.errstate(invalid="ignore", divide="ignore", over="ignore", under="ignore"):
         weights = [np.exp(lse - base) for lse in lses]
-        total = np.maximum(np.add.reduce(weights), 1)
-        merged = np.zeros(outputs[0].shape)
+        total = np.maximum(functools.reduce(np.add, weights), 1)
+        merged = namespace().zeros(outputs[0].shape)
         for weight, output in zip(weights, outputs, strict=True):
             part = output * (weight / total)[..., None]
-            part[weight == 0] = 0
+            if is_placed(part):  # indexing by a mask would wait for the device
+                np.copyto(part, 0, where=(weight == 0)[..., None])
+            else:
+                part[weight == 0] = 0
             merged += part
         return merged, top + np.log(total)

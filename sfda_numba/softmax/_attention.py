@@ -6,15 +6,18 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import REAL, Backend, Execution, as_array, check_flags, result_dtype
+from .._arguments import Backend, Execution, check_flags, result_dtype
 from .._cpu import softmax as cpu
+from .._gpu.arrays import namespace
+from .._gpu.placement import placed
 from .._merging import merge
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
 from ._attention_problem import make_problem
-from ._checks import rounded
+from ._checks import as_reals, rounded
 
 
+@placed("q", "k", "v", "bias", "mask")
 @np.errstate(under="ignore")
 def attention(
     q: ArrayLike,
@@ -64,8 +67,10 @@ def attention(
         'prefix' sums over sorted keys; it needs scores of rank one and no finite bias. 'halfspace'
         drops the keys that can't matter to a box of queries, and sums the rest through moments.
         'dense' sums every pair. 'auto' picks by estimated cost.
-    backend : {'auto', 'cpu', 'reference'}, optional
-        'auto' is 'cpu', the compiled kernels. 'reference' is dense NumPy in double precision.
+    backend : {'auto', 'cpu', 'cuda', 'reference'}, optional
+        'auto' runs the compiled kernels where the arrays live. 'cuda' copies NumPy arrays to the
+        GPU and back, and returns CuPy's, PyTorch's or Numba's arrays in kind. 'reference' is dense
+        NumPy in double precision.
     workers : int, optional
         The most threads to use, as in `sfda`. Results don't depend on it.
     progress : bool, optional
@@ -130,13 +135,18 @@ def solve(
     """The outputs and `lse` of each batch entry, in float64, from the chosen backend."""
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
     if not (batch and n and m):
-        columns = dv + 2 * d if problem.probes else dv
-        return np.zeros((batch, n, columns)), np.full((batch, n), -np.inf)
+        columns, xp = dv + 2 * d if problem.probes else dv, namespace()
+        return xp.zeros((batch, n, columns)), xp.full((batch, n), -np.inf)
     if how.is_reference:
         return reference.attend(problem, how.progress)
+    if how.is_cuda:
+        from .._gpu import softmax as gpu  # it needs CuPy
+
+        return gpu.attend(problem, method, how.progress)
     return cpu.attend(problem, method, wants_lse, how.workers, how.progress)
 
 
+@placed(unmoved=("outputs", "lses"))
 def merge_attention(
     outputs: Iterable[ArrayLike],
     lses: Iterable[ArrayLike],
@@ -154,7 +164,7 @@ def merge_attention(
     lses : sequence of array_like, each of shape (..., n)
         The results of `attention` with ``return_lse=True``, for the same queries.
     backend, workers, progress : optional
-        Accepted as by `attention`. Merging is a few NumPy operations on any of them.
+        Accepted as by `attention`. Merging is a few array operations on any backend.
     check_values : bool, optional
         If False, an `lse` of ``+inf`` gives NaN instead of an error.
 
@@ -174,8 +184,8 @@ def merge_attention(
     if not (np.iterable(outputs) and np.iterable(lses)):
         kinds = type(outputs).__name__, type(lses).__name__
         raise TypeError(f"outputs and lses have the types {kinds}; expected sequences of arrays")
-    parts = [as_array("outputs", x, REAL) for x in outputs]
-    logs = [as_array("lses", x, REAL).astype(np.float64) for x in lses]
+    parts = [as_reals("outputs", x) for x in outputs]
+    logs = [as_reals("lses", x).astype(np.float64) for x in lses]
     if not parts or len(parts) != len(logs):
         raise ValueError(
             f"there are {len(parts)} outputs and {len(logs)} lses; expected as many, at least one"
@@ -188,7 +198,7 @@ def merge_attention(
             f"outputs have shapes {[x.shape for x in parts]} and lses {[x.shape for x in logs]}; "
             "expected all to be (..., n, dv) and (..., n)"
         )
-    if check_values and any((lse == np.inf).any() for lse in logs):
+    if check_values and sum((lse == np.inf).any() for lse in logs):
         raise ValueError("lses has an entry of +inf; expected finite values or -inf")
     output, lse = merge([x[..., None] if rows == shape else x for x in parts], logs)
     return output.reshape(shape).astype(result_dtype(tuple(parts))), lse

@@ -7,8 +7,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import REAL, as_array, check_choice, check_flags, finite_scalar, result_dtype
+from .._gpu.arrays import namespace, to_host
 from .._problems import Array, AttentionProblem
-from ._checks import as_matrices, check_score, greatest_size, tolerance, without_faults
+from ._checks import (
+    as_matrices,
+    as_reals,
+    check_score,
+    extremes,
+    greatest_size,
+    tolerance,
+    without_faults,
+)
 
 
 class Layout(NamedTuple):
@@ -44,14 +53,16 @@ def make_problem(
     scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
     eps, diagonal = tolerance(eps, dtype), _diagonal(causal, n, m)
     terms = _key_terms(bias, mask, batch, m)
-    if method == "prefix" and np.any((terms != 0) & (terms > -np.inf)):
+    if method == "prefix" and bias is not None and np.any((terms != 0) & (terms > -np.inf)):
         raise ValueError(
             "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
         )
 
-    (q, bad_queries, q_size), (k, bad_keys, k_size) = without_faults(q), without_faults(k)
-    v, bad_values, v_size = without_faults(v)
-    spoilt, terms = _spoilt_entries(terms, bad_keys, bad_values, check_values)
+    *ends, (_, top) = extremes(q, k, v, terms)
+    (q, bad_queries, q_size), (k, bad_keys, k_size), (v, bad_values, v_size) = map(
+        without_faults, (q, k, v), ends
+    )
+    spoilt, terms = _spoilt_entries(terms, top, bad_keys, bad_values, check_values)
     factor = max(abs(scale), 1) * max(q_size, 1) * d
     if factor * k_size > 1e200:  # perhaps only because of masked keys
         k = np.where(terms[..., None] > -np.inf, k, 0)
@@ -116,29 +127,32 @@ def _key_terms(
             )
         return array
 
-    terms = np.zeros(m)
+    terms: Array = namespace().zeros(m)
     if bias is not None:
-        bias = as_array("bias", bias, REAL)
+        bias = as_reals("bias", bias)
         if bias.dtype == bool:
             raise TypeError("bias has dtype bool; expected real numbers. Pass it as mask instead")
-        terms = np.ascontiguousarray(per_key("bias", bias), np.float64)
+        terms = namespace().ascontiguousarray(per_key("bias", bias), np.float64)
     if mask is not None:
-        mask = as_array("mask", mask, REAL)
+        mask = as_reals("mask", mask)
         if mask.dtype != bool and mask.size:
             raise TypeError(
                 f"mask has dtype {mask.dtype}; expected bool, with True for the keys to keep. "
                 "Pass an additive mask as bias"
             )
-        terms = np.ascontiguousarray(np.where(per_key("mask", mask), terms, -np.inf))
+        terms = namespace().ascontiguousarray(np.where(per_key("mask", mask), terms, -np.inf))
     return terms
 
 
 def _spoilt_entries(
-    terms: Array, bad_keys: Array | None, bad_values: Array | None, check_values: bool
+    terms: Array, top: float, bad_keys: Array | None, bad_values: Array | None, check_values: bool
 ) -> tuple[Array | None, Array]:
-    """Raise for a bad bias or a bad unmasked key, or else find its batch entries, as (..., 1)."""
+    """Raise for a bad bias or a bad unmasked key, or else find its batch entries, as (..., 1).
+
+    `top` is the greatest of the terms.
+    """
     spoilt: Any = None
-    if not terms.max(initial=0) < np.inf:
+    if not top < np.inf:
         if check_values:
             raise ValueError("bias has an entry of NaN or +inf; expected finite values or -inf")
         spoilt = ~(terms < np.inf).all(axis=-1, keepdims=True)
@@ -146,7 +160,7 @@ def _spoilt_entries(
     for name, is_bad in ("k", bad_keys), ("v", bad_values):
         if is_bad is not None and (is_bad := is_bad & (terms > -np.inf)).any():
             if check_values:
-                index = ", ".join(map(str, np.argwhere(is_bad)[0]))
+                index = ", ".join(map(str, to_host(np.argwhere(is_bad)[0])))
                 raise ValueError(
                     f"{name} isn't finite at key [{index}]; expected it finite or masked"
                 )

@@ -7,12 +7,14 @@ import numpy as np
 
 from .._arguments import as_array, result_dtype
 from .._differentiable import Gradients, Pullback, Rule, Spec
+from .._gpu.arrays import is_placed, namespace, to_device
+from .._gpu.placement import placed
 from .._problems import Array, AttentionProblem, Probes
 from .._signatures import Arguments, execution, same_signature
 from . import _passes
 from ._attention import attention, solve
 from ._attention_problem import make_problem
-from ._checks import greatest_size
+from ._checks import extremes, size_of
 
 _OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "check_values"
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
@@ -23,6 +25,7 @@ _SINGLE_RANGE = 1e6
 _VANISHING = 750
 
 
+@placed("q", "k", "v", "bias", "mask")
 @same_signature(attention)
 def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     """`attention`, and a function that gives its gradients.
@@ -88,7 +91,7 @@ def _backward(
     how, method = execution(arguments), arguments["method"]
     problem, layout = make_problem(*(arguments[name] for name in _OF_THE_PROBLEM))
     batch, n, dv = len(problem.which), problem.q.shape[1], problem.v.shape[2]
-    precision = problem.dtype
+    precision, xp = problem.dtype, namespace()
     problem, offset, reach = _conditioned(problem)
 
     def solve_forwards(probes: Array) -> tuple[Array, Array]:
@@ -102,7 +105,7 @@ def _backward(
             q=problem.k[:, order],
             k=problem.q[:, order],
             v=values[:, order],
-            bias=np.ascontiguousarray(bias[:, order]),
+            bias=xp.ascontiguousarray(bias[:, order]),
             diagonal=n - m + problem.diagonal,
             probes=Probes(probes[:, order], reach),
         )
@@ -112,7 +115,10 @@ def _backward(
     def by_entry(rows: Any) -> Array:
         return np.broadcast_to(rows, (*layout.batch, n)).reshape(batch, n)
 
-    g, d_lse = cotangents[0].reshape(batch, n, dv), by_entry((*cotangents, 0.0)[1])
+    g, d_lse = (
+        cotangents[0].reshape(batch, n, dv),
+        by_entry(cotangents[1] if len(cotangents) > 1 else xp.zeros(())),
+    )
     bad_queries = None if layout.bad_queries is None else by_entry(layout.bad_queries)
     sums = _passes.both_sides(solve_forwards, solve_transposed, problem.v, g, d_lse, bad_queries)
 
@@ -130,7 +136,7 @@ def _backward(
         if arguments[name] is not None:
             shape = as_array(name, arguments[name]).shape
             dtype = float if name == "bias" else precision
-            gradient = np.multiply(terms, factor, out=np.empty(terms.shape, dtype))
+            gradient = np.multiply(terms, factor, out=xp.empty(terms.shape, dtype))
             gradient = gradient.reshape(*layout.batch, *terms.shape[1:])
             if layout.spoilt is not None:
                 gradient[np.broadcast_to(layout.spoilt[..., 0], layout.batch)] = np.nan
@@ -145,7 +151,7 @@ def _conditioned(problem: AttentionProblem) -> tuple[AttentionProblem, Array | N
     """
     batch = len(problem.which)
     q, k, v, bias = (
-        np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) in (1, batch) else x[which]
+        np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) in (1, batch) else x[to_device(which)]
         for x, which in zip(problem[:4], problem.which.T, strict=True)
     )
     is_kept = bias > -np.inf
@@ -153,14 +159,14 @@ def _conditioned(problem: AttentionProblem) -> tuple[AttentionProblem, Array | N
     if not is_kept.all():
         k, v = (np.where(is_kept[..., None], x, 0) for x in (k, v))
 
-    sizes = q_size, k_size, _ = [greatest_size(x) for x in (q, k, v)]
+    sizes = q_size, k_size, _ = list(map(size_of, extremes(q, k, v)))
     reach = abs(problem.scale) * max(q_size, 1) * max(k_size, 1)
     if problem.diagonal < k.shape[1] - 1:
         bias = _without_cliffs(bias, 2 * k.shape[2] * reach + _VANISHING)
-    else:
-        top = bias.max(axis=1, keepdims=True, initial=-np.inf)
+    elif bias.size:
+        top = bias.max(axis=1, keepdims=True)
         bias = bias - np.where(top > -np.inf, top, 0)
-    bias = np.ascontiguousarray(bias)
+    bias = namespace().ascontiguousarray(bias)
     is_moderate = all(1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes)
     dtype = problem.dtype if is_moderate and reach <= _LONGEST_SINGLE_REACH else np.dtype(float)
     which = np.arange(batch).repeat(4).reshape(batch, 4)
@@ -174,10 +180,19 @@ def _without_cliffs(bias: Array, enough: float) -> Array:
     """
     if not bias.size:
         return bias
-    level = np.maximum.accumulate(bias, axis=1)
-    rises = np.nan_to_num(np.diff(level, axis=1, prepend=-np.inf)).clip(max=enough)
+    level = _running_maximum(bias)
+    rises = np.nan_to_num(np.diff(level, axis=1, prepend=-np.inf)).clip(None, enough)
     lowered = rises.cumsum(axis=1)
     return np.where(bias > -np.inf, bias - level + (lowered - lowered[:, -1:]), -np.inf)
+
+
+def _running_maximum(rows: Array) -> Array:
+    if not is_placed(rows):
+        return np.maximum.accumulate(rows, axis=1)
+    # CuPy's only scans are sums and products.
+    for shift in (2**x for x in range((rows.shape[1] - 1).bit_length())):
+        rows = np.hstack([rows[:, :shift], np.maximum(rows[:, shift:], rows[:, :-shift])])
+    return rows
 
 
 RULE = Rule(attention, ("q", "k", "v", "bias"), ("mask",), _forward, _specs, _backward)

@@ -7,15 +7,22 @@ from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array, finite_scalar
 from .._budget import DEFAULT_EPS, LEAST_EPS
+from .._gpu.arrays import is_placed, to_device, to_host
 from .._problems import Array
 
 # Scores must stay below this, so that their sums and differences can't overflow.
 _GREATEST_SCORE = 1e290
 
 
+def as_reals(name: str, value: ArrayLike) -> Array:
+    """A real array where the call runs, with bfloat16 widened."""
+    array = to_device(as_array(name, value, REAL))
+    return array.astype(np.float32) if array.dtype.char == "E" else array  # type: ignore[no-any-return]
+
+
 def as_matrices(name: str, value: ArrayLike) -> Array:
     """A real array of at least two axes. One with a single axis is a column."""
-    array = as_array(name, value, REAL)
+    array = as_reals(name, value)
     if array.ndim == 0:
         raise ValueError(f"{name} is the scalar {array}; expected an array")
     return array[:, None] if array.ndim == 1 else array
@@ -30,14 +37,28 @@ def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
     return eps
 
 
+def extremes(*arrays: Array) -> list[tuple[float, float]]:
+    """The least and the greatest of each one's entries and zero. On the GPU, this waits once."""
+    if not is_placed(arrays[0]):
+        return [(float(x.min(initial=0)), float(x.max(initial=0))) for x in arrays]
+    ends = [end for x in arrays for end in ((x.min(), x.max()) if x.size else [x.sum()] * 2)]
+    return extremes(*to_host(np.stack([end.astype(float) for end in ends])).reshape(-1, 2))
+
+
 def greatest_size(array: Array) -> float:
     """``abs(array).max()``, with no copy."""
-    return max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return size_of(extremes(array)[0])
 
 
-def without_faults(array: Array) -> tuple[Array, Array | None, float]:
-    """The array with zeros in its rows that aren't finite; those rows; its greatest size."""
-    size = greatest_size(array)
+def size_of(ends: tuple[float, float]) -> float:
+    return max(ends[1], -ends[0])
+
+
+def without_faults(array: Array, ends: tuple[float, float]) -> tuple[Array, Array | None, float]:
+    """Given its `extremes`: the array with zeros in its rows that aren't finite, those rows, and its
+    greatest size.
+    """
+    size = size_of(ends)
     if size < np.inf:
         return array, None, size
     with np.errstate(over="ignore"):

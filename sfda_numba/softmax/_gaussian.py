@@ -8,12 +8,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import REAL, Backend, Execution, as_array
 from .._cpu import softmax as cpu
+from .._gpu.arrays import namespace
+from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference
 from ._checks import rounded
 from ._gaussian_problem import Layout, make_problem
 
+#: The arguments with an entry for each point. The bandwidth and covariance may be on either side.
+ARRAYS = "queries", "points", "values", "weights", "log_weights"
 
+
+@placed(*ARRAYS)
 @np.errstate(under="ignore", over="ignore")
 def kernel_regression(
     queries: ArrayLike,
@@ -84,11 +90,12 @@ def kernel_regression(
     )  # fmt: skip
     shape = len(problem.queries), *values.shape[1:]
     if layout.is_spoilt:
-        return np.full(shape, np.nan, problem.dtype)
+        return namespace().full(shape, np.nan, problem.dtype)
     fitted = rounded(solve(problem, False, how)[0], problem.dtype, layout.largest_value)
     return _with_faults(fitted, layout).reshape(shape)
 
 
+@placed(*ARRAYS)
 @np.errstate(under="ignore", over="ignore")
 def kernel_log_density(
     queries: ArrayLike,
@@ -142,7 +149,7 @@ def kernel_log_density(
         leave_one_out, eps, check_values,
     )  # fmt: skip
     if layout.is_spoilt:
-        return np.full(len(problem.queries), np.nan)
+        return namespace().full(len(problem.queries), np.nan)
     log_pdf = solve(problem, True, how)[1]
     if len(problem.points):
         log_volume = (np.log(layout.factor.diagonal()) + math.log(math.tau) / 2).sum()
@@ -154,9 +161,14 @@ def solve(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Ar
     """The outputs and the logarithms of the sums, in float64, from the chosen backend."""
     (n, d), (m, dv) = problem.queries.shape, problem.values.shape
     if not (n and m):
-        return np.zeros((n, dv + 2 * d if problem.probes else dv)), np.full(n, -np.inf)
+        xp = namespace()
+        return xp.zeros((n, dv + 2 * d if problem.probes else dv)), xp.full(n, -np.inf)
     if how.is_reference:
         return reference.gaussian(problem, how.progress)
+    if how.is_cuda:
+        from .._gpu import softmax as gpu  # it needs CuPy
+
+        return gpu.gaussian(problem, how.progress)
     return cpu.gaussian(problem, wants_lse, how.workers, how.progress)
 
 
@@ -171,10 +183,16 @@ def log_total_weight(bias: Array, leave_one_out: bool) -> Any:
     top = bias.max()
     weights = np.exp(bias - top)
     if not leave_one_out:
-        return top + math.log(weights.sum())
+        return top + np.log(weights.sum())
     # Only the heaviest point can hold so much of the sum that subtracting it cancels.
-    heaviest = bias.argmax()
-    others = np.logaddexp.reduce(np.delete(bias, heaviest)) if len(bias) > 1 else -np.inf
-    totals = top + np.log(np.maximum(weights.sum() - weights, 1))
-    totals[heaviest] = others if others > -np.inf else 0
-    return totals
+    is_heaviest = heaviest(bias)
+    others = np.where(is_heaviest, -np.inf, bias)
+    second = others.max()
+    with np.errstate(invalid="ignore"):
+        without = np.where(second > -np.inf, second + np.log(np.exp(others - second).sum()), 0)
+    return np.where(is_heaviest, without, top + np.log(np.maximum(weights.sum() - weights, 1)))
+
+
+def heaviest(bias: Array) -> Array:
+    """True for one point with the greatest weight."""
+    return namespace().arange(len(bias)) == bias.argmax()  # type: ignore[no-any-return]

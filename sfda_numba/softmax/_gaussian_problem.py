@@ -7,8 +7,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import INTEGER, REAL, as_array, check_flags, result_dtype
+from .._gpu.arrays import namespace, to_device, to_host
 from .._problems import Array, GaussianProblem
-from ._checks import as_matrices, check_score, greatest_size, tolerance, without_faults
+from ._checks import (
+    as_matrices,
+    as_reals,
+    check_score,
+    extremes,
+    greatest_size,
+    size_of,
+    tolerance,
+    without_faults,
+)
 
 # A point of weight zero stays put, for the gradient of its weight, up to so many bandwidths away.
 _FARTHEST_WEIGHTLESS = 1e30
@@ -47,8 +57,10 @@ def make_problem(
     eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
 
     bias, fault = _log_weights(weights, log_weights, len(points))
-    queries, bad_queries, _ = without_faults(queries)
-    (points, bad_points, _), (values, bad_values, largest) = map(without_faults, (points, values))
+    arrays = queries, points, values
+    (queries, bad_queries, _), (points, bad_points, _), (values, bad_values, largest) = map(
+        without_faults, arrays, extremes(*arrays)
+    )
     for name, is_bad in ("points", bad_points), ("values", bad_values):
         if is_bad is not None and (rows := np.flatnonzero(is_bad & (bias > -np.inf))).size:
             fault = f"{name} isn't finite in row {rows[0]}; expected it finite or of zero weight"
@@ -90,13 +102,13 @@ def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d:
         state = "missing" if bandwidth is None else "given"
         raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
     if bandwidth is not None:
-        widths = as_array("bandwidth", bandwidth, REAL).astype(np.float64)
+        widths = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
         if widths.shape not in ((), (d,)):
             raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
         if not np.all((widths > 0) & (widths < np.inf)):
             raise ValueError(f"bandwidth is {widths}; expected positive, finite values")
         return np.diag(np.broadcast_to(widths, d))
-    matrix = as_array("covariance", covariance, REAL).astype(np.float64)
+    matrix = to_host(as_array("covariance", covariance, REAL)).astype(np.float64)
     if matrix.shape != (d, d) and not (d == 1 and matrix.ndim == 0):
         raise ValueError(f"covariance has shape {matrix.shape}; expected {(d, d)}")
     matrix = matrix.reshape(d, d)
@@ -119,18 +131,19 @@ def _log_weights(
         raise ValueError("weights and log_weights are both given; expected at most one of them")
     name, given = ("log_weights", log_weights) if weights is None else ("weights", weights)
     if given is None:
-        return np.zeros(m), None
-    array = as_array(name, given, REAL).astype(np.float64)
+        return namespace().zeros(m), None
+    array = as_reals(name, given).astype(np.float64)
     if array.shape != (m,):
         raise ValueError(f"{name} has shape {array.shape}; expected {(m,)}, one for each point")
     with np.errstate(all="ignore"):
         logs = array if weights is None else np.log(array)
-        if not (is_valid := logs < np.inf).all():
+        top = float(logs.max()) if m else 0.0
+        if not top < np.inf:
             expected = (
                 "finite values or -inf" if weights is None else "finite values, none negative"
             )
-            return logs, f"{name} has the entry {array[~is_valid][0]}; expected {expected}"
-        if m and logs.max() == -np.inf:
+            return logs, f"{name} has the entry {array[~(logs < np.inf)][0]}; expected {expected}"
+        if top == -np.inf:
             return logs, f"{name} gives every point a weight of zero; expected some to be positive"
         return logs, None
 
@@ -141,26 +154,36 @@ def _whiten(
     """Coordinates in which the kernel has independent axes, and its inverse variances there."""
     if {queries.dtype.kind, points.dtype.kind} <= {*INTEGER} and greatest_size(points) > 2**53:
         # Such as times in nanoseconds, whose differences float64 holds although it can't hold them.
-        origin = points[is_kept.argmax()].astype(object)
-        queries, points = ((x.astype(object) - origin).astype(float) for x in (queries, points))
+        origin = points[is_kept.argmax()]
+        queries, points = _difference(queries, origin), _difference(points, origin)
     centre = points[is_kept.argmax()].astype(np.float64)
     # What has no effect is moved in among the rest.
     widths = factor.diagonal()
     if not is_kept.all():
         with np.errstate(over="ignore"):
-            is_near = (abs(points - centre) / widths < _FARTHEST_WEIGHTLESS).all(axis=1)
+            is_near = (abs(points - centre) / to_device(widths) < _FARTHEST_WEIGHTLESS).all(axis=1)
         points = np.where((is_kept | is_near)[:, None], points, centre)
     if bad_queries is not None:
         queries = np.where(bad_queries[:, None], centre, queries)
     with np.errstate(all="ignore"):
         if np.tril(factor, -1).any():
-            inverse = np.linalg.inv(factor).T
+            inverse = to_device(np.linalg.inv(factor).T)
             queries, points = (queries - centre) @ inverse, (points - centre) @ inverse
             widths = np.ones_like(widths)
         elif not np.all((widths > 1e-30) & (widths < 1e30)):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
-            queries, points = (np.ldexp(x, -exponents, dtype=np.float64) for x in (queries, points))
-        size = np.float64(max(greatest_size(queries), greatest_size(points)))
+            queries, points = (
+                np.ldexp(x.astype(float), to_device(-exponents)) for x in (queries, points)
+            )
+        size = np.float64(max(map(size_of, extremes(queries, points))))
         check_score(float((size * max(1, 1 / widths.min())) ** 2), "(queries / bandwidth)²")
     return queries, points, widths**-2
+
+
+def _difference(x: Array, y: Array) -> Array:
+    """Of integers of any kinds, in float64. It is taken in halves, so it is rounded only once."""
+    x, y = (z if z.itemsize == 8 else z.astype(np.int64) for z in (x, y))
+    high: Array = (x >> 32).astype(float) - (y >> 32).astype(float)
+    low: Array = (x & 0xFFFFFFFF).astype(float) - (y & 0xFFFFFFFF).astype(float)
+    return high * 2.0**32 + low

@@ -8,11 +8,20 @@ import numpy as np
 from .._arguments import Execution, as_array, result_dtype
 from .._budget import LEAST_EPS
 from .._differentiable import Gradients, Pullback, Rule, Spec
+from .._gpu.arrays import namespace, to_device
+from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem, Probes
 from .._signatures import Arguments, execution, same_signature
 from . import _passes
-from ._checks import greatest_size
-from ._gaussian import kernel_log_density, kernel_regression, log_total_weight, solve
+from ._checks import extremes, size_of
+from ._gaussian import (
+    ARRAYS,
+    heaviest,
+    kernel_log_density,
+    kernel_regression,
+    log_total_weight,
+    solve,
+)
 from ._gaussian_problem import make_problem
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
@@ -25,6 +34,7 @@ _STEP = 2.0**-13
 _LARGEST_WEIGHTLESS = 1e100
 
 
+@placed(*ARRAYS)
 @same_signature(kernel_regression)
 def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
     """`kernel_regression`, and a function that gives its gradients.
@@ -57,6 +67,7 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     return REGRESSION.vjp(REGRESSION.bind(*positional, **keywords), ("fitted",))
 
 
+@placed(*ARRAYS)
 @same_signature(kernel_log_density)
 def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
     """`kernel_log_density`, and a function that gives its gradients.
@@ -103,13 +114,13 @@ def _backward(
     how, is_density = execution(arguments), "values" not in arguments
     names = *_VARIABLES, "leave_one_out", "eps", "check_values"
     problem, layout = make_problem(*map(arguments.get, names))  # type: ignore[arg-type]
-    (n, d), (m, dv) = problem.queries.shape, problem.values.shape
+    (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, namespace()
     if layout.is_spoilt or not (n and m):
         given = {
             name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
         }
         fill = np.nan if layout.is_spoilt else 0
-        return {name: np.full(x.shape, fill, problem.dtype) for name, x in given.items()}
+        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in given.items()}
     top, (problem, reach) = problem.bias.max(), _conditioned(problem)
     x, p, bias = problem.queries, problem.points, problem.bias
 
@@ -120,7 +131,7 @@ def _backward(
         swapped = problem._replace(queries=p, points=x, values=values, bias=bias)
         return solve(swapped._replace(probes=Probes(probes, 1)), True, how)
 
-    g, d_lse = (np.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], np.zeros(n))
+    g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
     sums = _passes.both_sides(
         solve_forwards,
         solve_transposed,
@@ -131,7 +142,7 @@ def _backward(
     )
 
     # The next three are in coordinates where the kernel is the standard normal.
-    shares, root, d_lse = sums.shares(bias), np.sqrt(problem.gain), sums.queries.total
+    shares, root, d_lse = sums.shares(bias), to_device(np.sqrt(problem.gain)), sums.queries.total
     d_x = (sums.queries.moment - d_lse * x) * root
     d_p = (sums.keys.moment - sums.keys.total * p) * (shares * root)
     good = slice(None) if layout.bad_queries is None else ~layout.bad_queries
@@ -142,19 +153,19 @@ def _backward(
         d_spread = _spread_by_differences(
             problem, g.reshape(n, dv), d_lse[:, 0], good, is_full, how
         )
-    d_spread -= d_lse.sum() * np.eye(d)
+    d_spread -= d_lse.sum() * xp.eye(d)
 
     d_log_weights = (shares * sums.keys.total)[:, 0]
     d_weights = (sums.unit * np.exp(sums.log_share - top) * sums.keys.total)[:, 0]
     if is_density:
         d_log_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, bias)
-        d_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, np.full(m, -top))
-    whitening = np.linalg.inv(layout.factor)
+        d_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, xp.zeros(m) - top)
+    whitening = to_device(np.linalg.inv(layout.factor))
     return {
         "queries": (d_x @ whitening).astype(problem.dtype),
         "points": (d_p @ whitening).astype(problem.dtype),
         "values": (shares * sums.values).astype(problem.dtype),
-        "bandwidth": d_spread.diagonal() / layout.factor.diagonal(),
+        "bandwidth": d_spread.diagonal() / to_device(layout.factor.diagonal()),
         "covariance": whitening.T @ (d_spread + d_spread.T) @ whitening / 4,
         "weights": d_weights,
         "log_weights": d_log_weights,
@@ -173,8 +184,9 @@ def _conditioned(problem: GaussianProblem) -> tuple[GaussianProblem, float]:
     values = _passes.centred(values, is_kept)[0]
     if not is_kept.all():
         values = np.where(is_kept[:, None] | (abs(values) < _LARGEST_WEIGHTLESS), values, 0)
-    root = np.sqrt(problem.gain)
-    reach = max(greatest_size(queries * root), greatest_size(points[is_kept] * root), _FREE_REACH)
+    root = to_device(np.sqrt(problem.gain))
+    ends = extremes(queries * root, np.where(is_kept[:, None], points * root, 0))
+    reach = max(*map(size_of, ends), _FREE_REACH)
     eps = max(problem.eps * _FREE_REACH / min(reach, _LONGEST_REACH), LEAST_EPS[8])
     arrays: Arguments = {
         "queries": queries,
@@ -205,7 +217,7 @@ def _spread_by_differences(
         changed = problem._replace(queries=sides[0], points=sides[1], gain=gain, eps=LEAST_EPS[8])
         return solve(changed, True, how)
 
-    spread = np.zeros((d, d))
+    spread: Array = namespace().zeros((d, d))
     for a, b in zip(*(np.triu_indices(d) if is_full else np.diag_indices(d)), strict=True):
         (up, up_lse), (down, down_lse) = strained(a, b, _STEP), strained(a, b, -_STEP)
         change = (g * (up - down)).sum(axis=1) + np.where(d_lse, d_lse * (up_lse - down_lse), 0)
@@ -217,14 +229,12 @@ def _through_total(bias: Array, d_lse: Array, leave_one_out: bool, log_factors: 
     """For each point, a factor times Σ d_lse / W over the queries whose total W it is in."""
     log_totals = log_total_weight(bias, leave_one_out)
     if not leave_one_out:
-        return np.asarray(d_lse.sum() * np.exp(log_factors - log_totals))
+        return d_lse.sum() * np.exp(log_factors - log_totals)  # type: ignore[no-any-return]
     # Only the heaviest point's query can have a total that is far below 1.
-    heaviest = bias.argmax()
-    terms = d_lse * np.exp(-np.maximum(log_totals, 0))
-    terms[heaviest] = 0
-    from_heaviest = d_lse[heaviest] * np.exp(log_factors - log_totals[heaviest])
-    from_heaviest[heaviest] = 0
-    return np.asarray((terms.sum() - terms) * np.exp(log_factors) + from_heaviest)
+    is_heaviest, first = heaviest(bias), bias.argmax()
+    terms = np.where(is_heaviest, 0, d_lse * np.exp(-np.maximum(log_totals, 0)))
+    from_heaviest = np.where(is_heaviest, 0, d_lse[first] * np.exp(log_factors - log_totals[first]))
+    return (terms.sum() - terms) * np.exp(log_factors) + from_heaviest  # type: ignore[no-any-return]
 
 
 REGRESSION = Rule(

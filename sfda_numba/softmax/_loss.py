@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import REAL, Backend, as_array, result_dtype
+from .._arguments import Backend, result_dtype
+from .._gpu.placement import placed
 from ._attention_vjp import attention_vjp
-from ._checks import as_matrices, tolerance
+from ._checks import as_matrices, as_reals, tolerance
 
 
+@placed("A1", "A2", "A3", "X", "Y", "E")
 def attention_loss_gradient(
     A1: ArrayLike,
     A2: ArrayLike,
@@ -65,7 +67,7 @@ def attention_loss_gradient(
     >>> print(gradient.round(10))
     4.9557469642
     """
-    weights = [as_array(name, x, REAL) for name, x in (("X", X), ("Y", Y))]
+    weights = [as_reals(name, x) for name, x in (("X", X), ("Y", Y))]
     given = A1, A2, A3, *map(np.atleast_1d, weights), E
     names = "A1", "A2", "A3", "X", "Y", "E"
     arrays = a1, a2, a3, x, y, e = list(map(as_matrices, names, given))

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._gpu.arrays import namespace
 from .._problems import Array
-from ._checks import greatest_size, without_faults
+from ._checks import extremes, size_of, without_faults
 
 
 class Side(NamedTuple):
@@ -37,7 +38,8 @@ class Sums(NamedTuple):
     def shares(self, bias: Array) -> Array:
         """Those two factors. The rounding of a huge bias mustn't make them overflow."""
         most = math.log(self.queries.total.shape[-2] + 1)
-        return np.asarray(self.unit * np.exp(np.minimum(self.log_share + bias[..., None], most)))
+        shares: Array = np.exp(np.minimum(self.log_share + bias[..., None], most))
+        return self.unit * shares
 
 
 #: Takes probes. The transposed one first takes values and a bias.
@@ -67,15 +69,16 @@ def both_sides(
     bad_queries: Array | None,
 ) -> Sums:
     """A bad query gets NaN and touches no key. A cotangent that isn't finite touches them all."""
-    (g, bad_g, size), (d_lse, bad_l, lse_size) = without_faults(g), without_faults(d_lse[..., None])
+    xp, (*ends, v_ends) = namespace(), extremes(g, d_lse, v)
+    (g, bad_g, size), (d_lse, bad_l, lse_size) = map(without_faults, (g, d_lse[..., None]), ends)
     # With products of probes and values near 1, nothing leaves the range of single precision.
-    exponent = math.frexp(max(size * greatest_size(v), lse_size))[1]
+    exponent = math.frexp(max(size * size_of(v_ends), lse_size))[1]
     unit = 2.0 ** max(-1000, min(exponent, 1000))
-    g, d_lse = (np.divide(x, unit, dtype=float, order="C") for x in (g, d_lse[..., 0]))
+    g, d_lse = (np.divide(x, unit, dtype=float, out=xp.empty(x.shape)) for x in (g, d_lse[..., 0]))
     queries, values, bias = _over_keys(solve, g, d_lse, bad_queries)
 
     dv = g.shape[-1]
-    probes = np.empty((*v.shape[:-1], dv + 1))
+    probes = xp.empty((*v.shape[:-1], dv + 1))
     probes[..., :dv], probes[..., dv] = v, -1
     means, lse = solve_transposed(values, bias, probes)
     d = queries.moment.shape[-1]
@@ -98,7 +101,7 @@ def offset_of(points: Array, is_kept: Array) -> Array | None:
     if not points.size:
         return None
     first = np.take_along_axis(points, is_kept.argmax(axis=-1)[..., None, None], axis=-2)
-    is_far = np.ones(first.shape, bool)
+    is_far = namespace().ones(first.shape, bool)
     for rows in slice(64), slice(None):  # a few points usually settle it
         gaps = abs(points[..., rows, :] - first.astype(float)) * is_kept[..., rows, None]
         is_far &= gaps.max(axis=-2, keepdims=True) < abs(first.astype(float)) / 4

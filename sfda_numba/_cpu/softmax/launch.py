@@ -125,8 +125,7 @@ def gaussian(
         tree.solve(total, convolution.solve(total, queries, keys), keys)
 
     scores = Scores(problem.gain, is_gaussian=True, skips_own=problem.leave_one_out)
-    # Values are scaled before they are summed, so only eps can call for double precision.
-    budget = Budget.split(problem.eps, np.dtype(np.float32))
+    budget = Budget.for_gaussians(problem.eps)
     arrays = *problem[:4], problem.probes.vectors if problem.probes else None
     with threads.progress_bar(len(problem.queries), progress, delay=0.1) as bar:
         wants_lse |= problem.leave_one_out

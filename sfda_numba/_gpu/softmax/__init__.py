@@ -1,1 +1,14 @@
-"""Softmax attention on the GPU."""
+"""Softmax attention and Gaussian kernels on the GPU.
+
+`launch` picks a method, and packs the arrays as `sums`. Batch entries, causal blocks and `prefix`
+groups are all roots of one `tree`, which is grown a level at a time. Each level makes one `survey`
+of all its cells, waits for their summaries, and finishes some through `moments` and some by
+`pairs`. The `dense` method is pairs alone, and Gaussian kernels first try one `convolution`.
+
+Whatever has an entry for each point is on the device, and `lists` says which rows are each cell's.
+Whatever has an entry for each cell is on the host, where `_planning` is given these `costs`.
+"""
+
+from .launch import attend, gaussian
+
+__all__ = ["attend", "gaussian"]

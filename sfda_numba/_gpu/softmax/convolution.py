@@ -1,0 +1,49 @@
+"""Gaussian sums by one convolution on one grid, for the rows where that is provably enough."""
+
+import cupy
+import numpy as np
+
+from ..._cuda.jit import WARP
+from ..._cuda.softmax import rows
+from ..._cuda.softmax.cells import Boxes, Scores
+from ..._cuda.softmax.transform import Matrices
+from ..._planning.convolution import is_worth_a_look, plan
+from ..arrays import to_device, to_host
+from . import grids
+from .lists import Lists, upload
+from .sums import Sum
+
+
+def solve(total: Sum, queries: Lists, keys: Lists) -> Lists:
+    """Write the results of the queries that one grid can settle, and return the others."""
+    n, m, d, points = queries.total, keys.total, total.planner.d, total.points
+    if not is_worth_a_look(n, m, total.planner):
+        return queries
+    extents = keys.extents(points.keys)
+    queries.extents(points.queries, into=extents[..., :d])
+    (extent,) = to_host(extents)
+    limits, top = extent[:, :d] * [[-1], [1]], float(extent[1, d])
+    chosen = plan(limits, total.gain, n, m, total.is_probed, total.budget, total.planner)
+    if chosen is None:
+        return queries
+
+    box = chosen.centre[None], chosen.half[None], np.array([chosen.intervals])
+    nodes, shapes = grids.lattices(chosen.order, *box)
+    # With no gain, a key's lead is its bias less the reference's.
+    flat = Scores(cupy.zeros(d), is_gaussian=False, skips_own=False)
+    boxes = Boxes(cupy.zeros((1, 2, d)), to_device(np.append(np.zeros(d), top)[None]))
+    grid = grids.spread(total, keys, boxes, flat, nodes, shapes)
+    taps, reach = to_device(chosen.taps), len(chosen.taps) // 2
+    for size in shapes.T:
+        layout = upload(np.array([reach]), size, size, np.array([1]))
+        grid = grids.contract(grid, Matrices(taps, *layout, across=-1, reach=reach), size)
+    queries, totals = grids.interpolate(total, queries, nodes, grid)
+
+    least = chosen.least_density(float(grid.entries[:, points.probes.shape[1]].max()))
+    failures = grids.no_failures(queries)
+    queries.launch(rows.from_convolution, WARP)(
+        totals, nodes, top, total.scores, least, points, total.results, failures
+    )
+    left = grids.failed(queries, failures)
+    total.advance(n - left.total)
+    return left

@@ -1,0 +1,83 @@
+"""Spreading, transforming and reading the grids of many cells at once."""
+
+from typing import NamedTuple
+
+import cupy
+import numpy as np
+
+from ..._cuda.jit import WARP
+from ..._cuda.softmax import splines, transform
+from ..._cuda.softmax.cells import Boxes, Scores
+from ..._cuda.softmax.rows import Failures
+from ..._cuda.softmax.splines import SLOTS, Lattices
+from ..._cuda.softmax.transform import Matrices
+from ..._planning.grids import density
+from ..._planning.splines import pieces_and_slopes
+from ..._problems import Array
+from ..arrays import to_device, to_host
+from .lists import Lists, offsets_of, upload
+from .sums import Sum
+
+
+class Grids(NamedTuple):
+    #: (nodes, channels): all of them, end to end.
+    entries: Array
+    #: (cells, d), on the host: the nodes along each axis, in their order in memory.
+    shapes: Array
+
+
+def lattices(order: int, centres: Array, halves: Array, intervals: Array) -> tuple[Lattices, Array]:
+    """Grids with so many steps across these boxes, and their shapes. All three are (cells, d)."""
+    shapes = intervals + order - 1
+    padded = np.pad(shapes, [(0, 0), (SLOTS - shapes.shape[1], 1)], constant_values=1)
+    sizes = np.ascontiguousarray(padded[:, ::-1].cumprod(axis=1)[:, ::-1])
+    sizes[:, 0] = offsets_of(sizes[:, 0])[:-1]
+    axes, table = upload(centres, density(halves, intervals), intervals), to_device(sizes)
+    return Lattices(*axes, table[:, 1:], table[:, 0], to_device(pieces_and_slopes(order))), shapes
+
+
+def _sorted(lists: Lists, points: Array, nodes: Lattices) -> Lists:
+    """By the first node of each stencil. That keeps the lists apart, as their grids are."""
+    corners, rows = cupy.empty(lists.total, np.int32), cupy.empty(lists.total, int)
+    lists.launch(splines.locate)(points, nodes, corners, rows)
+    return Lists.end_to_end(rows[corners.argsort()], lists.counts)
+
+
+def spread(
+    total: Sum, keys: Lists, boxes: Boxes, scores: Scores, nodes: Lattices, shapes: Array
+) -> Grids:
+    """The moments of the keys, weighted by their leads under these scores."""
+    points, shared = total.points, splines.shared_bytes(nodes.pieces.shape[1])
+    entries = cupy.zeros((int(shapes.prod(axis=1).sum()), total.planner.channels))
+    launch = _sorted(keys, points.keys, nodes).launch(splines.spread, WARP, shared)
+    launch(points.keys, points.values, boxes, scores, nodes, entries)
+    return Grids(entries, shapes)
+
+
+def contract(grids: Grids, matrices: Matrices, news: Array) -> Grids:
+    """Replace each grid's first axis with a last one of so many nodes."""
+    shapes = np.column_stack([grids.shapes[:, 1:], news])
+    sources = Lists.end_to_end(None, grids.shapes.prod(axis=1))
+    targets = Lists(sources.rows, sources.starts, shapes.prod(axis=1))
+    entries = cupy.empty((targets.total, grids.entries.shape[1]))
+    targets.launch(transform.contract, WARP)(matrices, grids.entries, entries)
+    return Grids(entries, shapes)
+
+
+def interpolate(total: Sum, queries: Lists, nodes: Lattices, grids: Grids) -> tuple[Lists, Array]:
+    """The queries in a new order, and in that order what they read from their grids."""
+    queries = _sorted(queries, total.points.queries, nodes)
+    reads = 1 + total.planner.d * total.is_probed
+    totals = cupy.empty((queries.total, reads, total.planner.channels))
+    launch = queries.launch(splines.interpolate, WARP, splines.shared_bytes(nodes.pieces.shape[1]))
+    launch(total.points.queries, nodes, grids.entries, totals)
+    return queries, totals
+
+
+def no_failures(queries: Lists) -> Failures:
+    return Failures(cupy.empty(queries.total, bool), cupy.zeros(len(queries), int))
+
+
+def failed(queries: Lists, failures: Failures) -> Lists:
+    """Those of each list that failed. This waits."""
+    return queries.flagged(failures.flags, to_host(failures.counts))

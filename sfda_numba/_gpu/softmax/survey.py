@@ -1,0 +1,114 @@
+"""Trimming the keys of many cells at once, and bringing a summary of each to the host."""
+
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from ..._cuda.jit import WARP
+from ..._cuda.softmax import trimming
+from ..._cuda.softmax.cells import Boxes
+from ..._cuda.softmax.trimming import Maxima, Rules, Totals
+from ..._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
+from ..._problems import Array
+from ..arrays import to_device, to_host
+from .lists import Lists
+from .sums import Sum
+
+# A far reference can round away the gaps among the leaders, so the winner is tried again.
+_ELECTIONS = 2
+# A reference that trails the best key by more than this is no base for local scores.
+_GREATEST_TOP = 0.01
+
+
+class Cells(NamedTuple):
+    """Surveyed cells. Each field has an entry for each, and all arrays are on the host."""
+
+    queries: Lists
+    #: Those that can matter.
+    keys: Lists
+    #: The fraction of each row's weight that is still free to drop.
+    tails: Array
+    extents: Array
+    key_extents: Array
+    references: Array
+    #: Whether local scores are near 0 for the best key.
+    is_anchored: Array
+    #: These are as in `Maxima` and `Totals`.
+    spread: Array
+    swing: Array
+    near: Array
+    axis: Array
+    below: Array
+
+    def select(self, which: Any) -> "Cells":
+        return Cells(*(field[which] for field in self))
+
+    def boxes(self) -> Boxes:
+        return Boxes(to_device(self.extents), to_device(self.references))
+
+
+def centres_and_halves(extents: Array) -> tuple[Array, Array]:
+    low, high = -extents[:, 0], extents[:, 1]
+    centres = 0.5 * low + 0.5 * high
+    return centres, np.maximum(high - centres, centres - low)
+
+
+def survey(
+    total: Sum, queries: Lists, keys: Lists, tails: Array, is_by_rank: bool
+) -> tuple[Cells, Array]:
+    """The cells, and a flag for each query in the lower half of its cell. This waits once."""
+    count, d, points, scores = len(queries), total.planner.d, total.points, total.scores
+    summary = cupy.full(count * (len(Totals._fields) + len(Maxima._fields) + 5 * d + 1), -np.inf)
+    summary[: count * len(Totals._fields)] = 0
+    totals, maxima, boxes, key_extents = _parts(summary, count, d)
+
+    queries.extents(points.queries, into=boxes.extents)
+    ballots = cupy.full((_ELECTIONS + 1, count), -np.inf)
+    for turn in range(_ELECTIONS):
+        keys.launch(trimming.elect)(points.keys, boxes.extents, scores, *ballots[turn : turn + 2])
+
+    rules, levels = Rules(to_device(SPENDING * tails), ROUNDING, MARGIN), 2**BISECTIONS
+    bounds, histograms = cupy.empty((2, keys.total)), cupy.zeros((count, levels))
+    is_kept, is_below = cupy.empty(keys.total, bool), cupy.empty(queries.total, bool)
+    keys.launch(trimming.bound)(
+        points.keys, scores, rules, ballots[-1], boxes, bounds, maxima, totals
+    )
+    sums = scores.skips_own, rules, bounds, maxima, totals, histograms
+    keys.launch(trimming.tally, shared=8 * levels * WARP)(*sums)
+    keys.launch(trimming.keep)(*sums, is_kept)
+    keys.extents(points.keys, is_kept, into=key_extents)
+    queries.launch(trimming.bisect)(
+        points.queries, scores.gain, boxes.extents, key_extents, is_by_rank, totals, is_below
+    )
+
+    totals, maxima, boxes, key_extents = _parts(to_host(summary), count, d)
+    cells = Cells(
+        queries=queries,
+        keys=keys.flagged(is_kept, totals.kept.astype(int)),
+        tails=tails * (1 - SPENDING * totals.spent),
+        extents=boxes.extents,
+        key_extents=key_extents,
+        references=boxes.references,
+        is_anchored=maxima.top <= _GREATEST_TOP,
+        spread=maxima.spread,
+        swing=maxima.swing,
+        near=totals.near.astype(int),
+        axis=totals.axis.astype(int),
+        below=totals.below.astype(int),
+    )
+    return cells, is_below
+
+
+def _parts(summary: Array, count: int, d: int) -> tuple[Totals, Maxima, Boxes, Array]:
+    """Views of a summary, on either side. The last is the kept keys' extents."""
+    ends = count * np.cumsum([len(Totals._fields), len(Maxima._fields), 4 * d])
+    totals, maxima, extents, references = np.split(summary, ends.tolist())
+    query_extents, key_extents = extents.reshape(2, count, 2, d)
+    boxes = Boxes(query_extents, references.reshape(count, d + 1))
+    return (
+        Totals(*totals.reshape(-1, count)),
+        Maxima(*maxima.reshape(-1, count)),
+        boxes,
+        key_extents,
+    )
