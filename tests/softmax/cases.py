@@ -4,10 +4,20 @@ import numpy as np
 import pytest
 
 DISTRIBUTIONS = ["normal", "sphere", "cube", "clusters", "heavy tails", "lattice", "near-collinear"]
-WAYS = [{"method": "dense"}, {"method": "halfspace"}, {"method": "auto"}, {"backend": "reference"}]
+METHODS = ["dense", "halfspace", "auto"]
 
-every_way = pytest.mark.parametrize("way", WAYS, ids=lambda way: next(iter(way.values())))
-each_backend = pytest.mark.parametrize("backend", ["cpu", "reference"])
+_HOST_WAYS = [pytest.param({"method": x}, id=x) for x in METHODS]
+_HOST_WAYS.append(pytest.param({"backend": "reference"}, id="reference"))
+_GPU_WAYS = [
+    pytest.param({"method": x, "backend": "cuda"}, id=f"cuda-{x}", marks=pytest.mark.gpu)
+    for x in METHODS
+]
+_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+every_host_way = pytest.mark.parametrize("way", _HOST_WAYS)
+every_way = pytest.mark.parametrize("way", _HOST_WAYS + _GPU_WAYS)
+each_backend = pytest.mark.parametrize("backend", ["cpu", "reference", _CUDA])
+each_compiled = pytest.mark.parametrize("backend", ["cpu", _CUDA])
 
 
 def cloud(distribution, n, d, dtype=np.float64, seed=0):

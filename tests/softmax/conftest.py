@@ -1,29 +1,83 @@
+import importlib
+import zlib
+from typing import NamedTuple
+
 import pytest
 
-from sfda_numba._cpu.softmax import convolution, moments
+from sfda_numba._cpu.softmax.costs import COSTS
+
+# The simulator gets this many times fewer points.
+_SHRINK = 12
+
+
+class Fit(NamedTuple):
+    """Fits a test to the machine that runs it. Only for the simulator does that change it."""
+
+    shrink: int
+    #: It differs from test to test, so that together they take every case of a sweep.
+    turn: int
+
+    def __call__(self, points):
+        return points // self.shrink
+
+    def some(self, cases, step, shift):
+        """One case in every `step`, from a start that moves with `shift`."""
+        return cases[(self.turn + shift) % step :: step] if self.shrink > 1 else cases
 
 
 @pytest.fixture
-def by_moments(monkeypatch):
-    """The number of queries of each cell that goes through moments."""
+def fit(request):
+    is_simulated = request.config.getoption("--gpu") == "simulated"
+    return Fit(_SHRINK if is_simulated else 1, zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def kernels(request, fit, monkeypatch):
+    """The package of the backend under test.
+
+    A GPU would sum all of these inputs pair by pair, so it is given costs under which it takes the
+    paths that the CPU does.
+    """
+    if not request.node.get_closest_marker("gpu"):
+        return "sfda_numba._cpu.softmax"
+    once = "grids", "small_cell", "tree", "small_gaussian", "pairs_per_visit"
+    costs = COSTS._replace(
+        term=COSTS.term * fit.shrink,
+        triangle=fit(4 * COSTS.triangle),
+        **{name: getattr(COSTS, name) / fit.shrink for name in once},
+    )
+    monkeypatch.setattr("sfda_numba._gpu.softmax.costs.COSTS", costs)
+    return "sfda_numba._gpu.softmax"
+
+
+def _count(queries):
+    """Those of one cell on the CPU, or of many lists on the GPU."""
+    return queries.total if hasattr(queries, "total") else len(queries)
+
+
+@pytest.fixture
+def by_moments(kernels, monkeypatch):
+    """The number of queries in each call of the moment method."""
+    moments = importlib.import_module(f"{kernels}.moments")
     sizes, solve = [], moments.solve
 
-    def spy(cell, *arguments):
-        sizes.append(len(cell.queries))
-        solve(cell, *arguments)
+    def spy(*arguments):
+        sizes.append(_count(next(x.queries for x in arguments if hasattr(x, "queries"))))
+        solve(*arguments)
 
     monkeypatch.setattr(moments, "solve", spy)
     return sizes
 
 
 @pytest.fixture
-def by_convolution(monkeypatch):
+def by_convolution(kernels, monkeypatch):
     """The number of queries that each Gaussian sum settles by one convolution."""
+    convolution = importlib.import_module(f"{kernels}.convolution")
     sizes, solve = [], convolution.solve
 
     def spy(total, queries, keys):
         left = solve(total, queries, keys)
-        sizes.append(len(queries) - len(left))
+        sizes.append(_count(queries) - _count(left))
         return left
 
     monkeypatch.setattr(convolution, "solve", spy)

@@ -9,13 +9,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sfda_numba import attention, merge_attention
-from tests.softmax.cases import arrays, assert_within, every_way, oracle, score_rounding
+from tests.softmax.cases import (
+    arrays,
+    assert_within,
+    each_compiled,
+    every_host_way,
+    every_way,
+    oracle,
+    score_rounding,
+)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@each_compiled
 @settings(max_examples=150)
 @given(data=st.data())
-def test_matches_the_reference(dtype, data):
+def test_matches_the_reference(dtype, backend, data):
     def pick(*options):
         return data.draw(st.sampled_from(options))
 
@@ -32,7 +41,8 @@ def test_matches_the_reference(dtype, data):
         "causal": pick(False, "upper_left", "lower_right"),
         "return_lse": True,
     }
-    output, lse = attention(q, k, v, method=pick("auto", "dense", "halfspace"), **options)
+    method = pick("auto", "dense", "halfspace")
+    output, lse = attention(q, k, v, method=method, backend=backend, **options)
     want, want_lse = attention(q.astype(float), k, v, backend="reference", **options)
     eps = 1e-5 if dtype == "float32" else 1e-8
     assert (output.dtype, output.shape, lse.dtype) == (dtype, want.shape, np.float64)
@@ -58,8 +68,8 @@ def test_tied_keys_average_at_a_score_of_a_billion(way):
 
 @every_way
 @pytest.mark.parametrize("size", [1e-40, 1e-20, 1e20, 3e38])
-def test_values_and_coordinates_of_any_size(way, size):
-    q, k, v = arrays("cube", 3000, 3000, 2, np.float32)
+def test_values_and_coordinates_of_any_size(way, size, fit):
+    q, k, v = arrays("cube", fit(3000), fit(3000), 2, np.float32)
     v = (v.astype(float) / 50 * size).astype(np.float32)
     q, k = (q * np.float32(size), k) if size < 1 else (q, k * np.float32(size))
     output, lse = attention(q, k, v, scale=1 / size, return_lse=True, **way)
@@ -71,8 +81,8 @@ def test_values_and_coordinates_of_any_size(way, size):
 @every_way
 @pytest.mark.parametrize("shape", ["two points", "one point", "collinear", "offset"])
 @pytest.mark.parametrize("scale", [1, 1e4])
-def test_degenerate_points(way, shape, scale):
-    q, k, v = arrays("normal", 2000, 20_000, 3, np.float32)
+def test_degenerate_points(way, shape, scale, fit):
+    q, k, v = arrays("normal", fit(2000), fit(20_000), 3, np.float32)
     match shape:
         case "two points":
             q, k = q[np.arange(len(q)) % 2], k[np.arange(len(k)) % 2]
@@ -88,11 +98,12 @@ def test_degenerate_points(way, shape, scale):
 
 
 @pytest.mark.parametrize("method", ["prefix", "halfspace"])
-def test_queries_and_keys_over_a_hundred_orders_of_magnitude(method):
-    rng = np.random.default_rng(0)
-    q, k = rng.choice([-1, 1], (2, 20_000, 1)) * 10.0 ** rng.uniform(-50, 50, (2, 20_000, 1))
-    k, v = -abs(k), rng.uniform(-1, 1, (20_000, 2))
-    output = attention(abs(q), k, v, scale=1, method=method)
+@each_compiled
+def test_queries_and_keys_over_a_hundred_orders_of_magnitude(method, backend, fit):
+    rng, n = np.random.default_rng(0), fit(20_000)
+    q, k = rng.choice([-1, 1], (2, n, 1)) * 10.0 ** rng.uniform(-50, 50, (2, n, 1))
+    k, v = -abs(k), rng.uniform(-1, 1, (n, 2))
+    output = attention(abs(q), k, v, scale=1, method=method, backend=backend)
     assert abs(output[:100] - oracle(abs(q[:100]), k, v, 1)[0]).max() <= 1e-8
 
 
@@ -163,7 +174,7 @@ def test_workers_do_not_change_a_bit(method, d, scale):
         np.testing.assert_array_equal(together, alone)
 
 
-@every_way
+@every_host_way
 def test_no_array_of_pairs(way):
     q, k, v = arrays(n=4000, m=20_000)
     attention(q[:2000], k[:2000], v[:2000], **way)
@@ -176,24 +187,27 @@ def test_no_array_of_pairs(way):
     assert peak < len(q) * len(k)
 
 
-def test_prefix_takes_rank_one_in_any_dimension():
+@each_compiled
+def test_prefix_takes_rank_one_in_any_dimension(backend):
     q, k, v = arrays(d=5)
     k = k[:, :1] * np.arange(5) + 3
-    results = attention(q, k, v, scale=1, method="prefix", return_lse=True)
+    results = attention(q, k, v, scale=1, method="prefix", return_lse=True, backend=backend)
     assert_within(results, oracle(q, k, v, 1), v, 1e-8)
 
 
-def test_merging_equals_one_call():
+@each_compiled
+def test_merging_equals_one_call(backend):
     q, k, v = arrays()
     parts = [slice(0, 100), slice(100, 100), slice(100, None)]
     results = [attention(q, k[part], v[part], scale=1e3, return_lse=True) for part in parts]
-    assert_within(merge_attention(*zip(*results, strict=True)), oracle(q, k, v, 1e3), v, 1e-8)
-    output, lse = merge_attention([np.float32([np.nan])] * 2, [[-np.inf]] * 2)
+    merged = merge_attention(*zip(*results, strict=True), backend=backend)
+    assert_within(merged, oracle(q, k, v, 1e3), v, 1e-8)
+    output, lse = merge_attention([np.float32([np.nan])] * 2, [[-np.inf]] * 2, backend=backend)
     assert (output.tolist(), output.dtype, lse.tolist()) == ([0], np.float32, [-np.inf])
     with pytest.raises(ValueError, match="2 outputs and 1 lses"):
-        merge_attention([v, v], [v[:, 0]])
+        merge_attention([v, v], [v[:, 0]], backend=backend)
     with pytest.raises(ValueError, match="shapes"):
-        merge_attention([v], [v[0]])
+        merge_attention([v], [v[0]], backend=backend)
 
 
 ONES = np.ones((2, 3, 5, 2))
@@ -227,9 +241,10 @@ SPOILT = np.where(np.arange(2)[:, None, None, None], np.nan, ONES)
         (dict.fromkeys("qk", np.eye(5)) | {"method": "prefix"}, ValueError, "rank one"),
     ],
 )
-def test_bad_arguments(changes, error, message):
+@each_compiled
+def test_bad_arguments(changes, error, message, backend):
     with pytest.raises(error, match=message):
-        attention(**dict.fromkeys("qkv", ONES) | changes)
+        attention(**dict.fromkeys("qkv", ONES) | changes, backend=backend)
 
 
 @every_way

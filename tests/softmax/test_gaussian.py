@@ -8,7 +8,14 @@ from sklearn.datasets import load_sample_image
 
 from asv_benchmarks.benchmarks.softmax_peers import cities
 from sfda_numba import kernel_log_density, kernel_regression
-from tests.softmax.cases import arrays, assert_within, cloud, each_backend, gaussian_oracle
+from tests.softmax.cases import (
+    arrays,
+    assert_within,
+    cloud,
+    each_backend,
+    each_compiled,
+    gaussian_oracle,
+)
 
 
 def both(queries, points, values, *arguments, **options):
@@ -24,22 +31,24 @@ def test_a_query_far_from_every_point(backend):
     np.testing.assert_allclose([fitted, log_pdf], [[7], [-490049.3095]], rtol=1e-10)
 
 
-def test_a_tight_cluster_among_queries_in_empty_space():
-    queries, points, values = arrays("normal", 20_000, 20_000, 2, np.float32)
+@each_compiled
+def test_a_tight_cluster_among_queries_in_empty_space(backend, fit):
+    queries, points, values = arrays("normal", fit(20_000), fit(20_000), 2, np.float32)
     queries[::2] /= 100
     points /= 100
     exact = both(queries.astype(float), points, values, 0.02, backend="reference")
-    assert_within(both(queries, points, values, 0.02), exact, values, 1e-5)
+    assert_within(both(queries, points, values, 0.02, backend=backend), exact, values, 1e-5)
 
 
 @each_backend
 @pytest.mark.parametrize(("dtype", "offset", "eps"), [("f", 1e4, 1e-5), ("d", 1e8, 1e-8)])
 @pytest.mark.parametrize("share", [0.5, 1])
 @pytest.mark.parametrize("bandwidth", [0.7, [3, 20]])
-def test_offset_coordinates(backend, dtype, offset, eps, share, bandwidth):
-    shift = offset * (np.arange(4000) % 2 < 2 * share)[:, None]
-    queries, points = ((30 * cloud("cube", 4000, 2, seed=n) + shift).astype(dtype) for n in (1, 2))
-    values = cloud("cube", 4000, 2, dtype)
+def test_offset_coordinates(backend, dtype, offset, eps, share, bandwidth, fit):
+    size = fit(4000)
+    shift = offset * (np.arange(size) % 2 < 2 * share)[:, None]
+    queries, points = ((30 * cloud("cube", size, 2, seed=n) + shift).astype(dtype) for n in (1, 2))
+    values = cloud("cube", size, 2, dtype)
     results = both(queries, points, values, bandwidth, backend=backend)
     expected = gaussian_oracle(queries[:100], points, values, bandwidth)
     assert_within([x[:100] for x in results], expected, values, eps)
@@ -55,17 +64,19 @@ def test_any_unit_of_length(backend, unit):
 
 
 @each_backend
-def test_leave_one_out_at_a_tiny_bandwidth_gives_the_nearest_other_point(backend):
-    _, points, values = arrays(m=3000)
-    distances = np.linalg.norm(points[:, None] - points, axis=2) + np.diag(np.full(3000, np.inf))
+def test_leave_one_out_at_a_tiny_bandwidth_gives_the_nearest_other_point(backend, fit):
+    _, points, values = arrays(m=fit(3000))
+    distances = np.linalg.norm(points[:, None] - points, axis=2) + np.diag(
+        np.full(fit(3000), np.inf)
+    )
     fitted = kernel_regression(points, points, values, 1e-6, leave_one_out=True, backend=backend)
     np.testing.assert_allclose(fitted, values[distances.argmin(axis=1)], rtol=1e-8)
 
 
 @each_backend
-def test_leave_one_out_with_one_dominant_or_only_point(backend):
-    _, points, values = arrays(m=6000, d=1)
-    log_weights, rows = np.where(np.arange(6000) == 3, 900.0, 0), np.arange(10)
+def test_leave_one_out_with_one_dominant_or_only_point(backend, fit):
+    _, points, values = arrays(m=fit(6000), d=1)
+    log_weights, rows = np.where(np.arange(fit(6000)) == 3, 900.0, 0), np.arange(10)
     options = {"leave_one_out": True, "backend": backend}
     results = both(points, points, values, 1, log_weights=log_weights, **options)
     expected = gaussian_oracle(points[rows], points, values, 1, log_weights, rows)
@@ -90,29 +101,32 @@ def test_bad_queries_and_empty_inputs(backend):
         assert np.isnan(result).tolist() == [False, True, True]
     assert [x.shape for x in both([], [0, 1], [3, 7], 1, backend=backend)] == [(0,), (0,)]
     assert [x.tolist() for x in both([0], [], [], 1, backend=backend)] == [[0], [-np.inf]]
-    assert np.isnan(both([0], [0, 1], [3, 7], 1, weights=[-1, 1], check_values=False)).all()
+    unchecked = {"weights": [-1, 1], "check_values": False, "backend": backend}
+    assert np.isnan(both([0], [0, 1], [3, 7], 1, **unchecked)).all()
 
 
 @pytest.mark.parametrize("factor", [0.003, 0.1])
-def test_cities_against_scipy(factor):
-    places, people = cities()
+@each_compiled
+def test_cities_against_scipy(factor, backend, fit):
+    places, people = (x[:: fit.shrink] for x in cities())
     estimate = gaussian_kde(places.T, factor, weights=people + 1)
     table = pd.DataFrame(
         {"longitude": places[:, 0], "latitude": places[:, 1], "people": people + 1}
     )
     columns = table[["longitude", "latitude"]]
     log_pdf = kernel_log_density(
-        columns, columns, covariance=estimate.covariance, weights=table.people
+        columns, columns, covariance=estimate.covariance, weights=table.people, backend=backend
     )
     np.testing.assert_allclose(log_pdf[::150], estimate.logpdf(places[::150].T), rtol=0, atol=1e-8)
 
 
-def test_mean_shift_of_a_photographs_pixels():
-    pixels = load_sample_image("china.jpg")[::2, ::2].reshape(-1, 3)
+@each_compiled
+def test_mean_shift_of_a_photographs_pixels(backend, fit):
+    pixels = load_sample_image("china.jpg")[::2, ::2].reshape(-1, 3)[:: fit.shrink]
     before = pixels.copy()
-    results = both(pixels, pixels, pixels, 12, eps=1e-5)
-    expected = gaussian_oracle(pixels[::1500], pixels, pixels, 12)
-    assert_within([x[::1500] for x in results], expected, pixels, 1e-5)
+    results = both(pixels, pixels, pixels, 12, eps=1e-5, backend=backend)
+    expected = gaussian_oracle(pixels[:: fit(1500)], pixels, pixels, 12)
+    assert_within([x[:: fit(1500)] for x in results], expected, pixels, 1e-5)
     np.testing.assert_array_equal(pixels, before)
 
 
@@ -138,10 +152,11 @@ def test_mean_shift_of_a_photographs_pixels():
         ({"leave_one_out": True}, "3 queries and 5 points"),
     ],
 )
-def test_bad_arguments(changes, message):
+@each_compiled
+def test_bad_arguments(changes, message, backend):
     arguments = {"queries": np.ones((3, 2)), "points": np.ones((5, 2)), "values": np.ones(5)}
     with pytest.raises(ValueError, match=message):
-        kernel_regression(**arguments | {"bandwidth": 1} | changes)
+        kernel_regression(**arguments | {"bandwidth": 1} | changes, backend=backend)
 
 
 @each_backend
@@ -162,11 +177,12 @@ def test_times_in_nanoseconds(backend):
     )
 
 
-def test_a_sentinel_point_does_not_slow_the_rest(by_moments):
-    queries, points, values = arrays("normal", 20_000, 20_000)
+@each_compiled
+def test_a_sentinel_point_does_not_slow_the_rest(by_moments, backend, fit):
+    queries, points, values = arrays("normal", fit(20_000), fit(20_000))
     points[1] = -9999
-    results = both(queries, points, values, 1)
-    assert sum(by_moments) > 30_000
+    results = both(queries, points, values, 1, backend=backend)
+    assert sum(by_moments) > fit(30_000)
     assert_within(
         [x[:30] for x in results], gaussian_oracle(queries[:30], points, values, 1), values, 1e-8
     )

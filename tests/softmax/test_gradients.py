@@ -14,6 +14,8 @@ from tests.softmax.cases import (
     arrays,
     cloud,
     each_backend,
+    each_compiled,
+    every_host_way,
     every_way,
     score_rounding,
 )
@@ -35,7 +37,7 @@ def check(name, arguments, oracle="autograd", floor=0.0, exception=0.0, **way):
         expected = autograd.gradients(getattr(autograd, name), arguments, cotangents)
     else:
         precise = {key: x.astype(float) if np.ndim(x) > 1 else x for key, x in arguments.items()}
-        expected = vjp(**precise, **{**way, **oracle})[1](*cotangents)
+        expected = vjp(**precise, **{**way, "backend": "cpu", **oracle})[1](*cotangents)
     gradients = pullback(*cotangents)
     is_single = next(iter(arguments.values())).dtype == np.float32
     tolerance = exception + (1e-3 if is_single else 1e-6)
@@ -80,29 +82,34 @@ def test_batches(way, q, k, v, bias):
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("d", [1, 2, 3])
-def test_attention_through_moments(distribution, d, by_moments):
-    for scale in 1e-3, 1, 30, 1e3, 1e6:
-        for dtype in "float32", "float64":
-            arguments = {**tensors(distribution, 7000, 7000, d, dtype), "scale": scale}
+@each_compiled
+def test_attention_through_moments(distribution, d, by_moments, backend, fit):
+    for number, scale in enumerate([1e-3, 1, 30, 1e3, 1e6]):
+        for dtype in fit.some(["float32", "float64"], 2, number):
+            arguments = {**tensors(distribution, fit(7000), fit(7000), d, dtype), "scale": scale}
             floor = 1.0 if scale > 100 else 0.0
             method = "prefix" if d == 1 and dtype == "float32" else "halfspace"
-            check("attention", arguments, {"method": "dense", "eps": 1e-12}, floor, method=method)
-    assert sum(by_moments) > 4 * 7000
+            exact = {"method": "dense", "eps": 1e-12}
+            check("attention", arguments, exact, floor, method=method, backend=backend)
+    assert sum(by_moments) > 4 * fit(7000)
 
 
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
-def test_causal_attention_through_moments(causal, by_moments):
-    arguments = {**tensors("normal", 12_000, 15_000, 2, "float32"), "scale": 2, "causal": causal}
-    check("attention", arguments, {"method": "dense"})
-    assert sum(by_moments) > 24_000
+@each_compiled
+def test_causal_attention_through_moments(causal, by_moments, backend, fit):
+    arguments = tensors("normal", fit(12_000), fit(15_000), 2, "float32")
+    arguments |= {"scale": 2, "causal": causal}
+    check("attention", arguments, {"method": "dense"}, backend=backend)
+    assert sum(by_moments) > fit(24_000)
 
 
 @pytest.mark.parametrize("low", ["q", "k"])
-def test_low_rank(low, by_moments):
-    arguments = tensors("normal", 20_000, 20_000, 20, "float32")
+@each_compiled
+def test_low_rank(low, by_moments, backend, fit):
+    arguments = tensors("normal", fit(20_000), fit(20_000), 20, "float32")
     arguments[low] = arguments[low][:, :2] @ cloud("normal", 2, 20, "float32")
-    check("attention", arguments, {"method": "dense"})
-    assert sum(by_moments) > 30_000
+    check("attention", arguments, {"method": "dense"}, backend=backend)
+    assert sum(by_moments) > fit(30_000)
 
 
 @every_way
@@ -223,13 +230,14 @@ def test_every_gaussian_option(name, backend, dtype, kernel, weighting, leave_on
         ("clusters", 3, 2.0),
     ],
 )
+@each_compiled
 def test_gaussians_through_grids(
-    name, leave_one_out, distribution, d, bandwidth, by_moments, by_convolution
+    name, leave_one_out, distribution, d, bandwidth, by_moments, by_convolution, backend, fit
 ):
-    arguments = points(distribution, 7000, 7000, d, "float32")
-    arguments |= {"bandwidth": bandwidth, "weights": np.linspace(1, 2, 7000)}
-    check(name, arguments, {"backend": "reference"}, leave_one_out=leave_one_out)
-    assert sum(by_moments + by_convolution) > 14_000
+    arguments = points(distribution, fit(7000), fit(7000), d, "float32")
+    arguments |= {"bandwidth": bandwidth, "weights": np.linspace(1, 2, fit(7000))}
+    check(name, arguments, {"backend": "reference"}, leave_one_out=leave_one_out, backend=backend)
+    assert sum(by_moments + by_convolution) > fit(14_000)
 
 
 @each_gaussian
@@ -258,14 +266,16 @@ def test_clusters_far_apart(name, backend, dtype, gap, kernel):
 
 @pytest.mark.parametrize("offset", [300, 1e4, 1e5])
 @pytest.mark.parametrize("name", ["attention", "kernel_regression"])
-def test_offset_values(name, offset):
+@each_compiled
+def test_offset_values(name, offset, backend):
     q, k, v = (cloud("normal", n, 2, "float32", seed=n) for n in (300, 400, 400))
     if name == "attention":
-        check(name, {"q": q, "k": k + 10, "v": v[::-1] + offset})
+        check(name, {"q": q, "k": k + 10, "v": v[::-1] + offset}, backend=backend)
     else:
         check(
             name,
             {"queries": q, "points": k, "values": v[::-1] + offset, "bandwidth": np.array(0.4)},
+            backend=backend,
         )
 
 
@@ -299,7 +309,7 @@ def test_results_do_not_depend_on_the_workers():
         np.testing.assert_array_equal(one[name], three[name])
 
 
-@every_way
+@every_host_way
 def test_no_array_of_all_pairs(way):
     attention_vjp(**tensors(), **way)[1](1)
     _, pullback = attention_vjp(**tensors("normal", 6000, 6000), **way)

@@ -14,6 +14,7 @@ from tests.softmax.cases import (
     DISTRIBUTIONS,
     arrays,
     assert_within,
+    each_compiled,
     gaussian_oracle,
     oracle,
     score_rounding,
@@ -29,31 +30,33 @@ SCALES = [1e-3, 1, 30, 1e3, 1e6]
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("d", [1, 2, 3, 4])
-def test_attention(distribution, d, by_moments):
-    for scale in SCALES:
-        q, k, v = arrays(distribution, 12_000, 12_000, d, np.float32)
+@each_compiled
+def test_attention(distribution, d, by_moments, backend, fit):
+    for number, scale in enumerate(SCALES):
+        q, k, v = arrays(distribution, fit(12_000), fit(12_000), d, np.float32)
         rows = telling_rows(q)
         expected, rounding = oracle(q[rows], k, v, scale), score_rounding(q[rows], k, scale)
-        for dtype, eps in PRECISIONS:
+        for dtype, eps in fit.some(PRECISIONS, 5, number):
             tensors = [x.astype(dtype) for x in (q, k, v)]
-            options = {"scale": scale, "eps": eps, "return_lse": True}
+            options = {"scale": scale, "eps": eps, "return_lse": True, "backend": backend}
             for method in ["halfspace", "prefix"][: 1 + (d == 1)]:
                 output, lse = attention(*tensors, method=method, **options)
                 assert_within((output[rows], lse[rows]), expected, v, eps, rounding)
             dense = attention(tensors[0][rows], *tensors[1:], method="dense", **options)
             assert_within(dense, expected, v, eps, rounding)
-    assert sum(by_moments) >= 11_000
+    assert sum(by_moments) >= fit(11_000)
 
 
 @pytest.mark.parametrize(
     ("distribution", "d", "scale"),
     [("normal", 1, 5), ("normal", 2, 10), ("sphere", 2, 300), ("cube", 3, 10), ("sphere", 4, 1)],
 )
-def test_every_row_where_moments_do_the_work(distribution, d, scale, by_moments):
-    q, k, v = arrays(distribution, 30_000, 50_000, d, np.float32)
+@each_compiled
+def test_every_row_where_moments_do_the_work(distribution, d, scale, by_moments, backend, fit):
+    q, k, v = arrays(distribution, fit(30_000), fit(50_000), d, np.float32)
     bias = np.random.default_rng(5).normal(0, 1, len(k))
     options = {"scale": scale, "bias": bias, "return_lse": True}
-    results = attention(q, k, v, **options)
+    results = attention(q, k, v, backend=backend, **options)
     assert sum(by_moments) > len(q) / 2
     exact = attention(q.astype(float), k, v, method="dense", **options)
     assert_within(results, exact, v, 1e-5)
@@ -74,63 +77,69 @@ def test_a_core_and_its_rims(return_lse, monkeypatch):
 
 @pytest.mark.parametrize("d", [16, 64, 128])
 @pytest.mark.parametrize("score", [5, 9, 13, 16, 25])
-def test_single_precision_scores_when_late_keys_align_with_the_queries(d, score):
+@each_compiled
+def test_single_precision_scores_when_late_keys_align_with_the_queries(d, score, backend, fit):
     """Until the last block of keys, the partial sums are small and give no warning."""
     rng = np.random.default_rng(d)
     signs = rng.choice([-1, 1], (131, d))
     signs[-2:] = 1
-    q, k = rng.uniform(0.9, 1.1, (4000, d)), signs * rng.uniform(0.9, 1.1, signs.shape)
+    q, k = rng.uniform(0.9, 1.1, (fit(4000), d)), signs * rng.uniform(0.9, 1.1, signs.shape)
     q, k, v = (x.astype(np.float32) for x in (q, k, (-1.0) ** np.arange(131)[:, None]))
-    results = attention(q, k, v, scale=score / d, return_lse=True)
+    results = attention(q, k, v, scale=score / d, return_lse=True, backend=backend)
     assert_within(results, oracle(q, k, v, score / d), v, 1e-5)
 
 
 @pytest.mark.parametrize("d", [8, 32, 64, 200])
 @pytest.mark.parametrize("score", [3, 10, 14, 17, 20, 30, 100])
-def test_single_precision_scores_when_all_terms_add_up(d, score):
+@each_compiled
+def test_single_precision_scores_when_all_terms_add_up(d, score, backend, fit):
     """The worst case of the rounding model: aligned vectors, and two keys that nearly tie."""
     rng = np.random.default_rng(d)
-    q, k = (rng.uniform(0.9, 1.1, (n, d)).astype(np.float32) for n in (4000, 2))
+    q, k = (rng.uniform(0.9, 1.1, (n, d)).astype(np.float32) for n in (fit(4000), 2))
     v, scale = np.float32([[1], [-1]]), score / d
-    results = attention(q, k, v, scale=scale, return_lse=True)
+    results = attention(q, k, v, scale=scale, return_lse=True, backend=backend)
     assert_within(results, oracle(q, k, v, scale), v, 1e-5)
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("d", [1, 2, 3])
 @pytest.mark.parametrize("leave_one_out", [False, True])
-def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolution):
-    queries, points, values = arrays(distribution, 10_000, 10_000, d, np.float32)
+@each_compiled
+def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolution, backend, fit):
+    queries, points, values = arrays(distribution, fit(10_000), fit(10_000), d, np.float32)
     queries = points if leave_one_out else 1.5 * queries
     rows, log_weights = telling_rows(queries), np.random.default_rng(5).normal(0, 3, len(points))
-    for bandwidth in (1e-3, 0.05, 0.5, 30):
+    for number, bandwidth in enumerate([1e-3, 0.05, 0.5, 30]):
         own = rows if leave_one_out else None
         expected = gaussian_oracle(queries[rows], points, values, bandwidth, log_weights, own)
-        for dtype, eps in PRECISIONS:
+        for dtype, eps in fit.some(PRECISIONS, 5, number):
             x, p, v = (array.astype(dtype) for array in (queries, points, values))
             options = {"log_weights": log_weights, "leave_one_out": leave_one_out, "eps": eps}
-            fitted = kernel_regression(x, p, v, bandwidth, **options)
-            log_pdf = kernel_log_density(x, p, bandwidth, **options)
+            fitted = kernel_regression(x, p, v, bandwidth, backend=backend, **options)
+            log_pdf = kernel_log_density(x, p, bandwidth, backend=backend, **options)
             rounding = 2.0**-50 * abs(expected[1])
             assert_within((fitted[rows], log_pdf[rows]), expected, values, eps, rounding)
-    assert sum(by_moments + by_convolution) >= 9_000
+    assert sum(by_moments + by_convolution) >= fit(9_000)
 
 
 @pytest.mark.parametrize(("d", "bandwidth"), [(1, 0.002), (2, 0.02), (2, [0.3, 0.01]), (3, 0.15)])
 @pytest.mark.parametrize("eps", [1e-2, 1e-5, 1e-8])
 @pytest.mark.parametrize("leave_one_out", [False, True])
-def test_where_a_convolution_does_the_work(d, bandwidth, eps, leave_one_out, by_convolution):
+@each_compiled
+def test_where_a_convolution_does_the_work(
+    d, bandwidth, eps, leave_one_out, by_convolution, backend, fit
+):
     """The points leave a hole and crowd a spot. Left out or not, they aren't the queries."""
-    _, points, values = arrays("cube", 0, 40_000, d)
+    _, points, values = arrays("cube", 0, fit(40_000), d)
     queries = points + 0.3 * np.asarray(bandwidth)
     points[(points[:, 0] > 0.5) & (points[:, 0] < 0.8), 0] -= 1
     points[:3] = 0.2
-    options = {"leave_one_out": leave_one_out, "eps": eps}
+    options = {"leave_one_out": leave_one_out, "eps": eps, "backend": backend}
     fitted = kernel_regression(queries, points, values, bandwidth, **options)
     log_pdf = kernel_log_density(queries, points, bandwidth, **options)
-    assert min(by_convolution) > 20_000 or d == 3
-    assert max(by_convolution) < 40_000 or d > 1
-    rows = np.arange(0, 40_000, 211)
+    assert min(by_convolution) > fit(20_000) or d == 3
+    assert max(by_convolution) < fit(40_000) or d > 1
+    rows = np.arange(0, len(points), fit(211))
     own = rows if leave_one_out else None
     expected = gaussian_oracle(queries[rows], points, values, bandwidth, own=own)
     assert_within((fitted[rows], log_pdf[rows]), expected, values, eps)
@@ -152,13 +161,15 @@ def test_the_convolution_bound_holds_and_is_not_slack(order, step):
 @pytest.mark.parametrize(("n", "m"), [(15_000, 15_000), (12_000, 20_000), (20_000, 12_000)])
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
 @pytest.mark.parametrize(("method", "d"), [("prefix", 1), ("halfspace", 2), ("auto", 2)])
-def test_causal(n, m, causal, method, d, by_moments):
+@each_compiled
+def test_causal(n, m, causal, method, d, by_moments, backend, fit):
+    n, m = fit(n), fit(m)
     q, k, v = arrays("normal", n, m, d, np.float32)
-    mask = np.arange(m) % 1000 > 300
+    mask = np.arange(m) % fit(1000) > fit(300)
     options = {"scale": -2, "mask": mask, "causal": causal, "return_lse": True}
-    results = attention(q, k, v, method=method, **options)
+    results = attention(q, k, v, method=method, backend=backend, **options)
     assert by_moments
-    rows = np.arange(0, n, 97)
+    rows = np.arange(0, n, fit(97))
     is_seen = mask & (np.arange(m) <= rows[:, None] + (m - n) * (causal == "lower_right"))
     expected = oracle(q[rows], k, v, -2, np.where(is_seen, 0, -np.inf))
     assert_within([x[rows] for x in results], expected, v, 1e-5)
@@ -168,24 +179,26 @@ def test_causal(n, m, causal, method, d, by_moments):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("low", ["q", "k", "qk"])
 @pytest.mark.parametrize("rank", [1, 2])
-def test_low_rank_takes_the_fast_path(dtype, low, rank, by_moments):
+@each_compiled
+def test_low_rank_takes_the_fast_path(dtype, low, rank, by_moments, backend, fit):
     rng = np.random.default_rng(0)
     q, k = (
-        rng.standard_normal((20_000, size)) @ rng.standard_normal((size, 64)) / size**0.5
+        rng.standard_normal((fit(20_000), size)) @ rng.standard_normal((size, 64)) / size**0.5
         for size in (rank if name in low else 64 for name in "qk")
     )
     q, k, v = (x.astype(dtype) for x in (q, k, np.sign(k[:, :3])))
-    output, lse = attention(q, k, v, return_lse=True)
+    output, lse = attention(q, k, v, return_lse=True, backend=backend)
     assert sum(by_moments) > len(q) / 2
     rows, eps = telling_rows(q), 1e-5 if dtype == "float32" else 1e-8
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1 / 8), v, eps)
 
 
-def test_one_key_outside_a_low_rank_subspace_is_not_dropped():
-    q, k, v = arrays("normal", 20_000, 20_000, 12)
+@each_compiled
+def test_one_key_outside_a_low_rank_subspace_is_not_dropped(backend, fit):
+    q, k, v = arrays("normal", fit(20_000), fit(20_000), 12)
     k[:, 2:] = 0
-    k[12_345, 7] = 9
-    output, lse = attention(q, k, v, scale=1, return_lse=True)
+    k[fit(12_345), 7] = 9
+    output, lse = attention(q, k, v, scale=1, return_lse=True, backend=backend)
     rows = np.r_[telling_rows(q), q[:, 7].argmax()]
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1), v, 1e-8)
 
@@ -220,24 +233,29 @@ def test_the_papers_algorithms(scale):
 @pytest.mark.parametrize("d", [4, 16, 32, 64])
 @pytest.mark.parametrize("score", [4, 5.6, 8, 11.2, 13.7, 14.6])
 @pytest.mark.parametrize("is_constant", [False, True])
-def test_single_precision_scores_when_one_early_term_dominates(d, score, is_constant):
+@each_compiled
+def test_single_precision_scores_when_one_early_term_dominates(d, score, is_constant, backend, fit):
     rng = np.random.default_rng(d)
-    q, k = (0.01 * rng.standard_normal((n, d), np.float32) for n in (50_000, 2))
+    q, k = (0.01 * rng.standard_normal((n, d), np.float32) for n in (fit(50_000), 2))
     if is_constant:
         q[:], k[:] = 9.6e-4, 6.8e-4
     k[1] = -k[0]
     q[:, 0] = k[:, 0] = score**0.5
     v = np.float32([[1], [-1]])
-    assert_within(attention(q, k, v, scale=1, return_lse=True), oracle(q, k, v, 1), v, 1e-5)
+    results = attention(q, k, v, scale=1, return_lse=True, backend=backend)
+    assert_within(results, oracle(q, k, v, 1), v, 1e-5)
 
 
 @pytest.mark.parametrize("side", ["q", "k"])
 @pytest.mark.parametrize("size", [1e3, 1e6, 1e12, 1e20, 9.97e36])
 @pytest.mark.parametrize("thickness", [1, 1e-7, 0])
-def test_an_outlier_neither_spoils_nor_slows_the_other_rows(side, size, thickness, by_moments):
-    q, k, v = arrays("normal", 20_000, 20_000, 2)
+@each_compiled
+def test_an_outlier_neither_spoils_nor_slows_the_other_rows(
+    side, size, thickness, by_moments, backend, fit
+):
+    q, k, v = arrays("normal", fit(20_000), fit(20_000), 2)
     q, k = abs(q), k * [1, thickness]
     (q if side == "q" else k)[0] = size if side == "q" else -size
-    output, lse = attention(q, k, v, scale=1, return_lse=True)
+    output, lse = attention(q, k, v, scale=1, return_lse=True, backend=backend)
     assert_within((output[1:30], lse[1:30]), oracle(q[1:30], k, v, 1), v, 1e-8)
-    assert sum(by_moments) > 15_000
+    assert sum(by_moments) > fit(15_000)
