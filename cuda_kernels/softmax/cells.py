@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ..jit import WARP, device, kernel
 from ..views import View
 from .jobs import RESIDENT, Jobs, lane, own_job
+from .loops import rolled
 from .primitives import atomic_max, warp_max
 
 #: The largest lead that counts in full, so that sums with it stay finite.
@@ -48,7 +49,7 @@ def centre_and_half(extent: View, axis: int) -> tuple[float, float]:
 def score_of(query: View, key: View, scores: Scores) -> float:
     """A score without its bias."""
     total = 0.0
-    for axis in range(scores.gain.shape[0]):
+    for axis in rolled(scores.gain.shape[0]):
         x, y = query[axis], key[axis]
         total += scores.gain[axis] * (-0.5 * (x - y) * (x - y) if scores.is_gaussian else x * y)
     return total
@@ -62,7 +63,7 @@ def lead_and_swing(
     d = scores.gain.shape[0]
     lead = key[d] - reference[d]
     swing = rounding * min(abs(lead), HUGE)
-    for axis in range(d):
+    for axis in rolled(d):
         centre, half = centre_and_half(extent, axis)
         gap = key[axis] - reference[axis]
         slope = centre - reference[axis] if scores.is_gaussian else centre
@@ -84,9 +85,9 @@ def raise_to(maxima: View, index: int, x: float) -> None:
 def enclose(jobs: Jobs, points: View, flags: View, extents: View) -> None:
     """Widen each cell's extent to hold its points: the flagged ones, unless there are no flags."""
     job = own_job(jobs)
-    for axis in range(extents.shape[2]):
+    for axis in rolled(extents.shape[2]):
         low, high = math.inf, -math.inf
-        for i in range(job.first + lane(), job.last, WARP):
+        for i in rolled(job.first + lane(), job.last, WARP):
             if flags.shape[0] == 0 or flags[job.offset + i]:
                 x = points[job.rows[i], axis]
                 low, high = min(low, x), max(high, x)

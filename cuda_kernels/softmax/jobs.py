@@ -6,6 +6,7 @@ from numba import cuda
 
 from ..jit import WARP, device, kernel
 from ..views import View
+from .loops import rolled
 
 #: The most blocks on one multiprocessor. A kernel that asks for so many gets 64 registers.
 RESIDENT = 32
@@ -70,7 +71,7 @@ def sift(jobs: Jobs, flags: View, ranks: View, target: View) -> None:
     `ranks` is the running sum of the flags.
     """
     job, flagged = own_job(jobs), ranks[ranks.shape[0] - 1]
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         entry = job.offset + i
         place = ranks[entry] - 1 if flags[entry] else flagged + entry - ranks[entry]
         if place < target.shape[0]:

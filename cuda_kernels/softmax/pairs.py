@@ -15,6 +15,7 @@ from ..jit import WARP, device, kernel
 from ..views import PACKET, View, shared
 from .cells import Boxes, Scores, score_of
 from .jobs import RESIDENT, Jobs, lane, own_job, search
+from .loops import rolled
 from .primitives import LOG2_E, add_scaled, exp2, packet, scalar_type, set_packet
 
 #: A job sums at most this many packets of columns, which bounds its shared memory.
@@ -22,17 +23,23 @@ MOST_PACKETS = 24
 #: Shared memory starts with one packet for each key of a tile, and goes on with the sums.
 TILE_BYTES = WARP * PACKET * 8
 
+# So few leave a lane all the registers that it can address, and no variant spills.
+_RESIDENT = 8
 _LOWEST = float(np.finfo(np.float64).min)
 
 
-class Precision(NamedTuple):
-    """Of the scores. A lane has one in a register for each key of a tile."""
+class Variant(NamedTuple):
+    """What is compiled in, beside the precision of the weights."""
 
+    #: Scores are products in either precision, or else from differences.
     is_single: bool
-    keys: int
+    by_differences: bool
+    is_probed: bool
 
-
-SINGLE, DOUBLE = Precision(True, 32), Precision(False, 16)
+    @property
+    def keys(self) -> int:
+        """In a tile. A lane has a score or a weight in registers for each, and for probes, two."""
+        return 32 if self.is_single and not self.is_probed else 16
 
 
 class Operands(NamedTuple):
@@ -61,58 +68,73 @@ class Parts(NamedTuple):
     firsts: View
 
 
+class _Task(NamedTuple):
+    """What one lane sums, as entries of the operands."""
+
+    query: int
+    first: int
+    last: int
+    #: It ignores the keys from the one up to the other.
+    barred: int
+    resumed: int
+
+
+class _Tile(NamedTuple):
+    first: int
+    #: Of its places, so many hold a key.
+    filled: int
+    size: int
+
+
 @device
-def _share(source: View, first: int, count: int) -> View:
+def _share(source: View, tile: _Tile) -> View:
     """Put a packet of each key where all lanes can read it. The last key fills the tile up."""
-    tile = shared(source, (WARP, PACKET), 0)
-    own = packet(source[first + min(lane(), count - 1)], 0)
+    packets = shared(source, (WARP, PACKET), 0)
+    own = packet(source[tile.first + min(lane(), tile.filled - 1)], 0)
     cuda.syncwarp()
-    set_packet(tile[lane()], 0, own)
+    set_packet(packets[lane()], 0, own)
     cuda.syncwarp()
-    return tile
+    return packets
 
 
 @device
-def _products(
-    sums: Any, left: View, i: int, right: View, first: int, count: int, size: int
-) -> None:
+def _products(sums: Any, left: View, i: int, right: View, tile: _Tile) -> None:
     """The dot products of one entry on the left with a tile of those on the right."""
-    for j in range(size):
+    for j in range(tile.size):
         sums[j] = 0
-    for p in range(left.shape[0]):
-        x, tile = packet(left[p, i], 0), _share(right[p], first, count)
-        for j in range(size):
-            y = packet(tile[j], 0)
+    for p in rolled(left.shape[0]):
+        x, packets = packet(left[p, i], 0), _share(right[p], tile)
+        for j in range(tile.size):
+            y = packet(packets[j], 0)
             sums[j] = sums[j] + x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3]
 
 
 @device
-def _distances(
-    sums: Any, operands: Operands, i: int, first: int, count: int, gain: View, size: int
-) -> None:
+def _distances(sums: Any, left: View, i: int, right: View, tile: _Tile, gain: View) -> None:
     """Gaussian scores from differences, so that nothing cancels."""
     d = gain.shape[0]
-    for j in range(size):
+    for j in range(tile.size):
         sums[j] = 0
-    for p in range(operands.keys.shape[0]):
-        tile = _share(operands.keys[p], first, count)
-        for c in range(min(PACKET, d - p * PACKET)):
-            x, factor = operands.queries[p, i, c], -0.5 * gain[p * PACKET + c]
-            for j in range(size):
-                gap = tile[j, c] - x
+    for p in rolled(left.shape[0]):
+        packets = _share(right[p], tile)
+        for c in rolled(min(PACKET, d - p * PACKET)):
+            x, factor = left[p, i, c], -0.5 * gain[p * PACKET + c]
+            for j in range(tile.size):
+                gap = packets[j, c] - x
                 sums[j] += factor * gap * gap
         if p == d // PACKET:
-            for j in range(size):
-                sums[j] += tile[j, d % PACKET]
+            for j in range(tile.size):
+                sums[j] += packets[j, d % PACKET]
 
 
 @device
-def _exclude(scores: Any, start: int, stop: int, size: int) -> None:
-    """Those from `start` up to `stop` get no weight."""
-    if start < size and stop > 0:
-        low, high = np.int32(max(start, 0)), np.int32(min(stop, size))
-        for j in range(size):
-            if low <= np.int32(j) < high:
+def _exclude(scores: Any, start: int, stop: int, tile: _Tile) -> None:
+    """Take the weight from the places from `start` up to `stop`, and from those with no key."""
+    low, high = min(max(start, 0), tile.size), min(max(stop, 0), tile.size)
+    places = np.uint32(max((1 << high) - (1 << low), 0) | (1 << tile.size) - (1 << tile.filled))
+    if places:
+        for j in range(tile.size):
+            if places >> j & 1:
                 scores[j] = -math.inf
 
 
@@ -124,25 +146,45 @@ def _raise_top(scores: Any, top: float, sums: View, size: int) -> float:
         peak = max(peak, scores[j])
     if peak > top:
         shrink = math.exp(top - peak)
-        for channel in range(sums.shape[0]):
+        for channel in rolled(sums.shape[0]):
             sums[channel] *= shrink
     return peak
 
 
 @device
-def _absorb(sums: View, weights: Any, source: View, first: int, count: int, size: int) -> None:
+def _absorb(sums: View, weights: Any, source: View, tile: _Tile) -> None:
     """Add a tile's weighted packets to the first packet of the sums."""
-    tile, zero = _share(source, first, count), scalar_type(source)(0)
+    packets, zero = _share(source, tile), scalar_type(source)(0)
     total = zero, zero, zero, zero
-    for j in range(size):
-        total = add_scaled(total, weights[j], packet(tile[j], 0))
+    for j in range(tile.size):
+        total = add_scaled(total, weights[j], packet(packets[j], 0))
     for c in range(PACKET):
         sums[c] += total[c]
 
 
-@kernel(WARP, 12)
+@device
+def _assign(queries: Jobs, keys: Jobs, parts: Parts, skips_own: bool, size: int) -> _Task:
+    cell = search(parts.firsts, cuda.blockIdx.x)
+    count, m, which = parts.count[cell], parts.keys[cell], parts.which[cell]
+    warp, part = divmod(cuda.blockIdx.x - parts.firsts[cell], count)
+    i = min(warp * WARP + lane(), queries.offsets[cell + 1] - queries.offsets[cell] - 1)
+
+    barred, resumed = i + parts.diagonals[cell] + 1, m
+    if skips_own:  # the rows of a list ascend
+        rows = keys.rows[keys.starts[which] : keys.starts[which] + m]
+        own = queries.rows[queries.starts[cell] + i]
+        barred = search(rows, own)
+        resumed = barred + (rows[barred] == own)
+
+    tiles, offset = (m + size - 1) // size, keys.offsets[which]
+    first, last = tiles * part // count * size, min(tiles * (part + 1) // count * size, m)
+    entry = queries.offsets[cell] + i
+    return _Task(entry, offset + first, offset + last, offset + barred, offset + resumed)
+
+
+@kernel(WARP, _RESIDENT)
 def accumulate(
-    precision: Any,
+    variant: Any,
     queries: Jobs,
     keys: Jobs,
     parts: Parts,
@@ -157,60 +199,44 @@ def accumulate(
     `partials` is (jobs, channels, WARP). Its packets are those of the values, of the coordinates,
     and of the coordinates times the product of the probe and the values.
     """
-    size, job = precision.keys, cuda.blockIdx.x
-    cell = search(parts.firsts, job)
-    warp, part = divmod(job - parts.firsts[cell], parts.count[cell])
-    n, m = queries.offsets[cell + 1] - queries.offsets[cell], parts.keys[cell]
-    i, which = min(warp * WARP + lane(), n - 1), parts.which[cell]
-    entry, offset = queries.offsets[cell] + i, keys.offsets[which]
-
-    # The keys that this query ignores are a range of the list, whose rows ascend.
-    barred, resumed = i + parts.diagonals[cell] + 1, m
-    if scores.skips_own:
-        rows = keys.rows[keys.starts[which] : keys.starts[which] + m]
-        own = queries.rows[queries.starts[cell] + i]
-        barred = search(rows, own)
-        resumed = barred + (rows[barred] == own)
-
-    valued, axes = operands.values.shape[0], operands.coordinates.shape[0]
+    size = variant.keys
+    task = _assign(queries, keys, parts, scores.skips_own, size)
+    valued, axes = operands.values.shape[0], operands.coordinates.shape[0] * variant.is_probed
     stop = min(start + MOST_PACKETS, valued + 2 * axes)
     sums = shared(np.float64, ((stop - start) * PACKET, WARP), TILE_BYTES).T[lane()]
-    for channel in range(sums.shape[0]):
+    for channel in rolled(sums.shape[0]):
         sums[channel] = 0.0
 
     real = scalar_type(operands.values)
-    logs = cuda.local.array(precision.keys, scalar_type(operands.keys))
-    weights = cuda.local.array(precision.keys, real)
-    tilts = cuda.local.array(precision.keys, real)
-    top = 0.0 if precision.is_single else _LOWEST
-    tiles = (m + size - 1) // size
-    for tile in range(tiles * part // parts.count[cell], tiles * (part + 1) // parts.count[cell]):
-        first, count = offset + tile * size, min(size, m - tile * size)
-        if scores.is_gaussian and not precision.is_single:
-            _distances(logs, operands, entry, first, count, scores.gain, size)
+    logs = cuda.local.array(variant.keys, scalar_type(operands.keys))
+    weights, tilts = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
+    top = 0.0 if variant.is_single else _LOWEST
+    for first in rolled(task.first, task.last, size):
+        tile = _Tile(first, min(size, task.last - first), size)
+        if variant.by_differences:
+            _distances(logs, operands.queries, task.query, operands.keys, tile, scores.gain)
         else:
-            _products(logs, operands.queries, entry, operands.keys, first, count, size)
-        _exclude(logs, barred - tile * size, resumed - tile * size, size)
-        _exclude(logs, count, size, size)
+            _products(logs, operands.queries, task.query, operands.keys, tile)
+        _exclude(logs, task.barred - first, task.resumed - first, tile)
 
-        if not precision.is_single:
+        if not variant.is_single:
             top = _raise_top(logs, top, sums, size)
         for j in range(size):
-            log = real(logs[j]) if precision.is_single else real(LOG2_E * (logs[j] - top))
+            log = real(logs[j]) if variant.is_single else real(LOG2_E * (logs[j] - top))
             weights[j] = exp2(log)
 
-        for p in range(start, stop):
-            if p == max(start, valued + axes):
-                _products(tilts, operands.probes, entry, operands.values, first, count, size)
+        for p in rolled(start, stop):
+            if variant.is_probed and p == max(start, valued + axes):
+                _products(tilts, operands.probes, task.query, operands.values, tile)
                 for j in range(size):
                     weights[j] *= tilts[j]
             axis = p - valued - (axes if p >= valued + axes else 0)
-            source = operands.values[p] if p < valued else operands.coordinates[axis]
-            _absorb(sums[(p - start) * PACKET :], weights, source, first, count, size)
+            source = operands.coordinates[axis] if axes and axis >= 0 else operands.values[p]
+            _absorb(sums[(p - start) * PACKET :], weights, source, tile)
 
-    for channel in range(sums.shape[0]):
-        partials[job, start * PACKET + channel, lane()] = sums[channel]
-    tops[job, lane()] = top
+    for channel in rolled(sums.shape[0]):
+        partials[cuda.blockIdx.x, start * PACKET + channel, lane()] = sums[channel]
+    tops[cuda.blockIdx.x, lane()] = top
 
 
 @kernel(WARP, RESIDENT)
@@ -231,15 +257,15 @@ def merge_parts(
     first = parts.firsts[job.cell] + job.first // WARP * count
     factors, sums = tops.T[lane()], partials.T[lane()]
     top, total = _LOWEST, 0.0
-    for part in range(first, first + count):
+    for part in rolled(first, first + count):
         top = max(top, factors[part])
-    for part in range(first, first + count):
+    for part in rolled(first, first + count):
         factors[part] = math.exp(factors[part] - top)
         total += factors[part] * sums[channels[output.shape[1]], part]
     inverse = 1 / total if total else 0.0
-    for column in range(output.shape[1]):
+    for column in rolled(output.shape[1]):
         weighted = 0.0
-        for part in range(first, first + count):
+        for part in rolled(first, first + count):
             weighted += factors[part] * sums[channels[column], part]
         output[row, column] = inverse * weighted
     lse[row] = top + math.log(total)
@@ -252,6 +278,6 @@ def add_references(
     """Restore what local scores leave out of `lse`."""
     job = own_job(jobs)
     reference = boxes.references[which[job.cell]]
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         row = job.rows[i]
         lse[row] += score_of(queries[row], reference, scores) + reference[scores.gain.shape[0]]

@@ -7,6 +7,7 @@ from ..jit import WARP, device, kernel
 from ..views import View, atomic_add
 from .cells import Boxes, Scores, centre_and_half, score_of
 from .jobs import RESIDENT, Job, Jobs, lane, own_job
+from .loops import rolled
 from .splines import Lattices
 from .transform import swelling
 
@@ -34,7 +35,7 @@ class Failures(NamedTuple):
 def _write_values(totals: View, row: int, points: Points, results: Results) -> None:
     """Divide one query's totals by their channel of ones."""
     dv = points.probes.shape[1]
-    for channel in range(dv):
+    for channel in rolled(dv):
         results.output[row, channel] = totals[0, channel] / totals[0, dv]
 
 
@@ -45,7 +46,7 @@ def _write_axis(
     """A derivative weights every key by its offset from the origin, over the unit."""
     output, d, dv = results.output[row], totals.shape[0] - 1, points.probes.shape[1]
     unit, tilted = unit / totals[0, dv], 0.0
-    for channel in range(dv):
+    for channel in rolled(dv):
         moment = origin * output[channel] + unit * totals[1 + axis, channel]
         tilted += points.probes[row, channel] * moment
     output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tilted
@@ -65,10 +66,10 @@ def _remove_own(
     d, dv, is_probed = scores.gain.shape[0], points.probes.shape[1], points.probes.shape[0] > 0
     share = math.exp(key[d] - bias + score_of(points.queries[row], key, scores) - log_total)
     factor, tilt = 1 / (1 - share), 0.0
-    for channel in range(dv):
+    for channel in rolled(dv):
         output[channel] = factor * (output[channel] - share * values[channel])
         tilt += points.probes[row, channel] * values[channel] if is_probed else 0.0
-    for axis in range(d if is_probed else 0):
+    for axis in rolled(d if is_probed else 0):
         output[dv + axis] = factor * (output[dv + axis] - share * key[axis])
         output[dv + d + axis] = factor * (output[dv + d + axis] - share * tilt * key[axis])
     return share
@@ -100,12 +101,12 @@ def from_moments(
     """
     job, d, order = own_job(jobs), scores.gain.shape[0], key_nodes.pieces.shape[1]
     extent, reference = boxes.extents[job.cell], boxes.references[job.cell]
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         row, own = job.rows[i], totals[job.offset + i]
         query, total = points.queries[row], own[0, points.probes.shape[1]]
         _write_values(own, row, points, results)
         base = score_of(query, reference, scores)
-        for axis in range(d):
+        for axis in rolled(d):
             slope = scores.gain[axis] * (query[axis] - centre_and_half(extent, axis)[0])
             centre, half_step = key_nodes.centres[job.cell, axis], 0.5 * steps[0, job.cell, axis]
             swollen, shift = swelling(slope * half_step, order)
@@ -133,10 +134,10 @@ def from_convolution(
 ) -> None:
     """A row is safe if its density, without any key that it skips, is at least `least`."""
     job = own_job(jobs)
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         row, own = job.rows[i], totals[job.offset + i]
         _write_values(own, row, points, results)
-        for axis in range(totals.shape[1] - 1):
+        for axis in rolled(totals.shape[1] - 1):
             unit = nodes.densities[job.cell, axis] / scores.gain[axis]
             _write_axis(own, row, axis, points.queries[row, axis], unit, points, results)
         density = own[0, points.probes.shape[1]]

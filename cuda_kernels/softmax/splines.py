@@ -15,6 +15,7 @@ from ..jit import WARP, device, kernel
 from ..views import PACKET, View, atomic_add, shared
 from .cells import Boxes, Scores, lead_and_swing
 from .jobs import RESIDENT, Jobs, lane, own_job
+from .loops import rolled
 from .primitives import add_scaled, packet, set_packet
 
 #: A stencil is taken to have this many axes. Those before the grid's own have one node.
@@ -59,12 +60,12 @@ def _place(x: float, lattices: Lattices, cell: int, axis: int) -> tuple[int, flo
 def _stencil(point: View, lattices: Lattices, cell: int, sloped: int, weights: View) -> int:
     """Fill in a point's weights, differentiated on the axis `sloped`, and return its first node."""
     d, order, corner = lattices.centres.shape[1], weights.shape[0], lattices.firsts[cell]
-    for slot in range(SLOTS - d):
+    for slot in rolled(SLOTS - d):
         weights[0, slot] = 1.0
-    for axis in range(d):
+    for axis in rolled(d):
         rows, x = _place(point[axis], lattices, cell, axis)
         corner, square, terms = corner + rows, x * x, lattices.pieces[int(axis == sloped)]
-        for node in range(order >> 1):  # a node and its mirror image share their terms
+        for node in rolled(order >> 1):  # a node and its mirror image share their terms
             even, odd = 0.0, 0.0
             for power in range(order - 2, -1, -2):
                 even, odd = (
@@ -94,9 +95,9 @@ def _extents(lattices: Lattices) -> tuple[int, int, int]:
 def locate(jobs: Jobs, points: View, lattices: Lattices, corners: View, rows: View) -> None:
     """List each point's first node, and its row."""
     job = own_job(jobs)
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         row, corner = job.rows[i], lattices.firsts[job.cell]
-        for axis in range(lattices.centres.shape[1]):
+        for axis in rolled(lattices.centres.shape[1]):
             corner += _place(points[row, axis], lattices, job.cell, axis)[0]
         corners[job.offset + i], rows[job.offset + i] = corner, row
 
@@ -130,11 +131,11 @@ def spread(
     factor = math.exp(lead_and_swing(keys[row], extent, reference, scores, 0.0)[0])
 
     extents, strides, zeros = _extents(lattices), lattices.strides[job.cell], (0.0, 0.0, 0.0, 0.0)
-    for number in range(grid.shape[1] // PACKET):
+    for number in rolled(grid.shape[1] // PACKET):
         cuda.syncwarp()
         set_packet(weighted[lane()], 0, add_scaled(zeros, factor, packet(values[row], number)))
         cuda.syncwarp()
-        for place in range(2 * lane(), extents[0] * extents[1] * extents[2] * order, 2 * WARP):
+        for place in rolled(2 * lane(), extents[0] * extents[1] * extents[2] * order, 2 * WARP):
             rest, w = divmod(place, order)
             rest, z = divmod(rest, extents[2])
             x, y = divmod(rest, extents[1])
@@ -162,16 +163,16 @@ def interpolate(jobs: Jobs, queries: View, lattices: Lattices, grid: View, total
     if i >= job.last:
         return
     extents, strides, zeros = _extents(lattices), lattices.strides[job.cell], (0.0, 0.0, 0.0, 0.0)
-    for read in range(totals.shape[1]):
+    for read in rolled(totals.shape[1]):
         corner = _stencil(queries[job.rows[i]], lattices, job.cell, read - 1, own)
-        for number in range(grid.shape[1] // PACKET):
+        for number in rolled(grid.shape[1] // PACKET):
             total = zeros
-            for x in range(extents[0]):
-                for y in range(extents[1]):
+            for x in rolled(extents[0]):
+                for y in rolled(extents[1]):
                     outer, plane = own[x, 0] * own[y, 1], corner + x * strides[0] + y * strides[1]
-                    for z in range(extents[2]):
+                    for z in rolled(extents[2]):
                         node, line = plane + z * strides[2], zeros
-                        for w in range(0, order, 2):
+                        for w in rolled(0, order, 2):
                             line = add_scaled(line, own[w, 3], packet(grid[node + w], number))
                             line = add_scaled(
                                 line, own[w + 1, 3], packet(grid[node + w + 1], number)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View
 from .jobs import RESIDENT, Jobs, lane, own_job
+from .loops import rolled
 from .primitives import add_scaled, packet, set_packet
 
 # This many terms give sinh(x)/x to double precision, for the |x| ≤ 1.5 that a step allows.
@@ -37,7 +38,7 @@ def swelling(x: float, order: int) -> tuple[float, float]:
         sinhc, term = sinhc + term, term * (1 / (2 * n + 3))
         slope, term = slope + term, term * x * x * (1 / (2 * n + 2))
     power = 1.0
-    for _ in range(order):
+    for _ in rolled(order):
         power *= sinhc
     return power, order * x * slope / sinhc
 
@@ -48,14 +49,14 @@ def exponentials(jobs: Jobs, order: int, couplings: View, matrices: Matrices) ->
     job = own_job(jobs)
     olds, news, coupling = matrices.olds[job.cell], matrices.news[job.cell], couplings[job.cell]
     key_intervals, query_intervals = olds - order + 1, news - order + 1
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         old, new = divmod(i, news)
         key, query = (2 * old - olds + 1) / key_intervals, (2 * new - news + 1) / query_intervals
         swollen, _ = swelling(coupling * key / query_intervals, order)
         matrices.entries[job.offset + i] = math.exp(coupling * query * key) / swollen
 
 
-@kernel(WARP, RESIDENT)
+@kernel(WARP, RESIDENT // 2)
 def contract(jobs: Jobs, matrices: Matrices, source: View, target: View) -> None:
     """Contract each grid's first axis and put the new one last: (old, rest, ·) to (rest, new, ·).
 
@@ -64,11 +65,11 @@ def contract(jobs: Jobs, matrices: Matrices, source: View, target: View) -> None
     job = own_job(jobs)
     olds, news, down = matrices.olds[job.cell], matrices.news[job.cell], matrices.downs[job.cell]
     rests = (jobs.offsets[job.cell + 1] - job.offset) // news
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         rest, new = divmod(i, news)
         column = matrices.entries[matrices.origins[job.cell] + new * matrices.across :]
         line = source[jobs.starts[job.cell] + rest :]
-        for number in range(source.shape[1] // PACKET):
+        for number in rolled(source.shape[1] // PACKET):
             total = 0.0, 0.0, 0.0, 0.0
             for old in range(max(new - matrices.reach, 0), min(new + matrices.reach + 1, olds)):
                 total = add_scaled(total, column[old * down], packet(line[old * rests], number))

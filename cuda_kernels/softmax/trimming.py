@@ -15,6 +15,7 @@ from ..jit import WARP, device, kernel
 from ..views import View, atomic_add, shared
 from .cells import HUGE, Boxes, Scores, centre_and_half, lead_and_swing, raise_to
 from .jobs import RESIDENT, Job, Jobs, lane, own_job
+from .loops import rolled
 from .primitives import LOG2_E, ballot, exp2, warp_sum, winner
 
 
@@ -69,7 +70,7 @@ def elect(jobs: Jobs, keys: View, extents: View, scores: Scores, before: View, a
     """Find the key that leads most over the winner of the ballots before."""
     job, best = own_job(jobs), -math.inf
     reference = keys[job.rows[winner(before[job.cell])]]
-    for j in range(job.first + lane(), job.last, WARP):
+    for j in rolled(job.first + lane(), job.last, WARP):
         lead, _ = lead_and_swing(keys[job.rows[j]], extents[job.cell], reference, scores, 0.0)
         if lead >= 0:
             best = max(best, ballot(abs(min(lead, HUGE)), j))
@@ -93,11 +94,11 @@ def bound(
     chosen, extent = winner(ballots[job.cell]), boxes.extents[job.cell]
     reference = keys[job.rows[chosen]]
     if job.first == 0:
-        for axis in range(lane(), keys.shape[1], WARP):
+        for axis in rolled(lane(), keys.shape[1], WARP):
             boxes.references[job.cell, axis] = reference[axis]
 
     top, runner_up, others = -math.inf, -math.inf, 0.0
-    for j in range(job.first + lane(), job.last, WARP):
+    for j in rolled(job.first + lane(), job.last, WARP):
         lead, swing = lead_and_swing(keys[job.rows[j]], extent, reference, scores, rules.rounding)
         bounds[0, job.offset + j], bounds[1, job.offset + j] = lead, swing
         top = max(top, lead)
@@ -143,15 +144,15 @@ def tally(
     job, levels = own_job(jobs), histograms.shape[1]
     unit, rung = _log_unit(job.cell, skips_own, rules, maxima, totals), _rung(job, levels)
     own = shared(np.float64, (levels, WARP), 0).T[lane()]
-    for level in range(levels):
+    for level in rolled(levels):
         own[level] = 0.0
-    for j in range(job.offset + job.first + lane(), job.offset + job.last, WARP):
+    for j in rolled(job.offset + job.first + lane(), job.offset + job.last, WARP):
         upper = bounds[0, j] + bounds[1, j] - unit
         level = _level(upper, rung, levels)
         if level < levels:
             own[level] += _weight(upper)
     cuda.syncwarp()
-    for level in range(levels):
+    for level in rolled(levels):
         _add_to(histograms[job.cell], level, own[level])
 
 
@@ -174,7 +175,7 @@ def keep(
         cut, spent = cut + 1, spent + histograms[job.cell, cut + 1]
 
     kept, near, spread, widest = 0.0, 0.0, 0.0, 0.0
-    for j in range(job.offset + job.first + lane(), job.offset + job.last, WARP):
+    for j in rolled(job.offset + job.first + lane(), job.offset + job.last, WARP):
         lead, swing = bounds[0, j], bounds[1, j]
         flags[j] = is_kept = _level(lead + swing - unit, rung, levels) > cut
         if is_kept:
@@ -201,14 +202,14 @@ def bisect(
     """Flag the queries below a pivot: the box's centre, or else the middle query of the list."""
     job, chosen, widest = own_job(jobs), 0, -1.0
     extent = extents[job.cell]
-    for axis in range(gain.shape[0]):
+    for axis in rolled(gain.shape[0]):
         width = gain[axis] * centre_and_half(extent, axis)[1]
         width *= centre_and_half(key_extents[job.cell], axis)[1]
         if width > widest:
             chosen, widest = axis, width
     middle = queries[job.rows[job.rows.shape[0] >> 1], chosen]
     pivot, below = middle if is_by_rank else centre_and_half(extent, chosen)[0], 0.0
-    for i in range(job.first + lane(), job.last, WARP):
+    for i in rolled(job.first + lane(), job.last, WARP):
         flags[job.offset + i] = is_below = queries[job.rows[i], chosen] < pivot
         below += is_below
     totals.axis[job.cell] = chosen

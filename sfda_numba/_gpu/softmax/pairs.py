@@ -10,7 +10,7 @@ from ..._cuda.jit import WARP, Static, card
 from ..._cuda.softmax import operands, pairs
 from ..._cuda.softmax.cells import Boxes
 from ..._cuda.softmax.jobs import RESIDENT
-from ..._cuda.softmax.pairs import DOUBLE, MOST_PACKETS, SINGLE, TILE_BYTES, Operands, Parts
+from ..._cuda.softmax.pairs import MOST_PACKETS, TILE_BYTES, Operands, Parts, Variant
 from ..._cuda.views import PACKET
 from ..._problems import Array
 from ..arrays import to_device
@@ -63,7 +63,8 @@ def solve_blocks(total: Sum, blocks: Blocks, boxes: Boxes | None) -> None:
     packets = valued + 2 * axes
     partials, tops = cupy.empty((jobs, packets * PACKET, WARP)), cupy.empty((jobs, WARP))
     shared = TILE_BYTES + 8 * min(packets, MOST_PACKETS) * PACKET * WARP
-    work = Static(SINGLE if boxes else DOUBLE), queries.jobs(WARP)[1], keys.jobs()[1], parts, staged
+    variant = Static(Variant(bool(boxes), total.scores.is_gaussian and not boxes, total.is_probed))
+    work = variant, queries.jobs(WARP)[1], keys.jobs()[1], parts, staged
     for start in range(0, packets, MOST_PACKETS):
         pairs.accumulate[jobs, WARP, shared](*work, total.scores, start, partials, tops)
 
