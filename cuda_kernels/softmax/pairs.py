@@ -249,7 +249,7 @@ def merge_parts(
     output: View,
     lse: View,
 ) -> None:
-    """Write each query's means and `lse`. `channels` has each column's, and last that of the ones."""
+    """Write each query's means and `lse`. `channels` has each column's, and then the ones'."""
     job = own_job(jobs)
     if job.first + lane() >= job.last:
         return

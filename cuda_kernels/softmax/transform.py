@@ -17,14 +17,15 @@ class Matrices(NamedTuple):
     """A matrix for each cell, whose entry (old, new) is at ``origin + old·down + new·across``."""
 
     entries: View
-    #: (cells,)
-    origins: View
-    olds: View
-    news: View
-    downs: View
     across: int
     #: Entries farther than this from the diagonal are zero.
     reach: int
+    #: (cells,)
+    origins: View
+    downs: View
+    #: (cells,): the shapes.
+    olds: View
+    news: View
 
 
 @device

@@ -9,7 +9,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import cuda
 
 from ..jit import WARP, device, kernel
 from ..views import View, atomic_add, shared
@@ -62,7 +61,7 @@ def _add_to(totals: View, cell: int, x: float) -> None:
 
 @device
 def _weight(log: float) -> float:
-    return exp2(np.float32(LOG2_E * log))  # type: ignore[no-any-return]
+    return exp2(np.float32(LOG2_E * log))
 
 
 @kernel(WARP, RESIDENT)
@@ -140,7 +139,7 @@ def tally(
     totals: Totals,
     histograms: View,
 ) -> None:
-    """Sum the upper bounds by level. It needs a float64 of shared memory for each level and lane."""
+    """Sum the upper bounds by level. Shared memory holds a float64 for each level and lane."""
     job, levels = own_job(jobs), histograms.shape[1]
     unit, rung = _log_unit(job.cell, skips_own, rules, maxima, totals), _rung(job, levels)
     own = shared(np.float64, (levels, WARP), 0).T[lane()]
@@ -151,7 +150,6 @@ def tally(
         level = _level(upper, rung, levels)
         if level < levels:
             own[level] += _weight(upper)
-    cuda.syncwarp()
     for level in rolled(levels):
         _add_to(histograms[job.cell], level, own[level])
 

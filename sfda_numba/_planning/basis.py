@@ -59,7 +59,8 @@ def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
     """For r from 0 to `most_axes`, the greatest norm of a point's coordinates after the first r."""
     squares = np.einsum("ij,ij->j", coordinates[most_axes:], coordinates[most_axes:])
     suffixes = np.vstack([squares, coordinates[:most_axes][::-1] ** 2]).cumsum(axis=0)[::-1]
-    return np.sqrt(to_host(suffixes.max(axis=1)))
+    greatest: Array = to_host(suffixes.max(axis=1))
+    return np.sqrt(greatest)
 
 
 def _principal(x: Array) -> tuple[Array, Array]:

@@ -55,6 +55,7 @@ def attend_reduced(
     `solve` takes queries, keys, values and a bias. An `lse` that it leaves empty stays so.
     """
     q, k, v, bias = problem.entry(number)
+    (n, d), (m, dv) = q.shape, v.shape
     budget = budget._replace(weights=budget.weights - abs(problem.scale) * reduced.error)
 
     def average(values: Array) -> tuple[Array, Array]:
@@ -62,7 +63,7 @@ def attend_reduced(
 
     if not problem.probes:
         output, lse = average(v)
-    elif method != "auto" or columns.beats_pairs(len(q), q.shape[1], *v.shape, budget, costs):
+    elif method != "auto" or columns.beats_pairs(n, d, m, dv, budget, costs):
         output, lse = columns.probe(average, k, v, problem.probes.vectors[number])
     else:
         return None

@@ -6,7 +6,7 @@ they are. So the queries are grouped by size, the keys are sorted, and each grou
 Here `half` is half the range of the keys. It may be an array, with an entry for each point.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,10 +29,10 @@ def labels(q: Array, gain: float, half: Any, m: Any, tail: float) -> Array:
     # In these units, the cut of a query of size s is at a distance of (range of keys) / s.
     size = abs(q) * gain * (half / window * 2)
     groups = (np.frexp(np.clip(size, 0.5, 2.0**1000))[1] + _OCTAVES - 1) // _OCTAVES
-    return np.where(q < 0, -groups, groups).astype(np.int16)
+    return cast(Array, np.where(q < 0, -groups, groups).astype(np.int16))
 
 
 def ranks(k: Array, greatest: Any, half: Any) -> Array:
     """For each key, minus the greatest label that needs it. Negate the keys for negative labels."""
     exponent = np.frexp(np.maximum((greatest / 2 - k / 2) / half, 2.0**-1010))[1]
-    return (-(np.maximum(-exponent + 1, 0) // _OCTAVES) - 1).astype(np.int16)  # type: ignore[no-any-return]
+    return cast(Array, (-(np.maximum(-exponent + 1, 0) // _OCTAVES) - 1).astype(np.int16))

@@ -58,10 +58,11 @@ def make_problem(
             "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
         )
 
-    *ends, (_, top) = extremes(q, k, v, terms)
+    ends = extremes(q, k, v) if bias is None else extremes(q, k, v, terms)
     (q, bad_queries, q_size), (k, bad_keys, k_size), (v, bad_values, v_size) = map(
         without_faults, (q, k, v), ends
     )
+    top = 0 if bias is None else ends[3][1]
     spoilt, terms = _spoilt_entries(terms, top, bad_keys, bad_values, check_values)
     factor = max(abs(scale), 1) * max(q_size, 1) * d
     if factor * k_size > 1e200:  # perhaps only because of masked keys

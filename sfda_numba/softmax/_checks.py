@@ -16,8 +16,8 @@ _GREATEST_SCORE = 1e290
 
 def as_reals(name: str, value: ArrayLike) -> Array:
     """A real array where the call runs, with bfloat16 widened."""
-    array = to_device(as_array(name, value, REAL))
-    return array.astype(np.float32) if array.dtype.char == "E" else array  # type: ignore[no-any-return]
+    array: Array = to_device(as_array(name, value, REAL))
+    return array.astype(np.float32) if array.dtype.char == "E" else array
 
 
 def as_matrices(name: str, value: ArrayLike) -> Array:
@@ -55,8 +55,9 @@ def size_of(ends: tuple[float, float]) -> float:
 
 
 def without_faults(array: Array, ends: tuple[float, float]) -> tuple[Array, Array | None, float]:
-    """Given its `extremes`: the array with zeros in its rows that aren't finite, those rows, and its
-    greatest size.
+    """The array with zeros in its rows that aren't finite; those rows; its greatest size.
+
+    `ends` are its `extremes`.
     """
     size = size_of(ends)
     if size < np.inf:

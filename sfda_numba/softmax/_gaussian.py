@@ -1,7 +1,7 @@
 """Gaussian kernel regression and density estimation."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -90,7 +90,7 @@ def kernel_regression(
     )  # fmt: skip
     shape = len(problem.queries), *values.shape[1:]
     if layout.is_spoilt:
-        return namespace().full(shape, np.nan, problem.dtype)
+        return cast(Array, namespace().full(shape, np.nan, problem.dtype))
     fitted = rounded(solve(problem, False, how)[0], problem.dtype, layout.largest_value)
     return _with_faults(fitted, layout).reshape(shape)
 
@@ -149,7 +149,7 @@ def kernel_log_density(
         leave_one_out, eps, check_values,
     )  # fmt: skip
     if layout.is_spoilt:
-        return namespace().full(len(problem.queries), np.nan)
+        return cast(Array, namespace().full(len(problem.queries), np.nan))
     log_pdf = solve(problem, True, how)[1]
     if len(problem.points):
         log_volume = (np.log(layout.factor.diagonal()) + math.log(math.tau) / 2).sum()
@@ -195,4 +195,4 @@ def log_total_weight(bias: Array, leave_one_out: bool) -> Any:
 
 def heaviest(bias: Array) -> Array:
     """True for one point with the greatest weight."""
-    return namespace().arange(len(bias)) == bias.argmax()  # type: ignore[no-any-return]
+    return cast(Array, namespace().arange(len(bias)) == bias.argmax())

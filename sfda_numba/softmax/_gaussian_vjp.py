@@ -1,7 +1,7 @@
 """The backward passes of Gaussian kernel regression and density estimation."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -229,12 +229,12 @@ def _through_total(bias: Array, d_lse: Array, leave_one_out: bool, log_factors: 
     """For each point, a factor times Σ d_lse / W over the queries whose total W it is in."""
     log_totals = log_total_weight(bias, leave_one_out)
     if not leave_one_out:
-        return d_lse.sum() * np.exp(log_factors - log_totals)  # type: ignore[no-any-return]
+        return cast(Array, d_lse.sum() * np.exp(log_factors - log_totals))
     # Only the heaviest point's query can have a total that is far below 1.
     is_heaviest, first = heaviest(bias), bias.argmax()
     terms = np.where(is_heaviest, 0, d_lse * np.exp(-np.maximum(log_totals, 0)))
     from_heaviest = np.where(is_heaviest, 0, d_lse[first] * np.exp(log_factors - log_totals[first]))
-    return (terms.sum() - terms) * np.exp(log_factors) + from_heaviest  # type: ignore[no-any-return]
+    return cast(Array, (terms.sum() - terms) * np.exp(log_factors) + from_heaviest)
 
 
 REGRESSION = Rule(

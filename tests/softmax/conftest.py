@@ -20,9 +20,13 @@ class Fit(NamedTuple):
     def __call__(self, points):
         return points // self.shrink
 
-    def some(self, cases, step, shift):
-        """One case in every `step`, from a start that moves with `shift`."""
-        return cases[(self.turn + shift) % step :: step] if self.shrink > 1 else cases
+    def spacing(self, d):
+        """How much farther apart that leaves the points."""
+        return self.shrink ** (1 / d)
+
+    def some(self, cases, step, row):
+        """One case in every `step` of a sweep's row. The first row, which is easy, stays whole."""
+        return cases[(self.turn + row) % step :: step] if self.shrink > 1 and row else cases
 
 
 @pytest.fixture

@@ -235,7 +235,7 @@ def test_gaussians_through_grids(
     name, leave_one_out, distribution, d, bandwidth, by_moments, by_convolution, backend, fit
 ):
     arguments = points(distribution, fit(7000), fit(7000), d, "float32")
-    arguments |= {"bandwidth": bandwidth, "weights": np.linspace(1, 2, fit(7000))}
+    arguments |= {"bandwidth": bandwidth * fit.spacing(d), "weights": np.linspace(1, 2, fit(7000))}
     check(name, arguments, {"backend": "reference"}, leave_one_out=leave_one_out, backend=backend)
     assert sum(by_moments + by_convolution) > fit(14_000)
 

@@ -109,7 +109,7 @@ def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolu
     queries, points, values = arrays(distribution, fit(10_000), fit(10_000), d, np.float32)
     queries = points if leave_one_out else 1.5 * queries
     rows, log_weights = telling_rows(queries), np.random.default_rng(5).normal(0, 3, len(points))
-    for number, bandwidth in enumerate([1e-3, 0.05, 0.5, 30]):
+    for number, bandwidth in enumerate([30, 0.5, 0.05, 1e-3]):
         own = rows if leave_one_out else None
         expected = gaussian_oracle(queries[rows], points, values, bandwidth, log_weights, own)
         for dtype, eps in fit.some(PRECISIONS, 5, number):
@@ -131,7 +131,8 @@ def test_where_a_convolution_does_the_work(
 ):
     """The points leave a hole and crowd a spot. Left out or not, they aren't the queries."""
     _, points, values = arrays("cube", 0, fit(40_000), d)
-    queries = points + 0.3 * np.asarray(bandwidth)
+    bandwidth = np.multiply(bandwidth, fit.spacing(d))
+    queries = points + 0.3 * bandwidth
     points[(points[:, 0] > 0.5) & (points[:, 0] < 0.8), 0] -= 1
     points[:3] = 0.2
     options = {"leave_one_out": leave_one_out, "eps": eps, "backend": backend}

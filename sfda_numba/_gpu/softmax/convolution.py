@@ -35,8 +35,9 @@ def solve(total: Sum, queries: Lists, keys: Lists) -> Lists:
     grid = grids.spread(total, keys, boxes, flat, nodes, shapes)
     taps, reach = to_device(chosen.taps), len(chosen.taps) // 2
     for size in shapes.T:
-        layout = upload(np.array([reach]), size, size, np.array([1]))
-        grid = grids.contract(grid, Matrices(taps, *layout, across=-1, reach=reach), size)
+        # Entry (old, new) of this matrix is the tap at reach + old − new.
+        band = Matrices(taps, -1, reach, *upload(np.array([reach]), np.array([1]), size, size))
+        grid = grids.contract(grid, band, size)
     queries, totals = grids.interpolate(total, queries, nodes, grid)
 
     least = chosen.least_density(float(grid.entries[:, points.probes.shape[1]].max()))

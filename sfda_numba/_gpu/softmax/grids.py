@@ -29,11 +29,13 @@ class Grids(NamedTuple):
 def lattices(order: int, centres: Array, halves: Array, intervals: Array) -> tuple[Lattices, Array]:
     """Grids with so many steps across these boxes, and their shapes. All three are (cells, d)."""
     shapes = intervals + order - 1
+    # The products of all the axes after each slot are the strides. That of all is the grid's size.
     padded = np.pad(shapes, [(0, 0), (SLOTS - shapes.shape[1], 1)], constant_values=1)
     sizes = np.ascontiguousarray(padded[:, ::-1].cumprod(axis=1)[:, ::-1])
     sizes[:, 0] = offsets_of(sizes[:, 0])[:-1]
-    axes, table = upload(centres, density(halves, intervals), intervals), to_device(sizes)
-    return Lattices(*axes, table[:, 1:], table[:, 0], to_device(pieces_and_slopes(order))), shapes
+    middles, densities, steps = upload(centres, density(halves, intervals), intervals)
+    table, pieces = to_device(sizes), to_device(pieces_and_slopes(order))
+    return Lattices(middles, densities, steps, table[:, 1:], table[:, 0], pieces), shapes
 
 
 def _sorted(lists: Lists, points: Array, nodes: Lattices) -> Lists:

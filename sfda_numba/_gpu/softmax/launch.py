@@ -29,31 +29,29 @@ def attend(problem: AttentionProblem, method: str, progress: bool) -> tuple[Arra
     if d == 0 or (method == "auto" and not methods.may_gain(n, m, d, dv, budget, shared)):
         method = "dense"
     is_searched = method == "prefix" or methods.may_gain(n, m, d, dv, budget, costs.COSTS)
-    is_wide = method == "auto" and d > methods.MOST_TRIMMED_AXES
+    searched = range(batch if is_searched and method != "dense" else 0)
+    otherwise = "dense" if method == "auto" and d > methods.MOST_TRIMMED_AXES else method
 
     rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n, costs.COSTS))
     with progress_bar(rows, progress, delay=0.1) as bar:
         advance = Team(1, bar).advance
-        found = {
-            number: result
-            for number in range(batch if method != "dense" and d > 1 and is_searched else 0)
-            if (result := _attend_reduced(problem, number, method, budget, advance))
-        }
-        if len(found) < batch:
-            left = np.setdiff1d(np.arange(batch), list(found))
-            rest = _entries(problem, left) if found else problem
-            results = _attend_together(rest, "dense" if is_wide else method, budget, advance)
-            found = found and found | dict(zip(left, zip(*results, strict=True), strict=True))
+        tried = ((x, _attend_reduced(problem, x, method, budget, advance)) for x in searched)
+        found = {number: result for number, result in tried if result}
+        if not found:
+            results = _attend_together(problem, otherwise, budget, advance)
+        else:
+            if left := sorted(set(searched) - found.keys()):
+                rest = _attend_together(_entries(problem, left), otherwise, budget, advance)
+                found |= zip(left, zip(*rest, strict=True), strict=True)
+            outputs, lses = zip(*(found[number] for number in searched), strict=True)
+            results = cupy.stack(outputs), cupy.stack(lses)
         advance(rows)
-    if not found:
-        return results
-    outputs, lses = zip(*(found[number] for number in range(batch)), strict=True)
-    return cupy.stack(outputs), cupy.stack(lses)
+    return results
 
 
-def _entries(problem: AttentionProblem, numbers: Array) -> AttentionProblem:
+def _entries(problem: AttentionProblem, numbers: list[int]) -> AttentionProblem:
     probes = problem.probes
-    probes = probes and probes._replace(vectors=probes.vectors[to_device(numbers)])
+    probes = probes and probes._replace(vectors=probes.vectors[to_device(np.array(numbers))])
     return problem._replace(which=problem.which[numbers], probes=probes)
 
 

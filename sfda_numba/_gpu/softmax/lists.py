@@ -51,8 +51,8 @@ class Lists:
         """How many jobs of this size there are, and what a kernel needs to find its own."""
         if size not in self._jobs:
             firsts = offsets_of(-(-self.counts // size))
-            table = upload(np.append(self.starts, 0), self.offsets, firsts)
-            self._jobs[size] = int(firsts[-1]), Jobs(self.rows, *table, size)
+            starts, offsets, before = upload(np.append(self.starts, 0), self.offsets, firsts)
+            self._jobs[size] = int(firsts[-1]), Jobs(self.rows, starts, offsets, before, size)
         return self._jobs[size]
 
     def launch(self, kernel: Kernel, size: int = _JOB, shared: int = 0) -> Callable[..., None]:

@@ -72,7 +72,7 @@ def _solve_alike(
 
 def _exponentials(order: int, coupling: Array, olds: Array, news: Array) -> Matrices:
     items = Lists.end_to_end(None, olds * news)
-    layout = upload(items.starts, olds, news, news)
-    matrices = Matrices(cupy.empty(items.total), *layout, across=1, reach=int(items.total))
+    across, reach, layout = 1, items.total, upload(items.starts, news, olds, news)
+    matrices = Matrices(cupy.empty(items.total), across, reach, *layout)
     items.launch(transform.exponentials)(order, to_device(coupling), matrices)
     return matrices

@@ -42,7 +42,7 @@ class Cells(NamedTuple):
     below: Array
 
     def select(self, which: Any) -> "Cells":
-        return Cells(*(field[which] for field in self))
+        return Cells._make(field[which] for field in self)
 
     def boxes(self) -> Boxes:
         return Boxes(to_device(self.extents), to_device(self.references))
