@@ -1,6 +1,6 @@
 """`attention` on the GPU, in float32 with three value columns, on arrays that are already there.
 
-A quadratic peer is timed on some of the queries and scaled up. There are enough to fill the card.
+A quadratic peer is timed on some of the pairs and scaled up. There are enough to fill the card.
 """
 
 import itertools
@@ -14,7 +14,8 @@ from .measure import in_unit
 
 _CASES = list(itertools.product([1, 2, 3], ["normal", "sphere", "cube"]))
 _SCALES = 1, 10, 100, 1000, 10_000
-_SUBSET, _PEERS_KEYS = 2**16, 10**5
+# Our dense method gets more keys than PyTorch's, so that its fixed costs don't flatter the others.
+_QUERIES, _OUR_KEYS, _TORCH_KEYS = 2**16, 10**6, 10**5
 
 
 def inputs(distribution, n, d):
@@ -50,14 +51,17 @@ def _error(output, q, k, v, scale):
 
 def _speedup(q, k, v, scale):
     """Against our dense method, or PyTorch's if that is faster and meets the same error."""
-    ours, few = partial(attention, q, k, v, scale=scale), (q[:_SUBSET], k[:_PEERS_KEYS])
-    few = *few, v[:_PEERS_KEYS]
-    dense, fused = partial(attention, *few, scale=scale, method="dense"), sdpa(*few, scale)
+    many, few = ((q[:_QUERIES], k[:m], v[:m]) for m in (_OUR_KEYS, _TORCH_KEYS))
+    ours = partial(attention, q, k, v, scale=scale)
+    dense, fused = partial(attention, *many, scale=scale, method="dense"), sdpa(*few, scale)
     assert _error(ours(), q, k, v, scale) <= 1e-5
-    assert _error(dense(), *few, scale) <= 1e-5
-    peers = [dense, fused] if _error(fused(), *few, scale) <= 1e-5 else [dense]
-    our_time, *peer_times = gpu_times(ours, *peers, queued=1, rounds=1)
-    return min(peer_times) * len(q) * len(k) / (_SUBSET * _PEERS_KEYS) / our_time
+    assert _error(dense(), *many, scale) <= 1e-5
+    peers = {dense: _OUR_KEYS}
+    if _error(fused(), *few, scale) <= 1e-5:
+        peers[fused] = _TORCH_KEYS
+    our_time, *times = gpu_times(ours, *peers, queued=1, rounds=1)
+    pair_time = min(time / (_QUERIES * m) for time, m in zip(times, peers.values(), strict=True))
+    return pair_time * len(q) * len(k) / our_time
 
 
 class Million:

@@ -75,7 +75,7 @@ def _stencil(point: View, lattices: Lattices, cell: int, sloped: int, weights: V
             slot, mirrored = SLOTS - d + axis, even - x * odd
             weights[node, slot] = even + x * odd
             weights[order - 1 - node, slot] = -mirrored if axis == sloped else mirrored
-    return corner
+    return int(corner)
 
 
 @device

@@ -6,7 +6,7 @@ lower bounds. The kernels run in the order given here, and each needs sums from 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def _add_to(totals: View, cell: int, x: float) -> None:
 
 
 @device
-def _weight(log: float) -> float:
+def _weight(log: float) -> Any:
     return exp2(np.float32(LOG2_E * log))
 
 

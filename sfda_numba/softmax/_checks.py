@@ -17,7 +17,7 @@ _GREATEST_SCORE = 1e290
 def as_reals(name: str, value: ArrayLike) -> Array:
     """A real array where the call runs, with bfloat16 widened."""
     array: Array = to_device(as_array(name, value, REAL))
-    return array.astype(np.float32) if array.dtype.char == "E" else array
+    return array if array.dtype.kind in REAL else array.astype(np.float32)
 
 
 def as_matrices(name: str, value: ArrayLike) -> Array:

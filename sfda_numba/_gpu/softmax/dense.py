@@ -19,23 +19,15 @@ def solve(total: Sum, queries: Lists, keys: Lists, diagonals: Array) -> None:
     sees_all = bool((diagonals >= keys.counts - 1).all())
     _, distinct, which = np.unique(keys.starts, return_index=True, return_inverse=True)
     blocks = _in_blocks(queries, keys[distinct], which, diagonals)
-    (queries, keys, which, diagonals), points = blocks, total.points
+    queries, keys, which, diagonals = blocks
     if total.budget.dtype != np.float32:
         return pairs.solve_blocks(total, blocks, None)
 
-    sizes = cupy.stack([_squares(points.keys), points.keys[:, -1]], axis=1)
-    is_kept = points.keys[keys.entries()[1], -1] > -np.inf
-    found = queries.extents(_squares(points.queries)[:, None]), keys.extents(sizes, is_kept)
-    summary = to_host(cupy.concatenate([x.reshape(-1) for x in found]))
-    # A list with no unmasked key has nothing but zeros.
-    summary[summary == -np.inf] = 0
-    query_norms = np.sqrt(summary[1 : 2 * len(queries) : 2])
-    _, depths, key_squares, tops = summary[2 * len(queries) :].reshape(-1, 4).T
+    query_norms, key_norms, tops, spreads = _measure(total, queries, keys)
     with np.errstate(all="ignore"):
-        key_norms = np.sqrt(key_squares)
-        product, spread = query_norms * key_norms[which], (tops + depths)[which]
+        product = query_norms * key_norms[which]
         halves = np.minimum(1 / key_norms, 1e300)
-    are_single = pairs.is_single(total, product, spread, keys.counts[which], sees_all)
+    are_single = pairs.is_single(total, product, spreads[which], keys.counts[which], sees_all)
 
     for some, is_local in (are_single, True), (~are_single, False):
         if some.any():
@@ -52,11 +44,25 @@ def _in_blocks(queries: Lists, keys: Lists, which: Array, diagonals: Array) -> p
     firsts = _BLOCK * (np.arange(len(owners)) - offsets_of(counts)[owners])
     sizes = np.minimum(queries.counts[owners] - firsts, _BLOCK)
     diagonals = diagonals[owners] + firsts
-    blocks, sees = (
-        Lists(queries.rows, queries.starts[owners] + firsts, sizes),
-        sizes + diagonals > 0,
-    )
+    blocks = Lists(queries.rows, queries.starts[owners] + firsts, sizes)
+    sees = sizes + diagonals > 0
     return pairs.Blocks(blocks[sees], keys, which[owners][sees], diagonals[sees])
+
+
+def _measure(total: Sum, queries: Lists, keys: Lists) -> tuple[Array, Array, Array, Array]:
+    """Each list's greatest norm, and the top and the range of its unmasked bias. This waits."""
+    bias = total.points.keys[:, -1]
+    sizes = cupy.stack([_squares(total.points.keys), bias], axis=1)
+    found = [
+        queries.extents(_squares(total.points.queries)[:, None]),
+        keys.extents(sizes, bias[keys.entries()[1]] > -np.inf),
+    ]
+    summary = to_host(cupy.concatenate([x.reshape(-1) for x in found]))
+    summary[summary == -np.inf] = 0  # for a list whose keys are all masked
+    _, query_squares = summary[: found[0].size].reshape(-1, 2).T
+    _, depths, key_squares, tops = summary[found[0].size :].reshape(-1, 4).T
+    with np.errstate(over="ignore"):
+        return np.sqrt(query_squares), np.sqrt(key_squares), tops, tops + depths
 
 
 def _squares(rows: Array) -> Array:

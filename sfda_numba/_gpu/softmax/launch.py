@@ -77,9 +77,8 @@ def _attend_together(
 ) -> tuple[Array, Array]:
     """All the entries in the same launches."""
     n, m, diagonal = problem.q.shape[1], problem.k.shape[1], problem.diagonal
-    packed = sums.of_attention(
-        problem, budget.without_tail() if method == "dense" else budget, advance
-    )
+    budget = budget.without_tail() if method == "dense" else budget
+    packed = sums.of_attention(problem, budget, advance)
     entries = np.arange(len(packed.sets))
     query_rows, key_rows = (cupy.arange(len(x)) for x in packed.total.points[:2])
 
