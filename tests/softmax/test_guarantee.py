@@ -109,7 +109,7 @@ def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolu
     queries, points, values = arrays(distribution, fit(10_000), fit(10_000), d, np.float32)
     queries = points if leave_one_out else 1.5 * queries
     rows, log_weights = telling_rows(queries), np.random.default_rng(5).normal(0, 3, len(points))
-    for number, bandwidth in enumerate([30, 0.5, 0.05, 1e-3]):
+    for number, bandwidth in enumerate([1e-3, 0.05, 0.5, 30], 1):
         own = rows if leave_one_out else None
         expected = gaussian_oracle(queries[rows], points, values, bandwidth, log_weights, own)
         for dtype, eps in fit.some(PRECISIONS, 5, number):
