@@ -25,7 +25,7 @@ class Fit(NamedTuple):
         return self.shrink ** (1 / d)
 
     def some(self, cases, step, row):
-        """One case in every `step` of a sweep's row. Row 0, where moments are easiest, stays whole."""
+        """One case in every `step` of a sweep's row. Row 0, which suits moments, stays whole."""
         return cases[(self.turn + row) % step :: step] if self.shrink > 1 and row else cases
 
 
