@@ -7,11 +7,11 @@ import pkgutil
 import cupy
 import numpy as np
 import pytest
+from sfda_numba._cuda import softmax as kernels
+from sfda_numba._cuda.jit import Kernel
 
 import sfda_numba
 from sfda_numba import attention, attention_vjp, kernel_regression, merge_attention
-from sfda_numba._cuda import softmax as kernels
-from sfda_numba._cuda.jit import Kernel
 from sfda_numba._gpu.softmax import costs, tree
 from tests.autograd import assert_gradients
 from tests.gpu.inspection import reports
