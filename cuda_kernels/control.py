@@ -6,10 +6,10 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import cgutils, cudaimpl, types
 from numba.cuda.core.imputils import RefType, iternext_impl
-from numba.cuda.models import PrimitiveModel, register_model
+from numba.cuda.models import PrimitiveModel, StructModel, register_model
 
 from . import ptx
-from .extending import F32, I32, I64, array, cast, primitive
+from .extending import F32, I32, I64, array, cast, members, primitive, struct
 
 # A stack of more tiles than this can't be in registers, so its loops may as well be short.
 _LONGEST_UNROLLED = 16
@@ -91,3 +91,43 @@ def _ask_to_unroll(builder: ir.IRBuilder) -> None:
         return mark
 
     builder.branch, builder.cbranch = marking(builder.branch), marking(builder.cbranch)
+
+
+class _Rolled(types.SimpleIteratorType):
+    def __init__(self) -> None:
+        super().__init__("Rolled", types.int64)
+
+
+@register_model(_Rolled)
+class _RolledModel(StructModel):
+    def __init__(self, manager: Any, loop: _Rolled) -> None:
+        index = types.EphemeralPointer(types.int64)
+        fields = [("index", index), ("stop", types.int64), ("step", types.int64)]
+        super().__init__(manager, loop, fields)
+
+
+@primitive
+def rolled(*kinds: Any) -> Any:
+    """`range` with a positive step, for a loop that isn't to be unrolled.
+
+    The compiler would make four copies of it, which gains nothing over a few axes or columns, and
+    takes the registers that would keep more warps resident.
+    """
+
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        given = [cast(builder, *x, types.int64) for x in zip(values, kinds, strict=True)]
+        start, stop, step = ([I64(0)] * (len(given) == 1) + given + [I64(1)])[:3]
+        return struct(builder, [cgutils.alloca_once_value(builder, start), stop, step])
+
+    return _Rolled(), emit
+
+
+@cudaimpl.registry.lower("iternext", _Rolled)
+@iternext_impl(RefType.UNTRACKED)
+def _roll(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, result: Any) -> None:
+    place, stop, step = members(builder, values[0])
+    index = builder.load(place)
+    builder.store(builder.add(index, step), place)
+    result.set_valid(builder.icmp_signed("<", index, stop))
+    result.yield_(index)
+    ptx.keep_rolled(builder)

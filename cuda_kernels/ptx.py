@@ -99,5 +99,10 @@ def opaque(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _instruction(builder, "mov.b64 $0, $1;", [I64], [x], True)
 
 
+def keep_rolled(builder: ir.IRBuilder) -> None:
+    """The text is for the assembler. LLVM leaves a convergent loop of unknown length alone."""
+    _instruction(builder, ".pragma \\22nounroll\\22;", [], [], True)
+
+
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     _instruction(builder, "prefetch.global.L2 [$0];", [], [address])

@@ -12,10 +12,10 @@ An extent is (2, d): minus the least coordinates, and the greatest. Both are the
 import math
 from typing import NamedTuple
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import View
 from .jobs import RESIDENT, Jobs, lane, own_job
-from .loops import rolled
 from .primitives import atomic_max, warp_max
 
 #: The largest lead that counts in full, so that sums with it stay finite.

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from numba import cuda
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import View
-from .loops import rolled
 
 #: The most blocks on one multiprocessor. A kernel that asks for so many gets 64 registers.
 RESIDENT = 32

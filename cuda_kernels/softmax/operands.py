@@ -1,10 +1,10 @@
 """Staging what a sum over pairs reads, as (packets, entries, PACKET), padded with zeros."""
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View
 from .cells import Boxes, Scores, centre_and_half, lead_and_swing
 from .jobs import RESIDENT, Jobs, lane, own_job
-from .loops import rolled
 from .primitives import LOG2_E
 
 

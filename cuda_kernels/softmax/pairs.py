@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View, shared
 from .cells import Boxes, Scores, score_of
 from .jobs import RESIDENT, Jobs, lane, own_job, search
-from .loops import rolled
 from .primitives import LOG2_E, add_scaled, exp2, packet, scalar_type, set_packet
 
 #: A job sums at most this many packets of columns, which bounds its shared memory.

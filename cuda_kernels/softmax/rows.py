@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import View, atomic_add
 from .cells import Boxes, Scores, centre_and_half, score_of
 from .jobs import RESIDENT, Job, Jobs, lane, own_job
-from .loops import rolled
 from .splines import Lattices
 from .transform import swelling
 

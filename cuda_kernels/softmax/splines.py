@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import cuda
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View, atomic_add, shared
 from .cells import Boxes, Scores, lead_and_swing
 from .jobs import RESIDENT, Jobs, lane, own_job
-from .loops import rolled
 from .primitives import add_scaled, packet, set_packet
 
 #: A stencil is taken to have this many axes. Those before the grid's own have one node.

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View
 from .jobs import RESIDENT, Jobs, lane, own_job
-from .loops import rolled
 from .primitives import add_scaled, packet, set_packet
 
 # This many terms give sinh(x)/x to double precision, for the |x| ≤ 1.5 that a step allows.

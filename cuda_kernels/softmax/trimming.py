@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import View, atomic_add, shared
 from .cells import HUGE, Boxes, Scores, centre_and_half, lead_and_swing, raise_to
 from .jobs import RESIDENT, Job, Jobs, lane, own_job
-from .loops import rolled
 from .primitives import LOG2_E, ballot, exp2, warp_sum, winner
 
 

@@ -140,9 +140,13 @@ def _compile(function: Callable[..., Any], signature: _Signature, library_type: 
     context = cpu_target.target_context
     library = library_type(context.codegen(), function.__qualname__)
     library.enable_object_caching()
-    return compiler.compile_extra(
+    result = compiler.compile_extra(
         cpu_target.typing_context, context, function, signature, None, flags, {}, library
     )
+    if library_type is _Program and isinstance(result.signature.return_type, types.BaseNamedTuple):
+        # Numba would run Python to build it, and crash if Ctrl-C had come during the kernel.
+        raise TypeError(f"{function.__name__} returns a named tuple; expected a plain one")
+    return result
 
 
 class _Fragment(JITCodeLibrary):

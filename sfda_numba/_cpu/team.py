@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from .._progress import Advance, ignore
 from . import threads
 
 _T = TypeVar("_T")
@@ -16,17 +17,10 @@ class _Stopped(Exception):
 class Team:
     """Keeps up to `workers` threads busy, however deeply calls of `map` are nested."""
 
-    def __init__(self, workers: int, bar: Any = None) -> None:
-        self.workers = workers
+    def __init__(self, workers: int, advance: Advance = ignore) -> None:
+        self.workers, self.advance = workers, advance
         self._vacancies = threading.Semaphore(workers - 1)
-        self._bar, self._bar_lock = bar, threading.Lock()
         self._failure: BaseException | None = None
-
-    def advance(self, amount: float) -> None:
-        """Move the progress bar, if there is one."""
-        if self._bar is not None:
-            with self._bar_lock:
-                self._bar.update(min(amount, self._bar.total - self._bar.n))
 
     def check(self) -> None:
         """Raise if any thread has failed or been interrupted."""

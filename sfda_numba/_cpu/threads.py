@@ -18,6 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from .._progress import progress_bar
 from .machine import CACHE_LINE
 from .simd import View
 
@@ -151,19 +152,11 @@ def run(
 def _watch(helpers: list[Helper], done: View, total: int, progress: bool) -> list[Any]:
     """Wait for the results, in steps short enough for a progress bar and for signals."""
     results: list[Any] = []
-    with progress_bar(total, progress) as bar:
+    shown = 0
+    with progress_bar(total, progress) as advance:
         while len(results) < len(helpers):
             with contextlib.suppress(Empty):
                 results.append(helpers[len(results)].result(_WATCH_INTERVAL))
-            if bar is not None:
-                bar.update(int(done.sum()) - bar.n)
+            before, shown = shown, int(done.sum())
+            advance(shown - before)
     return results
-
-
-def progress_bar(total: int, is_wanted: bool, delay: float = 0) -> Any:
-    """A context that gives a tqdm bar, or None."""
-    if not is_wanted:
-        return contextlib.nullcontext()
-    from tqdm.auto import tqdm  # slow to import
-
-    return tqdm(total=total, delay=delay, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")

@@ -1,6 +1,5 @@
 """Softmax attention over blocks: every block of queries meets every block of keys, then a merge."""
 
-import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -11,8 +10,8 @@ from numpy.typing import ArrayLike
 from .. import softmax
 from .._arguments import finite_scalar, result_dtype
 from .._signatures import Arguments, bind
-from ..softmax._attention_problem import _batch_shape, _diagonal, _key_terms
-from ..softmax._checks import as_matrices, tolerance
+from ..softmax._attention_problem import batch_shape, check_per_key, diagonal_of
+from ..softmax._checks import as_matrices, as_reals, tolerance
 from ._chunks import Cuts, Operand, common_cuts, cut, cuts_of, operands, stand_ins, with_whole_rows
 from ._graph import Graph, Index, Key, block, task_options
 from ._softmax_tasks import attend_block, merge_parts, part_precision
@@ -109,22 +108,12 @@ def _checked(arguments: Arguments) -> tuple[tuple[int, ...], int, np.dtype[Any]]
     An empty call checks the options that have no check of their own to call.
     """
     q, k, v = (as_matrices(name, arguments[name]) for name in _MATRICES)
-    batch, n, m = _batch_shape(q, k, v), q.shape[-2], k.shape[-2]
+    batch, n, m = batch_shape(q, k, v), q.shape[-2], k.shape[-2]
     softmax.attention([], [], [], method=arguments["method"], return_lse=arguments["return_lse"])
     for name in _PER_KEY:
         if (x := arguments[name]) is not None:
-            _check_per_key(name, x, batch, m)
-    return batch, _diagonal(arguments["causal"], n, m), result_dtype((q, k, v))
-
-
-def _check_per_key(name: str, x: Any, batch: tuple[int, ...], m: int) -> None:
-    """A check that passes makes an entry for every key, so try it on one key first."""
-    absent = dict.fromkeys(_PER_KEY)
-    if x.shape[-1:] == (m,):
-        with contextlib.suppress(ValueError):
-            _key_terms(**absent | {name: x[..., :1]}, batch=batch, m=min(m, 1))
-            return
-    _key_terms(**absent | {name: x}, batch=batch, m=m)
+            check_per_key(name, as_reals(name, x), batch, m)
+    return batch, diagonal_of(arguments["causal"], n, m), result_dtype((q, k, v))
 
 
 def _grid(arrays: dict[str, Operand], batch: tuple[int, ...]) -> tuple[list[Cuts], Cuts, Cuts]:

@@ -47,11 +47,11 @@ def make_problem(
     v = as_array("v", v, REAL)
     is_column = v.ndim == 1
     q, k, v = as_matrices("q", q), as_matrices("k", k), as_matrices("v", v)
-    batch = _batch_shape(q, k, v)
+    batch = batch_shape(q, k, v)
     (n, d), m = q.shape[-2:], k.shape[-2]
     dtype = result_dtype((q, k, v))
     scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
-    eps, diagonal = tolerance(eps, dtype), _diagonal(causal, n, m)
+    eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
     terms = _key_terms(bias, mask, batch, m)
     if method == "prefix" and bias is not None and np.any((terms != 0) & (terms > -np.inf)):
         raise ValueError(
@@ -82,7 +82,7 @@ def make_problem(
     return problem, Layout(batch, is_column, v_size, bad_queries, spoilt)
 
 
-def _batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
+def batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(f"k has shape {k.shape}; expected d = {q.shape[-1]} columns, as in q")
     if v.shape[-2] != k.shape[-2]:
@@ -98,7 +98,7 @@ def _batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
         ) from None
 
 
-def _diagonal(causal: Any, n: int, m: int) -> int:
+def diagonal_of(causal: Any, n: int, m: int) -> int:
     if isinstance(causal, str):
         check_choice("causal", causal, ("upper_left", "lower_right"))
         return 0 if causal == "upper_left" else m - n
@@ -111,37 +111,37 @@ def _diagonal(causal: Any, n: int, m: int) -> int:
     return 0 if causal else m
 
 
+def check_per_key(name: str, array: Array, batch: tuple[int, ...], m: int) -> None:
+    """Check the dtype and the shape of "bias" or "mask"."""
+    if name == "bias" and array.dtype == bool:
+        raise TypeError("bias has dtype bool; expected real numbers. Pass it as mask instead")
+    if name == "mask" and array.dtype != bool and array.size:
+        raise TypeError(
+            f"mask has dtype {array.dtype}; expected bool, with True for the keys to keep. "
+            "Pass an additive mask as bias"
+        )
+    sizes = zip(array.shape, batch, strict=False)
+    has_batch = array.ndim == len(batch) + 1 and all(have in (1, want) for have, want in sizes)
+    if array.shape[-1:] != (m,) or not (array.ndim == 1 or has_batch):
+        shapes = " or ".join(dict.fromkeys(map(str, [(m,), (*batch, m)])))
+        raise ValueError(
+            f"{name} has shape {array.shape}; expected one entry for each key, {shapes}. There "
+            "is no axis for the queries: drop it from a padding mask, as in "
+            "attn_mask[..., 0, :], and pass causal=True for a triangular one"
+        )
+
+
 def _key_terms(
     bias: ArrayLike | None, mask: ArrayLike | None, batch: tuple[int, ...], m: int
 ) -> NDArray[np.float64]:
     """The bias, with -inf for masked keys."""
-
-    def per_key(name: str, array: Array) -> Array:
-        sizes = zip(array.shape, batch, strict=False)
-        has_batch = array.ndim == len(batch) + 1 and all(have in (1, want) for have, want in sizes)
-        if array.shape[-1:] != (m,) or not (array.ndim == 1 or has_batch):
-            shapes = " or ".join(dict.fromkeys(map(str, [(m,), (*batch, m)])))
-            raise ValueError(
-                f"{name} has shape {array.shape}; expected one entry for each key, {shapes}. There "
-                "is no axis for the queries: drop it from a padding mask, as in "
-                "attn_mask[..., 0, :], and pass causal=True for a triangular one"
-            )
-        return array
-
     terms: Array = namespace().zeros(m)
     if bias is not None:
-        bias = as_reals("bias", bias)
-        if bias.dtype == bool:
-            raise TypeError("bias has dtype bool; expected real numbers. Pass it as mask instead")
-        terms = namespace().ascontiguousarray(per_key("bias", bias), np.float64)
+        check_per_key("bias", bias := as_reals("bias", bias), batch, m)
+        terms = namespace().ascontiguousarray(bias, np.float64)
     if mask is not None:
-        mask = as_reals("mask", mask)
-        if mask.dtype != bool and mask.size:
-            raise TypeError(
-                f"mask has dtype {mask.dtype}; expected bool, with True for the keys to keep. "
-                "Pass an additive mask as bias"
-            )
-        terms = namespace().ascontiguousarray(np.where(per_key("mask", mask), terms, -np.inf))
+        check_per_key("mask", mask := as_reals("mask", mask), batch, m)
+        terms = namespace().ascontiguousarray(np.where(mask, terms, -np.inf))
     return terms
 
 

@@ -70,6 +70,27 @@ def test_ctrl_c_stops_the_work_and_spares_the_state(workers):
     assert python("-c", SETUP + program) == "True True\n"
 
 
+@posix
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_at_any_moment_of_softmax_attention(workers):
+    program = f"""
+    from sfda_numba import attention
+    q, k, v = np.random.default_rng(0).standard_normal((3, 10**5, 2), np.float32)
+    options = dict(scale=100, method="halfspace", workers={workers})
+    expected = attention(q, k, v, **options)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    for delay in np.linspace(0.001, 0.05, 60):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay, 1)
+            while True:
+                attention(q, k, v, **options)
+        except KeyboardInterrupt:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    print((attention(q, k, v, **options) == expected).all())
+    """
+    assert python("-c", SETUP + program) == "True\n"
+
+
 def test_an_error_on_a_helper_reaches_the_caller():
     def work(_):
         raise MemoryError("no room")

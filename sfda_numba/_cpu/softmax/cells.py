@@ -292,9 +292,10 @@ def partition(queries: View, axis: int, pivot: float) -> int:
 @kernel(key=lambda *_: None)
 def _survey(
     queries: View, keys: View, box: View, scores: Scores, tail: float, room: View
-) -> Trimmed:
+) -> tuple[int, int, float, float]:
     enclose_queries(queries, scores.gain.shape[0], box)
-    return trim(keys, box, scores, tail, room, True)
+    kept, near, tail, bias = trim(keys, box, scores, tail, room, True)
+    return kept, near, tail, bias
 
 
 @kernel(key=lambda *_: None)
@@ -336,6 +337,6 @@ class Cell(NamedTuple):
     @classmethod
     def around(cls, queries: Array, keys: Array, scores: Scores, tail: float) -> "Cell":
         box, room = np.empty((5, queries.shape[1])), np.empty((3, keys.shape[1] + SLACK))
-        trimmed = _survey(queries, keys, box, scores, tail, room)
+        trimmed = Trimmed(*_survey(queries, keys, box, scores, tail, room))
         kept = keys if trimmed.kept == keys.shape[1] else np.empty((len(keys), trimmed.kept))
         return cls(queries, kept, box, trimmed, _gather(keys, room, kept, box, scores))

@@ -8,7 +8,7 @@ from ..._budget import Budget
 from ..._merging import merge
 from ..._planning import causal, methods
 from ..._problems import Array, AttentionProblem, GaussianProblem, Probes
-from .. import threads
+from ..._progress import progress_bar
 from ..team import Team
 from . import convolution, dense, prefix, sums, tree
 from .cells import Scores
@@ -34,8 +34,8 @@ def attend(
         return _attend_entry(problem, number, method, budget, wants_lse, team)
 
     rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n, COSTS))
-    with threads.progress_bar(rows, progress, delay=0.1) as bar:
-        team = Team(workers, bar)
+    with progress_bar(rows, progress, delay=0.1) as advance:
+        team = Team(workers, advance)
         results = team.map(solve_entry, range(batch))
         team.advance(rows)
     if batch == 1 and results[0]:
@@ -127,6 +127,6 @@ def gaussian(
     scores = Scores(problem.gain, is_gaussian=True, skips_own=problem.leave_one_out)
     budget = Budget.for_gaussians(problem.eps)
     arrays = *problem[:4], problem.probes.vectors if problem.probes else None
-    with threads.progress_bar(len(problem.queries), progress, delay=0.1) as bar:
+    with progress_bar(len(problem.queries), progress, delay=0.1) as advance:
         wants_lse |= problem.leave_one_out
-        return sums.evaluate(walk, *arrays, scores, budget, wants_lse, Team(workers, bar))
+        return sums.evaluate(walk, *arrays, scores, budget, wants_lse, Team(workers, advance))

@@ -1,23 +1,18 @@
 """Choosing a method for softmax attention, and putting a problem in the form that it takes."""
 
-from collections.abc import Callable
-
 import cupy
 import numpy as np
 
 from ..._budget import Budget
-from ..._cpu.team import Team
-from ..._cpu.threads import progress_bar
 from ..._cuda.softmax.rows import Results
 from ..._merging import merge
 from ..._planning import causal, methods
 from ..._planning.causal import Block
 from ..._problems import Array, AttentionProblem, GaussianProblem
+from ..._progress import Advance, progress_bar
 from ..arrays import to_device
 from . import convolution, costs, dense, prefix, sums, tree
 from .lists import Lists
-
-_Advance = Callable[[int], None]
 
 
 def attend(problem: AttentionProblem, method: str, progress: bool) -> tuple[Array, Array]:
@@ -33,8 +28,7 @@ def attend(problem: AttentionProblem, method: str, progress: bool) -> tuple[Arra
     otherwise = "dense" if method == "auto" and d > methods.MOST_TRIMMED_AXES else method
 
     rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n, costs.COSTS))
-    with progress_bar(rows, progress, delay=0.1) as bar:
-        advance = Team(1, bar).advance
+    with progress_bar(rows, progress, delay=0.1) as advance:
         tried = ((x, _attend_reduced(problem, x, method, budget, advance)) for x in searched)
         found = {number: result for number, result in tried if result}
         if not found:
@@ -56,7 +50,7 @@ def _entries(problem: AttentionProblem, numbers: list[int]) -> AttentionProblem:
 
 
 def _attend_reduced(
-    problem: AttentionProblem, number: int, method: str, budget: Budget, advance: _Advance
+    problem: AttentionProblem, number: int, method: str, budget: Budget, advance: Advance
 ) -> tuple[Array, Array] | None:
     """One batch entry, if it has a low rank and that pays."""
 
@@ -73,7 +67,7 @@ def _attend_reduced(
 
 
 def _attend_together(
-    problem: AttentionProblem, method: str, budget: Budget, advance: _Advance
+    problem: AttentionProblem, method: str, budget: Budget, advance: Advance
 ) -> tuple[Array, Array]:
     """All the entries in the same launches."""
     n, m, diagonal = problem.q.shape[1], problem.k.shape[1], problem.diagonal
@@ -110,8 +104,8 @@ def _attend_together(
 def gaussian(problem: GaussianProblem, progress: bool) -> tuple[Array, Array]:
     """The outputs (n, dv) and the logarithms of the sums (n,), both in float64."""
     n, m, budget = len(problem.queries), len(problem.points), Budget.for_gaussians(problem.eps)
-    with progress_bar(n, progress, delay=0.1) as bar:
-        packed = sums.of_gaussian(problem, budget, Team(1, bar).advance)
+    with progress_bar(n, progress, delay=0.1) as advance:
+        packed = sums.of_gaussian(problem, budget, advance)
         total, queries = packed.total, Lists.end_to_end(cupy.arange(n), np.array([n]))
         keys = total.unmasked(np.array([0]), np.array([m]))
         tree.solve(total, convolution.solve(total, queries, keys), keys, budget.tail)

@@ -1,6 +1,5 @@
 """A batch of softmax sums in the form that the kernels take."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import cupy
@@ -12,6 +11,7 @@ from ..._cuda.softmax.rows import Points, Results
 from ..._planning.cells import Planner
 from ..._planning.costs import CHANNELS
 from ..._problems import Array, AttentionProblem, GaussianProblem
+from ..._progress import Advance
 from ..arrays import to_device, to_host
 from . import costs
 from .lists import Lists
@@ -28,7 +28,7 @@ class Sum(NamedTuple):
     planner: Planner
     results: Results
     #: Reports so many finished queries.
-    advance: Callable[[int], None]
+    advance: Advance
 
     @property
     def is_probed(self) -> bool:
@@ -63,9 +63,7 @@ class Packed(NamedTuple):
         return output, results.lse.reshape(batch, -1)
 
 
-def of_attention(
-    problem: AttentionProblem, budget: Budget, advance: Callable[[int], None]
-) -> Packed:
+def of_attention(problem: AttentionProblem, budget: Budget, advance: Advance) -> Packed:
     """The scale goes into the queries. Entries share their keys if they share values and bias."""
     distinct, sets = np.unique(problem.which[:, 1:], axis=0, return_inverse=True)
     queries = _rows(_chosen(problem.q, problem.which[:, 0]), 1)
@@ -76,7 +74,7 @@ def of_attention(
     return _pack(queries, (k, v, bias), sets.reshape(-1), probes, scores, budget, advance)
 
 
-def of_gaussian(problem: GaussianProblem, budget: Budget, advance: Callable[[int], None]) -> Packed:
+def of_gaussian(problem: GaussianProblem, budget: Budget, advance: Advance) -> Packed:
     scores = Scores(problem.gain, is_gaussian=True, skips_own=bool(problem.leave_one_out))
     probes = problem.probes.vectors[None] if problem.probes else None
     keys = problem.points[None], problem.values[None], problem.bias[None]
@@ -91,7 +89,7 @@ def _pack(
     probes: Array | None,
     scores: Scores,
     budget: Budget,
-    advance: Callable[[int], None],
+    advance: Advance,
 ) -> Packed:
     k, v, bias = given
     d, dv, is_kept = k.shape[2], v.shape[2], bias > -np.inf
