@@ -12,17 +12,20 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks.gpu_measure import cuda_torch
-
 ROOT = Path(__file__).parents[1]
 MODULES = "gpu_delta", "gpu_softmax"
 
 
 def run_tests():
+    """Yield the outcome, after showing the log as it comes."""
     folders = [f"tests/{name}" for name in ("gpu", "delta", "softmax")]
     command = [sys.executable, "-m", "pytest", "--gpu=real", "-n", "auto", "-q", "--tb=short"]
-    done = subprocess.run([*command, *folders], cwd=ROOT, capture_output=True, text=True)
-    return {"passed": done.returncode == 0, "log": (done.stdout + done.stderr).splitlines()}
+    log = []
+    with subprocess.Popen([*command, *folders], cwd=ROOT, stdout=subprocess.PIPE, text=True) as run:
+        for line in run.stdout:
+            print(line, end="", flush=True)
+            log.append(line.rstrip())
+    yield "tests", {"error": log} if run.returncode else {"summary": log[-1]}
 
 
 def measure(suite, parameters):
@@ -47,15 +50,21 @@ def run_benchmarks():
 
 
 def main():
+    sys.path.insert(0, str(ROOT))  # the package needn't be installed
+    from benchmarks.gpu_measure import cuda_torch
+
+    parts = {"tests": run_tests, "benchmarks": run_benchmarks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    output, results = parser.parse_args().output, {"gpu": cuda_torch().cuda.get_device_name()}
-    for name, outcome in itertools.chain([("tests", run_tests())], run_benchmarks()):
-        results[name] = outcome
-        output.write_text(json.dumps(results, indent=1))  # as it goes, in case it is cut short
-        print(name, outcome.get("log", [outcome])[-1], flush=True)
-    del results["gpu"]
-    return not results["tests"]["passed"] or any("error" in x for x in results.values())
+    parser.add_argument("--only", choices=parts)
+    options, gpu, results = parser.parse_args(), cuda_torch().cuda.get_device_name(), {}
+    for part in [options.only] if options.only else parts:
+        for name, outcome in parts[part]():
+            results[name] = outcome
+            # As it goes, in case the run is cut short.
+            options.output.write_text(json.dumps({"gpu": gpu} | results, indent=1))
+            print(name, outcome.get("error", [outcome])[-1], flush=True)
+    return any("error" in outcome for outcome in results.values())
 
 
 if __name__ == "__main__":

@@ -45,7 +45,8 @@ class Factors(NamedTuple):
     erasers: Stack
     queries: Stack
     writers: Stack
-    #: What rounding took from Yᵀ, if the mode `refines`.
+    #: In half precision, what rounding took from Yᵀ, or in reverse from −Eᵀ. Without a second term
+    #: for each factor of that product, its errors would be half of all where nothing decays.
     remainders: Stack
     #: M − I, so that the larger part of a product with M escapes rounding; and then A.
     triangles: Stack
@@ -60,7 +61,7 @@ class Factors(NamedTuple):
 @device
 def factors_in(mode: Mode, memory: View, d: int) -> Factors:
     blank, size = zeros(mode, TILE, TILE), mode.slabs * mode.rounded_bytes
-    rest = memory[(3 + mode.refines) * size :]
+    rest = memory[(3 + mode.is_half) * size :]
     return Factors(
         stack(memory, rounded(blank)),
         stack(memory[size:], rounded(blank)),
@@ -107,13 +108,13 @@ def build_factors(
             erasures = where(pairs, dot(x.erase * decays.before, sources, erasures), erasures)
             overlaps = where(pairs, dot(x.q * decays.before, sources, overlaps), overlaps)
             decays = doubled(decays, 1 << level)
-        factors.erasers[c] = _oriented(-(x.erase * decays.before), mode.is_reverse)
+        erasers, writers = -(x.erase * decays.before), x.k * decays.after
+        factors.erasers[c] = _oriented(erasers, mode.is_reverse)
         factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
-        writers = x.k * decays.after
         factors.writers[c] = _oriented(writers, not mode.is_reverse)
-        if mode.refines:
-            factors.remainders[c] = rounded(writers - rounded(writers)).T
         if mode.is_half:
+            exact = erasers if mode.is_reverse else writers
+            factors.remainders[c] = rounded(exact - rounded(exact)).T
             factors.fades[2 * c + 1] = row(decays.total, 0)
         else:
             factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(x.log_decay))

@@ -38,14 +38,6 @@ class Mode(NamedTuple):
         return self.precision == "half"
 
     @property
-    def refines(self) -> bool:
-        """Whether writes take a second term for each factor.
-
-        With one in half precision, their errors would be half of all in a state that never decays.
-        """
-        return self.is_half and not self.is_reverse
-
-    @property
     def has_phase(self) -> bool:
         return self.turn == Turn.PHASE
 
@@ -85,7 +77,7 @@ class Mode(NamedTuple):
     @property
     def factor_bytes(self) -> int:
         """Of a chunk's `Factors`, apart from the values."""
-        tiles = (3 + self.refines) * self.slabs + 2
+        tiles = (3 + self.is_half) * self.slabs + 2
         return tiles * self.rounded_bytes + 2 * self.slabs * self.row_bytes
 
     @property

@@ -58,7 +58,7 @@ def _write(
         if _has_slab(mode, factors, c):
             fade = fade_at(factors, c) if decays else no_fade(mode)
             change = dot(columns, rows[c], start_update(mode, state, c, fade))
-            if mode.refines:
+            if mode.is_half and decays != mode.is_reverse:  # these are the rows with remainders
                 change = dot(columns, factors.remainders[c], dot(remainder, rows[c], change))
             finish_update(mode, state, c, fade, change)
 

@@ -52,6 +52,23 @@ def converted(x: Any, dtype: np.dtype[Any]) -> Any:
     return copy if copy.shape == x.shape else cupy.broadcast_to(copy, x.shape)
 
 
+def recast(x: Any, dtype: np.dtype[Any]) -> Any:
+    """`astype` with no needless copy, which on the GPU too keeps float32's denormal numbers."""
+    if not (is_placed(x) and {x.dtype.char, dtype.char} == {"f", "d"}):
+        return x.astype(dtype, copy=False)
+    from .._cuda import casts
+
+    source = compact(x)
+    target = namespace().empty(source.shape, dtype)
+    casts.copy[-(-source.size // casts.THREADS), casts.THREADS](source.ravel(), target.ravel())
+    return target if target.shape == x.shape else np.broadcast_to(target, x.shape)
+
+
+def compact(x: Any) -> Any:
+    """The entries of an array on the GPU, contiguous and less the repeats of broadcasting."""
+    return _unstretched(x).astype(x.dtype, order="C", copy=False)
+
+
 def _unstretched(x: Any) -> Any:
     """With one entry along each axis that is broadcast."""
     return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]

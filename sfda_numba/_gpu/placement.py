@@ -129,10 +129,14 @@ class Place(NamedTuple):
             stack.enter_context(cuda.Device(self.device))
             if self.library == "torch":
                 stream = sys.modules["torch"].cuda.current_stream(self.device)
+                allocate = functools.partial(_tensors().allocate, self.device)
                 stack.enter_context(cuda.Stream.from_external(stream))
-                stack.enter_context(cuda.using_allocator(self._allocate))
-            elif self.stream:
-                stack.enter_context(cuda.Stream.from_external(self.stream))
+                stack.enter_context(cuda.using_allocator(allocate))
+            elif self.library == "numba":
+                is_default = not self.stream
+                stack.enter_context(
+                    cuda.Stream.null if is_default else cuda.Stream.from_external(self.stream)
+                )
             try:
                 yield
             except cuda.memory.OutOfMemoryError as error:
@@ -141,22 +145,22 @@ class Place(NamedTuple):
                     "time, or use backend='cpu'"
                 ) from None
 
-    def _allocate(self, size: int) -> Any:
-        torch, cuda = sys.modules["torch"], namespace().cuda
-        owner = torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", self.device))
-        return cuda.MemoryPointer(cuda.UnownedMemory(owner.data_ptr(), size, owner, self.device), 0)
-
     def _borrow(self, x: Any, home: "Place") -> Any:
-        """CuPy's view of an array. CuPy waits for any stream that one of Numba's names."""
+        """CuPy's view of an array on the GPU."""
         if home.library == "torch":
-            return namespace().from_dlpack(x.detach().resolve_conj().resolve_neg())
-        return namespace().asarray(x.bind(0) if home.stream and home.stream is self.stream else x)
+            return _tensors().borrow(x)
+        if home.library != "numba":
+            return namespace().asarray(x)
+        # CuPy waits for any stream that it is told of, and isn't told of strides of zero.
+        dense = namespace().asarray(x.bind(0) if home.stream is self.stream else x)
+        return namespace().ndarray(x.shape, x.dtype, dense.data, x.strides)
 
     def _lend(self, x: Any) -> Any:
         if self.library == "torch":
-            return sys.modules["torch"].from_dlpack(x)
+            return _tensors().lend(x)
         if self.library == "numba":
-            return sys.modules["numba.cuda"].as_cuda_array(x, sync=False).bind(self.stream or 0)
+            cuda, dense = sys.modules["numba.cuda"], x.copy() if 0 in x.strides else x
+            return cuda.as_cuda_array(dense, sync=False).bind(self.stream)
         return to_host(x) if self.library == "numpy" else x
 
 
@@ -203,11 +207,17 @@ def _mapped(convert: Callable[[Any], Any], value: Any, is_result: bool) -> Any:
 
 
 @functools.cache
+def _tensors() -> Any:
+    return importlib.import_module(".tensors", __package__)
+
+
+@functools.cache
 def _cupy() -> Any:
     """CuPy, once it is known that a call on the GPU can run."""
     try:
         cupy = importlib.import_module("cupy")
         importlib.import_module("numba_cuda")
+        importlib.import_module("ml_dtypes")
     except ImportError as error:
         raise ImportError(
             f"backend='cuda' needs {error.name}, which isn't installed. In sfda_numba's folder, "

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import Backend, Execution, check_flags, result_dtype
 from .._cpu import softmax as cpu
-from .._gpu.arrays import namespace
+from .._gpu.arrays import namespace, recast
 from .._gpu.placement import placed
 from .._merging import merge
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
 from ._attention_problem import make_problem
-from ._checks import as_reals, rounded
+from ._checks import as_reals, rounded, widened
 
 
 @placed("q", "k", "v", "bias", "mask")
@@ -200,5 +200,6 @@ def merge_attention(
         )
     if check_values and sum((lse == np.inf).any() for lse in logs):
         raise ValueError("lses has an entry of +inf; expected finite values or -inf")
+    dtype, parts = result_dtype(tuple(parts)), list(map(widened, parts))
     output, lse = merge([x[..., None] if rows == shape else x for x in parts], logs)
-    return output.reshape(shape).astype(result_dtype(tuple(parts))), lse
+    return recast(output.reshape(shape), dtype), lse

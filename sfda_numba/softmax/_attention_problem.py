@@ -16,6 +16,7 @@ from ._checks import (
     extremes,
     greatest_size,
     tolerance,
+    widened,
     without_faults,
 )
 
@@ -50,6 +51,7 @@ def make_problem(
     batch = batch_shape(q, k, v)
     (n, d), m = q.shape[-2:], k.shape[-2]
     dtype = result_dtype((q, k, v))
+    q, k, v = map(widened, (q, k, v))
     scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
     eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
     terms = _key_terms(bias, mask, batch, m)

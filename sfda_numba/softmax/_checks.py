@@ -1,13 +1,13 @@
 """Checks that attention and the Gaussian kernels share."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array, finite_scalar
 from .._budget import DEFAULT_EPS, LEAST_EPS
-from .._gpu.arrays import is_placed, to_device, to_host
+from .._gpu.arrays import compact, is_placed, recast, to_device, to_host
 from .._problems import Array
 
 # Scores must stay below this, so that their sums and differences can't overflow.
@@ -28,6 +28,12 @@ def as_matrices(name: str, value: ArrayLike) -> Array:
     return array[:, None] if array.ndim == 1 else array
 
 
+def widened(array: Array) -> Array:
+    """On the GPU, float32 as float64, where CuPy's arithmetic doesn't flush its least values."""
+    is_single = is_placed(array) and array.dtype == np.float32
+    return cast(Array, recast(array, np.dtype(float))) if is_single else array
+
+
 def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
     if eps is None:
         return DEFAULT_EPS[dtype.itemsize]
@@ -41,6 +47,7 @@ def extremes(*arrays: Array) -> list[tuple[float, float]]:
     """The least and the greatest of each one's entries and zero. On the GPU, this waits once."""
     if not is_placed(arrays[0]):
         return [(float(x.min(initial=0)), float(x.max(initial=0))) for x in arrays]
+    arrays = tuple(map(compact, arrays))  # CuPy gives a strided reduction only one block
     ends = [end for x in arrays for end in ((x.min(), x.max()) if x.size else [x.sum()] * 2)]
     return extremes(*to_host(np.stack([end.astype(float) for end in ends])).reshape(-1, 2))
 
@@ -72,7 +79,7 @@ def rounded(output: Array, dtype: np.dtype[Any], largest: float) -> Array:
     """Means of values up to `largest` in size, in this dtype. Their error mustn't overflow it."""
     if largest > 1e38:
         output = output.clip(-largest, largest)
-    return output.astype(dtype, copy=False)
+    return cast(Array, recast(output, dtype))
 
 
 def check_score(bound: float, cause: str) -> None:

@@ -17,11 +17,14 @@ from ._checks import (
     greatest_size,
     size_of,
     tolerance,
+    widened,
     without_faults,
 )
 
 # A point of weight zero stays put, for the gradient of its weight, up to so many bandwidths away.
 _FARTHEST_WEIGHTLESS = 1e30
+# Bandwidths further than this factor from 1 are scaled, as gradients sum coordinates in float32.
+_MODERATE = 1e6
 
 
 class Layout(NamedTuple):
@@ -57,7 +60,7 @@ def make_problem(
     eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
 
     bias, fault = _log_weights(weights, log_weights, len(points))
-    arrays = queries, points, values
+    arrays = [widened(x) for x in (queries, points, values)]
     (queries, bad_queries, _), (points, bad_points, _), (values, bad_values, largest) = map(
         without_faults, arrays, extremes(*arrays)
     )
@@ -170,7 +173,7 @@ def _whiten(
             inverse = to_device(np.linalg.inv(factor).T)
             queries, points = (queries - centre) @ inverse, (points - centre) @ inverse
             widths = np.ones_like(widths)
-        elif not np.all((widths > 1e-30) & (widths < 1e30)):
+        elif not np.all((widths > 1 / _MODERATE) & (widths < _MODERATE)):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
             queries, points = (

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from .._arguments import Execution, as_array, result_dtype
-from .._budget import LEAST_EPS
+from .._budget import DEFAULT_EPS, LEAST_EPS
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._gpu.arrays import namespace, to_device
 from .._gpu.placement import placed
@@ -187,7 +187,9 @@ def _conditioned(problem: GaussianProblem) -> tuple[GaussianProblem, float]:
     root = to_device(np.sqrt(problem.gain))
     ends = extremes(queries * root, np.where(is_kept[:, None], points * root, 0))
     reach = max(*map(size_of, ends), _FREE_REACH)
-    eps = max(problem.eps * _FREE_REACH / min(reach, _LONGEST_REACH), LEAST_EPS[8])
+    # A query's gradient cancels too, so far out even a loose eps needs sums in float64.
+    eps = problem.eps if reach <= _LONGEST_REACH else min(problem.eps, DEFAULT_EPS[4])
+    eps = max(eps * _FREE_REACH / min(reach, _LONGEST_REACH), LEAST_EPS[8])
     arrays: Arguments = {
         "queries": queries,
         "points": points,

@@ -81,15 +81,19 @@ class SFDALayer(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Mix the tokens of `x`, which is (B, T, hidden_size), and return the new state too.
 
-        `state` and `cu_seqlens` are as `initial_state` and `cu_seqlens` in `sfda`.
+        `state` and `cu_seqlens` are as `initial_state` and `cu_seqlens` in `sfda`. On the GPU the
+        layer never waits, so bad `cu_seqlens` give NaN and no error.
         """
         if x.ndim != 3:
             raise ValueError(f"x has shape {tuple(x.shape)}; expected (B, T, hidden_size)")
 
-        def heads(projection: nn.Linear) -> Tensor:
-            return precise(projection(x).unflatten(2, (self.num_heads, -1)))
+        def heads(projection: nn.Linear, may_be_half: bool = False) -> Tensor:
+            y: Tensor = projection(x).unflatten(2, (self.num_heads, -1))
+            return y if may_be_half else precise(y)
 
-        q, k, v = heads(self.query), heads(self.key), heads(self.value)
+        has_half_kernels = x.is_cuda and self.control != "phase"
+
+        q, k, v = (heads(linear, has_half_kernels) for linear in (self.query, self.key, self.value))
         if self.control == "phase":
             q, k, v = (torch.view_as_complex(torch.unflatten(y, 3, (-1, 2))) for y in (q, k, v))
         log_decay, beta = (
@@ -100,6 +104,7 @@ class SFDALayer(nn.Module):
         mixed, state = sfda(
             q, k, v, log_decay, beta,
             **angles, normalize=True, initial_state=state, cu_seqlens=cu_seqlens,
+            check_values=not x.is_cuda,
         )  # fmt: skip
         if self.control == "phase":
             mixed = torch.view_as_real(mixed).flatten(3)

@@ -156,16 +156,18 @@ class Operator:
             if name not in self.tensors and isinstance(x, Tensor) and x.requires_grad:
                 raise TypeError(f"{name} requires a gradient, but has none; expected a number")
         arguments = {**self.defaults, **given}
-        saves = False
+        tensors = [x for name in self.tensors if isinstance(x := arguments[name], Tensor)]
+        saves = any(x.requires_grad for x in tensors)
+        gpu = next((x.device for x in tensors if x.is_cuda), None)
+        if gpu is not None and arguments["backend"] == "auto":
+            arguments["backend"] = "cuda"
         for name in self.tensors:
             x = arguments[name]
-            if isinstance(x, Tensor):
-                saves = saves or x.requires_grad
-                if x.is_cuda and arguments["backend"] == "auto":
-                    arguments["backend"] = "cuda"
-            elif isinstance(x, float):
-                arguments[name] = torch.tensor(x, dtype=torch.float64)
-            elif x is not None:
+            if type(x) is int or isinstance(x, float):
+                # On the host, its gradient would have to be waited for.
+                device = None if name in _MAY_STAY else gpu
+                arguments[name] = torch.full((), x, dtype=torch.float64, device=device)
+            elif x is not None and not isinstance(x, Tensor):
                 arguments[name] = torch.from_numpy(np.array(x))
         if "causal" in arguments:
             arguments["causal"] = str(arguments["causal"])

@@ -48,6 +48,11 @@ def test_no_copy(send):
     np.testing.assert_array_equal(cupy.asarray(total).get(), 2 * X)
 
 
+def test_a_broadcast_numba_array():
+    total, _ = add(cuda.to_device(X), cuda.to_device(np.broadcast_to(np.float32(3), X.shape)))
+    np.testing.assert_array_equal(total.copy_to_host(), X + 3)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_torch(torch_cuda, dtype):
     x = torch_cuda.arange(16, device="cuda").to(getattr(torch_cuda, dtype)).requires_grad_()[::2]
@@ -55,6 +60,7 @@ def test_torch(torch_cuda, dtype):
     assert (total.device, total.dtype) == (x.device, x.dtype)
     assert addresses == (total.data_ptr(), x.data_ptr())
     assert total.tolist() == (4 * X).tolist()
+    assert total.untyped_storage().resizable()  # so it is the allocator's own
 
 
 def test_torch_operator_with_gradient(torch_cuda):

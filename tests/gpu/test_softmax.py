@@ -73,6 +73,17 @@ def test_a_batch_shares_its_launches(gpu, eager, method, d, causal, monkeypatch)
 
 
 @simulated
+def test_the_prefix_method_sorts_shared_keys_in_batches(gpu, monkeypatch):
+    monkeypatch.setattr(costs, "BATCH_BYTES", 2**20)
+    q, k, v = arrays("normal", 128, 4000, 1, np.float32)
+    given = on_device(q.reshape(32, 4, 1), k, v)
+    gpu.reset()
+    output, lse = attention(*given, scale=1, method="prefix", return_lse=True)
+    assert gpu.peak_bytes - gpu.used_bytes < 2 * costs.BATCH_BYTES
+    assert_within((output.get().reshape(128, -1), lse.get().ravel()), oracle(q, k, v, 1), v, 1e-5)
+
+
+@simulated
 def test_launches_and_waits_follow_the_depth_and_not_the_cells(gpu, eager, levels):
     q, k, v = arrays("sphere", 8000, 8000, 2, np.float32)
     output, lse = attention(*on_device(q, k, v), scale=1e5, return_lse=True)
@@ -231,7 +242,7 @@ def test_every_kernel_stays_in_registers(gpu, eager):
     paths = (x.name for x in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."))
     members = (x for path in paths for x in vars(importlib.import_module(path)).values())
     defined = {x.function.__name__ for x in members if isinstance(x, Kernel)}
-    assert {launch.name for launch in launches} == defined
+    assert {launch.name for launch in launches} == defined | {"copy"}
     for launch in launches:
         for capability, report in reports(launch).items():
             assert report.stack_bytes == report.spill_bytes == 0, (launch.name, capability)

@@ -72,6 +72,27 @@ def test_drop_ins_never_wait(torch_cuda, gpu, name):
 
 
 @pytest.mark.simulated
+@pytest.mark.parametrize("beta", [0.5, 1])
+def test_a_scalar_beta_never_waits(torch_cuda, gpu, beta):
+    q, k, v = torch_cuda.randn(3, 1, 20, 2, 6, device="cuda")
+    others = {"log_decay": None, "beta": beta, "normalize": True, "check_values": False}
+    gpu.reset()
+    _both_passes(torch_cuda, ours.sfda, {"q": q, "k": k, "v": v}, others)
+    assert gpu.waits == []
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("control", ["phase", "none"])
+def test_the_layer(torch_cuda, gpu, control):
+    layer, x = ours.SFDALayer(16, 2, control=control), torch_cuda.randn(2, 20, 16)
+    expected, _ = layer(x)
+    gpu.reset()
+    output, _ = layer(x.cuda())  # the simulator lets the weights stay on the host
+    assert gpu.waits == []
+    torch_cuda.testing.assert_close(output.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.simulated
 def test_half_precision_is_written_directly(torch_cuda, gpu):
     q, k, v = torch_cuda.randn(3, 1, 400, 2, 32, device="cuda").bfloat16()
     gpu.reset()
@@ -88,7 +109,7 @@ def test_tensors_in_two_places(torch_cuda):
 
 
 @pytest.mark.hardware
-def test_the_layer_compiles_and_is_captured(torch_cuda):
+def test_compilation_and_capture(torch_cuda):
     torch = torch_cuda
     layer, x = ours.SFDALayer(64, 2).cuda(), torch.randn(2, 50, 64, device="cuda")
     torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x), layer(x))

@@ -264,6 +264,21 @@ def test_clusters_far_apart(name, backend, dtype, gap, kernel):
     check(name, arguments, exception=exception, backend=backend)
 
 
+@each_compiled
+@pytest.mark.parametrize(("gap", "unit"), [(1e8, 1), (1.7e9, 1), (20, 1e22), (20, 1e-28)])
+@pytest.mark.parametrize("eps", [1e-3, 3e-3])
+def test_a_loose_eps_on_wide_data(backend, gap, unit, eps):
+    queries, keys, values = points("normal", 60, 80, 2, "float64").values()
+    queries[::2, 0] += gap
+    keys[::2, 0] += gap * (unit == 1)
+    arguments = queries * unit, keys * unit, values, 0.5 * unit
+    got, want = (
+        sfda_numba.kernel_regression_vjp(*arguments, eps=eps, backend=way)[1](1)
+        for way in (backend, "reference")
+    )
+    assert_gradients(got, want, 100 * eps)
+
+
 @pytest.mark.parametrize("offset", [300, 1e4, 1e5])
 @pytest.mark.parametrize("name", ["attention", "kernel_regression"])
 @each_compiled

@@ -8,7 +8,7 @@ from ..._cuda.softmax import rows
 from ..._cuda.softmax.cells import Boxes, Scores
 from ..._cuda.softmax.transform import Matrices
 from ..._planning.convolution import is_worth_a_look, plan
-from ..arrays import to_device, to_host
+from ..arrays import compact, to_device, to_host
 from . import grids
 from .lists import Lists, upload
 from .sums import Sum
@@ -40,7 +40,7 @@ def solve(total: Sum, queries: Lists, keys: Lists) -> Lists:
         grid = grids.contract(grid, band, size)
     queries, totals = grids.interpolate(total, queries, nodes, grid)
 
-    least = chosen.least_density(float(grid.entries[:, points.probes.shape[1]].max()))
+    least = chosen.least_density(float(compact(grid.entries[:, points.probes.shape[1]]).max()))
     failures = grids.no_failures(queries)
     queries.launch(rows.from_convolution, WARP)(
         totals, nodes, top, total.scores, least, points, total.results, failures

@@ -8,6 +8,7 @@ from ..._cuda.softmax.rows import Results
 from ..._merging import merge
 from ..._planning import causal, methods
 from ..._planning.causal import Block
+from ..._planning.splines import AXES
 from ..._problems import Array, AttentionProblem, GaussianProblem
 from ..._progress import Advance, progress_bar
 from ..arrays import to_device
@@ -23,7 +24,8 @@ def attend(problem: AttentionProblem, method: str, progress: bool) -> tuple[Arra
     shared = costs.COSTS._replace(tree=costs.COSTS.tree / batch)
     if d == 0 or (method == "auto" and not methods.may_gain(n, m, d, dv, budget, shared)):
         method = "dense"
-    is_searched = method == "prefix" or methods.may_gain(n, m, d, dv, budget, costs.COSTS)
+    is_worth_it = (batch == 1 or d > AXES) and methods.may_gain(n, m, d, dv, budget, costs.COSTS)
+    is_searched = method == "prefix" or is_worth_it
     searched = range(batch if is_searched and method != "dense" else 0)
     otherwise = "dense" if method == "auto" and d > methods.MOST_TRIMMED_AXES else method
 

@@ -5,9 +5,12 @@ import numpy as np
 
 from ..._planning.prefix import CUT, LABELS, labels, ranks
 from ..arrays import to_device, to_host
-from . import tree
+from . import costs, tree
 from .lists import Lists
 from .sums import Sum
+
+# What sorting takes for each key of each list.
+_KEY_BYTES = 112
 
 
 def solve(total: Sum, queries: Lists, keys: Lists, tail: float) -> None:
@@ -16,6 +19,10 @@ def solve(total: Sum, queries: Lists, keys: Lists, tail: float) -> None:
     if not has_keys.any():
         return
     queries, keys, points = queries[has_keys], keys[has_keys], total.points
+    if len(keys) > 1 and keys.total * _KEY_BYTES > costs.BATCH_BYTES:
+        for some in slice(len(keys) // 2), slice(len(keys) // 2, None):
+            solve(total, queries[some], keys[some], tail)
+        return
     # A row for each sign: the greatest of the keys times that sign.
     greatest = keys.extents(points.keys[:, :1])[..., 0].T
     half, m = greatest[0] / 2 + greatest[1] / 2, to_device(keys.counts)

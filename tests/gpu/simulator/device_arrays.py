@@ -1,6 +1,6 @@
 """Numba's device arrays, as far as a library that only borrows them can tell."""
 
-from .functions import array, asarray
+from .functions import array, asarray, cupy
 
 
 class DeviceNDArray:
@@ -13,7 +13,10 @@ class DeviceNDArray:
     @property
     def __cuda_array_interface__(self):
         stream = self.stream.ptr if self.stream else None
-        return self._array.__cuda_array_interface__ | {"stream": stream}
+        # Numba takes an array for contiguous whatever strides of zero it has.
+        core = self._array[tuple(slice(None) if stride else 0 for stride in self.strides)]
+        strides = None if core.flags.c_contiguous else self.strides
+        return self._array.__cuda_array_interface__ | {"stream": stream, "strides": strides}
 
     def bind(self, stream=0):
         return DeviceNDArray(self._array, stream)
@@ -29,4 +32,5 @@ def as_cuda_array(obj, sync=True):
 
 
 def to_device(obj, stream=0):
-    return DeviceNDArray(array(obj), stream)
+    core = obj[tuple(slice(None if stride else 1) for stride in obj.strides)]
+    return DeviceNDArray(cupy.broadcast_to(array(core), obj.shape), stream)

@@ -11,7 +11,7 @@ import cupy as real
 import numpy as np
 
 from .hardware import GARBAGE, current, gpu
-from .ndarray import adopt, borrow, ndarray, on_host
+from .ndarray import adopt, borrow, flushed, ndarray, on_host
 
 #: These wait, to learn the size of their result or to check their input.
 _WAITING = {"nonzero", "flatnonzero", "argwhere", "compress", "extract", "place", "trim_zeros"}
@@ -68,6 +68,11 @@ def _run(name, compute, arguments, keywords):
     arguments = _unwrap(name, operands, arguments)
     keywords = {key: _unwrap(name, operands, x) for key, x in keywords.items()}
     with np.errstate(all="ignore"):
+        if name == "astype":
+            arguments = (
+                flushed(arguments[0], (*arguments, keywords.get("dtype"))[1]),
+                *arguments[1:],
+            )
         result = compute(*arguments, **keywords)
     return result if name in _DESCRIBING else _wrap(name, operands, result)
 

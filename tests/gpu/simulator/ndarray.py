@@ -148,7 +148,7 @@ class ndarray:
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
         with np.errstate(all="ignore"):
-            on_host(self)[_index(key)] = on_host(value)
+            on_host(self)[_index(key)] = flushed(on_host(value), self.dtype)
 
 
 class _Flags(SimpleNamespace):
@@ -166,6 +166,13 @@ def on_host(x):
             f"device ({current.device})"
         )
     return x._host
+
+
+def flushed(x, dtype):
+    """Before a cast to this dtype. CuPy's kernels flush float32's denormal numbers to zero."""
+    if not isinstance(x, np.ndarray) or {x.dtype.char, np.dtype(dtype).char} != {"f", "d"}:
+        return x
+    return np.where(abs(x) < np.finfo(np.float32).smallest_normal, x.dtype.type(0), x)
 
 
 def _index(key):
