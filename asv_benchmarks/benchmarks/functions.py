@@ -1,0 +1,108 @@
+"""Every public function on every backend: its time, peak memory, error and cold start.
+
+The inputs are float32 NumPy arrays, small enough for the reference, so a time on the GPU includes
+the copies. A ``*_vjp`` function is called with its pullback.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import sfda_numba
+
+from . import delta, softmax
+from .gpu_measure import cuda_torch
+from .measure import in_unit
+
+
+def _arguments(name):
+    q, k, v, log_decay, beta = delta.inputs(2, 300 if name.startswith("sfda") else 48, 4, 64)
+    queries, points, values = softmax.inputs("normal", 6000, 2)
+    weights = np.float32([[3, 1], [0, 2]]), np.eye(3, dtype=np.float32)
+    return {
+        "sfda": (q, k, v, log_decay, beta),
+        "prefix_outputs": (q, k, v, log_decay, beta),
+        "chunk_summary": (k, v, log_decay, beta),
+        "wy_factors": (k, log_decay, beta),
+        "prefix_factors": (k, log_decay, beta),
+        "attention": (5 * queries, points, values),
+        "merge_attention": ([values, values[::-1]], [*queries.T]),
+        "attention_loss_gradient": (queries, points, values, *weights, values),
+        "kernel_regression": (queries, points, values, 0.2),
+        "kernel_log_density": (queries, points, 0.2),
+    }[name.removesuffix("_vjp")]
+
+
+def prepared(name, backend):
+    """The call, with nothing run yet."""
+    call = partial(getattr(sfda_numba, name), *_arguments(name), backend=backend)
+
+    def both_passes():
+        results, pullback = call()
+        return pullback(results[0] if isinstance(results, tuple) else results)
+
+    return both_passes if name.endswith("_vjp") else call
+
+
+def _arrays(result):
+    """All the floating-point arrays in a result."""
+    if hasattr(result, "__dataclass_fields__"):
+        result = vars(result)
+    if isinstance(result, dict | list | tuple):
+        parts = result.values() if isinstance(result, dict) else result
+        return [x for part in parts for x in _arrays(part)]
+    return [np.asarray(result)] if np.asarray(result).dtype.kind in "fc" else []
+
+
+class Warm:
+    param_names = ("function", "backend")
+    params = (sfda_numba.__all__, ["cpu", "cuda", "reference"])
+
+    def setup(self, name, backend):
+        if backend == "cuda":
+            cuda_torch()
+        self.call = prepared(name, backend)
+        self.result = self.call()
+
+    def time_call(self, *_):
+        self.call()
+
+    @in_unit("bytes")
+    def track_peak_memory(self, *_):
+        """On the host, with the results."""
+        tracemalloc.start()
+        self.call()
+        return tracemalloc.get_traced_memory()[1]
+
+    @in_unit("of the largest entry")
+    def track_error(self, name, _):
+        """The worst of the results, against the reference."""
+        pairs = zip(_arrays(self.result), _arrays(prepared(name, "reference")()), strict=True)
+        return max(float(abs(got - want).max() / abs(want).max()) for got, want in pairs)
+
+
+class Cold:
+    """A new process, with an empty cache, that imports the package and makes the call."""
+
+    param_names = ("function", "backend")
+    params = (sfda_numba.__all__, ["cpu", "cuda"])
+
+    def setup(self, _, backend):
+        if backend == "cuda":
+            cuda_torch()
+
+    @in_unit("seconds")
+    def track_first_call(self, name, backend):
+        program = f"from benchmarks.functions import prepared; prepared({name!r}, {backend!r})()"
+        with tempfile.TemporaryDirectory() as folder:
+            environment, start = {**os.environ, "NUMBA_CACHE_DIR": folder}, time.perf_counter()
+            command = [sys.executable, "-c", program]
+            subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
+            return time.perf_counter() - start
