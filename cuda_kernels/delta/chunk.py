@@ -31,11 +31,7 @@ from .factors import Factors, build_factors, factors_in
 from .mode import Mode
 from .record import Record, saved_in
 from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
-from .state import (
-    State,
-    load_state,
-    store_state,
-)
+from .state import State, load_state, store_state
 from .steps import advance, retreat
 from .tokens import Tokens, expect, head_of, norms_at, rows_of, weights_at
 
@@ -104,10 +100,8 @@ def _factors(mode: Mode, call: Call, rooms: Any, i: int) -> Factors:
 
 @device
 def _begin(mode: Mode, call: Call, job: Job, state: State) -> None:
-    column, rows = (
-        TILE * (job.first_tile + job.warp),
-        call.initial.shape[2] * (job.warp < job.tiles),
-    )
+    column = TILE * (job.first_tile + job.warp)
+    rows = call.initial.shape[2] if job.warp < job.tiles else 0
     load_state(mode, state, call.initial[job.slot, job.h, :rows, column:])
     offset = column - call.cut.identity
     if offset > -TILE:
@@ -208,6 +202,5 @@ def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
         first += depth
     _move(mode, parked, state.values)
     if job.warp < job.tiles:
-        store_state(
-            mode, state, call.final[job.slot, job.h, :, TILE * (job.first_tile + job.warp) :]
-        )
+        column = TILE * (job.first_tile + job.warp)
+        store_state(mode, state, call.final[job.slot, job.h, :, column:])

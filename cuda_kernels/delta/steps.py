@@ -20,12 +20,7 @@ from ..tiles import (
 )
 from .factors import Factors, fade_at
 from .mode import Mode
-from .state import (
-    State,
-    finish_update,
-    no_fade,
-    start_update,
-)
+from .state import State, finish_update, no_fade, start_update
 
 
 @device

@@ -166,16 +166,15 @@ class Place(NamedTuple):
 
 def _home(x: Any) -> Place | None:
     """Where an array with some axes lives, or one on the GPU with none."""
-    if hasattr(x, "is_cuda"):
+    if hasattr(type(x), "is_cuda"):
         if x.is_cuda:
             return Place("torch", x.device.index)
-    elif hasattr(type(x), "__cuda_array_interface__"):
-        if type(x) is _cupy().ndarray:
-            return Place("cupy", x.device.id)
-        if hasattr(x, "__cuda_ndarray__"):
-            return Place("numba", _cupy().asarray(x.bind(0)).device.id, x.stream)
-        if hasattr(x, "__cuda_array_interface__"):  # JAX's has it only on the GPU
-            return Place("cupy", _cupy().asarray(x).device.id)
+    elif isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return Place("cupy", x.device.id)
+    elif hasattr(type(x), "__cuda_ndarray__"):
+        return Place("numba", _cupy().asarray(x.bind(0)).device.id, x.stream)
+    elif hasattr(x, "__cuda_array_interface__"):  # JAX's arrays have it only on the GPU
+        return Place("cupy", _cupy().asarray(x).device.id)
     return Place("numpy") if getattr(x, "ndim", 0) else None
 
 

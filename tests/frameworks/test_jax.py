@@ -103,3 +103,9 @@ def test_errors():
         jax.jit(ours.attention)(x, x, x, scale=2.0)
     with pytest.raises(Exception, match="Was a decay passed"):
         jax.block_until_ready(jax.jit(ours.sfda)(x, x, x, x, 0.1))
+
+
+def test_the_numpy_functions_take_arrays_on_the_cpu():
+    x = np.eye(2, dtype=np.float32)
+    given = [jnp.asarray(x)] * 3
+    np.testing.assert_array_equal(sfda_numba.attention(*given), sfda_numba.attention(x, x, x))
