@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._gpu.arrays import is_placed, to_host
+from .._gpu.arrays import IS_ACTIVE, is_placed, to_host
 from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
 from ._shapes import longest_of
 
@@ -43,8 +43,9 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
 
 def check_gates(problem: DeltaProblem) -> None:
     """Raise if a gate or control is out of range."""
-    gates = "log_decay", "phase", "rotation", "permutation"
-    problem = problem._replace(**{name: to_host(getattr(problem, name)) for name in gates})
+    if IS_ACTIVE.get():
+        gates = "log_decay", "phase", "rotation", "permutation"
+        problem = problem._replace(**{name: to_host(getattr(problem, name)) for name in gates})
     if (largest := np.fmax.reduce(problem.log_decay, axis=None, initial=0)) > 0:
         raise ValueError(
             f"log_decay has the positive entry {largest}; expected values in [-inf, 0]. "

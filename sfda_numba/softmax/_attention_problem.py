@@ -73,11 +73,12 @@ def make_problem(
     check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
 
     arrays = q, k, v, terms[..., None]
-    which = np.zeros((*batch, 4), np.intp)
+    which, stacks = np.zeros((*batch, 4), np.intp), []
     for column, x in enumerate(arrays):
         if (count := math.prod(x.shape[:-2])) > 1:
             which[..., column] = np.arange(count).reshape(x.shape[:-2])
-    q, k, v, terms = (x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]) for x in arrays)
+        stacks.append(x[None] if x.ndim == 2 else x.reshape(count, *x.shape[-2:]))
+    q, k, v, terms = stacks
     problem = AttentionProblem(
         q, k, v, terms[..., 0], which.reshape(-1, 4), scale, diagonal, eps, dtype
     )

@@ -46,7 +46,8 @@ def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
 def extremes(*arrays: Array) -> list[tuple[float, float]]:
     """The least and the greatest of each one's entries and zero. On the GPU, this waits once."""
     if not is_placed(arrays[0]):
-        return [(float(x.min(initial=0)), float(x.max(initial=0))) for x in arrays]
+        least, most = np.minimum.reduce, np.maximum.reduce
+        return [(float(least(x, None, initial=0)), float(most(x, None, initial=0))) for x in arrays]
     arrays = tuple(map(compact, arrays))  # CuPy gives a strided reduction only one block
     ends = [end for x in arrays for end in ((x.min(), x.max()) if x.size else [x.sum()] * 2)]
     return extremes(*to_host(np.stack([end.astype(float) for end in ends])).reshape(-1, 2))
