@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from ..control import unrolled
 from ..jit import device
-from ..tiles import TILE, Tile, column_numbers, exp, partners, real_zeros, row_numbers, where
+from ..tiles import TILE, Tile, column_numbers, exp, expm1, partners, real_zeros, row_numbers, where
 from .mode import Mode
+from .state import WEAK
 
 #: Blocks have 1, 2, 4 and 8 tokens.
 LEVELS = 4
@@ -28,7 +29,10 @@ class Decays(NamedTuple):
 
 @device
 def single_tokens(mode: Mode, log_decay: Tile) -> Decays:
+    """Near 1, the quick exponential errs by up to 2 units, which 16 factors would add up."""
     decay = exp(log_decay)
+    if not mode.is_half:
+        decay = where(log_decay > WEAK, 1 + expm1(log_decay), decay)
     return Decays(decay, real_zeros(mode, TILE, TILE) + 1, decay)
 
 

@@ -21,9 +21,9 @@ from ..tiles import (
 from ..views import View
 from .mode import Mode
 
-# Above this log decay, a state keeps itself and loses a part. A rounded factor near 1 would err
-# the same way at every step.
-_WEAK = -0.25
+#: Above this log decay, a state keeps itself and loses a part. A rounded factor near 1 would err
+#: the same way at every step.
+WEAK = -0.25
 
 
 class State(NamedTuple):
@@ -66,7 +66,7 @@ def fade_of(mode: Mode, log_decay: Tile) -> Fade:
     nothing = real_zeros(mode, 1, TILE)
     if mode.is_half:
         return Fade(nothing, exp(log_decay))
-    is_weak = log_decay > _WEAK
+    is_weak = log_decay > WEAK
     return Fade(where(is_weak, 1, nothing), where(is_weak, expm1(log_decay), exp(log_decay)))
 
 

@@ -11,12 +11,12 @@ pytestmark = pytest.mark.simulated
 
 def test_lean_kernel(gpu):
     words = np.zeros((16, 8), np.int32)
-    run(product, words.view(np.float32), words, words, [True])
+    run(product, words.view(np.float32), words, words)
     assert gpu.launches[0].mma == 1
     for report in reports(gpu.launches[0]).values():
         assert 8 < report.registers < 64
         assert (report.stack_bytes, report.spill_bytes, report.float64) == (0, 0, 0)
-        assert report.count("HMMA") == 2
+        assert report.count("HMMA") == 1
 
 
 def test_wasteful_kernel(gpu):

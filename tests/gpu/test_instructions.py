@@ -72,9 +72,9 @@ _CASES = {
 
 @pytest.mark.parametrize(("code", "expected"), _CASES.items())
 def test_instruction(tmp_path, code, expected):
-    source, target = _KERNEL.replace("CODE", code).encode(), tmp_path / "single.sm.cubin"
-    (tmp_path / "single.ptx").write_bytes(source)
-    target.write_bytes(jit._assemble(source, jit.card().capability))
+    source, target = tmp_path / "single.ptx", tmp_path / "single.sm.cubin"
+    source.write_text(_KERNEL.replace("CODE", code))
+    target.write_bytes(jit.assemble(source, jit.card().capability)[0])
     out = cupy.zeros(1, np.uint32)
     cupy.RawModule(path=str(target)).get_function("single")((1,), (1,), (out,))
     assert hex(out.item()) == hex(expected % 2**32)

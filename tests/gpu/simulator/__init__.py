@@ -28,6 +28,7 @@ def install():
     for name in runtime.__all__:
         setattr(cupy.cuda, name, getattr(runtime, name))
     sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda, "cupy.linalg": cupy.linalg})
+    sys.modules["cupyx"] = None  # it needs the real CuPy, and Dask imports it if it can
     _patch_numba()
 
 
