@@ -169,7 +169,7 @@ def _home(x: Any) -> Place | None:
     if hasattr(type(x), "is_cuda"):
         if x.is_cuda:
             return Place("torch", x.device.index)
-    elif isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    elif type(x) is getattr(sys.modules.get("cupy"), "ndarray", None):
         return Place("cupy", x.device.id)
     elif hasattr(type(x), "__cuda_ndarray__"):
         return Place("numba", _cupy().asarray(x.bind(0)).device.id, x.stream)

@@ -116,7 +116,7 @@ def test_each_kind_of_array_comes_back(library, request):
         )
 
     def everything(q, k, v, log_decay, initial_state, phase):
-        keywords = {"log_decay": log_decay, "beta": 0.5, "phase": phase}
+        keywords = {"log_decay": log_decay, "beta": np.float32(0.5), "phase": phase}
         results, pullback = sfda_vjp(q, k, v, **keywords, initial_state=initial_state)
         factors, summary = wy_factors(k, **keywords), chunk_summary(k, v, **keywords)
         composed = [(factors @ factors).dense(), (summary @ summary).apply(initial_state)]
