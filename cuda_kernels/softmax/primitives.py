@@ -1,7 +1,7 @@
 """The operations that these kernels need beyond numba.cuda's."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba.cuda import types
@@ -9,9 +9,6 @@ from numba.cuda import types
 from .. import ptx
 from ..extending import F64, I32, I64, array, cast, members, primitive
 from ..views import PACKET, Parts, ViewType, pointer
-
-#: `PACKET` numbers in registers.
-Packet: TypeAlias = Any
 
 LOG2_E = 1 / math.log(2)
 #: A ballot is a float64 whose low bits hold a position.

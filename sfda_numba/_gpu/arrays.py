@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .._problems import Array
+
 #: True while a call runs on the GPU.
 IS_ACTIVE = contextvars.ContextVar("is_active", default=False)
 
@@ -26,7 +28,7 @@ def to_host(x: Any) -> Any:
         return x
     copy = _unstretched(x).get()
     copy = copy.astype(np.float32) if copy.dtype.char == "E" else copy
-    return copy if copy.shape == x.shape else np.broadcast_to(copy, x.shape)
+    return stretched(copy, x.shape)
 
 
 def to_device(x: Any) -> Any:
@@ -49,7 +51,7 @@ def converted(x: Any, dtype: np.dtype[Any]) -> Any:
     if isinstance(copy, np.ndarray):
         # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.
         copy = cupy.full(copy.shape, copy.flat[0], dtype) if copy.size == 1 else cupy.asarray(copy)
-    return copy if copy.shape == x.shape else cupy.broadcast_to(copy, x.shape)
+    return stretched(copy, x.shape)
 
 
 def recast(x: Any, dtype: np.dtype[Any]) -> Any:
@@ -61,12 +63,17 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
     source = compact(x)
     target = namespace().empty(source.shape, dtype)
     casts.copy[-(-source.size // casts.THREADS), casts.THREADS](source.ravel(), target.ravel())
-    return target if target.shape == x.shape else np.broadcast_to(target, x.shape)
+    return stretched(target, x.shape)
 
 
 def compact(x: Any) -> Any:
     """The entries of an array on the GPU, contiguous and less the repeats of broadcasting."""
     return _unstretched(x).astype(x.dtype, order="C", copy=False)
+
+
+def stretched(x: Any, shape: tuple[int, ...]) -> Array:
+    """`np.broadcast_to`, but an array that has the shape stays as it is, and so writable."""
+    return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
 def _unstretched(x: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import INTEGER, NUMERIC, REAL, as_array, check_flags, finite_scalar, result_dtype
-from .._gpu.arrays import is_placed
+from .._gpu.arrays import is_placed, stretched
 from .._problems import Array, DeltaProblem
 
 #: For `placed`: the arrays that must live in one place. The backend copies any from the host.
@@ -64,13 +64,13 @@ class Layout:
         if array.shape == tokens + endings[0] and not self.is_bare:
             return array
         if scalar and array.ndim == 0:
-            return _stretch(array.reshape(1, 1, 1), tokens)
+            return stretched(array.reshape(1, 1, 1), tokens)
         shapes = [((self.length,) if self.is_bare else tokens) + ending for ending in endings]
         for shape, ending in zip(shapes, endings, strict=True):
             sizes = zip(array.shape, shape, strict=False)
             if array.ndim == len(shape) and all(have in (1, want) for have, want in sizes):
                 array = self.full(array if ending == endings[0] else array[..., None])
-                return _stretch(array, tokens + endings[0])
+                return stretched(array, tokens + endings[0])
         expected = " or ".join([*map(str, shapes), *["a scalar"] * scalar])
         raise ValueError(
             f"{name} has shape {array.shape}; expected {expected}, where any axis may have size 1"
@@ -90,10 +90,6 @@ class Layout:
         if not self.is_bare:
             return output, state
         return output[0, :, 0], state[:, 0] if self.is_packed else state[0, 0]
-
-
-def _stretch(array: Array, shape: tuple[int, ...]) -> Array:
-    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 def make_problem(
@@ -136,7 +132,7 @@ def make_problem(
     if erase is not None:
         erase = layout.gate("erase", erase, NUMERIC, (d,))
     if log_decay is None:
-        log_decay = _stretch(_NO_DECAY, (layout.batch, layout.length, layout.heads, decays))
+        log_decay = stretched(_NO_DECAY, (layout.batch, layout.length, layout.heads, decays))
     else:
         log_decay = layout.gate("log_decay", log_decay, REAL, (decays,), ())
     beta = layout.gate("beta", beta, REAL, (), scalar=True)
