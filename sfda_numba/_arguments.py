@@ -15,6 +15,7 @@ Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 
 INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
+_SURELY_FITS = 2**28
 _FLAGS = int | np.bool_
 _SINGLE = frozenset("EefF")  # E is bfloat16
 
@@ -59,8 +60,22 @@ def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dty
     return np.dtype(("dD", "fF")[is_single][is_complex])
 
 
+def check_room(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Refuse a result that can't be allocated, before any time is spent on it."""
+    if (size := math.prod(shape) * dtype.itemsize) > _SURELY_FITS:
+        try:
+            np.empty(size, np.uint8)
+        except (MemoryError, ValueError):
+            raise MemoryError(
+                f"{name} would have shape {shape} and take {size / 2**30:,.0f} GiB, which is more "
+                "than can be allocated"
+            ) from None
+
+
 def finite_scalar(name: str, value: Any) -> float:
     """The argument as a finite float."""
+    if type(value) is float and math.isfinite(value):
+        return value
     array = as_array(name, value, REAL)
     if array.ndim:
         raise ValueError(f"{name} has shape {array.shape}; expected a scalar")

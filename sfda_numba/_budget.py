@@ -1,5 +1,6 @@
 """How softmax attention spends `eps`. The error budget in the manual derives every figure here."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ RUN = 8
 # Five standard deviations of one rounding, which are at most 0.58 units each.
 _DEVIATIONS = 2.9
 _UNIT = 2.0**-24
+# By the size of an element: its rounding, and how far from 1 the factors of a gradient may be.
+_ROUNDING = {4: (_UNIT, 1e12), 8: (2.0**-53, 1e60)}
 #: Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
 LARGEST_SINGLE_SCORE = 60
 
@@ -60,6 +63,7 @@ class Budget(NamedTuple):
     dtype: np.dtype[Any]
 
     @classmethod
+    @functools.lru_cache(maxsize=16)
     def split(cls, eps: float, dtype: np.dtype[Any], reach: float = 1) -> "Budget":
         """For gradients, `reach` is that of `Probes`."""
         eps = min(eps, _GREATEST_EPS)
@@ -75,6 +79,16 @@ class Budget(NamedTuple):
         """Values are scaled before they are summed, so only eps can call for double precision."""
         return cls.split(eps, np.dtype(np.float32))
 
+    @classmethod
+    @functools.lru_cache(maxsize=16)
+    def for_pairs(cls, eps: float, dtype: np.dtype[Any]) -> "Budget":
+        """For a sum over every pair."""
+        return cls.split(eps, dtype).without_tail()
+
+    def largest_terms(self, d: int) -> float:
+        """How large the terms of a double score may be, in all, if they can cancel."""
+        return self.weights * 2.0**52 / (d + 8)
+
     def single_scores(self, d: int, run: int = RUN) -> SingleScores:
         unit = _UNIT / self.weights if self.dtype == np.float32 else math.inf
         in_run, runs = min(d, run) + 1, max(1, math.ceil(d / run))
@@ -89,6 +103,38 @@ class Budget(NamedTuple):
     def without_tail(self) -> "Budget":
         """For a sum that drops no key, whose weights may take that share too."""
         return self._replace(tail=0, weights=self.weights + 2 * self.tail)
+
+
+class GradientSizes(NamedTuple):
+    """The greatest of each that a backward pass in one precision has met. A fault counts as inf."""
+
+    query_norm: float
+    key_norm: float
+    value: float
+    #: Of the output, and of `lse`.
+    cotangent: float
+    lse_cotangent: float
+    bias_spread: float
+    #: With t the product of a row's cotangent and a value, t's mean deviation and its mean.
+    deviation: float
+    mean: float
+
+    def allow(
+        self, dtype: np.dtype[Any], eps: float, scale: float, d: int, m: int, is_causal: bool
+    ) -> bool:
+        """Whether rounding in this dtype has left the gradients within their bound."""
+        if math.inf in self:
+            return False
+        unit, limit = _ROUNDING[dtype.itemsize]
+        product = abs(scale) * self.query_norm * self.key_norm
+        bias = relevant_bias(self.bias_spread, product, m, not is_causal)
+        reach = abs(scale) * max(self.query_norm, 1) * max(self.key_norm, 1)
+        return bool(
+            unit * (_DEVIATIONS * (d + RUN) ** 0.5 * product + 2 * bias) <= 10 * eps
+            and unit * reach <= 1.2 * eps
+            and unit * self.mean <= eps * self.deviation
+            and all(1 / limit < size < limit for size in (*self[:5], abs(scale)) if size)
+        )
 
 
 def allows_single(rates: SingleScores, product: Any, bias: Any) -> Any:

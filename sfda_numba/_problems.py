@@ -9,6 +9,8 @@ Array: TypeAlias = NDArray[Any]
 
 #: The largest step of a phase or rotation, in radians, that float64 reduces modulo 2π exactly.
 LARGEST_ANGLE = 1e12
+#: The `which` of an `AttentionProblem` with one batch entry.
+ONLY_ENTRY = np.zeros((1, 4), np.intp)
 
 
 class DeltaProblem(NamedTuple):
@@ -98,7 +100,7 @@ class Probes(NamedTuple):
 
 
 class AttentionProblem(NamedTuple):
-    """The arguments of `attention`. All is finite, except a bias of -inf, which masks a key."""
+    """The arguments of `attention`. Once checked, all is finite but a bias of -inf, a mask."""
 
     q: Array  # (·, n, d)
     k: Array  # (·, m, d)
@@ -121,7 +123,7 @@ class AttentionProblem(NamedTuple):
 
 
 class GaussianProblem(NamedTuple):
-    """Attention with the scores ``bias - sum(gain * (query - point) ** 2) / 2``, all finite."""
+    """Attention with the scores ``bias - sum(gain * (query - point) ** 2) / 2``."""
 
     queries: Array  # (n, d)
     points: Array  # (m, d)

@@ -1,4 +1,4 @@
-"""The exponential, sine and cosine of real tiles, to within two units in the last place."""
+"""Elementary functions of real tiles, to within two units in the last place."""
 
 import math
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from .jit import inline
 from .simd import Tile, astype, fma, maximum, polynomial, rint, shift_into_exponent, where
+from .simd.tiles import call_on_rows
 
 #: What `math.pi` lacks.
 PI_LOW = 1.2246467991473532e-16
@@ -77,6 +78,17 @@ def power_of_two(n: Tile) -> Tile:
     """``2**n`` exactly, for whole numbers below the point of overflow."""
     n = maximum(_for_precision(n, _LEAST_POWER), n)
     return shift_into_exponent(n + _for_precision(n, _ROUNDER))
+
+
+@intrinsic
+def log(_: Any, x: Any) -> Any:
+    """The natural logarithm, which the C library takes a lane at a time."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        row = call_on_rows(builder, "log", builder.extract_value(values[0], 0))
+        return builder.insert_value(values[0], row, 0)
+
+    return x.height == 1 and (x(x), emit)
 
 
 @inline

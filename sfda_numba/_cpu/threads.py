@@ -19,6 +19,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .._progress import progress_bar
+from .jit import inline
 from .machine import CACHE_LINE
 from .simd import View
 
@@ -30,7 +31,12 @@ _START = 3e-5
 _WORTH_WATCHING = 0.1
 _WATCH_INTERVAL = 0.05
 
-_NEXT_JOB, _DONE, _STOP = range(3)
+# A thread claims jobs for so many seconds at once, as the counter takes long to change cores.
+_CLAIM = 2e-5
+
+# The shared counters, and each thread's own.
+_NEXT_JOB, _GRAIN = range(2)
+_DONE, _STOP, _OWN_JOB, _OWN_END = range(4)
 
 
 class Shift(NamedTuple):
@@ -47,14 +53,25 @@ def _counter(context: Any, builder: ir.IRBuilder, shift: ir.Value, field: str, a
 
 
 @intrinsic
-def claim(_: Any, shift: Any) -> Any:
-    """The number of a job that no other thread has."""
+def _take(_: Any, shift: Any, count: Any) -> Any:
+    """The first of so many jobs that no other thread has."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         counter = _counter(context, builder, values[0], "shared", _NEXT_JOB)
-        return builder.atomic_rmw("add", counter, ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", counter, values[1], "monotonic")
 
-    return types.int64(shift), emit
+    return types.int64(shift, types.int64), emit
+
+
+@inline
+def claim(shift: Shift) -> int:
+    """The number of a job that no other thread has."""
+    own, count = shift.own, 1 + shift.shared[_GRAIN]
+    if own[_OWN_JOB] == own[_OWN_END]:
+        own[_OWN_JOB] = _take(shift, count)
+        own[_OWN_END] = own[_OWN_JOB] + count
+    own[_OWN_JOB] += 1
+    return own[_OWN_JOB] - 1
 
 
 @intrinsic
@@ -121,16 +138,25 @@ def useful_threads(workers: int, seconds: float) -> int:
 
 
 def run(
-    work: Callable[[Shift], _T], threads: int, seconds: float, total: int, progress: bool
+    work: Callable[[Shift], _T],
+    threads: int,
+    seconds: float,
+    total: int,
+    progress: bool,
+    jobs: int = 1,
 ) -> list[_T]:
     """Call `work` on so many threads, and return their results.
 
     `seconds` is a rough time for a single thread, and `total` is the sum that the kernels report.
+    Given the number of `jobs`, threads claim short ones several at a time.
     """
     # Each row of counters has a cache line to itself.
     counters = np.zeros((threads + 1, 2 * CACHE_LINE // 8), np.int64)
     shared = counters[threads]
     is_watched = seconds > _WORTH_WATCHING
+    if threads == 1 and not is_watched:
+        return [work(Shift(shared, counters[0]))]
+    shared[_GRAIN] = jobs * _CLAIM / max(seconds, 8 * _CLAIM)
     helpers: list[Helper] = []
     try:
         for thread in range(not is_watched, threads):

@@ -9,12 +9,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .jit import complex_step, inline, step
+from .machine import VECTOR_BYTES
 from .simd import (
     Erased,
     Tile,
     View,
     any_lane,
+    astype,
     clip,
+    flipped,
     has_step,
     holds,
     lanes,
@@ -26,6 +29,7 @@ from .simd import (
 )
 
 _READABLE = frozenset(map(np.dtype, "fdFD"))
+_STRIP = 2 * VECTOR_BYTES // 4
 
 
 def readable(array: NDArray[Any], dtype: DTypeLike) -> Erased:
@@ -98,6 +102,53 @@ def gather(source: View, target: View) -> None:
         copy(typed(source, np.float64), target)
     else:
         _gather_complex(target, source)
+
+
+@step
+def _flip(source: View, target: View) -> None:
+    """``target = source.T``, for the entries that the real `source` has."""
+    (count, size), side = source.shape, lanes(target, 1)
+    rows, columns = count // side * side, size // side * side if has_step(source, 1) else 0
+    for r in spans(rows, side):
+        for c in spans(columns, side):
+            target[c, r] = flipped(astype(source[r, c], target))
+    for i in range(rows, count):
+        for column in range(columns):
+            target[column, i] = source[i, column]
+    for column in range(columns, size):
+        for i in range(count):
+            target[column, i] = source[i, column]
+
+
+@step
+def gather_flipped(source: View, target: View) -> None:
+    """Put the rows of a real `readable` matrix in the lanes, and zeros to fill the last strip."""
+    count = source.shape[0]
+    for column in range(source.shape[1]):
+        target[column, span((count - 1) // _STRIP * _STRIP, _STRIP)] = 0.0
+    if holds(source, np.float32):
+        _flip(typed(source, np.float32), target)
+    else:
+        _flip(typed(source, np.float64), target)
+
+
+@step
+def scatter(source: View, target: View) -> None:
+    """`copy` to an erased real matrix whose rows are contiguous."""
+    if holds(target, np.float32):
+        copy(source, typed(target, np.float32))
+    else:
+        copy(source, typed(target, np.float64))
+
+
+@step
+def scatter_flipped(source: View, target: View) -> None:
+    """Likewise, from the lanes."""
+    source = source[: target.shape[1], : target.shape[0]]
+    if holds(target, np.float32):
+        _flip(source, typed(target, np.float32))
+    else:
+        _flip(source, typed(target, np.float64))
 
 
 @step

@@ -10,7 +10,7 @@ import numpy as np
 from .._gpu.arrays import namespace, to_device, to_host
 from .._problems import Array
 
-_SAMPLE = 256
+_SAMPLE = 24
 
 
 class Reduction(NamedTuple):
@@ -22,23 +22,32 @@ class Reduction(NamedTuple):
     error: float
 
 
+def sample(x: Array, count: int) -> Array:
+    """Up to so many evenly spaced rows, on the host."""
+    rows: Array = to_host(x[:: -(-len(x) // count)])
+    return rows.astype(float)
+
+
+@np.errstate(all="ignore")
+def may_reduce(q: Array, k: Array, most_axes: int, allowance: float) -> bool:
+    """Part of the data can only have a lower rank, so a sample rules out most inputs quickly."""
+    few_k = sample(k, _SAMPLE)
+    scores = sample(q, _SAMPLE) @ (few_k - few_k[0]).T
+    if not (largest := float(abs(scores).max())) < np.inf:
+        return False
+    sizes = np.linalg.svd(scores, compute_uv=False)
+    noise = _SAMPLE * (2 * allowance + 1e-14 * largest)
+    return bool(len(sizes) <= most_axes or sizes[most_axes] <= noise)
+
+
 def reduce(
     q: Array, k: Array, is_kept: Array, most_axes: int, allowance: float
 ) -> Reduction | None:
     """The fewest axes that keep the kept keys' scores within the allowance, if few enough."""
     k = k if is_kept.all() else k[is_kept]
+    if not may_reduce(q, k, most_axes, allowance):
+        return None
     with np.errstate(all="ignore"):
-        # Part of the data can only have a lower rank, so a sample rules out most inputs quickly.
-        count = max(_SAMPLE, 2 * most_axes)
-        few_q, few_k = (x[:: max(1, len(x) // count)].astype(float) for x in (q, k))
-        sample = few_q[:count] @ (few_k[:count] - few_k[0]).T
-        if not (largest := float(abs(sample).max())) < np.inf:
-            return None
-        sizes = np.linalg.svd(to_host(sample[:64, :64]), compute_uv=False)
-        noise = 64 * (2 * allowance + 1e-14 * largest)
-        if len(sizes) > most_axes and sizes[most_axes] > noise:
-            return None
-
         centre = k.mean(axis=0, dtype=float)
         (q_unit, q_axes), (k_unit, k_axes) = _principal(q.astype(float)), _principal(k - centre)
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)

@@ -5,13 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from .._budget import DROPPED_AXES, Budget
-from .._problems import Array, AttentionProblem
+from .._problems import Array, AttentionProblem, GaussianProblem
 from . import basis, columns
 from .costs import Costs
 from .splines import AXES
 
 #: Up to this many axes, trimming can pay even without moments.
 MOST_TRIMMED_AXES = 8
+# Whether it does is judged on so many queries and keys, by the share of their pairs that matter.
+_QUERIES, _KEYS, _SPARSE = 16, 256, 0.02
 
 
 def may_gain(n: int, m: int, d: int, dv: int, budget: Budget, costs: Costs) -> bool:
@@ -20,6 +22,49 @@ def may_gain(n: int, m: int, d: int, dv: int, budget: Budget, costs: Costs) -> b
     if d > MOST_TRIMMED_AXES:
         least = 5 * least + (n + m) * d * d * costs.basis
     return n * m * costs.pair_seconds(d, dv, budget) > 2 * least
+
+
+def may_suit_tree(problem: AttentionProblem, number: int, budget: Budget) -> bool:
+    """Whether samples of a batch entry, whose values may be bad, leave the tree a chance."""
+    q, k, _, bias = problem.entry(number)
+    if may_trim(problem, number, budget):
+        return True
+    kept = np.flatnonzero(bias > -np.inf)
+    few = k[kept[:: -(-len(kept) // _KEYS)]] if len(kept) else k
+    return basis.may_reduce(q, few, AXES, _allowance(problem, budget))
+
+
+@np.errstate(all="ignore")
+def may_trim(problem: AttentionProblem, number: int, budget: Budget) -> bool:
+    """Whether the tree can gain on a batch entry's own axes."""
+    q, k, _, bias = problem.entry(number)
+    if not AXES < q.shape[1] <= MOST_TRIMMED_AXES:
+        return q.shape[1] <= AXES
+    scores = problem.scale * basis.sample(q, _QUERIES) @ basis.sample(k, _KEYS).T
+    return _is_sparse(scores + basis.sample(bias, _KEYS), budget)
+
+
+@np.errstate(all="ignore")
+def prefers_pairs(problem: GaussianProblem, budget: Budget, costs: Costs) -> bool:
+    """Whether a Gaussian sum, whose values may be bad, is best left to the dense method."""
+    (n, d), (m, dv) = problem.queries.shape, problem.values.shape
+    if not (may := may_gain(n, m, d, dv, budget, costs)) or d <= AXES:
+        return not may
+    gaps = basis.sample(problem.queries, _QUERIES)[:, None] - basis.sample(problem.points, _KEYS)
+    scores = (
+        basis.sample(problem.bias, _KEYS) - np.einsum("ija,ija,a->ij", gaps, gaps, problem.gain) / 2
+    )
+    return not _is_sparse(scores, budget)
+
+
+def _is_sparse(scores: Array, budget: Budget) -> bool:
+    """Whether so few keys matter to a query that a box of queries could drop most."""
+    gaps = scores.max(axis=1, keepdims=True) - scores
+    return bool((gaps < -np.log(budget.weights)).mean() < _SPARSE)
+
+
+def _allowance(problem: AttentionProblem, budget: Budget) -> float:
+    return DROPPED_AXES * budget.weights / max(abs(problem.scale), 1e-300)
 
 
 def low_rank(
@@ -31,8 +76,7 @@ def low_rank(
     if d == 1 or not bias.max() > -np.inf:
         return None
     most_axes = 1 if method == "prefix" else min(d - 1, AXES)
-    allowance = DROPPED_AXES * budget.weights / max(abs(problem.scale), 1e-300)
-    reduced = basis.reduce(q, k, bias > -np.inf, most_axes, allowance)
+    reduced = basis.reduce(q, k, bias > -np.inf, most_axes, _allowance(problem, budget))
     if method == "prefix" and not reduced:
         raise ValueError(
             f"method is 'prefix', but the scores of q and k, with d = {d}, don't have rank "

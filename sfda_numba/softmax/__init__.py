@@ -1,10 +1,11 @@
 """Softmax attention and Gaussian kernels: the public functions, and their checks."""
 
-from ._attention import attention, merge_attention
+from ._attention import attention
 from ._attention_vjp import attention_vjp
 from ._gaussian import kernel_log_density, kernel_regression
 from ._gaussian_vjp import kernel_log_density_vjp, kernel_regression_vjp
 from ._loss import attention_loss_gradient
+from ._merge import merge_attention
 
 __all__ = [
     "attention",

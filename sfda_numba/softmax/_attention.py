@@ -1,24 +1,21 @@
 """Softmax attention."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from .._arguments import Backend, Execution, check_flags, result_dtype
+from .._arguments import Backend, Execution, check_flags
 from .._cpu import softmax as cpu
-from .._gpu.arrays import namespace, recast
+from .._gpu.arrays import namespace
 from .._gpu.placement import placed
-from .._merging import merge
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
-from ._attention_problem import make_problem
-from ._checks import as_reals, rounded, widened
+from ._attention_problem import Given, checked
+from ._checks import rounded
 
 
 @placed("q", "k", "v", "bias", "mask")
-@np.errstate(under="ignore")
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -113,20 +110,31 @@ def attention(
     """
     check_flags(return_lse=return_lse)
     how = Execution.of(backend, workers, progress, check_values)
-    problem, layout = make_problem(q, k, v, scale, bias, mask, causal, eps, method, check_values)
-    output, lse = solve(problem, method, return_lse, how)
+    given = Given.of(q, k, v, scale, bias, mask, causal, eps, method)
+    found = None
+    if how.backend == "cpu":
+        found = cpu.attend_unchecked(given.problem(), method, return_lse, how.workers, progress)
+    output, lse = found or _checked_results(given, method, return_lse, how)
+    rows = *given.batch, output.shape[1]
+    output = output.reshape(rows if given.is_column else (*rows, output.shape[2]))
+    return (output, lse.reshape(rows)) if return_lse else output
 
-    rows = *layout.batch, problem.q.shape[1]
-    results = [rounded(output.reshape(*rows, output.shape[2]), problem.dtype, layout.largest_value)]
-    if return_lse:
-        results.append(lse.reshape(rows))
-    for is_bad in (layout.bad_queries, layout.spoilt):
+
+@np.errstate(under="ignore")
+def _checked_results(
+    given: Given, method: str, wants_lse: bool, how: Execution
+) -> tuple[Array, Array]:
+    problem, faults = checked(given, how.check_values)
+    output, lse = solve(problem, method, wants_lse, how)
+    output = rounded(output, problem.dtype, faults.largest_value)
+    for is_bad in (faults.bad_queries, faults.spoilt):
         if is_bad is not None:
-            for result in results:
-                result[np.broadcast_to(is_bad, rows)] = np.nan
-    if layout.is_column:
-        results[0] = results[0][..., 0]
-    return tuple(results) if return_lse else results[0]
+            rows = np.broadcast_to(is_bad, (*given.batch, output.shape[1])).reshape(
+                output.shape[:2]
+            )
+            for result in (output, lse)[: 1 + wants_lse]:
+                result[rows] = np.nan
+    return output, lse
 
 
 def solve(
@@ -144,62 +152,3 @@ def solve(
 
         return gpu.attend(problem, method, how.progress)
     return cpu.attend(problem, method, wants_lse, how.workers, how.progress)
-
-
-@placed(unmoved=("outputs", "lses"))
-def merge_attention(
-    outputs: Iterable[ArrayLike],
-    lses: Iterable[ArrayLike],
-    *,
-    backend: Backend = "auto",
-    workers: int = -1,
-    progress: bool = False,
-    check_values: bool = True,
-) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    """Combine the results of attention over disjoint sets of keys.
-
-    Parameters
-    ----------
-    outputs : sequence of array_like, each of shape (..., n, dv) or (..., n)
-    lses : sequence of array_like, each of shape (..., n)
-        The results of `attention` with ``return_lse=True``, for the same queries.
-    backend, workers, progress : optional
-        Accepted as by `attention`. Merging is a few array operations on any backend.
-    check_values : bool, optional
-        If False, an `lse` of ``+inf`` gives NaN instead of an error.
-
-    Returns
-    -------
-    output, lse : ndarray
-        The results over all the keys.
-
-    Examples
-    --------
-    >>> from sfda_numba import attention, merge_attention
-    >>> halves = [attention([0], k, v, return_lse=True) for k, v in [([1], [3]), ([1, 2], [6, 9])]]
-    >>> merge_attention(*zip(*halves))[0].round(6)
-    array([6.])
-    """
-    Execution.of(backend, workers, progress, check_values)
-    if not (np.iterable(outputs) and np.iterable(lses)):
-        kinds = type(outputs).__name__, type(lses).__name__
-        raise TypeError(f"outputs and lses have the types {kinds}; expected sequences of arrays")
-    parts = [as_reals("outputs", x) for x in outputs]
-    logs = [as_reals("lses", x).astype(np.float64) for x in lses]
-    if not parts or len(parts) != len(logs):
-        raise ValueError(
-            f"there are {len(parts)} outputs and {len(logs)} lses; expected as many, at least one"
-        )
-    shape, rows = parts[0].shape, logs[0].shape
-    if rows not in (shape, shape[:-1]) or any(
-        (x.shape, lse.shape) != (shape, rows) for x, lse in zip(parts, logs, strict=True)
-    ):
-        raise ValueError(
-            f"outputs have shapes {[x.shape for x in parts]} and lses {[x.shape for x in logs]}; "
-            "expected all to be (..., n, dv) and (..., n)"
-        )
-    if check_values and sum((lse == np.inf).any() for lse in logs):
-        raise ValueError("lses has an entry of +inf; expected finite values or -inf")
-    dtype, parts = result_dtype(tuple(parts)), list(map(widened, parts))
-    output, lse = merge([x[..., None] if rows == shape else x for x in parts], logs)
-    return recast(output.reshape(shape), dtype), lse

@@ -1,14 +1,23 @@
 """Checks of attention's arguments, which turn them into a problem."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import REAL, as_array, check_choice, check_flags, finite_scalar, result_dtype
+from .._arguments import (
+    REAL,
+    as_array,
+    check_choice,
+    check_flags,
+    check_room,
+    finite_scalar,
+    result_dtype,
+)
 from .._gpu.arrays import namespace, to_host
-from .._problems import Array, AttentionProblem
+from .._problems import ONLY_ENTRY, Array, AttentionProblem
 from ._checks import (
     as_matrices,
     as_reals,
@@ -21,68 +30,94 @@ from ._checks import (
 )
 
 
-class Layout(NamedTuple):
-    """What it takes to turn a problem's results into the caller's."""
+class Given(NamedTuple):
+    """The arguments, checked but for their values. The arrays have their own leading axes."""
 
+    q: Array
+    k: Array
+    v: Array
+    #: The bias, with -inf for masked keys.
+    terms: Array
     batch: tuple[int, ...]
     is_column: bool
+    scale: float
+    diagonal: int
+    eps: float
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(
+        cls,
+        q: ArrayLike,
+        k: ArrayLike,
+        v: ArrayLike,
+        scale: float | None,
+        bias: ArrayLike | None,
+        mask: ArrayLike | None,
+        causal: bool | str,
+        eps: float | None,
+        method: str,
+    ) -> "Given":
+        check_choice("method", method, ("auto", "prefix", "halfspace", "dense"))
+        v = as_array("v", v, REAL)
+        is_column = v.ndim == 1
+        q, k, v = as_matrices("q", q), as_matrices("k", k), as_matrices("v", v)
+        batch, dtype = batch_shape(q, k, v), result_dtype((q, k, v))
+        (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
+        scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
+        eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
+        check_room("the output", (*batch, n, dv), dtype)
+        terms = _key_terms(bias, mask, batch, m)
+        if method == "prefix" and bias is not None and np.any((terms != 0) & (terms > -np.inf)):
+            raise ValueError(
+                "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
+            )
+        return cls(q, k, v, terms, batch, is_column, scale, diagonal, eps, dtype)
+
+    def problem(self) -> AttentionProblem:
+        q, k, v, terms, batch, _, *rest = self
+        if not batch:
+            return AttentionProblem(q[None], k[None], v[None], terms[None], ONLY_ENTRY, *rest)
+        leading = q.shape[:-2], k.shape[:-2], v.shape[:-2], terms.shape[:-1]
+        which, counts = _which(batch, leading)
+        q, k, v = (
+            x.reshape(count, *x.shape[-2:]) for x, count in zip((q, k, v), counts, strict=False)
+        )
+        return AttentionProblem(q, k, v, terms.reshape(counts[3], k.shape[1]), which, *rest)
+
+
+@functools.lru_cache(maxsize=4)
+def _which(batch: tuple[int, ...], leading: tuple[tuple[int, ...], ...]) -> tuple[Array, list[int]]:
+    """`AttentionProblem.which` for arrays with these leading axes, and their numbers of entries."""
+    which, counts = np.empty((*batch, 4), np.intp), [math.prod(shape) for shape in leading]
+    for column, (shape, count) in enumerate(zip(leading, counts, strict=True)):
+        which[..., column] = np.arange(count).reshape(shape)
+    return which.reshape(-1, 4), counts
+
+
+class Faults(NamedTuple):
+    """What the values' checks mean for the results."""
+
     largest_value: float
     #: The queries (..., n) and the batch entries (..., 1) whose results are NaN, if any.
     bad_queries: Array | None
     spoilt: Array | None
 
 
-def make_problem(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    scale: float | None,
-    bias: ArrayLike | None,
-    mask: ArrayLike | None,
-    causal: bool | str,
-    eps: float | None,
-    method: str,
-    check_values: bool,
-) -> tuple[AttentionProblem, Layout]:
-    check_choice("method", method, ("auto", "prefix", "halfspace", "dense"))
-    v = as_array("v", v, REAL)
-    is_column = v.ndim == 1
-    q, k, v = as_matrices("q", q), as_matrices("k", k), as_matrices("v", v)
-    batch = batch_shape(q, k, v)
-    (n, d), m = q.shape[-2:], k.shape[-2]
-    dtype = result_dtype((q, k, v))
-    q, k, v = map(widened, (q, k, v))
-    scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
-    eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
-    terms = _key_terms(bias, mask, batch, m)
-    if method == "prefix" and bias is not None and np.any((terms != 0) & (terms > -np.inf)):
-        raise ValueError(
-            "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
-        )
-
-    ends = extremes(q, k, v) if bias is None else extremes(q, k, v, terms)
+def checked(given: Given, check_values: bool) -> tuple[AttentionProblem, Faults]:
+    """A problem with only finite values."""
+    q, k, v = map(widened, given[:3])
+    ends = extremes(q, k, v, given.terms)
     (q, bad_queries, q_size), (k, bad_keys, k_size), (v, bad_values, v_size) = map(
         without_faults, (q, k, v), ends
     )
-    top = 0 if bias is None else ends[3][1]
-    spoilt, terms = _spoilt_entries(terms, top, bad_keys, bad_values, check_values)
-    factor = max(abs(scale), 1) * max(q_size, 1) * d
+    spoilt, terms = _spoilt_entries(given.terms, ends[3][1], bad_keys, bad_values, check_values)
+    factor = max(abs(given.scale), 1) * max(q_size, 1) * q.shape[-1]
     if factor * k_size > 1e200:  # perhaps only because of masked keys
         k = np.where(terms[..., None] > -np.inf, k, 0)
         k_size = greatest_size(k)
     check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
-
-    arrays = q, k, v, terms[..., None]
-    which, stacks = np.zeros((*batch, 4), np.intp), []
-    for column, x in enumerate(arrays):
-        if (count := math.prod(x.shape[:-2])) > 1:
-            which[..., column] = np.arange(count).reshape(x.shape[:-2])
-        stacks.append(x[None] if x.ndim == 2 else x.reshape(count, *x.shape[-2:]))
-    q, k, v, terms = stacks
-    problem = AttentionProblem(
-        q, k, v, terms[..., 0], which.reshape(-1, 4), scale, diagonal, eps, dtype
-    )
-    return problem, Layout(batch, is_column, v_size, bad_queries, spoilt)
+    return given._replace(q=q, k=k, v=v, terms=terms).problem(), Faults(v_size, bad_queries, spoilt)
 
 
 def batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
@@ -137,7 +172,6 @@ def check_per_key(name: str, array: Array, batch: tuple[int, ...], m: int) -> No
 def _key_terms(
     bias: ArrayLike | None, mask: ArrayLike | None, batch: tuple[int, ...], m: int
 ) -> NDArray[np.float64]:
-    """The bias, with -inf for masked keys."""
     terms: Array = namespace().zeros(m)
     if bias is not None:
         check_per_key("bias", bias := as_reals("bias", bias), batch, m)

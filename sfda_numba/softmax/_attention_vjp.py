@@ -1,11 +1,13 @@
 """The backward pass of softmax attention."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._arguments import as_array, result_dtype
+from .._arguments import Execution, as_array, result_dtype
+from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._gpu.arrays import is_placed, namespace, to_device
 from .._gpu.placement import placed
@@ -13,10 +15,10 @@ from .._problems import Array, AttentionProblem, Probes
 from .._signatures import Arguments, execution, same_signature
 from . import _passes
 from ._attention import attention, solve
-from ._attention_problem import make_problem
+from ._attention_problem import Given, checked
 from ._checks import extremes, size_of
 
-_OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "check_values"
+_OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method"
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
 # eps. They also need sizes that are within this factor of 1.
 _LONGEST_SINGLE_REACH = 200
@@ -84,14 +86,36 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
     return [output, Spec(rows, np.dtype(float))][: 1 + arguments["return_lse"]], []
 
 
-@np.errstate(under="ignore", over="ignore", invalid="ignore")
 def _backward(
     arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
 ) -> Gradients:
     how, method = execution(arguments), arguments["method"]
-    problem, layout = make_problem(*(arguments[name] for name in _OF_THE_PROBLEM))
-    batch, n, dv = len(problem.which), problem.q.shape[1], problem.v.shape[2]
-    precision, xp = problem.dtype, namespace()
+    given = Given.of(*(arguments[name] for name in _OF_THE_PROBLEM))
+    batch, n, dv = math.prod(given.batch), given.q.shape[-2], given.v.shape[-1]
+    d_lse = cotangents[1] if len(cotangents) > 1 else namespace().zeros(batch * n)
+    g, d_lse = cotangents[0].reshape(batch, n, dv), d_lse.reshape(batch, n)
+    wants_bias, found = arguments["bias"] is not None, None
+    if how.backend == "cpu":
+        problem = given.problem()
+        found = cpu.gradients_unchecked(
+            problem, method, (g, d_lse), wants_bias, how.workers, how.progress
+        )
+    gradients = {}
+    for name, x in zip(
+        RULE.variables, found or _by_two_sums(given, method, g, d_lse, how), strict=True
+    ):
+        if arguments[name] is not None:
+            x = x.reshape(*given.batch, *x.shape[1:])
+            is_column = name != "bias" and as_array(name, arguments[name]).ndim == 1
+            gradients[name] = x[..., 0] if is_column else x
+    return gradients
+
+
+@np.errstate(under="ignore", over="ignore", invalid="ignore")
+def _by_two_sums(given: Given, method: str, g: Array, d_lse: Array, how: Execution) -> list[Array]:
+    """Each entry's gradients of q, k, v and the bias, for any values and by any method."""
+    problem, faults = checked(given, how.check_values)
+    (batch, n), xp = d_lse.shape, namespace()
     problem, offset, reach = _conditioned(problem)
 
     def solve_forwards(probes: Array) -> tuple[Array, Array]:
@@ -112,35 +136,28 @@ def _backward(
         means, lse = solve(transposed, "halfspace" if method == "prefix" else method, True, how)
         return means[:, order], lse[:, order]
 
-    def by_entry(rows: Any) -> Array:
-        return np.broadcast_to(rows, (*layout.batch, n)).reshape(batch, n)
+    def by_entry(flags: Array | None, count: int) -> Array | None:
+        return (
+            None
+            if flags is None
+            else np.broadcast_to(flags, (*given.batch, count)).reshape(batch, count)
+        )
 
-    g, d_lse = (
-        cotangents[0].reshape(batch, n, dv),
-        by_entry(cotangents[1] if len(cotangents) > 1 else xp.zeros(())),
-    )
-    bad_queries = None if layout.bad_queries is None else by_entry(layout.bad_queries)
+    bad_queries = by_entry(faults.bad_queries, n)
     sums = _passes.both_sides(solve_forwards, solve_transposed, problem.v, g, d_lse, bad_queries)
-
     shares, moment = sums.shares(problem.bias), sums.queries.moment
     if offset is not None:
         moment += sums.queries.total * offset
-    factors: dict[str, tuple[Array, Array | float]] = {
-        "q": (moment, problem.scale),
-        "k": (sums.keys.moment, problem.scale * shares),
-        "v": (sums.values, shares),
-        "bias": (sums.keys.total, shares),
-    }
-    found = {}
-    for name, (terms, factor) in factors.items():
-        if arguments[name] is not None:
-            shape = as_array(name, arguments[name]).shape
-            dtype = float if name == "bias" else precision
-            gradient = np.multiply(terms, factor, out=xp.empty(terms.shape, dtype))
-            gradient = gradient.reshape(*layout.batch, *terms.shape[1:])
-            if layout.spoilt is not None:
-                gradient[np.broadcast_to(layout.spoilt[..., 0], layout.batch)] = np.nan
-            found[name] = gradient[..., 0] if name == "bias" or len(shape) == 1 else gradient
+    products = (
+        (moment, problem.scale),
+        (sums.keys.moment, problem.scale * shares),
+        (sums.values, shares),
+    )
+    found = [np.multiply(x, y, out=xp.empty(x.shape, given.dtype)) for x, y in products]
+    found.append((sums.keys.total * shares)[..., 0])
+    if (spoilt := by_entry(faults.spoilt, 1)) is not None:
+        for gradient in found:
+            gradient[spoilt[:, 0]] = np.nan
     return found
 
 

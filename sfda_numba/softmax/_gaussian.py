@@ -13,14 +13,13 @@ from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference
 from ._checks import rounded
-from ._gaussian_problem import Layout, make_problem
+from ._gaussian_problem import Given, checked
 
 #: The arguments with an entry for each point. The bandwidth and covariance may be on either side.
 ARRAYS = "queries", "points", "values", "weights", "log_weights"
 
 
 @placed(*ARRAYS)
-@np.errstate(under="ignore", over="ignore")
 def kernel_regression(
     queries: ArrayLike,
     points: ArrayLike,
@@ -80,23 +79,16 @@ def kernel_regression(
     >>> kernel_regression([0.5, 100], points=[0, 1], values=[10, 20], bandwidth=0.1).round(6)
     array([15., 20.])
     """
-    how, values = (
-        Execution.of(backend, workers, progress, check_values),
-        as_array("values", values, REAL),
+    how = Execution.of(backend, workers, progress, check_values)
+    values = as_array("values", values, REAL)
+    given = Given.of(
+        queries, points, values, bandwidth, covariance, weights, log_weights, leave_one_out, eps
     )
-    problem, layout = make_problem(
-        queries, points, values, bandwidth, covariance, weights, log_weights,
-        leave_one_out, eps, check_values,
-    )  # fmt: skip
-    shape = len(problem.queries), *values.shape[1:]
-    if layout.is_spoilt:
-        return cast(Array, namespace().full(shape, np.nan, problem.dtype))
-    fitted = rounded(solve(problem, False, how)[0], problem.dtype, layout.largest_value)
-    return _with_faults(fitted, layout).reshape(shape)
+    fitted, _ = _results(given, False, how)
+    return fitted.reshape(len(fitted), *values.shape[1:])
 
 
 @placed(*ARRAYS)
-@np.errstate(under="ignore", over="ignore")
 def kernel_log_density(
     queries: ArrayLike,
     points: ArrayLike,
@@ -144,17 +136,47 @@ def kernel_log_density(
     [0.6905, -490049.3095]
     """
     how = Execution.of(backend, workers, progress, check_values)
-    problem, layout = make_problem(
-        queries, points, None, bandwidth, covariance, weights, log_weights,
-        leave_one_out, eps, check_values,
-    )  # fmt: skip
-    if layout.is_spoilt:
-        return cast(Array, namespace().full(len(problem.queries), np.nan))
-    log_pdf = solve(problem, True, how)[1]
-    if len(problem.points):
-        log_volume = (np.log(layout.factor.diagonal()) + math.log(math.tau) / 2).sum()
-        log_pdf -= log_total_weight(problem.bias, leave_one_out) + log_volume
-    return _with_faults(log_pdf, layout)
+    given = Given.of(
+        queries, points, None, bandwidth, covariance, weights, log_weights, leave_one_out, eps
+    )
+    (_, log_pdf), bias = _results(given, True, how), given.problem.bias
+    if len(bias) and not given.fault:
+        log_pdf -= sum(
+            math.log(x) + math.log(math.tau) / 2 for x in given.factor.diagonal().tolist()
+        )
+        if weights is None and log_weights is None:
+            log_pdf -= math.log(max(len(bias) - bool(leave_one_out), 1))
+        else:
+            log_pdf -= log_total_weight(bias, leave_one_out)
+    return log_pdf
+
+
+def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
+    """The outputs in the problem's dtype, and if wanted, the logarithms of the sums."""
+    problem, found = given.problem, None
+    (n, _), (m, dv) = problem.queries.shape, problem.values.shape
+    # Large integers must be subtracted before they are rounded.
+    if (
+        how.backend == "cpu"
+        and n
+        and m
+        and given.is_plain
+        and problem.points.dtype.kind == "f"
+        and not given.fault
+    ):
+        found = cpu.gaussian_unchecked(problem, problem.dtype, wants_lse, how.workers, how.progress)
+    if found:
+        return found
+    with np.errstate(under="ignore", over="ignore"):
+        problem, faults = checked(given, how.check_values)
+        if faults.is_spoilt:
+            return namespace().full((n, dv), np.nan, problem.dtype), namespace().full(n, np.nan)
+        output, lse = solve(problem, wants_lse, how)
+        output = rounded(output, problem.dtype, faults.largest_value)
+    if faults.bad_queries is not None:
+        for result in (output, lse)[: 1 + wants_lse]:
+            result[faults.bad_queries] = np.nan
+    return output, lse
 
 
 def solve(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
@@ -172,12 +194,7 @@ def solve(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Ar
     return cpu.gaussian(problem, wants_lse, how.workers, how.progress)
 
 
-def _with_faults(result: Array, layout: Layout) -> Array:
-    if layout.bad_queries is not None:
-        result[layout.bad_queries] = np.nan
-    return result
-
-
+@np.errstate(under="ignore", over="ignore")
 def log_total_weight(bias: Array, leave_one_out: bool) -> Any:
     """The logarithm of the sum of the weights, for each query if it leaves its own out."""
     top = bias.max()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import INTEGER, REAL, as_array, check_flags, result_dtype
+from .._arguments import INTEGER, REAL, as_array, check_flags, check_room, result_dtype
 from .._gpu.arrays import namespace, to_device, to_host
 from .._problems import Array, GaussianProblem
 from ._checks import (
@@ -27,11 +27,50 @@ _FARTHEST_WEIGHTLESS = 1e30
 _MODERATE = 1e6
 
 
-class Layout(NamedTuple):
-    """What it takes to turn a problem's results into the caller's."""
+class Given(NamedTuple):
+    """The arguments, checked but for the values in the arrays."""
 
+    #: Its `gain` is right only if the kernel `is_plain`.
+    problem: GaussianProblem
     #: The Cholesky factor of the kernel's covariance.
     factor: Array
+    #: Whether the kernel has independent axes of moderate widths.
+    is_plain: bool
+    #: What is wrong with the weights.
+    fault: str | None
+
+    @classmethod
+    def of(
+        cls,
+        queries: ArrayLike,
+        points: ArrayLike,
+        values: ArrayLike | None,
+        bandwidth: ArrayLike | None,
+        covariance: ArrayLike | None,
+        weights: ArrayLike | None,
+        log_weights: ArrayLike | None,
+        leave_one_out: bool,
+        eps: float | None,
+    ) -> "Given":
+        """A density has no values, and its problem has no value columns."""
+        check_flags(leave_one_out=leave_one_out)
+        queries, points = as_matrices("queries", queries), as_matrices("points", points)
+        values = points[:, :0] if values is None else as_matrices("values", values)
+        _check_shapes(queries, points, values, leave_one_out)
+        dtype = result_dtype((queries, points, values))
+        check_room("the result", (len(queries), values.shape[1] or 1), dtype)
+        eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
+        widths = factor.diagonal().tolist()
+        is_plain = np.count_nonzero(factor) == len(widths) and _are_moderate(widths)
+        gain = np.array([width**-2 if is_plain else 1 for width in widths], float)
+        bias, fault = _log_weights(weights, log_weights, len(points))
+        problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
+        return cls(problem, factor, is_plain, fault)
+
+
+class Faults(NamedTuple):
+    """What the values' checks mean for the results."""
+
     largest_value: float
     #: The queries whose results are NaN, if any.
     bad_queries: Array | None
@@ -39,41 +78,27 @@ class Layout(NamedTuple):
     is_spoilt: bool
 
 
-def make_problem(
-    queries: ArrayLike,
-    points: ArrayLike,
-    values: ArrayLike | None,
-    bandwidth: ArrayLike | None,
-    covariance: ArrayLike | None,
-    weights: ArrayLike | None,
-    log_weights: ArrayLike | None,
-    leave_one_out: bool,
-    eps: float | None,
-    check_values: bool,
-) -> tuple[GaussianProblem, Layout]:
-    """A density has no values, and its problem has no value columns."""
-    check_flags(leave_one_out=leave_one_out)
-    queries, points = as_matrices("queries", queries), as_matrices("points", points)
-    values = points[:, :0] if values is None else as_matrices("values", values)
-    _check_shapes(queries, points, values, leave_one_out)
-    dtype = result_dtype((queries, points, values))
-    eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
-
-    bias, fault = _log_weights(weights, log_weights, len(points))
-    arrays = [widened(x) for x in (queries, points, values)]
+def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
+    """A problem with only finite values, in coordinates that suit any kernel."""
+    problem, fault, is_kept = given.problem, given.fault, given.problem.bias > -np.inf
+    arrays = [widened(x) for x in problem[:3]]
     (queries, bad_queries, _), (points, bad_points, _), (values, bad_values, largest) = map(
         without_faults, arrays, extremes(*arrays)
     )
     for name, is_bad in ("points", bad_points), ("values", bad_values):
-        if is_bad is not None and (rows := np.flatnonzero(is_bad & (bias > -np.inf))).size:
+        if is_bad is not None and (rows := np.flatnonzero(is_bad & is_kept)).size:
             fault = f"{name} isn't finite in row {rows[0]}; expected it finite or of zero weight"
     if fault and check_values:
         raise ValueError(fault)
-    gain = np.ones(len(factor))
+    gain = problem.gain
     if len(queries) and len(points) and not fault:
-        queries, points, gain = _whiten(queries, points, factor, bias > -np.inf, bad_queries)
-    problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
-    return problem, Layout(factor, largest, bad_queries, bool(fault))
+        queries, points, gain = _whiten(queries, points, given.factor, is_kept, bad_queries)
+    problem = problem._replace(queries=queries, points=points, values=values, gain=gain)
+    return problem, Faults(largest, bad_queries, bool(fault))
+
+
+def _are_moderate(widths: list[float]) -> bool:
+    return min(widths) > 1 / _MODERATE and max(widths) < _MODERATE
 
 
 def _check_shapes(queries: Array, points: Array, values: Array, leave_one_out: bool) -> None:
@@ -108,9 +133,11 @@ def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d:
         widths = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
         if widths.shape not in ((), (d,)):
             raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
-        if not np.all((widths > 0) & (widths < np.inf)):
+        if not all(0 < width < np.inf for width in widths.ravel().tolist()):
             raise ValueError(f"bandwidth is {widths}; expected positive, finite values")
-        return np.diag(np.broadcast_to(widths, d))
+        factor = np.zeros((d, d))
+        factor.ravel()[:: d + 1] = widths
+        return factor
     matrix = to_host(as_array("covariance", covariance, REAL)).astype(np.float64)
     if matrix.shape != (d, d) and not (d == 1 and matrix.ndim == 0):
         raise ValueError(f"covariance has shape {matrix.shape}; expected {(d, d)}")
@@ -173,7 +200,7 @@ def _whiten(
             inverse = to_device(np.linalg.inv(factor).T)
             queries, points = (queries - centre) @ inverse, (points - centre) @ inverse
             widths = np.ones_like(widths)
-        elif not np.all((widths > 1 / _MODERATE) & (widths < _MODERATE)):
+        elif not _are_moderate(widths.tolist()):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
             queries, points = (

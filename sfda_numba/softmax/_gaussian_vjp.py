@@ -22,7 +22,7 @@ from ._gaussian import (
     log_total_weight,
     solve,
 )
-from ._gaussian_problem import make_problem
+from ._gaussian_problem import Given, checked
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
 # The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond the first
@@ -112,15 +112,15 @@ def _backward(
     arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
 ) -> Gradients:
     how, is_density = execution(arguments), "values" not in arguments
-    names = *_VARIABLES, "leave_one_out", "eps", "check_values"
-    problem, layout = make_problem(*map(arguments.get, names))  # type: ignore[arg-type]
+    given = Given.of(*map(arguments.get, (*_VARIABLES, "leave_one_out", "eps")))  # type: ignore[arg-type]
+    problem, faults = checked(given, how.check_values)
     (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, namespace()
-    if layout.is_spoilt or not (n and m):
-        given = {
+    if faults.is_spoilt or not (n and m):
+        arrays = {
             name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
         }
-        fill = np.nan if layout.is_spoilt else 0
-        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in given.items()}
+        fill = np.nan if faults.is_spoilt else 0
+        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in arrays.items()}
     top, (problem, reach) = problem.bias.max(), _conditioned(problem)
     x, p, bias = problem.queries, problem.points, problem.bias
 
@@ -138,14 +138,14 @@ def _backward(
         problem.values,
         g.reshape(n, dv),
         d_lse,
-        layout.bad_queries,
+        faults.bad_queries,
     )
 
     # The next three are in coordinates where the kernel is the standard normal.
     shares, root, d_lse = sums.shares(bias), to_device(np.sqrt(problem.gain)), sums.queries.total
     d_x = (sums.queries.moment - d_lse * x) * root
     d_p = (sums.keys.moment - sums.keys.total * p) * (shares * root)
-    good = slice(None) if layout.bad_queries is None else ~layout.bad_queries
+    good = slice(None) if faults.bad_queries is None else ~faults.bad_queries
     if reach <= _LONGEST_REACH:
         d_spread = -root[:, None] * (x[good].T @ d_x[good] + p.T @ d_p)
     else:
@@ -160,12 +160,12 @@ def _backward(
     if is_density:
         d_log_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, bias)
         d_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, xp.zeros(m) - top)
-    whitening = to_device(np.linalg.inv(layout.factor))
+    whitening = to_device(np.linalg.inv(given.factor))
     return {
         "queries": (d_x @ whitening).astype(problem.dtype),
         "points": (d_p @ whitening).astype(problem.dtype),
         "values": (shares * sums.values).astype(problem.dtype),
-        "bandwidth": d_spread.diagonal() / to_device(layout.factor.diagonal()),
+        "bandwidth": d_spread.diagonal() / to_device(given.factor.diagonal()),
         "covariance": whitening.T @ (d_spread + d_spread.T) @ whitening / 4,
         "weights": d_weights,
         "log_weights": d_log_weights,

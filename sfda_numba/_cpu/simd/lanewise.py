@@ -270,6 +270,26 @@ def shift_into_exponent(_: Any, x: Any) -> Any:
     return x(x), _each_row(emit_row)
 
 
+@intrinsic
+def flipped(_: Any, x: Any) -> Any:
+    """``x.T``, for a real square tile whose side is a power of two."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        rows, side = cgutils.unpack_tuple(builder, values[0], x.height), x.height
+        for block in (2**level for level in range(side.bit_length() - 1)):
+            # Each pair of rows swaps the blocks that lie off its diagonal.
+            picks = [lane + (side - block if lane & block else 0) for lane in range(side)]
+            rows = [
+                shuffle(
+                    builder, rows[i & ~block], (p + (i & block) for p in picks), rows[i | block]
+                )
+                for i in range(side)
+            ]
+        return cgutils.pack_array(builder, rows)
+
+    return x(x), emit
+
+
 def _fold(builder: ir.IRBuilder, tile: TileType, value: ir.Value, combine: _Emit) -> ir.Value:
     """Reduce each row, merging rows as they shrink so that every operation fills a register."""
     rows, run = cgutils.unpack_tuple(builder, value, tile.height), tile.size

@@ -7,6 +7,14 @@ queries. Every sum over pairs is that of `direct`, and every grid that of `grids
 The rules for all those choices are in `_planning`, which is given these kernels' `costs`.
 """
 
-from .launch import attend, gaussian
+from .launch import attend, attend_unchecked, gaussian, gaussian_unchecked, gradients_unchecked
+from .merging import merge
 
-__all__ = ["attend", "gaussian"]
+__all__ = [
+    "attend",
+    "attend_unchecked",
+    "gaussian",
+    "gaussian_unchecked",
+    "gradients_unchecked",
+    "merge",
+]

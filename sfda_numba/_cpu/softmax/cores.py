@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._merging import merge
 from ..._planning.splines import AXES
 from ..._problems import Array
 from . import moments
 from .cells import Cell
+from .merging import merge
 from .sums import Sum
 
 #: The estimates are rough, so a core must promise to take less than this part of the time.
@@ -111,5 +111,5 @@ def solve(cell: Cell, core: Core, total: Sum, descend: Callable[[Sum, Array, Arr
         inner_output, inner_lse = output.take(ids, axis=0), lse[ids]
         descend(part, queries, rim)
         output[ids], lse[ids] = merge(
-            [inner_output, output.take(ids, axis=0)], [inner_lse, lse[ids]]
+            [inner_output, output.take(ids, axis=0)], [inner_lse, lse[ids]], output.dtype, 1
         )

@@ -47,8 +47,9 @@ LOG4_E = LOG2_E / 2
 #: Which pairs are left out: none, those whose key has a greater id, or those with equal ids.
 NO_PAIRS, LATER_KEYS, OWN_KEY = range(3)
 
+# Keys that are scored at once.
 _ROWS = REGISTERS // 4
-_LOWEST = float(np.finfo(np.float64).min)
+LOWEST = float(np.finfo(np.float64).min)
 
 
 class Operands(NamedTuple):
@@ -71,8 +72,6 @@ class Sums(NamedTuple):
     top: View
     total: View  # (QUERIES,)
     weighted: View  # (channels, QUERIES)
-    #: (2, channels), for the dense method: each value column's greatest size, and its scale.
-    columns: View
     #: For the leaves of the tree: the current cell's box.
     axes: View
     #: d if there are `Probes`, and otherwise 0. The keys then follow the values, as more columns.
@@ -105,7 +104,6 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_row
         top=aligned(np.float64, QUERIES),
         total=aligned(np.float64, QUERIES),
         weighted=aligned(np.float64, channels, QUERIES + 8),
-        columns=aligned(dtype, 2, channels),
         axes=aligned(np.float64, 8, padded(d + 1, vector)),
         probed_axes=d * is_probed,
         probes=aligned(dtype, dv * is_probed, width),
@@ -130,7 +128,7 @@ def partial_limit(rates: SingleScores, product: float, runs: float, bias: float)
 @step
 def begin(sums: Sums, queries: int, columns: int, is_single: bool) -> None:
     for c in spans(queries, lanes(sums.weights, 2)):
-        sums.top[c], sums.total[c] = 0.0 if is_single else _LOWEST, 0.0
+        sums.top[c], sums.total[c] = 0.0 if is_single else LOWEST, 0.0
         for channel in range(columns):
             sums.weighted[channel, c] = 0.0
 
@@ -252,25 +250,25 @@ def add_block(
     queries: int,
     columns: int,
     rule: int,
-    limit: float,
-) -> bool:
+    watches: bool,
+) -> float:
     """Add a staged block of `count` keys, given as (d, KEYS), to the sums of all the queries.
 
-    Return False, with the sums spoilt, if a sum of runs passes the `partial_limit`.
+    If it `watches`, return the greatest size of a sum of whole runs, for the `partial_limit`.
     """
     keys = keys[:, : -(-count // _ROWS) * _ROWS]
     query_ids, key_ids, scores = sums.query_ids, sums.key_ids, operands.scores
+    peak = 0.0
     for strip in spans(queries, lanes(sums.weights, 2)):
         first = strip.start
         if rule == LATER_KEYS and query_ids[min(strip.stop, queries) - 1] < key_ids[0]:
             continue
         own = operands.queries[:, first:]
-        if score_products(own, keys, operands.bias, scores, limit < math.inf) > limit * LOG2_E:
-            return False
+        peak = max(peak, score_products(own, keys, operands.bias, scores, watches))
         if rule == OWN_KEY or (rule == LATER_KEYS and query_ids[first] < key_ids[count - 1]):
             exclude(scores, count, sums, first, rule)
         absorb(scores, count, sums, first, columns)
-    return True
+    return peak
 
 
 @step

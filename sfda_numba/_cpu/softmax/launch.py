@@ -5,16 +5,54 @@ from typing import Any
 import numpy as np
 
 from ..._budget import Budget
-from ..._merging import merge
 from ..._planning import causal, methods
-from ..._problems import Array, AttentionProblem, GaussianProblem, Probes
+from ..._problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem, Probes
 from ..._progress import progress_bar
 from ..team import Team
 from . import convolution, dense, prefix, sums, tree
 from .cells import Scores
 from .costs import COSTS
+from .merging import merge
 
-_ONLY_ENTRY = np.zeros((1, 4), np.intp)
+_DOUBLE = np.dtype(float)
+
+
+def attend_unchecked(
+    problem: AttentionProblem, method: str, wants_lse: bool, workers: int, progress: bool
+) -> tuple[Array, Array] | None:
+    """The results in the problem's dtype, if it suits the dense method and its values are plain."""
+    if not _is_dense(problem, method):
+        return None
+    budget = Budget.for_pairs(problem.eps, problem.dtype)
+    found = dense.attend(problem, budget, problem.dtype, wants_lse, True, workers, progress)
+    return found[:2] if found.is_plain else None
+
+
+def gradients_unchecked(
+    problem: AttentionProblem,
+    method: str,
+    cotangents: tuple[Array, Array],
+    wants_bias: bool,
+    workers: int,
+    progress: bool,
+) -> tuple[Array, Array, Array, Array] | None:
+    """Likewise, each entry's gradients of q, k, v and the bias."""
+    if not _is_dense(problem, method):
+        return None
+    return dense.gradients(problem, *cotangents, wants_bias, workers, progress)
+
+
+def _is_dense(problem: AttentionProblem, method: str) -> bool:
+    """Whether the dense method would take all entries, and so read every value."""
+    batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
+    if not (batch and n and m) or n + problem.diagonal < m:
+        return False
+    if method != "auto":
+        return method == "dense"
+    budget = Budget.split(problem.eps, problem.dtype)
+    if not methods.may_gain(n, m, d, dv, budget, COSTS):
+        return True
+    return not any(methods.may_suit_tree(problem, number, budget) for number in range(batch))
 
 
 def attend(
@@ -26,9 +64,14 @@ def attend(
     """
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
     budget = Budget.split(problem.eps, problem.dtype, problem.probes.reach if problem.probes else 1)
+
+    def by_pairs(entries: AttentionProblem) -> tuple[Array, Array]:
+        whole = budget.without_tail()
+        return dense.attend(entries, whole, _DOUBLE, wants_lse, False, workers, progress)[:2]
+
     is_small = method == "auto" and not methods.may_gain(n, m, d, dv, budget, COSTS)
     if method == "dense" or d == 0 or is_small:
-        return dense.solve(problem, budget.without_tail(), wants_lse, workers, progress)
+        return by_pairs(problem)
 
     def solve_entry(number: int) -> tuple[Array, Array] | None:
         return _attend_entry(problem, number, method, budget, wants_lse, team)
@@ -44,7 +87,7 @@ def attend(
     left = [number for number, result in enumerate(results) if result is None]
     if left:
         remainder = problem._replace(which=problem.which[left], probes=_part(problem.probes, left))
-        rest = dense.solve(remainder, budget.without_tail(), wants_lse, workers, progress)
+        rest = by_pairs(remainder)
         if len(left) == batch:
             return rest
         for number, *result in zip(left, *rest, strict=True):
@@ -69,7 +112,7 @@ def _attend_entry(
 
     if reduced := methods.low_rank(problem, number, method, budget):
         return methods.attend_reduced(problem, number, reduced, method, budget, COSTS, solve)
-    if method == "auto" and problem.q.shape[2] > methods.MOST_TRIMMED_AXES:
+    if method == "auto" and not methods.may_trim(problem, number, budget):
         return None
     return solve(problem.entry(number), budget, _part(problem.probes, number))
 
@@ -98,9 +141,9 @@ def _attend_arrays(
             vectors = own.vectors if own else None
             return sums.evaluate(walk, *arrays, vectors, scores, budget, wants_lse, team)
         alone: dict[str, Any] = dict(zip(problem._fields, (x[None] for x in arrays), strict=False))
-        alone |= {"which": _ONLY_ENTRY, "scale": scale, "probes": _part(own, None)}
+        alone |= {"which": ONLY_ENTRY, "scale": scale, "probes": _part(own, None)}
         part = problem._replace(**alone, diagonal=0 if is_causal else m)
-        output, lse = dense.solve(part, budget, wants_lse, 1, False)
+        output, lse, _ = dense.attend(part, budget, _DOUBLE, wants_lse, False, 1, False)
         team.advance(n)
         return output[0], lse[0]
 
@@ -110,16 +153,29 @@ def _attend_arrays(
 
     def add(part: causal.Block) -> None:
         rows, (means, logs) = part.queries, block(part.queries, part.keys, part.is_triangle, True)
-        output[rows], lse[rows] = merge([output[rows], means], [lse[rows], logs])
+        output[rows], lse[rows] = merge([output[rows], means], [lse[rows], logs], _DOUBLE, 1)
 
     causal.cover(n, m, problem.diagonal, COSTS, add, team.map)
     return output, lse if wants_lse else lse[:0]
+
+
+def gaussian_unchecked(
+    problem: GaussianProblem, dtype: np.dtype[Any], wants_lse: bool, workers: int, progress: bool
+) -> tuple[Array, Array] | None:
+    """Like `attend_unchecked`, with outputs of this dtype."""
+    budget = Budget.for_pairs(problem.eps, problem.dtype)
+    if problem.probes or not methods.prefers_pairs(problem, budget, COSTS):
+        return None
+    found = dense.gaussian(problem, budget, dtype, wants_lse, workers, progress)
+    return found[:2] if found.is_plain else None
 
 
 def gaussian(
     problem: GaussianProblem, wants_lse: bool, workers: int, progress: bool
 ) -> tuple[Array, Array]:
     """The outputs (n, dv) and, if wanted, the logarithms of the sums (n,), both in float64."""
+    if results := gaussian_unchecked(problem, _DOUBLE, wants_lse, workers, progress):
+        return results
 
     def walk(total: sums.Sum, queries: Array, keys: Array) -> None:
         tree.solve(total, convolution.solve(total, queries, keys), keys)

@@ -1,6 +1,5 @@
 """The foot of the tree: cells too small for moments, trimmed further and summed pair by pair."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -150,7 +149,7 @@ def _sum_locally(
                 pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
                 single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
         _stage_values(block, values, results.probes.shape[1], sums)
-        direct.add_block(single, single.keys, count, sums, n, columns, _rule(scores), math.inf)
+        direct.add_block(single, single.keys, count, sums, n, columns, _rule(scores), False)
     _finish(queries, bias, True, scores, results, sums)
 
 
@@ -183,7 +182,7 @@ def _sum_exactly(
         if scores.is_gaussian:
             _add_distances(double, count, sums, n, columns, scores)
         else:
-            direct.add_block(double, double.keys, count, sums, n, columns, _rule(scores), math.inf)
+            direct.add_block(double, double.keys, count, sums, n, columns, _rule(scores), False)
     _finish(queries, 0.0, False, scores, results, sums)
 
 

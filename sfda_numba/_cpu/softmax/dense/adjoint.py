@@ -1,0 +1,261 @@
+"""The dense method's backward kernel, in five matrix products.
+
+It holds the probabilities p of a block of queries over all the keys. With g and l the cotangents of
+the output and `lse`, t = g·v and δ = Σ p t, the gradient of a score is p (t − δ + l).
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ... import threads
+from ...elementary import exp2
+from ...jit import inline, kernel, step
+from ...machine import REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
+from ...scratch import aligned, padded, reused
+from ...simd import (
+    Span,
+    View,
+    astype,
+    clip,
+    fma,
+    lane_max,
+    lane_sum,
+    lanes,
+    maximum,
+    positions,
+    span,
+    spans,
+    transposed,
+    where,
+    zeros,
+)
+from ...transfer import copy, gather, gather_flipped
+from ..direct import KEYS, LOG2_E
+from .surveys import bias_range, clear_masked, greatest_entry, greatest_norm
+
+#: Queries in a block.
+QUERIES = 64
+# A tile of a product has so many rows of two registers.
+_ROWS = 3 * REGISTERS // 8
+# The sums for the queries take so many keys at a time, which stay in the cache.
+_DEPTH = 128
+
+# The places of the `GradientSizes`.
+_QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = range(8)
+
+
+class Inputs(NamedTuple):
+    """All but `bias` and `which` are erased."""
+
+    q: View
+    k: View
+    v: View
+    bias: View
+    which: View
+    d_output: View  # (batch, n, dv)
+    d_lse: View  # (batch, n, 1)
+
+
+class Outputs(NamedTuple):
+    """The queries of an entry are dealt out to parts, each with its own sums for the keys."""
+
+    q: View  # (batch, n, d)
+    k: View  # (parts, batch, m, d)
+    v: View  # (parts, batch, m, dv)
+    #: (parts, batch, m), in float64. Its last axis is empty if it isn't wanted.
+    bias: View
+
+
+class Room(NamedTuple):
+    keys: View  # (m, d)
+    values: View  # (m, dv)
+    bias: View  # (m,)
+    d_keys: View  # (m, d)
+    d_values: View  # (m, dv)
+    #: A block's queries and its g, as rows and in the lanes.
+    queries: View  # (QUERIES, d)
+    probes: View  # (QUERIES, dv)
+    query_lanes: View  # (d, QUERIES)
+    probe_lanes: View  # (dv, QUERIES)
+    d_lse: View  # (1, QUERIES)
+    d_queries: View  # (QUERIES, d)
+    #: (m, QUERIES): the scores and then p; t and then the scores' gradients.
+    weights: View
+    tilts: View
+
+
+@reused
+def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Room:
+    vector, rows = VECTOR_BYTES // dtype.itemsize, m + max(_ROWS, VECTOR_BYTES // 4)
+    # An odd number of cache lines in a row keeps the rows from competing for the same sets.
+    width = padded(min(n, QUERIES), VECTOR_BYTES // 2) + 64 // dtype.itemsize
+    key, value = padded(d, vector), padded(dv, vector)
+    of_keys = (rows, key), (rows, value), (rows,), (rows, key), (rows, value)
+    of_queries = (width, key), (width, value), (d, width), (dv, width), (1, width), (width, key)
+    return Room(*(aligned(dtype, *x) for x in (*of_keys, *of_queries, *[(rows, width)] * 2)))
+
+
+@kernel(key=lambda inputs, outputs, *_: outputs.q.dtype)
+def solve(
+    inputs: Inputs,
+    outputs: Outputs,
+    scale: float,
+    diagonal: int,
+    room: Room,
+    greatest: View,
+    shift: threads.Shift,
+) -> None:
+    """Do jobs until there are none left, and raise the `greatest` to their `GradientSizes`."""
+    (parts, batch, m, _), n = outputs.k.shape, inputs.q.shape[1]
+    mode = flush_denormals()
+    number = threads.claim(shift)
+    while number < parts * batch and threads.report(shift, 0):
+        part, b = divmod(number, batch)
+        which, d_bias = inputs.which[b], outputs.bias[part, b]
+        _begin(inputs.k[which[1]], inputs.v[which[2]], inputs.bias[which[3]], room, greatest)
+        for c in spans(d_bias.shape[0], lanes(d_bias, 1)):
+            d_bias[clip(c, m)] = 0.0
+        for first in range(part * QUERIES, n, parts * QUERIES):
+            rows = slice(first, first + QUERIES)
+            q, g, d_lse = inputs.q[which[0], rows], inputs.d_output[b, rows], inputs.d_lse[b, rows]
+            _stage(q, g, d_lse, scale, room, greatest)
+            seen = max(0, min(m, first + q.shape[0] + diagonal))
+            _block(q.shape[0], seen, first + diagonal, room, d_bias, greatest)
+            _write(room.d_queries, scale, outputs.q[b, rows])
+            if not threads.report(shift, q.shape[0]):
+                break
+        _write(room.d_keys, scale, outputs.k[part, b])
+        copy(room.d_values[:m], outputs.v[part, b])
+        number = threads.claim(shift)
+    restore_mode(mode)
+
+
+@inline
+def _note(greatest: View, what: int, size: float) -> None:
+    greatest[what] = max(greatest[what], size) if size < math.inf else math.inf
+
+
+@step
+def _begin(k: View, v: View, bias: View, room: Room, greatest: View) -> None:
+    m, (low, high) = bias.shape[0], bias_range(bias)
+    for first in range(0, m, KEYS):
+        block, count = slice(first, first + KEYS), min(KEYS, m - first)
+        keys, values = room.keys[first:], room.values[first:]
+        gather(k[block], keys)
+        gather(v[block], values)
+        clear_masked(keys, keys.shape[1], bias[block])
+        clear_masked(values, values.shape[1], bias[block])
+        _note(greatest, _KEY, greatest_norm(keys, count))
+        _note(greatest, _VALUE, greatest_entry(values[:count]))
+    for c in spans(m, lanes(bias, 1)):
+        room.bias[c] = LOG2_E * (bias[clip(c, m)] - high)
+    _note(greatest, _BIAS, high - low)
+    for sums in room.d_keys, room.d_values:
+        _clear(sums[:m])
+
+
+@step
+def _stage(q: View, g: View, d_lse: View, scale: float, room: Room, greatest: View) -> None:
+    count = q.shape[0]
+    gather(q, room.queries)
+    gather(g, room.probes)
+    gather_flipped(q, room.query_lanes)
+    gather_flipped(g, room.probe_lanes)
+    gather_flipped(d_lse, room.d_lse)
+    for axis in range(q.shape[1]):
+        for c in spans(count, lanes(room.query_lanes, 2)):
+            room.query_lanes[axis, c] *= LOG2_E * scale
+    _clear(room.d_queries[:count])
+    _note(greatest, _QUERY, greatest_norm(room.queries, count))
+    _note(greatest, _COTANGENT, greatest_entry(room.probes[:count]))
+    _note(greatest, _LSE_COTANGENT, greatest_entry(room.d_lse[:, :count]))
+
+
+@inline
+def _block(count: int, seen: int, last_key: int, room: Room, d_bias: View, greatest: View) -> None:
+    """The block's first query sees the keys up to `last_key`, and its last one sees so many."""
+    weights, tilts = room.weights, room.tilts
+    width = -(-count // lanes(weights, 2)) * lanes(weights, 2)
+    _multiply(room.keys, room.query_lanes[:, :width], weights, seen, False)
+    _multiply(room.values, room.probe_lanes[:, :width], tilts, seen, False)
+    for strip in spans(count, lanes(weights, 2)):
+        _differentiate(strip, count, seen, last_key, room, d_bias, greatest)
+    for j in range(seen, -(-seen // _ROWS) * _ROWS):
+        for c in spans(count, lanes(weights, 2)):
+            weights[j, c] = tilts[j, c] = 0.0
+    _multiply(weights, room.probes[:count], room.d_values, seen, True)
+    _multiply(tilts, room.queries[:count], room.d_keys, seen, True)
+    for first in range(0, seen, _DEPTH):
+        keys = slice(first, min(first + _DEPTH, seen))
+        _multiply(transposed(tilts[keys]), room.keys[keys], room.d_queries, count, True)
+
+
+@inline
+def _differentiate(
+    c: Span, count: int, seen: int, last_key: int, room: Room, d_bias: View, greatest: View
+) -> None:
+    """Turn a strip's scores into p, and its t into the scores' gradients."""
+    weights, tilts = room.weights, room.tilts
+    top, last = zeros(weights, c) - 1e30, astype(positions(c), weights) + min(last_key, seen)
+    for j in range(seen):
+        scores = weights[j, c] + room.bias[j]
+        if j > last_key + c.start:
+            scores = where(last < j, -math.inf, scores)
+        weights[j, c], top = scores, maximum(scores, top)
+
+    total = mean = zeros(d_bias, c)
+    for first in range(0, seen, KEYS):
+        part = tilted = zeros(weights, c)
+        for j in range(first, min(first + KEYS, seen)):
+            weights[j, c] = weight = exp2(weights[j, c] - top)
+            part, tilted = part + weight, fma(weight, tilts[j, c], tilted)
+        total, mean = total + part, mean + tilted
+    inverse = where(positions(c) < count, where(total == 0.0, 0.0, 1.0 / total), 0.0)
+    factor, delta = astype(inverse, weights), astype(mean * inverse, weights)
+
+    deviation, d_lse = zeros(weights, c), room.d_lse[0, c]
+    for j in range(seen):
+        weights[j, c] = p = weights[j, c] * factor
+        centred = p * (tilts[j, c] - delta)
+        tilts[j, c] = gradient = fma(p, d_lse, centred)
+        deviation += abs(centred)
+        if d_bias.shape[0]:
+            d_bias[j] += lane_sum(gradient)
+    _note(greatest, _DEVIATION, lane_max(deviation) + 0 * lane_sum(deviation))
+    _note(greatest, _MEAN, lane_max(abs(delta)))
+
+
+@inline
+def _multiply_tile(a: View, b: View, result: View, rows: Span, c: Span, adds: bool) -> None:
+    total = zeros(b, (rows, c))
+    for i in range(b.shape[0]):
+        total = fma(a[rows, i, None], b[i, c], total)
+    result[rows, c] = result[rows, c] + total if adds else total
+
+
+@step
+def _multiply(a: View, b: View, result: View, count: int, adds: bool) -> None:
+    """Set `count` rows of the result to ``a @ b``, or add that, and some rows more."""
+    whole = b.shape[1] // lanes(b, 2) * lanes(b, 2)
+    for rows in spans(count, _ROWS):
+        for c in spans(whole, lanes(b, 2)):
+            _multiply_tile(a, b, result, rows, c, adds)
+        if whole < b.shape[1]:
+            _multiply_tile(a, b, result, rows, span(whole, lanes(b, 1)), adds)
+
+
+@inline
+def _clear(matrix: View) -> None:
+    for row in range(matrix.shape[0]):
+        for c in spans(matrix.shape[1], lanes(matrix, 1)):
+            matrix[row, c] = 0.0
+
+
+@step
+def _write(sums: View, scale: float, target: View) -> None:
+    for row in range(target.shape[0]):
+        for c in spans(sums.shape[1], lanes(sums, 1)):
+            sums[row, c] *= scale
+    copy(sums[: target.shape[0]], target)

@@ -1,0 +1,77 @@
+"""Running the backward kernel, and judging whether its precision was enough."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...._budget import Budget, GradientSizes
+from ...._problems import Array, AttentionProblem
+from ... import threads
+from ...transfer import readable
+from ..costs import COSTS
+from . import adjoint
+from .adjoint import QUERIES, Inputs, Outputs
+
+# A thread holds two numbers for each key and each query of a block.
+_MOST_KEYS = 2**17
+# A part adds at most so many blocks into its sums for the keys, which may be single.
+_MOST_BLOCKS = 1024
+# Entries are cut into parts until there are so many jobs, if each has so many blocks and seconds.
+_ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
+
+
+def gradients(
+    problem: AttentionProblem,
+    d_output: Array,
+    d_lse: Array,
+    wants_bias: bool,
+    workers: int,
+    progress: bool,
+) -> tuple[Array, Array, Array, Array] | None:
+    """Each entry's gradients of q, k, v and the bias, or None if the values aren't plain enough."""
+    (_, m, d), is_causal = problem.k.shape, problem.diagonal < problem.k.shape[1] - 1
+    if m > _MOST_KEYS:
+        return None
+    arrays = [readable(x, problem.dtype) for x in (*problem[:3], d_output, d_lse[..., None])]
+    inputs = Inputs(*arrays[:3], problem.bias, problem.which, *arrays[3:])
+    for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
+        outputs, sizes = _run(problem, inputs, dtype, wants_bias, workers, progress)
+        if sizes.allow(dtype, problem.eps, problem.scale, d, m, is_causal):
+            q, k, v, bias = (
+                x[0] if len(x) == 1 else x.sum(axis=0) for x in (outputs.q[None], *outputs[1:])
+            )
+            return q, k, v, bias
+        if math.inf in sizes:
+            break
+    return None
+
+
+def _run(
+    problem: AttentionProblem,
+    inputs: Inputs,
+    dtype: np.dtype[Any],
+    wants_bias: bool,
+    workers: int,
+    progress: bool,
+) -> tuple[Outputs, GradientSizes]:
+    (batch, n, dv), (_, m, d) = inputs.d_output.shape, problem.k.shape
+    budget, blocks = Budget.for_pairs(problem.eps, dtype), -(-n // QUERIES)
+    seconds = 3 * batch * (n + 16) * (m + 8) * COSTS.pair_seconds(d, dv, budget)
+    wanted = min(_ENOUGH_JOBS, 2 * math.ceil(seconds / _SHORTEST_JOB / 2)) // batch
+    parts = max(min(wanted, blocks // _FEWEST_BLOCKS), -(-blocks // _MOST_BLOCKS))
+    outputs = Outputs(
+        np.empty((batch, n, d), dtype),
+        np.empty((parts, batch, m, d), dtype),
+        np.empty((parts, batch, m, dv), dtype),
+        np.empty((parts, batch, m if wants_bias else 0)),
+    )
+
+    def work(shift: threads.Shift) -> list[float]:
+        room, greatest = adjoint.scratch(dtype, n, m, d, dv), np.zeros(len(GradientSizes._fields))
+        adjoint.solve(inputs, outputs, problem.scale, problem.diagonal, room, greatest, shift)
+        return greatest.tolist()
+
+    count = min(threads.useful_threads(workers, seconds), parts * batch)
+    found = threads.run(work, count, seconds, batch * n, progress, parts * batch)
+    return outputs, GradientSizes(*map(max, zip(*found, strict=True)))

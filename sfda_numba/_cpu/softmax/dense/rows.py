@@ -1,0 +1,208 @@
+"""The dense kernel for a few queries, as in decoding. They would leave most lanes empty.
+
+A key or a value is in the lanes instead. Memory sets the pace, so all arithmetic is in double
+precision, which needs no bounds on the scores.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import threads
+from ...elementary import exp
+from ...jit import inline, kernel, step
+from ...machine import VECTOR_BYTES
+from ...scratch import aligned, padded, reused
+from ...simd import (
+    Span,
+    Tile,
+    View,
+    clip,
+    fma,
+    has_step,
+    holds,
+    lane_max,
+    lane_sum,
+    lanes,
+    maximum,
+    positions,
+    row_sums,
+    span,
+    spans,
+    typed,
+    where,
+    zeros,
+)
+from ...transfer import gather, scatter
+from ..direct import KEYS, LATER_KEYS, LOWEST
+from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
+
+#: The most queries for which this beats `strips`.
+QUERIES = 4
+# Keys that are scored at once: enough sums to hide the latency of a multiply-add.
+_ROWS = 8
+# A mean below this may have lost digits to underflow.
+_LEAST_PLAIN = 1e-280
+
+
+class Room(NamedTuple):
+    queries: View  # (QUERIES, d)
+    keys: View  # (KEYS, d)
+    values: View  # (KEYS, dv)
+    #: (KEYS,): one query's scores, and then their weights.
+    weights: View
+    #: (QUERIES,): the greatest score so far, which has the weight 1.
+    top: View
+    total: View  # (QUERIES,)
+    weighted: View  # (QUERIES, dv)
+
+
+@reused
+def scratch(d: int, dv: int) -> Room:
+    d, dv = padded(d, VECTOR_BYTES // 8), padded(dv, VECTOR_BYTES // 8)
+    shapes = (QUERIES, d), (KEYS, d), (KEYS, dv), (KEYS,), (QUERIES,), (QUERIES,), (QUERIES, dv)
+    return Room(*(aligned(np.float64, *shape) for shape in shapes))
+
+
+@kernel(key=lambda *_: None)
+def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> bool:
+    """Do jobs until there are none left, or return False at a value that isn't plain."""
+    number = threads.claim(shift)
+    while number < job_count(whole, options):
+        head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
+        if not (_sweep(head, first_id, options, room, shift) and _finish(head, room)):
+            return False
+        if not threads.report(shift, head.q.shape[0]):
+            break
+        number = threads.claim(shift)
+    return True
+
+
+@inline
+def _sweep(head: Head, first_id: int, options: Options, room: Room, shift: threads.Shift) -> bool:
+    (n, d), (m, dv) = head.q.shape, head.v.shape
+    gather(head.q, room.queries)
+    size = 0.0
+    for i in range(n):
+        room.top[i], room.total[i] = LOWEST, 0.0
+        for c in spans(dv, lanes(room.top, 1)):
+            room.weighted[i, c] = 0.0
+        for c in spans(d, lanes(room.top, 1)):
+            room.queries[i, c] *= options.scale
+            size += lane_sum(abs(room.queries[i, c]))
+
+    for first in range(0, m, KEYS):
+        block = slice(first, first + KEYS)
+        k, v, bias = head.k[block], head.v[block], head.bias[block]
+        # Whole blocks of single precision are read where they lie.
+        is_direct = bias.shape[0] == KEYS and _is_packed(k) and _is_packed(v)
+        if not is_direct:
+            gather(k, room.keys)
+            gather(v, room.values)
+        for i in range(n):
+            seen = first_id + i + 1 - first if options.rule == LATER_KEYS else KEYS
+            count = max(0, min(seen, bias.shape[0]))
+            if is_direct:
+                _score(room.queries[i], typed(k, np.float32), options.roots, room.weights)
+            else:
+                _score(room.queries[i], room.keys[:count], options.roots, room.weights)
+            size += _weigh(bias[:count], i, room)
+            if is_direct:
+                _add_values(room.weights, typed(v, np.float32)[:count], room.weighted[i])
+            else:
+                _add_values(room.weights, room.values[:count], room.weighted[i])
+        if not threads.report(shift, 0):
+            break
+    return size < LARGEST_PLAIN
+
+
+@inline
+def _is_packed(matrix: View) -> bool:
+    return holds(matrix, np.float32) and has_step(typed(matrix, np.float32), 1)
+
+
+@inline
+def _add_term(query: View, keys: Tile, roots: View, c: Span, total: Tile) -> Tile:
+    if not roots.shape[0]:
+        return fma(query[c], keys, total)
+    gaps = (keys - query[c]) * roots[c]
+    return fma(gaps, gaps, total)
+
+
+@step
+def _score(query: View, keys: View, roots: View, scores: View) -> None:
+    (count, d), width = keys.shape, lanes(query, 1)
+    whole = d // width * width
+    for rows in spans(count, _ROWS):
+        total = zeros(query, (rows, span(0, width)))
+        for c in spans(whole, width):
+            total = _add_term(query, keys[rows, c], roots, c, total)
+        if whole < d:
+            c = span(whole, width)
+            total = _add_term(query, keys[rows, clip(c, d)], roots, c, total)
+        scores[rows] = row_sums(total) * (-0.5 if roots.shape[0] else 1.0)
+
+
+@inline
+def _weigh(bias: View, i: int, room: Room) -> float:
+    """Turn query i's scores into weights, and return the sum of their sizes."""
+    count, scores, width = bias.shape[0], room.weights, lanes(bias, 1)
+    size = total = zeros(scores, span(0, width))
+    peak = total + room.top[i]
+    for c in spans(count, width):
+        exists = positions(c) < count
+        size += where(exists, abs(scores[c]), 0.0)
+        scores[c] = biased = where(exists, scores[c] + bias[clip(c, count)], -math.inf)
+        peak = maximum(biased, peak)
+    top = lane_max(peak)
+    if top > room.top[i] and room.total[i] > 0:
+        shrink = math.exp(room.top[i] - top)
+        room.total[i] *= shrink
+        for c in spans(room.weighted.shape[1], width):
+            room.weighted[i, c] *= shrink
+    for c in spans(count, width):
+        scores[c] = weights = exp(scores[c] - top)
+        total += weights
+    room.top[i] = top
+    room.total[i] += lane_sum(total)
+    return lane_sum(size)
+
+
+@inline
+def _weighted_sum(weights: View, values: View, rows: range, c: Span) -> Tile:
+    total = zeros(weights, c)
+    for j in rows:
+        total = fma(weights[j], values[j, c], total)
+    return total
+
+
+@step
+def _add_values(weights: View, values: View, weighted: View) -> None:
+    """A few rows at a time, which reads the values nearly in order."""
+    (count, dv), wide, narrow = values.shape, lanes(weights, 4), lanes(weights, 1)
+    whole = dv // wide * wide
+    for first in range(0, count, _ROWS):
+        rows = range(first, min(first + _ROWS, count))
+        for c in spans(whole, wide):
+            weighted[c] += _weighted_sum(weights, values, rows, c)
+        for start in range(whole, dv, narrow):
+            last = span(start, narrow)
+            weighted[last] += _weighted_sum(weights, values, rows, clip(last, dv))
+
+
+@inline
+def _finish(head: Head, room: Room) -> bool:
+    n, dv = head.output.shape
+    for i in range(n):
+        total, means = room.total[i], room.weighted[i]
+        faults = zeros(means, span(0, lanes(means, 1))) + (total - total)
+        for c in spans(dv, lanes(means, 1)):
+            means[c] = mean = means[c] * (1 / total if total else 0.0)
+            faults += where(abs(mean) < _LEAST_PLAIN, abs(mean), mean - mean)
+        if lane_sum(faults) != 0:
+            return False
+        if head.lse.shape[0]:
+            head.lse[i] = room.top[i] + math.log(total)
+    scatter(room.weighted[:n], head.output)
+    return True

@@ -1,0 +1,288 @@
+"""The dense kernel for many queries. It stages blocks of keys for the sums of `direct`.
+
+A Gaussian score is a dot product too: about the job's centre and in units of the bandwidth, it is
+q·k less half of each one's squared norm.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...._budget import RUN
+from ... import threads
+from ...jit import inline, kernel, step
+from ...machine import flush_denormals, restore_mode
+from ...scratch import aligned, reused
+from ...simd import (
+    View,
+    any_lane,
+    clip,
+    column_max,
+    fma,
+    lane_max,
+    lane_sum,
+    lanes,
+    maximum,
+    positions,
+    span,
+    spans,
+    transposed,
+    where,
+    zeros,
+)
+from ...transfer import copy, gather, gather_flipped, scatter_flipped
+from .. import direct
+from ..direct import KEYS, LATER_KEYS, LOG2_E, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
+from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
+from .surveys import ROWS, bias_range, clear_masked, greatest_norm, squared_norms
+
+# A value column is scaled if its size is outside this range. Inside, its products with the weights
+# of single scores neither overflow nor lose anything that matters to underflow.
+_LEAST_VALUE, _GREATEST_VALUE = 2.0**-4, 2.0**24
+
+
+class Room(NamedTuple):
+    sums: Sums
+    #: (channels,): each value column's greatest size so far, and the power of two that scales it.
+    sizes: View
+    scales: View
+    #: For Gaussian scores: the squared norms of the job's queries, and their mean.
+    query_squares: View
+    centre: View
+
+
+class Bounds(NamedTuple):
+    """What is known of a job before its keys are read."""
+
+    #: The greatest norm of a scaled query, and of one run of one.
+    query: float
+    run: float
+    #: The least and the greatest bias of an unmasked key.
+    low: float
+    high: float
+
+
+@reused
+def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool) -> Room:
+    sums = direct.scratch(dtype, d, dv, is_probed, True)
+    columns = (aligned(dtype, sums.values.shape[1]) for _ in range(2))
+    lengths = QUERIES, sums.double.keys.shape[1]
+    return Room(sums, *columns, *(aligned(np.float64, length) for length in lengths))
+
+
+@kernel(key=lambda head, which, options, room, shift: room.sizes.dtype)
+def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> bool:
+    """Do jobs until there are none left, and return whether all their values were plain."""
+    is_plain, number = True, threads.claim(shift)
+    while number < job_count(whole, options) and (is_plain or not options.is_wary):
+        head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
+        is_plain &= _attend(head, first_id, options, room, shift)
+        if not threads.report(shift, head.q.shape[0]):
+            break
+        number = threads.claim(shift)
+    return is_plain
+
+
+@inline
+def _attend(head: Head, first_id: int, options: Options, room: Room, shift: threads.Shift) -> bool:
+    sums, count = room.sums, head.q.shape[0]
+    for c in spans(count, lanes(sums.weights, 2)):
+        sums.query_ids[c] = positions(c) + first_id
+    query_size, run_size = _stage_queries(head.q, options, room)
+    bounds = Bounds(query_size, run_size, *bias_range(head.bias))
+
+    base, key_size, mode = bounds.high, math.nan, flush_denormals()
+    if _partial_limit(bounds, 0.0, head.k.shape[0], options) > 0:
+        key_size = _sweep(head, sums.single, base, bounds, options, room, shift)
+    if math.isnan(key_size):
+        # Double scores keep their bias whole: the greatest may be of a key that a row never sees.
+        base, key_size = 0.0, _sweep(head, sums.double, 0.0, bounds, options, room, shift)
+    restore_mode(mode)
+
+    size = query_size + key_size
+    is_plain = size**2 < options.largest_terms if options.roots.shape[0] else size < LARGEST_PLAIN
+    return _finish(head, base, options, room) and is_plain
+
+
+@inline
+def _partial_limit(bounds: Bounds, key_size: float, m: int, options: Options) -> float:
+    """That of `direct`, for keys of up to this norm."""
+    product, spread = bounds.query * key_size, bounds.high - bounds.low
+    if options.roots.shape[0]:
+        bias = spread + key_size**2 / 2
+    else:
+        bias = direct.relevant_bias(spread, product, m, options.rule == NO_PAIRS)
+    limit = direct.partial_limit(options.rates, product, bounds.run * key_size, bias)
+    return limit if bounds.query + key_size < LARGEST_PLAIN else 0.0
+
+
+@step
+def _stage_queries(q: View, options: Options, room: Room) -> tuple[float, float]:
+    """Put the scaled queries in the lanes, in both precisions, and return their `Bounds`."""
+    (count, d), sums, roots = q.shape, room.sums, options.roots
+    queries, width = sums.double.queries, lanes(sums.weights, 2)
+    gather_flipped(q, queries)
+    for axis in range(d if roots.shape[0] else 0):
+        total = zeros(queries, span(0, width))
+        for c in spans(count, width):
+            total += queries[axis, c]
+        room.centre[axis] = centre = lane_sum(total) / count
+        for c in spans(count, width):
+            gaps = where(positions(c) < count, queries[axis, c] - centre, 0.0)
+            queries[axis, c] = gaps * roots[axis]
+
+    largest = largest_run = faults = zeros(queries, span(0, lanes(queries, 2)))
+    for c in spans(-(-count // width) * width, lanes(queries, 2)):
+        squares = zeros(queries, c)
+        for first in range(0, d, RUN):
+            run = zeros(queries, c)
+            for axis in range(first, min(first + RUN, d)):
+                x = queries[axis, c] * options.scale
+                sums.single.queries[axis, c], queries[axis, c] = LOG2_E * x, LOG4_E * x
+                run = fma(x, x, run)
+            squares, largest_run = squares + run, maximum(run, largest_run)
+        room.query_squares[c] = squares
+        largest, faults = maximum(squares, largest), faults + (squares - squares)
+    return math.sqrt(lane_max(largest) + lane_sum(faults)), math.sqrt(lane_max(largest_run))
+
+
+@step
+def _sweep(
+    head: Head,
+    operands: Operands,
+    base: float,
+    bounds: Bounds,
+    options: Options,
+    room: Room,
+    shift: threads.Shift,
+) -> float:
+    """Sum over the keys in the operands' precision, and return their greatest norm.
+
+    That is NaN if single scores turn out not to do, or if a key isn't finite.
+    """
+    (queries, d), (m, dv), sums = head.q.shape, head.v.shape, room.sums
+    keys, columns, rule = operands.keys, head.output.shape[1], options.rule
+    is_single = lanes(keys, 1) > lanes(sums.top, 1)
+    direct.begin(sums, queries, columns, is_single)
+    for c in spans(dv, lanes(room.sizes, 1)):
+        room.sizes[c], room.scales[c] = 0.0, 1.0
+    _stage_probes(head.probes, room)
+
+    key_size, limit, peak = 0.0, math.inf, 0.0
+    for first in range(0, m, KEYS):
+        block = slice(first, first + KEYS)
+        bias = head.bias[block]
+        count = bias.shape[0]
+        size = _stage_keys(head.k[block], bias, base, operands, options.roots, room)
+        if not (size <= key_size or math.isnan(key_size)):
+            key_size = size
+            if is_single:
+                limit = LOG2_E * _partial_limit(bounds, key_size, m, options)
+        if not peak < limit:
+            return math.nan
+        if _stage_values(head.v[block], bias, queries, room):
+            _stage_probes(head.probes, room)
+        if sums.probed_axes:
+            copy(keys[:count, :d], sums.values[:, dv:])
+        for c in spans(count if rule != NO_PAIRS else 0, lanes(bias, 1)):
+            sums.key_ids[c] = positions(c) + first
+        # With a bias, a later key can tighten the limit for this block too.
+        watches = limit < math.inf or (is_single and bounds.low < bounds.high)
+        found = direct.add_block(
+            operands, transposed(keys)[:d], count, sums, queries, columns, rule, watches
+        )
+        peak = max(peak, found)
+        if not (peak < limit and threads.report(shift, 0)):
+            break
+    return key_size if peak < limit else math.nan
+
+
+@inline
+def _stage_keys(
+    k: View, bias: View, base: float, operands: Operands, roots: View, room: Room
+) -> float:
+    """Stage a block's keys and bias, and return the greatest norm of an unmasked key."""
+    (count, d), keys, double = k.shape, operands.keys, room.sums.double.keys
+    is_single, width = lanes(keys, 1) > lanes(double, 1), lanes(double, 1)
+    unit = LOG2_E if is_single else LOG4_E
+    for c in spans(count, width):
+        operands.bias[c] = unit * where(positions(c) < count, bias[clip(c, count)] - base, 0.0)
+    if not roots.shape[0]:
+        gather(k, keys)
+        clear_masked(keys, d, bias)
+        return greatest_norm(keys, count)
+
+    gather(k, double)
+    for j in range(count):
+        for c in spans(d, width):
+            double[j, c] = (double[j, c] - room.centre[c]) * roots[c]
+    clear_masked(double, d, bias)
+    for rows in spans(count, ROWS):
+        operands.bias[rows] -= unit / 2 * squared_norms(double, rows)
+    if is_single:
+        copy(double[: -(-count // ROWS) * ROWS], keys)
+    return greatest_norm(double, count)
+
+
+@step
+def _stage_values(v: View, bias: View, queries: int, room: Room) -> bool:
+    """Stage a block's values, each column times its scale. Return whether a scale has changed."""
+    (count, dv), values, has_changed = v.shape, room.sums.values, False
+    gather(v, values)
+    clear_masked(values, dv, bias)
+    for c in spans(dv, lanes(values, 1)):
+        sizes = room.sizes[c]
+        for rows in spans(count, ROWS):
+            sizes = maximum(column_max(abs(values[rows, c])), sizes)
+        room.sizes[c], scaled = sizes, where(sizes > 0.0, sizes * room.scales[c], 1.0)
+        if any_lane((scaled < _LEAST_VALUE) | (scaled > _GREATEST_VALUE)):
+            _rescale(range(c.start, min(c.stop, dv)), queries, room)
+            has_changed = True
+        for j in range(count if any_lane(room.scales[c] != 1.0) else 0):
+            values[j, c] *= room.scales[c]
+    return has_changed
+
+
+@step
+def _rescale(channels: range, queries: int, room: Room) -> None:
+    """Bring these value columns near 1, along with their sums so far."""
+    weighted = room.sums.weighted
+    limit = 126 if lanes(room.sizes, 1) > lanes(weighted, 1) else 1022
+    for channel in channels:
+        exponent = math.frexp(room.sizes[channel])[1]
+        scale = math.ldexp(1.0, max(-limit, min(-exponent, limit)))
+        for c in spans(queries, lanes(weighted, 1)):
+            weighted[channel, c] *= scale / room.scales[channel]
+        room.scales[channel] = scale
+
+
+@step
+def _stage_probes(probes: View, room: Room) -> None:
+    """Put any probes in the lanes, scaled so as to undo the scaling of the values."""
+    sums = room.sums
+    if sums.probed_axes:
+        gather_flipped(probes, sums.probes)
+        for channel in range(probes.shape[1]):
+            for c in spans(probes.shape[0], lanes(sums.weights, 2)):
+                sums.probes[channel, c] *= 1.0 / room.scales[channel]
+
+
+@step
+def _finish(head: Head, base: float, options: Options, room: Room) -> bool:
+    """Write the results, and return whether they and the values are plain."""
+    (count, columns), dv, sums = head.output.shape, head.v.shape[1], room.sums
+    size = zeros(sums.total, span(0, lanes(sums.total, 2)))
+    for c in spans(count, lanes(sums.total, 2)):
+        factor = where(sums.total[c] == 0.0, 0.0, 1.0 / sums.total[c])
+        size += 0.0 * sums.total[c]
+        for channel in range(columns):
+            mean = sums.weighted[channel, c] * factor
+            if channel < dv and room.scales[channel] != 1.0:
+                mean *= 1.0 / room.scales[channel]
+            sums.weighted[channel, c], size = mean, size + abs(mean)
+    scatter_flipped(sums.weighted, head.output)
+    for i in range(head.lse.shape[0]):
+        own = room.query_squares[i] / 2 if options.roots.shape[0] else 0.0
+        head.lse[i] = base + (direct.log_total(sums, i) - own)
+    return lane_sum(size) < LARGEST_PLAIN
