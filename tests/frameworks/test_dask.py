@@ -138,6 +138,15 @@ class TestSfda:
         del arguments["initial_state"]
         assert_sfda_matches(arguments, scattered(arguments, size))
 
+    @pytest.mark.parametrize("bounds", [None, [0, 0, 7, 20]])
+    def test_one_head_without_its_axes(self, bounds):
+        arguments = problem(H=1, N=3, controls=("phase", "permutation"))
+        states = arguments.pop("initial_state")[:, 0]
+        arguments = {name: x[0, :, 0] for name, x in arguments.items()}
+        arguments |= {"initial_state": states if bounds else states[0], "cu_seqlens": bounds}
+        for seed in range(3):
+            assert_sfda_matches(arguments, scattered(arguments, seed))
+
     @pytest.mark.parametrize(
         "sizes", [{"T": 0}, {"B": 0}, {"dv": 0}, {"d": 0}, {"T": 0, "N": 0}, {"T": 0, "N": 2}]
     )
@@ -229,6 +238,15 @@ class TestAttention:
         q, k, v = (x[:, 0] for x in arrays())
         arguments = {"q": q, "k": k, "v": v, "scale": -30, "method": method}
         assert_attention_matches(arguments, arguments | {"k": da.from_array(k, 150)})
+
+    def test_prefix_needs_rank_one_only_within_each_block(self):
+        q, k, v = arrays(n=20, m=20)
+        k[:10, 0] = k[10:, 1] = 0
+        lazy = {"q": q, "k": da.from_array(k, (10, -1)), "v": v, "method": "prefix"}
+        assert_attention_matches({"q": q, "k": k, "v": v}, lazy)
+        output = attention(**lazy | {"k": da.from_array(k, (15, -1))})
+        with pytest.raises(ValueError, match="don't have rank one"):
+            output.compute()
 
     @pytest.mark.parametrize("scale", [0, 1, 1e3, 1e6])
     @pytest.mark.parametrize(
