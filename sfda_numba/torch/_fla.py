@@ -1,52 +1,77 @@
 """flash-linear-attention's delta rules, with its signatures and meanings, on `sfda`.
 
-A keyword that only tunes FLA's kernels has no effect on the result, and nor has an unknown one,
-since models pass their own through. Those in `_UNSUPPORTED` raise. As in FLA, a call on the GPU
-never waits for it, so bad values there give NaN and no error.
+As in FLA, a call on the GPU never waits for it, so bad values there give NaN and no error.
 """
 
+import warnings
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from ._functions import precise, sfda
+from ._functions import sfda
+from ._passes import precise
 
 Results = tuple[Tensor, Tensor | None]
 
+# What FLA reads from ``**kwargs``, to the same effect as here.
+_UNDECLARED = "use_gate_in_kernel", "A_log", "dt_bias", "transpose_state_layout"
+# These have no effect on FLA's results: they tune its kernels, or transformers passes them through.
+_HARMLESS = (
+    *("chunk_size", "chunk_indices", "cu_seqlens_cpu", "disable_recompute", "max_num_seqs"),
+    *("use_cache", "position_ids", "is_causal", "num_items_in_batch", "cu_seq_lens_k"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("max_length_q", "max_length_k"),
+)
 _UNSUPPORTED = (
     *("gv", "cp_context", "return_intermediate_states", "use_graph", "head_first"),
     *("ssm_state_indices", "num_accepted_tokens", "inplace_final_state"),
 )
 # How transformers names the bounds of packed sequences. Passing over them would join the sequences.
 _OTHER_BOUNDS = "cu_seq_lens_q", "seq_idx"
+_KNOWN = frozenset(_UNDECLARED + _HARMLESS + _UNSUPPORTED + _OTHER_BOUNDS)
 
 
-def _log_decay(g: Tensor, options: dict[str, Any]) -> Tensor:
-    """The gate's activation, for ``use_gate_in_kernel``."""
-    g, a_log, dt_bias = precise(g), options.get("A_log"), options.get("dt_bias")
-    if a_log is None and g.ndim == 3:
-        raise ValueError("use_gate_in_kernel is True, but A_log is None; expected a tensor")
-    if dt_bias is not None:
-        g = g + dt_bias.reshape(g.shape[2:])
-    rate = 1.0 if a_log is None else precise(a_log).exp().reshape(-1, *[1] * (g.ndim - 3))
-    bound: float | None = options.get("lower_bound") if g.ndim == 4 else None
-    return -rate * functional.softplus(g) if bound is None else bound * (rate * g).sigmoid()
-
-
-def _delta_rule(options: dict[str, Any]) -> Results:
-    """Any of the four, given all its arguments by name."""
-    options = {**options, **options["kwargs"]}
-    q, k, v, g, beta, initial, bounds = (
-        options[name] for name in ("q", "k", "v", "g", "beta", "initial_state", "cu_seqlens")
-    )
-    for name in _UNSUPPORTED + (_OTHER_BOUNDS if bounds is None else ()):
+def _checked(declared: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name, with those of ``**kwargs`` that are known."""
+    options = dict(declared)
+    for name, value in declared["kwargs"].items():
+        if name in _KNOWN:
+            options[name] = value
+        elif value is not None:
+            # Not an error, since a model passes on any keyword that its own caller gives it.
+            message = f"the keyword {name!r} has no effect, as it has none in fla-core 0.6"
+            warnings.warn(message, stacklevel=4)
+    for name in _UNSUPPORTED + (_OTHER_BOUNDS if options["cu_seqlens"] is None else ()):
         if options.get(name) is not None and options[name] is not False:
             hint = "; pass cu_seqlens" if name in _OTHER_BOUNDS else ""
             raise NotImplementedError(f"{name} is given, but isn't supported{hint}")
     if options["allow_neg_eigval"] and not options["use_beta_sigmoid_in_kernel"]:
         raise ValueError("allow_neg_eigval is True; it needs use_beta_sigmoid_in_kernel=True")
+    if options["state_v_first"] and "transpose_state_layout" in options:
+        raise ValueError("state_v_first and transpose_state_layout are both given; expected one")
+    return options
 
+
+def _log_decay(g: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """The gate's activation, for ``use_gate_in_kernel``."""
+    a_log, dt_bias, bound = options.get("A_log"), options.get("dt_bias"), options.get("lower_bound")
+    if g is None or (a_log is None and g.ndim == 3):
+        missing = "g" if g is None else "A_log"
+        raise ValueError(f"use_gate_in_kernel is True, but {missing} is None; expected a tensor")
+    g = precise(g)
+    if dt_bias is not None:
+        g = g + dt_bias.reshape(g.shape[2:])
+    rate = 1.0 if a_log is None else precise(a_log).exp().reshape(-1, *[1] * (g.ndim - 3))
+    return -rate * functional.softplus(g) if bound is None else (rate * g).sigmoid().mul(bound)
+
+
+def _delta_rule(declared: dict[str, Any]) -> Results:
+    """Any of the four, given all its arguments by name."""
+    options = _checked(declared)
+    q, k, v, g, beta, initial, bounds = (
+        options[name] for name in ("q", "k", "v", "g", "beta", "initial_state", "cu_seqlens")
+    )
     if options.get("use_gate_in_kernel"):
         g = _log_decay(g, options)
     if options.get("gk") is not None:

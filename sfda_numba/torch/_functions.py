@@ -8,20 +8,10 @@ from torch import Tensor
 from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
-from ._operators import Operator, shared_half
+from ._operators import Operator
 
-_sfda, _attention, _regression, _density = map(Operator, (DELTA, ATTENTION, REGRESSION, DENSITY))
-
-
-def precise(x: Tensor) -> Tensor:
-    """`x` in at least single precision."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _rounded(output: Tensor, *inputs: Any) -> Tensor:
-    """A real output in half precision, if the inputs all have the same one."""
-    half = shared_half(*inputs)
-    return output.to(half) if half and not output.is_complex() else output
+_sfda, _attention = Operator(DELTA, results=2), Operator(ATTENTION, results=2)
+_regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, results=1)
 
 
 def sfda(
@@ -56,7 +46,7 @@ def sfda(
         if torch.is_grad_enabled():  # the backward pass reads it
             keywords["initial_state"] = initial.clone()
     given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
-    output, state = _sfda(given)[:2]
+    output, state = _sfda(given)
     if overwrite_state and initial is not None:
         if initial.dtype != state.dtype:
             raise TypeError(
@@ -64,13 +54,12 @@ def sfda(
                 f"{state.dtype}"
             )
         state = initial.copy_(state)
-    return _rounded(output, q, k, v), state
+    return output, state
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
     """`sfda_numba.attention` on tensors, with the same keywords. `scale` is a number."""
     output, *lse = _attention({"q": q, "k": k, "v": v, **keywords})
-    output = _rounded(output, q, k, v)
     return (output, lse[0]) if lse else output
 
 
@@ -79,7 +68,7 @@ def kernel_regression(
 ) -> Tensor:
     """`sfda_numba.kernel_regression` on tensors, with the same keywords."""
     given = {"queries": queries, "points": points, "values": values, "bandwidth": bandwidth}
-    return _rounded(_regression({**given, **keywords})[0], queries, points, values)
+    return _regression({**given, **keywords})[0]
 
 
 def kernel_log_density(

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._arguments import check_choice
-from ._functions import precise, sfda
+from ._functions import sfda
+from ._passes import precise
 
 # At the start, the channels of a head remember between so many tokens.
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 4, 1000

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -40,11 +41,16 @@ def naive(q, k, v, g, beta, **keywords):
     )
 
 
-@each_function
-def test_signatures(name):
+def definition(name):
     (root,) = importlib.util.find_spec("fla").submodule_search_locations
     source = ast.parse(Path(root, "ops", NAMES[name]).read_text())
-    (theirs,) = (node.args for node in source.body if getattr(node, "name", None) == name)
+    (found,) = (node for node in source.body if getattr(node, "name", None) == name)
+    return found
+
+
+@each_function
+def test_signatures(name):
+    theirs = definition(name).args
     function = getattr(ours, name)
     assert [*inspect.signature(function).parameters] == [x.arg for x in theirs.args] + ["kwargs"]
     assert function.__defaults__ == tuple(map(ast.literal_eval, theirs.defaults))
@@ -115,6 +121,41 @@ def test_unsupported_keywords(name, keyword):
     q, k, v, g, beta = inputs(name)
     with pytest.raises(NotImplementedError, match=keyword):
         getattr(ours, name)(q, k, v, g=g, beta=beta, **{keyword: True})
+
+
+@each_function
+def test_every_keyword_that_fla_reads_or_transformers_passes_is_known(name):
+    from transformers.utils import TransformersKwargs
+
+    source = ast.unparse(definition(name))
+    read = re.findall(r"kwargs(?:\.get\(|\.pop\(|\[)'(\w+)'", source)
+    read += re.findall(r"'(\w+)' in kwargs", source)
+    assert read
+    assert {*read, *TransformersKwargs.__annotations__} <= ours._fla._KNOWN
+
+
+@pytest.mark.parametrize("keyword", ["use_qk_l2norm", "gk", "lower_bound"])
+def test_a_keyword_that_fla_passes_over_warns(keyword):
+    name = "chunk_gated_delta_rule"
+    q, k, v, g, beta = inputs(name)
+    given = q, normalize(k, dim=3), v, g, beta.sigmoid()
+    options = {"use_gate_in_kernel": True, "A_log": torch.zeros(4)}
+    with pytest.warns(UserWarning, match=f"'{keyword}' has no effect") as caught:
+        output, _ = getattr(ours, name)(*given, **options, **{keyword: -torch.ones(2, 70, 4, 8)})
+    assert caught[0].filename == __file__
+    assert torch.equal(output, getattr(ours, name)(*given, **options)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_gate_in_kernel": True, "A_log": torch.ones(4)}, "but g is None"),
+        ({"state_v_first": True, "transpose_state_layout": False}, "are both given"),
+    ],
+)
+def test_options_that_fla_refuses(options, message):
+    with pytest.raises(ValueError, match=message):
+        ours.fused_recurrent_gated_delta_rule(*inputs("gated")[:3], **options)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import sfda_numba
 import sfda_numba.torch as ours
@@ -41,6 +43,7 @@ def test_opcheck(name, arguments, monkeypatch):
     calls, call = [], torch.library.CustomOpDef.__call__
     with monkeypatch.context() as patch:
         patch.setattr(torch.library.CustomOpDef, "__call__", lambda *x: calls.append(x) or call(*x))
+        patch.setattr(ours._operators, "_is_unobserved", lambda _: False)
         gradients(*as_function(name, arguments))
     (forward, *inputs), (backward, *kept) = calls
     assert set(torch.library.opcheck(forward, tuple(inputs)).values()) == {"SUCCESS"}
@@ -71,6 +74,45 @@ def test_function_transforms(name, arguments):
     torch.testing.assert_close(
         torch.func.grad(lambda x: torch.vmap(loss)(x).sum())(batch), expected
     )
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_an_eager_call_skips_the_dispatcher(mode, monkeypatch):
+    monkeypatch.delattr(torch.library.CustomOpDef, "__call__")
+    x = torch.nn.Parameter(torch.ones(3, 2))
+    with mode():
+        output = ours.attention(x, x, x)
+    if output.requires_grad:
+        output.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda function, x: make_fx(function)(x),
+        lambda function, x: make_fx(function, pre_dispatch=True)(x),
+        lambda function, x: torch.jit.trace(function, x, check_trace=False),
+    ],
+    ids=["make_fx", "pre_dispatch", "jit"],
+)
+def test_a_tracer_records_the_call_and_not_its_result(trace):
+    def function(x):
+        return ours.attention(x, x, x)
+
+    x, y = torch.randn(2, 3, 2)
+    assert torch.equal(trace(function, x)(y), function(y))
+
+
+def test_batched_cotangents_after_an_eager_call():
+    x = torch.randn(3, 2, dtype=torch.float64, requires_grad=True)
+    output = ours.attention(x, x, x)
+
+    def pull(cotangent):
+        return torch.autograd.grad(output, x, cotangent, retain_graph=True)[0]
+
+    cotangents = torch.randn(4, 3, 2, dtype=torch.float64)
+    assert torch.equal(torch.vmap(pull)(cotangents), torch.stack([*map(pull, cotangents)]))
 
 
 def test_a_layer_exported_without_gradients_still_has_them():
@@ -123,6 +165,12 @@ def test_lazy_conjugates_and_an_overwritten_state():
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+def test_a_tensor_for_a_number():
+    x = torch.randn(3, 2, requires_grad=True)
+    scale = torch.tensor(2, dtype=torch.bfloat16)
+    assert torch.equal(ours.attention(x, x, x, scale=scale), ours.attention(x, x, x, scale=2))
+
+
 def test_errors():
     x = torch.ones(3, 2, requires_grad=True)
     with pytest.raises(ValueError, match="Was a decay passed"):
@@ -136,6 +184,8 @@ def test_errors():
         first.sum().backward()
     with pytest.raises(NotImplementedError, match="jvp"):
         torch.func.jvp(lambda y: ours.attention(y, x, x), (x,), (x,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ours.attention(forward_ad.make_dual(x.detach(), x.detach()), x.detach(), x.detach())
     with pytest.raises(TypeError, match="scale requires a gradient"):
         ours.attention(x, x, x, scale=x[0, 0])
     with pytest.raises(TypeError, match="bias has dtype bool"):

@@ -1,0 +1,133 @@
+"""A `Rule`'s two passes on tensors, with no thought of autograd or of tracing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._differentiable import Buffers, Gradients, Rule, Spec
+from .._gpu.arrays import to_device
+from .._gpu.placement import Place
+from .._problems import Array
+from .._signatures import Arguments
+
+#: Small arrays, which may stay on the host beside tensors on the GPU.
+MAY_STAY = "cu_seqlens", "bandwidth", "covariance"
+
+# A schema has no unions, so a flag that may also be a string is spelt out.
+_SPELT = {"False": False, "True": True}
+_HALVES = torch.float16, torch.bfloat16
+_RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
+    np.dtype(name): getattr(torch, name)
+    for name in ("float32", "float64", "complex64", "complex128")
+}
+
+
+def precise(x: Tensor) -> Tensor:
+    """`x` in at least single precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _shared_half(values: Sequence[Any]) -> torch.dtype | None:
+    """The dtype of half precision that the first three all have, if there is one."""
+    dtype = getattr(values[0], "dtype", None)
+    is_shared = dtype in _HALVES and all(x is not None and x.dtype == dtype for x in values[1:3])
+    return dtype if is_shared else None
+
+
+def _rounded(outputs: list[Tensor], values: Sequence[Any]) -> list[Tensor]:
+    """With the first in the inputs' half precision, if it is real and single."""
+    if (half := _shared_half(values)) and outputs[0].dtype == torch.float32:
+        outputs[0] = outputs[0].to(half)
+    return outputs
+
+
+def _to_array(x: Tensor) -> Any:
+    """A tensor on the GPU stays as it is."""
+    if x.is_cuda:
+        return x
+    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+
+def _to_tensor(x: Array | Tensor) -> Tensor:
+    return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+
+
+def _to_spec(x: Tensor) -> Spec:
+    name = str(x.dtype).removeprefix("torch.").replace("bfloat16", "float32")
+    return Spec(tuple(x.shape), np.dtype(name))
+
+
+class Passes:
+    """Each pass ends with the `values` of the function's arguments, in the order of `names`.
+
+    The `tensors` come first, and each is a tensor or None. The `variables` are the first of those.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule, self.variables = rule, rule.variables
+        self.tensors = (*rule.variables, *rule.constants)
+        self.options = tuple(name for name in rule.names if name not in self.tensors)
+        self.names = self.tensors + self.options
+
+    def forward(self, saves: bool, *values: Any) -> list[Tensor]:
+        outputs = self._run(
+            lambda arguments, buffers: self.rule.forward(arguments, saves, buffers), values, {}
+        )
+        return _rounded([_to_tensor(x).contiguous() for x in outputs], values)
+
+    def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
+        results, saved = self.rule.specs(self._arguments(values, _to_spec))
+        specs = results + saved if saves else results
+        outputs = [values[0].new_empty(x.shape, dtype=_RESULT_TYPES[x.dtype]) for x in specs]
+        return _rounded(outputs, values)
+
+    def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> list[Tensor]:
+        kept = list(map(_to_array, saved))
+        given = [_to_array(x if x.is_cuda else precise(x)) for x in cotangents]
+
+        def call(arguments: Arguments, buffers: Buffers) -> Gradients:
+            arrays = list(map(to_device, arguments.pop("cotangents")))
+            return self.rule.gradients(arguments, kept, arrays, buffers)
+
+        gradients = self._run(call, values, {"cotangents": given})
+        pairs = zip(gradients.values(), self._given_variables(values), strict=True)
+        return [_to_tensor(gradient).to(x.device, x.dtype) for gradient, x in pairs]
+
+    def fake_backward(self, _saved: Any, _cotangents: Any, *values: Any) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x in self._given_variables(values)]
+
+    def _given_variables(self, values: Sequence[Any]) -> list[Tensor]:
+        return [x for x in values[: len(self.variables)] if x is not None]
+
+    def _arguments(self, values: Sequence[Any], convert: Callable[[Tensor], Any]) -> Arguments:
+        arguments = dict(zip(self.names, values, strict=True))
+        for name in self.tensors:
+            if arguments[name] is not None:
+                arguments[name] = convert(arguments[name])
+        if "causal" in arguments:
+            arguments["causal"] = _SPELT.get(arguments["causal"], arguments["causal"])
+        return arguments
+
+    def _run(
+        self, call: Callable[[Arguments, Buffers], Any], values: Sequence[Any], more: Arguments
+    ) -> Any:
+        """Call with arrays where the tensors live, and the dtypes that the first three ask for.
+
+        Kernels on the GPU write half precision themselves, which saves a pass over the memory.
+        """
+        given = self._arguments(values, _to_array) | more
+        on_gpu = [x for x in values[: len(self.tensors)] if x is not None and x.is_cuda]
+        if not on_gpu and given["backend"] != "cuda":
+            return call(given, {})
+        arrays, main = [name for name in self.tensors if name not in MAY_STAY], self.tensors[:3]
+        place = Place.of(given, [*arrays, *more], given["backend"])
+        assert place is not None
+        keys = (0, *main) if on_gpu and _shared_half(values) else ()
+
+        def call_inside(inside: Arguments) -> Any:
+            return call(inside, dict.fromkeys(keys, inside[main[0]].dtype))
+
+        return place.run(call_inside, given, arrays)
