@@ -13,10 +13,26 @@ Arguments: TypeAlias = dict[str, Any]
 signature = functools.cache(inspect.signature)
 
 
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[Arguments, list[str], set[str]]:
+    """Every parameter's default, those that may be positional, and those that are required."""
+    every = signature(function).parameters.values()
+    return (
+        {x.name: x.default for x in every},
+        [x.name for x in every if x.kind == x.POSITIONAL_OR_KEYWORD],
+        {x.name for x in every if x.default is x.empty},
+    )
+
+
 def bind(function: Callable[..., Any], positional: Sequence[Any], keywords: Arguments) -> Arguments:
-    bound = signature(function).bind(*positional, **keywords)
-    bound.apply_defaults()
-    return bound.arguments
+    """For a function with no ``*`` or ``**`` parameter. `inspect` is slow, so it only raises."""
+    defaults, names, required = _parameters(function)
+    given = dict(zip(names, positional, strict=False), **keywords)
+    if len(given) < len(positional) + len(keywords) or not (
+        required <= given.keys() <= defaults.keys()
+    ):
+        signature(function).bind(*positional, **keywords)
+    return defaults | given
 
 
 def execution(arguments: Arguments) -> Execution:

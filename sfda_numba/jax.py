@@ -30,6 +30,10 @@ _Arrays = dict[str, jax.Array]
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 
 
+def _is_traced(operands: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+
+
 def _on_host(function: Any, specs: Any, *operands: Any) -> Any:
     """Call a function of NumPy arrays, which is first given buffers for its results to go in.
 
@@ -46,7 +50,7 @@ def _on_host(function: Any, specs: Any, *operands: Any) -> Any:
         jax.tree.map(ask_for_huge_pages, buffers)
         jax.tree.map(place, buffers, function(buffers, *operands))
 
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands)):
+    if _is_traced(operands):
         return buffer_callback(call, specs, vmap_method="sequential")(*operands)
     buffers = jax.tree.map(lambda spec: aligned(spec.dtype, *spec.shape), specs)
     call(None, buffers, *operands)
@@ -120,6 +124,8 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
         gradients = _on_host(run, wanted, arrays, saved, cotangents)
         return ({name: gradients.get(name) for name in arrays},)
 
+    if not _is_traced(arrays):  # nothing can ask for a gradient, and `custom_vjp` is slow
+        return forward(arrays, False)
     function = jax.custom_vjp(lambda arrays: forward(arrays, False))
     function.defvjp(forward_and_save, backward)
     return function(arrays)
