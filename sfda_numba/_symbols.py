@@ -1,12 +1,16 @@
 """Checks of symbols, tables and other arrays, whose messages name the first entry at fault."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._arguments import INTEGER, as_array
 from ._problems import Array
+
+#: `check_entries`, or what stands in for it when a bad value is to give NaN.
+Check: TypeAlias = Callable[[str, Array, Any, str], None]
 
 
 def check_entries(name: str, array: Array, is_bad: Any, expected: str) -> None:
@@ -17,8 +21,8 @@ def check_entries(name: str, array: Array, is_bad: Any, expected: str) -> None:
         raise ValueError(f"{name}{place} is {array[at]}; expected {expected}")
 
 
-def check_finite(name: str, array: Array) -> None:
-    check_entries(name, array, ~np.isfinite(array), "a finite number")
+def check_finite(name: str, array: Array, check: Check = check_entries) -> None:
+    check(name, array, ~np.isfinite(array), "a finite number")
 
 
 def as_indices(name: str, value: ArrayLike, stop: int, first: int = 0) -> NDArray[np.intp]:
@@ -36,9 +40,9 @@ def as_index(name: str, value: int, stop: int, first: int = 0) -> int:
     return int(array)
 
 
-def as_sequences(symbols: ArrayLike, alphabet: int) -> NDArray[np.intp]:
-    """One sequence of known symbols, or a batch of them."""
-    symbols = as_indices("symbols", symbols, alphabet)
+def as_sequences(symbols: ArrayLike) -> Array:
+    """One sequence of symbols, or a batch of them. They may be unknown."""
+    symbols = as_array("symbols", symbols, INTEGER)
     if symbols.ndim not in (1, 2):
         raise ValueError(f"symbols has shape {symbols.shape}; expected (T,) or (B, T)")
     return symbols

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arguments import INTEGER, REAL, Backend, Execution, as_array, finite_scalar
+from ._arguments import INTEGER, REAL, Backend, Execution, as_array, check_flags, finite_scalar
 from ._budget import LEAST_EPS
 from ._problems import Array
 from .softmax import attention
@@ -30,6 +30,7 @@ _Oracle: TypeAlias = Callable[..., Array]
 
 # A share within eps / 16, near one half, puts a log sum in an interval of width 0.54 eps.
 _SHARE_EPS = 1 / 16
+_LEAST_EPS = LEAST_EPS[8] / _SHARE_EPS
 # The search closes in only if a share's error is well below one half.
 _GREATEST_EPS = 0.5
 # float64 rounds a score by up to 2⁻⁵⁰ of the product of the norms, and that is outside attention's
@@ -46,6 +47,7 @@ def log_row_sums(
     backend: Backend = "auto",
     workers: int = -1,
     progress: bool = False,
+    check_values: bool = True,
 ) -> NDArray[np.float64]:
     r"""The logarithms of the sums :math:`S_i = \sum_j e^{\text{scale} \cdot q_i \cdot k_j}`.
 
@@ -63,6 +65,8 @@ def log_row_sums(
         The most that a logarithm may be off by, with rounding included.
     backend, workers, progress : optional
         As in `attention`.
+    check_values : bool, optional
+        If False, a row is NaN if it or a key isn't finite, or its scores are too large for `eps`.
 
     Returns
     -------
@@ -86,13 +90,18 @@ def log_row_sums(
     array([   3., 1110.])
     """
     oracle = _oracle(backend, workers, progress)
-    q, k = _vectors(np.isfinite, "finite numbers", q=q, k=k)
+    check_flags(check_values=check_values)
+    q, k = _vectors(lambda x: np.isfinite(x) | (not check_values), "finite numbers", q=q, k=k)
     scale, eps = finite_scalar("scale", scale), finite_scalar("eps", eps)
-    if not eps >= (least := _least_eps(q, k, scale)):
+    if not eps >= (least := _least_eps(q, k, scale) if check_values else _LEAST_EPS):
         raise ValueError(
             f"eps is {eps:g}; expected at least {least:.2g}, the floor for these scores"
         )
-    return _search(oracle, q, k, scale, min(eps, _GREATEST_EPS))
+    is_good = np.isfinite(q).all(axis=1) & np.isfinite(k).all() & (_rounding(q, k, scale) <= eps)
+    sums = np.full(len(q), np.nan)
+    if is_good.any():
+        sums[is_good] = _search(oracle, q[is_good], k, scale, min(eps, _GREATEST_EPS))
+    return sums
 
 
 def max_inner_products(
@@ -139,8 +148,9 @@ def max_inner_products(
         raise ValueError(f"b has shape {b.shape}; expected at least one row to take a maximum over")
     scale = _log_count(b) + 2
     if not _least_eps(a, b, scale) <= _GREATEST_EPS:
+        reach = float(_norms(a).max()) * float(_norms(b).max())
         raise ValueError(
-            f"the product of the greatest norms in a and b is {_reach(a, b):.3g}; expected at most "
+            f"the product of the greatest norms in a and b is {reach:.3g}; expected at most "
             f"{_GREATEST_EPS / _ROUNDING / scale:.3g}, for an exact answer"
         )
     sums = _search(oracle, a, b, scale, _GREATEST_EPS)
@@ -317,9 +327,17 @@ def _log_odds(share: Array) -> Array:
     return np.asarray(np.log(share) - np.log1p(-share))
 
 
+@np.errstate(over="ignore", under="ignore", invalid="ignore")
+def _rounding(q: Array, k: Array, scale: float) -> Array:
+    """The least `eps` that leaves room for the rounding of each row's scores."""
+    if not scale:
+        return np.zeros(len(q))
+    reach = _norms(q) * _norms(k).max(initial=0)
+    return np.asarray(_ROUNDING * (reach * abs(scale) + _log_count(k)))
+
+
 def _least_eps(q: Array, k: Array, scale: float) -> float:
-    rounding = _ROUNDING * (_reach(q, k) * abs(scale) + _log_count(k)) if scale else 0
-    return max(rounding, LEAST_EPS[8] / _SHARE_EPS)
+    return float(_rounding(q, k, scale).max(initial=_LEAST_EPS))
 
 
 def _parity_eps(oracle: _Oracle, a: Array, b: Array) -> float:
@@ -344,11 +362,6 @@ def _parities(oracle: _Oracle, a: Array, b: Array, eps: float) -> Array:
 def _norms(vectors: Array) -> Array:
     with np.errstate(over="ignore"):
         return np.asarray(np.hypot.reduce(vectors, axis=1, initial=0))
-
-
-def _reach(q: Array, k: Array) -> float:
-    """A bound on the inner products."""
-    return float(_norms(q).max(initial=0)) * float(_norms(k).max(initial=0))
 
 
 def _log_count(k: Array) -> float:

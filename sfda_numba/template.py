@@ -220,7 +220,7 @@ def run_automaton(
     matrices = one_hot_matrices(table)
     states = np.arange(matrices.shape[1], dtype=np.float32)
     output, _ = _unforced(
-        matrices, symbols, one_hot(start, len(states)), states,
+        matrices, symbols, one_hot(start, len(states)), states, check_values=True,
         backend=backend, workers=workers, progress=progress,
     )  # fmt: skip
     return output.astype(np.intp)
@@ -247,6 +247,10 @@ def affine_lift(matrices: ArrayLike, offsets: ArrayLike) -> NDArray[Any]:
     array([[[2., 3.],
             [0., 1.]]])
     """
+    return _lift(matrices, offsets, check_values=True)
+
+
+def _lift(matrices: ArrayLike, offsets: ArrayLike, check_values: bool) -> Array:
     offsets = as_array("offsets", offsets)
     if offsets.ndim != 2:
         raise ValueError(f"offsets has shape {offsets.shape}; expected (alphabet, d)")
@@ -254,8 +258,9 @@ def affine_lift(matrices: ArrayLike, offsets: ArrayLike) -> NDArray[Any]:
     matrices = _as_matrices(matrices, d)
     if len(matrices) != alphabet:
         raise ValueError(f"offsets has shape {offsets.shape}; expected {matrices.shape[:2]}")
-    check_finite("matrices", matrices)
-    check_finite("offsets", offsets)
+    if check_values:
+        check_finite("matrices", matrices)
+        check_finite("offsets", offsets)
     is_complex = np.iscomplexobj(matrices) or np.iscomplexobj(offsets)
     lifted = np.zeros((alphabet, d + 1, d + 1), result_dtype((matrices, offsets), is_complex))
     lifted[:, :d, :d], lifted[:, :d, d], lifted[:, d, d] = matrices, offsets, 1
@@ -271,6 +276,7 @@ def run_affine(
     backend: Backend = "auto",
     workers: int = -1,
     progress: bool = False,
+    check_values: bool = True,
 ) -> NDArray[Any]:
     """Run ``x ← A[symbol] x + b[symbol]``, as `dense_delta` on its `affine_lift` with no writes.
 
@@ -281,8 +287,8 @@ def run_affine(
     symbols : array_like of int, shape (T,) or (B, T)
     start : array_like, shape (d,), optional
         ``x`` before the first symbol; zero by default.
-    backend, workers, progress : optional
-        As in `sfda`.
+    backend, workers, progress, check_values : optional
+        As in `dense_delta`.
 
     Returns
     -------
@@ -297,31 +303,40 @@ def run_affine(
     >>> run_affine([[[2]], [[2]]], [[0], [1]], [1, 0, 1, 1]).ravel()
     array([ 1.,  2.,  5., 11.])
     """
-    lifted = affine_lift(matrices, offsets)
+    lifted = _lift(matrices, offsets, check_values)
     d = lifted.shape[1] - 1
     start = np.zeros(d) if start is None else as_array("start", start)
     if start.shape != (d,):
         raise ValueError(f"start has shape {start.shape}; expected {(d,)}")
-    check_finite("start", start)
+    if check_values:
+        check_finite("start", start)
     _, states = _unforced(
-        lifted, symbols, np.append(start, 1), np.zeros(d + 1, lifted.dtype),
+        lifted, symbols, np.append(start, 1), np.zeros(d + 1, lifted.dtype), check_values,
         every_state=True, backend=backend, workers=workers, progress=progress,
     )  # fmt: skip
     return states.reshape(*np.shape(symbols), d + 1)[..., :d]
 
 
 def _unforced(
-    matrices: Array, symbols: ArrayLike, start: Array, query: Array, **options: Any
+    matrices: Array,
+    symbols: ArrayLike,
+    start: Array,
+    query: Array,
+    check_values: bool,
+    **options: Any,
 ) -> tuple[Array, Array]:
     """`dense_delta` on one column, with no writes. The output is shaped like the symbols."""
-    symbols = as_sequences(symbols, len(matrices))
+    symbols = as_sequences(symbols)
+    if check_values:  # here, the message has the position as the caller knows it
+        as_indices("symbols", symbols, len(matrices))
     tokens = np.atleast_2d(symbols)[..., None]
     q = np.broadcast_to(query, (*tokens.shape, len(query)))
     k = np.broadcast_to(np.float32(0), q.shape)
     state = np.broadcast_to(start[:, None], (len(tokens), 1, len(start), 1))
     output, state = dense_delta(
-        q, k, k[..., :1], matrices, tokens, 0, scale=1, initial_state=state, **options
-    )
+        q, k, k[..., :1], matrices, tokens, 0,
+        scale=1, initial_state=state, check_values=check_values, **options,
+    )  # fmt: skip
     return output.reshape(symbols.shape), state
 
 

@@ -328,3 +328,29 @@ def test_the_rounding_of_angles_is_no_erasure(dtype, turns):
     rotation = dtype([[0], [np.pi / 2], [0]])
     memory = RoutedWrite([1, 0], [[1, 0], [0, 0], [0, 1]], [[1, 0]] * 3, rotation=rotation)
     assert memory.run([0, *[1] * turns, 2], np.ones(turns + 2))[-1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("memory", "symbols", "values"),
+    [
+        (Stack(2), [0, 2, 9, 2], [1, 0, 0, 0]),
+        (Stack(2), [0, 2, -1, 2], [1, 0, 0, 0]),
+        (Stack(2), [0, 0, 0, 1], [1, 2, 3, 0]),
+        (Stack(2), [0, 1, 1, 0], [1, 0, 0, 4]),
+        (Stack(2), [0, 1, 0, 1], [1, 0, 2**53 + 1, 0]),
+        (Registers(1), [1, 0, 1, 1], [1, 0, np.inf, 4]),
+        (RoutedWrite([1, 0], np.eye(2), np.eye(2), permutation=[[0, 1]] * 2), [0, 1] * 2, [1] * 4),
+    ],
+)
+def test_an_unchecked_fault_gives_nan_from_there_on(memory, symbols, values):
+    with pytest.raises(ValueError, match=r"2\] is"):
+        memory.run(symbols, values)
+    expected = [*memory.run(symbols[:2], values[:2]), np.nan, np.nan]
+    np.testing.assert_array_equal(memory.run(symbols, values, check_values=False), expected)
+
+
+def test_an_unchecked_fault_stays_in_its_sequence():
+    shown = Stack(2).run([[0, 1], [1, 0]], np.ones((2, 2, 3)), check_values=False)
+    np.testing.assert_array_equal(shown, [[[1] * 3, [0] * 3], [[np.nan] * 3] * 2])
+    with pytest.raises(ValueError, match=r"symbols\[0\] is 6"):
+        Dihedral(3).run([6], check_values=False)

@@ -63,6 +63,14 @@ def test_row_sums_of_single_precision_are_double():
     assert abs(log_row_sums(q, k) - logsumexp(q.astype(float) @ k.T, axis=1)).max() <= 1e-8
 
 
+def test_unchecked_row_sums():
+    sums = log_row_sums([[1], [np.nan], [np.inf], [1e9]], [[2]], check_values=False)
+    np.testing.assert_allclose(sums, [2, np.nan, np.nan, np.nan], rtol=0, atol=1e-8)
+    assert np.isnan(log_row_sums([[0], [1]], [[1], [np.inf]], check_values=False)).all()
+    with pytest.raises(ValueError, match="eps is 1e-11"):
+        log_row_sums([[1]], [[1]], eps=1e-11, check_values=False)
+
+
 @pytest.mark.parametrize(("d", "size"), [(1, 3), (2, 1), (2, 10**6), (3, 1000), (20, 10**5)])
 def test_max_inner_products(calls, d, size):
     rng = np.random.default_rng(d)

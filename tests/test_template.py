@@ -255,3 +255,9 @@ def test_no_symbols():
 def test_bad_systems(function, arguments, message):
     with pytest.raises(ValueError, match=message):
         function(*arguments)
+
+
+@pytest.mark.parametrize("symbol", [1, 2, -1])
+def test_an_unchecked_affine_system(symbol):
+    states = run_affine([[[2]]] * 2, [[1], [np.nan]], [[0, symbol, 0], [0] * 3], check_values=False)
+    np.testing.assert_array_equal(states[..., 0], [[1, np.nan, np.nan], [1, 3, 7]])

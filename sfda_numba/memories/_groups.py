@@ -7,12 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._arguments import INTEGER, as_array
 from .._problems import Array
-from .._symbols import (
-    as_index,
-    as_indices,
-    as_permutations,
-    one_hot,
-)
+from .._symbols import as_index, as_indices, as_permutations, one_hot
 from ._memory import MOST_ROWS, Memory, gate_of
 
 # Half the angle between neighbouring roots of unity is then five times sfda's error of 1e-5.

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import INTEGER, Backend, as_array, result_dtype
+from .._arguments import INTEGER, Backend, as_array, check_flags, result_dtype
 from .._problems import Array
-from .._symbols import as_sequences, check_entries, check_finite
+from .._symbols import Check, as_sequences, check_entries, check_finite
 from ..delta import sfda
 
 # Single precision holds every number of a state up to this.
@@ -64,9 +64,14 @@ class Memory:
         ValueError
             If a symbol is unknown, or can't be carried out. The message gives its position.
         """
-        symbols = as_sequences(symbols, self.alphabet)
-        self._check(symbols)
-        values = self._as_values(values, symbols.shape)
+        return self._encode(as_sequences(symbols), values, check_entries)
+
+    def _encode(self, symbols: Array, values: ArrayLike | None, check: Check) -> dict[str, Any]:
+        is_unknown = (symbols < 0) | (symbols >= self.alphabet)
+        check("symbols", symbols, is_unknown, f"0 to {self.alphabet - 1}")
+        symbols = np.where(is_unknown, 0, symbols).astype(np.intp, copy=False)
+        self._check_symbols(symbols, check)
+        values = self._as_values(values, symbols.shape, check)
         symbols = np.atleast_2d(symbols)
         (batch, length), (_, tokens, heads, d) = symbols.shape, self._gates["q"].shape
         shape = batch, length * tokens, heads
@@ -112,6 +117,7 @@ class Memory:
                 f"output has shape {output.shape}; expected (B, {', '.join(map(str, sizes))})"
             )
         check_finite("output", output)
+        self._check_output(output, check_entries)
         return self._read(output)
 
     def run(
@@ -123,6 +129,7 @@ class Memory:
         backend: Backend = "auto",
         workers: int = -1,
         progress: bool = False,
+        check_values: bool = True,
     ) -> NDArray[Any]:
         """`encode`, call `sfda`, and `decode`.
 
@@ -132,22 +139,39 @@ class Memory:
             As in `encode`.
         method, backend, workers, progress : optional
             As in `sfda`.
+        check_values : bool, optional
+            If False, a sequence shows NaN from its first fault on, and raises no error. A memory
+            that shows integers has no NaN to give, and raises either way.
 
         Returns
         -------
         ndarray, shape (T, ...) or (B, T, ...)
             Shaped like `values`, if there are any.
         """
-        arguments = self.encode(symbols, values)
+        check_flags(check_values=check_values)
+        symbols, faults = as_sequences(symbols), []
+
+        def note(_name: str, _array: Array, is_bad: Array, _expected: str) -> None:
+            if is_bad.any():
+                faults.append(is_bad.reshape(*np.atleast_2d(symbols).shape, -1).any(axis=2))
+
+        raises = check_values or not self.takes_values
+        check: Check = check_entries if raises else note
         output, _ = sfda(
-            **arguments, method=method, backend=backend, workers=workers, progress=progress
-        )
-        shown = self.decode(output)
+            **self._encode(symbols, values, check),
+            method=method, backend=backend, workers=workers, progress=progress, check_values=raises,
+        )  # fmt: skip
+        self._check_output(output, check)
+        shown = self._read(output)
+        for is_bad in faults:
+            shown[np.logical_or.accumulate(is_bad, axis=1)] = np.nan
         if values is not None:
             return shown.reshape(np.shape(values))
-        return shown.reshape(np.shape(symbols) + shown.shape[2:])
+        return shown.reshape(symbols.shape + shown.shape[2:])
 
-    def _as_values(self, values: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    def _as_values(
+        self, values: ArrayLike | None, shape: tuple[int, ...], check: Check
+    ) -> Array | None:
         """The values in floating point, with an axis for dv."""
         if not self.takes_values:
             if values is not None:
@@ -158,15 +182,18 @@ class Memory:
         values = as_array("values", values)
         if shape not in (values.shape, values.shape[:-1]):
             raise ValueError(f"values has shape {values.shape}; expected {shape}, or that and dv")
-        check_finite("values", values)
+        check_finite("values", values, check)
         if values.dtype.kind in INTEGER:
             is_rounded = (values > 2**53) | (values < -(2**53))
-            check_entries("values", values, is_rounded, "at most 2**53 in size, to be exact")
+            check("values", values, is_rounded, "at most 2**53 in size, to be exact")
         values = values.astype(result_dtype((values,), np.iscomplexobj(values)), copy=False)
         return values[..., None] if values.shape == shape else values
 
-    def _check(self, symbols: Array) -> None:
-        """Raise if the machine can't carry out these known symbols."""
+    def _check_symbols(self, symbols: Array, check: Check) -> None:
+        """Check that the machine can carry out these known symbols."""
+
+    def _check_output(self, output: Array, check: Check) -> None:
+        """Check what only the output of `sfda` can tell."""
 
     def _read(self, output: Array) -> Array:
         return output[:, :, 0]

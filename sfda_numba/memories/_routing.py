@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._arguments import INTEGER, REAL, as_array, result_dtype
 from .._problems import Array
-from .._symbols import as_permutations, check_entries, check_finite
+from .._symbols import Check, as_permutations, check_entries, check_finite
 from ._memory import Memory, gate_of
 
 # What float64 can lose from the three angles of a symbol.
@@ -128,14 +128,17 @@ class RoutedWrite(Memory):
             **{name: controls},
         )
 
-    def _read(self, output: Array) -> Array:
-        erased, written, shown = (output[:, token::3, 0] for token in range(3))
+    @np.errstate(invalid="ignore")
+    def _check_output(self, output: Array, check: Check) -> None:
+        erased, written = output[:, 0::3, 0], output[:, 1::3, 0]
         drift = _ANGLE_ROUNDING * np.arange(erased.shape[1])[:, None]
         tolerance = 0 if self._is_exact else max(self._tolerance, _tolerance(output)) + drift
         limit = tolerance * np.maximum.accumulate(abs(written), axis=1)
         expected = "zero, as a write must be orthogonal to the state"
-        check_entries("what is erased at symbols", erased, (abs(erased) > limit).any(2), expected)
-        return shown
+        check("what is erased at symbols", erased, (abs(erased) > limit).any(2), expected)
+
+    def _read(self, output: Array) -> Array:
+        return output[:, 2::3, 0]
 
 
 def _route_by_permutation(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._problems import Array
-from .._symbols import as_index, check_entries
+from .._symbols import Check, as_index
 from ._memory import MOST_ROWS, Memory, gate_of
 
 
@@ -99,14 +99,14 @@ class Stack(Memory):
             beta=gate_of(self._GROWTH > 0),
         )
 
-    def _check(self, symbols: Array) -> None:
+    def _check_symbols(self, symbols: Array, check: Check) -> None:
         heights = self._GROWTH[symbols].cumsum(axis=-1)
         is_bad = (heights < 0) | (heights > self._depth)
         if is_bad.any():
             expected = f"no push, as the stack is at its depth of {self._depth} (overflow)"
             if heights[is_bad][0] < 0:
                 expected = "no pop, as the stack is empty (underflow)"
-            check_entries("symbols", symbols, is_bad, expected)
+            check("symbols", symbols, is_bad, expected)
 
 
 def _emptying(rows: Array) -> Array:
