@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
+from .progress import counted
 
 CHUNK = 16
 
@@ -147,16 +148,13 @@ def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
 
 def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> DeltaResult:
     """Run a problem in double precision, and round the results to its dtype."""
-    from tqdm.auto import tqdm  # slow to import
-
     advance = chunk if method == "chunk" else recurrent
     state = np.zeros(problem.state_shape, np.promote_types(problem.dtype, float))
     if problem.initial_state is not None:
         state[...] = problem.initial_state
 
-    chunks = list(chunks_of(problem))
     with np.errstate(all="ignore"):
-        for n, b, times in tqdm(chunks, unit="chunk", delay=0.1) if progress else chunks:
+        for n, b, times in counted(chunks_of(problem), "chunk", progress):
             outputs, state[n] = advance((token_at(problem, b, t) for t in times), state[n])
             output[b, times] = problem.scale * np.stack(outputs)[:, :, : output.shape[3], 0]
         state = state.astype(problem.dtype)

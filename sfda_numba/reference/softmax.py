@@ -1,10 +1,11 @@
 """Softmax attention and Gaussian kernels in double precision, a block of queries at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
 from .._problems import Array, AttentionProblem, GaussianProblem
+from .progress import counted
 
 # The most scores held at once.
 _BLOCK = 2**20
@@ -34,11 +35,7 @@ def _in_blocks(
     progress: bool,
 ) -> tuple[Array, Array]:
     size = max(1, _BLOCK // len(values))
-    starts: Iterable[int] = range(0, n, size)
-    if progress:
-        from tqdm.auto import tqdm  # slow to import
-
-        starts = tqdm(starts, unit="block", delay=0.1)
+    starts = counted(range(0, n, size), "block", progress)
     values = values.astype(float)
     with np.errstate(over="ignore", under="ignore"):
         blocks = [

@@ -4,6 +4,7 @@ import numpy as np
 
 from .._problems import Array, DeltaProblem
 from .delta import chunks_of, star, token_at
+from .progress import counted
 
 
 def solve(
@@ -16,11 +17,8 @@ def solve(
     progress: bool,
 ) -> None:
     """Advance `state`, and fill in `output`, and `history` unless it is empty."""
-    from tqdm.auto import tqdm  # slow to import
-
-    chunks = list(chunks_of(problem))
     with np.errstate(all="ignore"):
-        for n, b, times in tqdm(chunks, unit="chunk", delay=0.1) if progress else chunks:
+        for n, b, times in counted(chunks_of(problem), "chunk", progress):
             for t in times:
                 token = token_at(problem, b, t)  # which has no control of its own
                 state[n] = token.apply(matrices[symbols[b, t]] @ state[n])
