@@ -1,0 +1,61 @@
+"""Imports run one way, and the wheel has every package."""
+
+import ast
+import importlib.util
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
+
+# A part imports only from itself and from the rows above its own.
+LAYERS = [
+    ["_problems", "_budget", "_progress", "_cuda"],
+    ["reference", "_gpu.arrays"],
+    ["_arguments", "_merging", "_norms", "_planning"],
+    ["_signatures", "_symbols", "_cpu", "_gpu"],
+    ["_differentiable", "_gpu.placement"],
+    ["delta", "softmax"],
+    ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
+]
+LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def modules():
+    for folder, package in FOLDERS.items():
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = path.relative_to(ROOT / folder).with_suffix("").parts
+            if parts[0] != "_cuda":  # a link to the other folder
+                yield ".".join([package, *parts]), path
+
+
+def imports(module, path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            source = importlib.util.resolve_name(relative, module.rpartition(".")[0])
+            yield from (f"{source}.{alias.name}" for alias in node.names)
+
+
+def part_of(module):
+    _, *names = module.split(".")
+    return next((x for x in (".".join(names[:2]), *names[:1]) if x in LEVELS), "__init__")
+
+
+def test_imports_run_one_way():
+    for module, path in modules():
+        part = part_of(module)
+        assert part != "__init__" or module == "sfda_numba.__init__", f"{module} has no layer"
+        for name in imports(module, path):
+            if name.split(".")[0] == "sfda_numba" and (other := part_of(name)) != part:
+                assert LEVELS[other] < LEVELS[part], f"{module} imports {name}"
+                if "reference" in (part, other):  # it shares no code with the kernels
+                    assert other == "_problems" or part in ("delta", "softmax", "template"), module
+
+
+def test_every_package_is_listed():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    packages = {module.rpartition(".")[0] for module, _ in modules()}
+    assert packages == set(project["tool"]["setuptools"]["packages"])
