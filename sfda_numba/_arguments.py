@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._gpu.arrays import is_placed
+from ._gpu.arrays import IS_ACTIVE, is_placed
 from ._problems import Array
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
@@ -16,6 +16,7 @@ Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
 _SURELY_FITS = 2**28
+_MOST_WORKERS = 1024
 _FLAGS = int | np.bool_
 _SINGLE = frozenset("EefF")  # E is bfloat16
 
@@ -61,8 +62,8 @@ def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dty
 
 
 def check_room(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """Refuse a result that can't be allocated, before any time is spent on it."""
-    if (size := math.prod(shape) * dtype.itemsize) > _SURELY_FITS:
+    """Refuse a result that the host can't allocate, before any time is spent on it."""
+    if (size := math.prod(shape) * dtype.itemsize) > _SURELY_FITS and not IS_ACTIVE.get():
         try:
             np.empty(size, np.uint8)
         except (MemoryError, ValueError):
@@ -127,7 +128,7 @@ def worker_count(workers: Any) -> int:
     except TypeError:
         raise TypeError(f"workers is {workers!r}; expected an integer") from None
     if count > 0:
-        return count
+        return min(count, _MOST_WORKERS)
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arguments import INTEGER, Backend, Execution, as_array, check_flags, result_dtype
+from ._arguments import INTEGER, Backend, Execution, as_array, check_flags, check_room, result_dtype
 from ._cpu import template as cpu
 from ._problems import Array, DeltaProblem, DeltaResult
 from ._symbols import as_indices, as_sequences, as_table, check_finite, one_hot
@@ -110,6 +110,8 @@ def dense_delta(
     )
     matrices, given = _as_matrices(matrices, layout.d), as_array("symbols", symbols, INTEGER)
     symbols = layout.gate("symbols", given, INTEGER, ())
+    if every_state:
+        check_room("the states", (*symbols.shape, layout.d, layout.dv), problem.dtype)
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if check_values:

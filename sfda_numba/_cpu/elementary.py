@@ -16,7 +16,7 @@ from .simd.tiles import call_on_rows
 #: What `math.pi` lacks.
 PI_LOW = 1.2246467991473532e-16
 
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 # ln 2, split so that the product of the first part with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
@@ -57,7 +57,7 @@ def exp(x: Tile) -> Tile:
     """``e**x``, for `x` below the point of overflow. Exactly 1 at 0, and exactly 0 at ``-inf``."""
     underflow, rounder = _for_precision(x, _UNDERFLOW), _for_precision(x, _ROUNDER)
     x = where(x < underflow, underflow, x)
-    biased = fma(x, _LOG2_E, rounder)
+    biased = fma(x, LOG2_E, rounder)
     power = biased - rounder
     rest = fma(power, -_LN2_LOW, fma(power, -_LN2_HIGH, x))
     return polynomial(rest, _for_precision(x, _EXP)) * shift_into_exponent(biased)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._progress import Advance, ignore
-from . import threads
+from .helpers import Helper, hire, idle
 
 _T = TypeVar("_T")
 
@@ -35,7 +35,7 @@ class Team:
         """``[function(item) for item in items]``, with the help of any workers that are free."""
         results: list[Any] = [None] * len(items)
         numbers = iter(range(len(items)))
-        helpers: list[threads.Helper] = []
+        helpers: list[Helper] = []
 
         def do(number: int) -> None:
             self.check()
@@ -56,7 +56,7 @@ class Team:
                 for _ in range(len(items) - number - 1 - len(helpers)):
                     if not self._vacancies.acquire(blocking=False):
                         break
-                    helpers.append(threads.hire())
+                    helpers.append(hire())
                     helpers[-1].tasks.put((help_out, None))
                 do(number)
             if helpers:
@@ -70,7 +70,7 @@ class Team:
             for helper in helpers:
                 helper.dismiss()
             raise self._failure from None
-        threads.idle.extend(helpers)
+        idle.extend(helpers)
         return results
 
 

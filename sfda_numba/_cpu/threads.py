@@ -7,10 +7,8 @@ jobs from a shared counter until there are none left.
 
 import contextlib
 import math
-import os
-import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from .._progress import progress_bar
+from .helpers import Helper, hire, idle
 from .jit import inline
 from .machine import CACHE_LINE
 from .simd import View
@@ -85,50 +84,6 @@ def report(_: Any, shift: Any, amount: Any) -> Any:
         return builder.icmp_signed("==", flag, flag.type(0))
 
     return types.boolean(shift, types.int64), emit
-
-
-class Helper(threading.Thread):
-    """A thread that sleeps between calls. An executor is too slow for a decoding step."""
-
-    def __init__(self) -> None:
-        super().__init__(name="sfda_numba", daemon=True)
-        self.tasks: SimpleQueue[tuple[Callable[[Any], Any], Any] | None] = SimpleQueue()
-        self._outcomes: SimpleQueue[Any] = SimpleQueue()
-        self.start()
-
-    def run(self) -> None:
-        for work, shift in iter(self.tasks.get, None):
-            try:
-                outcome = work(shift)
-            except BaseException as error:
-                outcome = error
-            del work, shift  # they hold the caller's arrays
-            self._outcomes.put(outcome)
-
-    def result(self, timeout: float | None = None) -> Any:
-        """Wait for the result of the task, or raise `queue.Empty` after the timeout."""
-        outcome = self._outcomes.get(timeout=timeout)
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
-
-    def dismiss(self) -> None:
-        """Wait for the task to end, whatever has become of its result, and end the thread."""
-        self.tasks.put(None)
-        self.join()
-
-
-idle: list[Helper] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=idle.clear)
-
-
-def hire() -> Helper:
-    """A helper of the caller's own, to be put back in `idle` or else dismissed."""
-    try:
-        return idle.pop()
-    except IndexError:
-        return Helper()
 
 
 def useful_threads(workers: int, seconds: float) -> int:

@@ -49,7 +49,10 @@ def reduce(
         return None
     with np.errstate(all="ignore"):
         centre = k.mean(axis=0, dtype=float)
-        (q_unit, q_axes), (k_unit, k_axes) = _principal(q.astype(float)), _principal(k - centre)
+        (q_unit, q_axes), (k_unit, k_axes) = (
+            _principal(q.astype(float)),
+            _principal(k.astype(float) - centre),
+        )
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
         roots = np.sqrt(strengths)
         queries, keys = to_device(left * roots).T @ q_unit, to_device(right.T * roots).T @ k_unit
@@ -61,7 +64,7 @@ def reduce(
     rank = max(1, int(np.argmax(errors <= allowance)))
     all_keys = namespace().zeros((len(is_kept), rank))
     all_keys[is_kept] = keys[:rank].T
-    return Reduction(queries[:rank].T, all_keys, q @ centre, float(errors[rank]))
+    return Reduction(queries[:rank].T, all_keys, q.astype(float) @ centre, float(errors[rank]))
 
 
 def _greatest_norms(coordinates: Array, most_axes: int) -> Array:

@@ -107,7 +107,7 @@ def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
     nothing = np.empty((0, 0))
     delta.sfda(nothing, nothing, nothing, None, 0, method=arguments["method"])  # only to check it
     names = *ARRAYS, "scale", "normalize", "cu_seqlens"
-    problem, layout = make_problem(**{name: arguments[name] for name in names})
+    problem, layout = make_problem(**{name: arguments[name] for name in names}, is_chunked=True)
     return with_safe_bounds(problem, True) if layout.is_packed else problem, layout
 
 

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import INTEGER, NUMERIC, REAL, as_array, check_flags, finite_scalar, result_dtype
+from .._arguments import (
+    INTEGER,
+    NUMERIC,
+    REAL,
+    as_array,
+    check_flags,
+    check_room,
+    finite_scalar,
+    result_dtype,
+)
 from .._gpu.arrays import is_placed, stretched
 from .._problems import Array, DeltaProblem
 
@@ -107,10 +116,12 @@ def make_problem(
     initial_state: ArrayLike | None,
     cu_seqlens: ArrayLike | None,
     first: str = "q",
+    is_chunked: bool = False,
 ) -> tuple[DeltaProblem, Layout]:
     """Check everything about the arguments of `sfda` except the values in its arrays.
 
     A function with no queries passes its keys for them, and "k" as the name of the `first` array.
+    Unless the call `is_chunked`, its results must fit in memory.
     """
     check_flags(normalize=normalize)
     q, k, v = as_array(first, q), as_array("k", k), as_array("v", v)
@@ -137,13 +148,16 @@ def make_problem(
         log_decay = layout.gate("log_decay", log_decay, REAL, (decays,), ())
     beta = layout.gate("beta", beta, REAL, (), scalar=True)
 
-    bounds = _bounds(cu_seqlens, layout)
-    state_shape = len(bounds) - 1, layout.heads, d, layout.dv
+    bounds = None if cu_seqlens is None else _packed_bounds(cu_seqlens, layout)
+    state_shape = layout.batch if bounds is None else len(bounds) - 1, layout.heads, d, layout.dv
     if initial_state is not None:
         initial_state = layout.full_state(as_array("initial_state", initial_state), state_shape)
 
     kinds = [x.dtype.kind for x in (q, k, v, erase, initial_state) if x is not None]
-    is_complex = phase is not None or "c" in kinds
+    dtype = result_dtype((q, k, v), phase is not None or "c" in kinds)
+    if not is_chunked:
+        check_room("the output", v.shape, dtype)
+        check_room("the state", state_shape, dtype)
     problem = DeltaProblem(
         layout.full(q),
         layout.full(k),
@@ -155,11 +169,11 @@ def make_problem(
         permutation,
         erase,
         initial_state,
-        bounds,
-        layout.length if cu_seqlens is None else longest_of(bounds, layout.length),
+        _even_bounds(layout.batch, layout.length) if bounds is None else bounds,
+        layout.length if bounds is None else longest_of(bounds, layout.length),
         max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale),
         bool(normalize),
-        result_dtype((q, k, v), is_complex),
+        dtype,
         state_shape,
     )
     return problem, layout
@@ -175,9 +189,7 @@ def _even_bounds(batch: int, length: int) -> Array:
     return np.arange(batch + 1, dtype=np.int64) * length
 
 
-def _bounds(cu_seqlens: ArrayLike | None, layout: Layout) -> Array:
-    if cu_seqlens is None:
-        return _even_bounds(layout.batch, layout.length)
+def _packed_bounds(cu_seqlens: ArrayLike, layout: Layout) -> Array:
     bounds = as_array("cu_seqlens", cu_seqlens, INTEGER)
     if bounds.ndim != 1 or not len(bounds):
         raise ValueError(f"cu_seqlens has shape {bounds.shape}; expected (N + 1,) for N sequences")

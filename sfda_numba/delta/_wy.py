@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import Backend, Execution, as_array
+from .._arguments import Backend, Execution, as_array, check_room
 from .._cpu import delta as cpu
 from .._gpu.arrays import namespace
 from .._gpu.placement import placed
@@ -219,6 +219,7 @@ def chunk_summary(
 
     # Columns that start as the identity, and are never written to, end as the transition.
     shape = batch, heads, d, dv + d
+    check_room("the summary", shape, problem.dtype)
     initial = np.broadcast_to(namespace().eye(d, dv + d, dv, problem.dtype), shape)
     problem = problem._replace(initial_state=initial, state_shape=shape)
     _, state = solve(problem, layout, "auto", None, False, output, None, how)
@@ -273,6 +274,8 @@ def _factorize(
     """With the problem's dtype, and without the axes that the layout has dropped, if given."""
     (batch, length, heads), d, dtype = problem.beta.shape, problem.k.shape[3], problem.dtype
     double, rows = np.promote_types(dtype, float), (batch, heads, length if every_prefix else 1, d)
+    check_room("Y", (*rows, length), double)
+    check_room("M", (batch, heads, length, length), double)
     xp = namespace()
     result = FactorArrays(
         decays=xp.ones(rows),

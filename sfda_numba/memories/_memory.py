@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import INTEGER, Backend, as_array, check_flags, result_dtype
+from .._arguments import INTEGER, Backend, as_array, check_flags, check_room, result_dtype
 from .._problems import Array
 from .._symbols import Check, as_sequences, check_entries, check_finite
 from ..delta import sfda
@@ -150,6 +150,9 @@ class Memory:
         """
         check_flags(check_values=check_values)
         symbols, faults = as_sequences(symbols), []
+        check_room(
+            "the result", symbols.shape if values is None else np.shape(values), np.dtype("f")
+        )
 
         def note(_name: str, _array: Array, is_bad: Array, _expected: str) -> None:
             if is_bad.any():

@@ -13,7 +13,7 @@ from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference
 from ._checks import rounded
-from ._gaussian_problem import Given, checked
+from ._gaussian_problem import Given, checked, diagonal
 
 #: The arguments with an entry for each point. The bandwidth and covariance may be on either side.
 ARRAYS = "queries", "points", "values", "weights", "log_weights"
@@ -142,7 +142,7 @@ def kernel_log_density(
     (_, log_pdf), bias = _results(given, True, how), given.problem.bias
     if len(bias) and not given.fault:
         log_pdf -= sum(
-            math.log(x) + math.log(math.tau) / 2 for x in given.factor.diagonal().tolist()
+            math.log(x) + math.log(math.tau) / 2 for x in diagonal(given.factor).tolist()
         )
         if weights is None and log_weights is None:
             log_pdf -= math.log(max(len(bias) - bool(leave_one_out), 1))

@@ -32,7 +32,7 @@ class Given(NamedTuple):
 
     #: Its `gain` is right only if the kernel `is_plain`.
     problem: GaussianProblem
-    #: The Cholesky factor of the kernel's covariance.
+    #: The Cholesky factor of the kernel's covariance, or just its diagonal if it has no more.
     factor: Array
     #: Whether the kernel has independent axes of moderate widths.
     is_plain: bool
@@ -60,9 +60,8 @@ class Given(NamedTuple):
         dtype = result_dtype((queries, points, values))
         check_room("the result", (len(queries), values.shape[1] or 1), dtype)
         eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
-        widths = factor.diagonal().tolist()
-        is_plain = np.count_nonzero(factor) == len(widths) and _are_moderate(widths)
-        gain = np.array([width**-2 if is_plain else 1 for width in widths], float)
+        is_plain = factor.ndim == 1 and _are_moderate(factor)
+        gain = factor**-2 if is_plain else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
         problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
         return cls(problem, factor, is_plain, fault)
@@ -97,8 +96,13 @@ def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
     return problem, Faults(largest, bad_queries, bool(fault))
 
 
-def _are_moderate(widths: list[float]) -> bool:
-    return min(widths) > 1 / _MODERATE and max(widths) < _MODERATE
+def diagonal(factor: Array) -> Array:
+    """That of a `Given.factor`."""
+    return factor if factor.ndim == 1 else factor.diagonal()
+
+
+def _are_moderate(widths: Array) -> bool:
+    return all(1 / _MODERATE < width < _MODERATE for width in widths.tolist())
 
 
 def _check_shapes(queries: Array, points: Array, values: Array, leave_one_out: bool) -> None:
@@ -125,7 +129,6 @@ def _check_shapes(queries: Array, points: Array, values: Array, leave_one_out: b
 
 
 def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d: int) -> Array:
-    """The Cholesky factor of the kernel's covariance."""
     if (bandwidth is None) == (covariance is None):
         state = "missing" if bandwidth is None else "given"
         raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
@@ -135,9 +138,7 @@ def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d:
             raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
         if not all(0 < width < np.inf for width in widths.ravel().tolist()):
             raise ValueError(f"bandwidth is {widths}; expected positive, finite values")
-        factor = np.zeros((d, d))
-        factor.ravel()[:: d + 1] = widths
-        return factor
+        return widths if widths.ndim else widths.repeat(d)
     matrix = to_host(as_array("covariance", covariance, REAL)).astype(np.float64)
     if matrix.shape != (d, d) and not (d == 1 and matrix.ndim == 0):
         raise ValueError(f"covariance has shape {matrix.shape}; expected {(d, d)}")
@@ -147,7 +148,8 @@ def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d:
         abs(matrix - matrix.T) <= 1e-6 * np.outer(spreads, spreads)
     ):
         with contextlib.suppress(np.linalg.LinAlgError):
-            return np.linalg.cholesky(matrix / 2 + matrix.T / 2)
+            factor = np.linalg.cholesky(matrix / 2 + matrix.T / 2)
+            return factor if np.tril(factor, -1).any() else factor.diagonal()
     raise ValueError(
         f"covariance is {matrix.tolist()}; expected it symmetric and positive definite"
     )
@@ -188,7 +190,7 @@ def _whiten(
         queries, points = _difference(queries, origin), _difference(points, origin)
     centre = points[is_kept.argmax()].astype(np.float64)
     # What has no effect is moved in among the rest.
-    widths = factor.diagonal()
+    widths = diagonal(factor)
     if not is_kept.all():
         with np.errstate(over="ignore"):
             is_near = (abs(points - centre) / to_device(widths) < _FARTHEST_WEIGHTLESS).all(axis=1)
@@ -196,11 +198,11 @@ def _whiten(
     if bad_queries is not None:
         queries = np.where(bad_queries[:, None], centre, queries)
     with np.errstate(all="ignore"):
-        if np.tril(factor, -1).any():
+        if factor.ndim == 2:
             inverse = to_device(np.linalg.inv(factor).T)
             queries, points = (queries - centre) @ inverse, (points - centre) @ inverse
             widths = np.ones_like(widths)
-        elif not _are_moderate(widths.tolist()):
+        elif not _are_moderate(widths):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
             queries, points = (

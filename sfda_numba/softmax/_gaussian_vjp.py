@@ -7,6 +7,7 @@ import numpy as np
 
 from .._arguments import Execution, as_array, result_dtype
 from .._budget import DEFAULT_EPS, LEAST_EPS
+from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._gpu.arrays import namespace, to_device
 from .._gpu.placement import placed
@@ -23,6 +24,7 @@ from ._gaussian import (
     solve,
 )
 from ._gaussian_problem import Given, checked
+from ._passes import Side, Sums
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
 # The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond the first
@@ -124,22 +126,11 @@ def _backward(
     top, (problem, reach) = problem.bias.max(), _conditioned(problem)
     x, p, bias = problem.queries, problem.points, problem.bias
 
-    def solve_forwards(probes: Array) -> tuple[Array, Array]:
-        return solve(problem._replace(probes=Probes(probes, 1)), True, how)
-
-    def solve_transposed(values: Array, bias: Array, probes: Array) -> tuple[Array, Array]:
-        swapped = problem._replace(queries=p, points=x, values=values, bias=bias)
-        return solve(swapped._replace(probes=Probes(probes, 1)), True, how)
-
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
-    sums = _passes.both_sides(
-        solve_forwards,
-        solve_transposed,
-        problem.values,
-        g.reshape(n, dv),
-        d_lse,
-        faults.bad_queries,
-    )
+    g, sums = g.reshape(n, dv), None
+    if how.backend == "cpu" and faults.bad_queries is None:
+        sums = _by_pairs(problem, g, d_lse, how)
+    sums = sums or _by_two_sums(problem, g, d_lse, faults.bad_queries, how)
 
     # The next three are in coordinates where the kernel is the standard normal.
     shares, root, d_lse = sums.shares(bias), to_device(np.sqrt(problem.gain)), sums.queries.total
@@ -150,9 +141,7 @@ def _backward(
         d_spread = -root[:, None] * (x[good].T @ d_x[good] + p.T @ d_p)
     else:
         is_full = arguments["covariance"] is not None
-        d_spread = _spread_by_differences(
-            problem, g.reshape(n, dv), d_lse[:, 0], good, is_full, how
-        )
+        d_spread = _spread_by_differences(problem, g, d_lse[:, 0], good, is_full, how)
     d_spread -= d_lse.sum() * xp.eye(d)
 
     d_log_weights = (shares * sums.keys.total)[:, 0]
@@ -160,16 +149,43 @@ def _backward(
     if is_density:
         d_log_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, bias)
         d_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, xp.zeros(m) - top)
-    whitening = to_device(np.linalg.inv(given.factor))
+    factor = np.diag(given.factor) if given.factor.ndim == 1 else given.factor
+    whitening = to_device(np.linalg.inv(factor))
     return {
         "queries": (d_x @ whitening).astype(problem.dtype),
         "points": (d_p @ whitening).astype(problem.dtype),
         "values": (shares * sums.values).astype(problem.dtype),
-        "bandwidth": d_spread.diagonal() / to_device(given.factor.diagonal()),
+        "bandwidth": d_spread.diagonal() / to_device(factor.diagonal()),
         "covariance": whitening.T @ (d_spread + d_spread.T) @ whitening / 4,
         "weights": d_weights,
         "log_weights": d_log_weights,
     }
+
+
+def _by_pairs(problem: GaussianProblem, g: Array, d_lse: Array, how: Execution) -> Sums | None:
+    """The sums of the dense backward kernel, if it suits the problem."""
+    found = cpu.gaussian_gradients(problem, (g, d_lse), how.workers, how.progress)
+    if not found:
+        return None
+    d_q, d_k, d_v, d_bias = found
+    queries, keys = Side(d_lse[:, None].astype(float), d_q), Side(d_bias[:, None], d_k)
+    return Sums(queries, keys, d_v, -problem.bias[:, None], 1)
+
+
+def _by_two_sums(
+    problem: GaussianProblem, g: Array, d_lse: Array, bad_queries: Array | None, how: Execution
+) -> Sums:
+    def solve_forwards(probes: Array) -> tuple[Array, Array]:
+        return solve(problem._replace(probes=Probes(probes, 1)), True, how)
+
+    def solve_transposed(values: Array, bias: Array, probes: Array) -> tuple[Array, Array]:
+        sides: Arguments = {"queries": problem.points, "points": problem.queries}
+        swapped = problem._replace(**sides, values=values, bias=bias, probes=Probes(probes, 1))
+        return solve(swapped, True, how)
+
+    return _passes.both_sides(
+        solve_forwards, solve_transposed, problem.values, g, d_lse, bad_queries
+    )
 
 
 def _conditioned(problem: GaussianProblem) -> tuple[GaussianProblem, float]:

@@ -12,6 +12,7 @@ from ._checks import as_matrices, as_reals, tolerance
 
 
 @placed("A1", "A2", "A3", "X", "Y", "E")
+@np.errstate(under="ignore", over="ignore", invalid="ignore")
 def attention_loss_gradient(
     A1: ArrayLike,
     A2: ArrayLike,

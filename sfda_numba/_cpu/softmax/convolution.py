@@ -10,10 +10,10 @@ from ..._problems import Array
 from ..jit import kernel
 from ..simd import View, fma, lanes, span, spans, zeros
 from ..team import Team, pieces
-from . import cells, grids
-from .cells import Scores
-from .leaves import Results
-from .splines import Lattice, prefetch_row, write_means
+from . import boxes, cells, grids
+from .boxes import Scores
+from .results import Results, prefetch_row, write_means
+from .splines import Lattice
 from .sums import Sum
 
 # Columns of the grid that are convolved together.
@@ -28,8 +28,8 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
         return queries
     box = cells.enclose(queries, keys, d)
     centres, halves = (
-        box[[cells.CENTRE, cells.KEY_CENTRE], :d],
-        box[[cells.HALF, cells.KEY_HALF], :d],
+        box[[boxes.CENTRE, boxes.KEY_CENTRE], :d],
+        box[[boxes.HALF, boxes.KEY_HALF], :d],
     )
     limits = np.array([(centres - halves).min(axis=0), (centres + halves).max(axis=0)])
     chosen = plan(limits, gain, n, m, total.is_probed, total.budget, total.planner)

@@ -12,7 +12,7 @@ import numpy as np
 from ... import _budget
 from ..._budget import LARGEST_SINGLE_SCORE, RUN, SingleScores
 from ..._planning.costs import CHANNELS
-from ..elementary import exp2, power_of_two
+from ..elementary import LOG2_E, exp2, power_of_two
 from ..jit import inline, step
 from ..machine import REGISTERS, VECTOR_BYTES
 from ..scratch import aligned, padded, reused
@@ -39,9 +39,7 @@ from ..simd import (
 KEYS = 64
 #: Queries that share the work of staging a block.
 QUERIES = 256
-#: What turns a score into base 2, for single scores, and into base 4, for double ones. In base 2
-#: the largest biases would overflow.
-LOG2_E = 1 / math.log(2)
+#: Single scores are in base 2, and double ones in base 4, where the largest biases don't overflow.
 LOG4_E = LOG2_E / 2
 
 #: Which pairs are left out: none, those whose key has a greater id, or those with equal ids.
@@ -104,7 +102,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_row
         top=aligned(np.float64, QUERIES),
         total=aligned(np.float64, QUERIES),
         weighted=aligned(np.float64, channels, QUERIES + 8),
-        axes=aligned(np.float64, 8, padded(d + 1, vector)),
+        axes=aligned(np.float64, 5, padded(d + 1, vector)),
         probed_axes=d * is_probed,
         probes=aligned(dtype, dv * is_probed, width),
         tilts=aligned(dtype, KEYS, strip),

@@ -15,7 +15,7 @@ from ..scratch import aligned
 from ..simd import Erased
 from ..team import Team, pieces
 from . import splines
-from .cells import Scores
+from .boxes import Scores
 from .costs import COSTS
 from .splines import Lattice, Stencils
 

@@ -10,11 +10,13 @@ from ..._problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem, P
 from ..._progress import progress_bar
 from ..team import Team
 from . import convolution, dense, prefix, sums, tree
-from .cells import Scores
+from .boxes import Scores
 from .costs import COSTS
 from .merging import merge
 
 _DOUBLE = np.dtype(float)
+# The gradient of a weight is that of its logarithm over the weight, so that mustn't underflow.
+_LEAST_BIAS = -20
 
 
 def attend_unchecked(
@@ -168,6 +170,31 @@ def gaussian_unchecked(
         return None
     found = dense.gaussian(problem, budget, dtype, wants_lse, workers, progress)
     return found[:2] if found.is_plain else None
+
+
+def gaussian_gradients(
+    problem: GaussianProblem, cotangents: tuple[Array, Array], workers: int, progress: bool
+) -> tuple[Array, Array, Array, Array] | None:
+    """If pairs suit it, sums of the scores' gradients, for weights of at most 1.
+
+    They are those times the points, for each query; and for each point, those times the queries,
+    the gradient of its values, and those alone.
+    """
+    queries, points, values, bias, gain, skips_own, eps, dtype, _ = problem
+    is_plain = not skips_own and bias.min() > _LEAST_BIAS
+    if not (is_plain and methods.prefers_pairs(problem, Budget.for_pairs(eps, dtype), COSTS)):
+        return None
+    # Apart from a term for each query, the scores are those of attention.
+    root = np.sqrt(gain)
+    q, k = queries * root, points * root
+    terms = bias - np.einsum("ja,ja->j", k, k) / 2
+    entry = AttentionProblem(
+        q[None], k[None], values[None], terms[None], ONLY_ENTRY, 1.0, len(k), eps, dtype
+    )
+    found = dense.gradients(
+        entry, cotangents[0][None], cotangents[1][None], True, workers, progress
+    )
+    return found and (found[0][0] / root, found[1][0] / root, found[2][0], found[3][0])
 
 
 def gaussian(

@@ -8,26 +8,20 @@ from ..._budget import Budget, SingleScores
 from ..._planning.cells import pairs_spared
 from ..._planning.costs import CHANNELS
 from ..._problems import Array
+from ..elementary import LOG2_E
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, zeros
-from . import cells, direct
-from .cells import CENTRE, HALF, REFERENCE, Scores
+from . import boxes, direct, trimming
+from .boxes import CENTRE, HALF, REFERENCE, Scores
 from .costs import COSTS
-from .direct import KEYS, LOG2_E, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
+from .direct import KEYS, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
+from .results import Results
 
 _PAIRS_PER_VISIT = COSTS.pairs_per_visit
 _DEEPEST = 32
 
 _pairs_spared = inline(pairs_spared)
-
-
-class Results(NamedTuple):
-    """Where the rows go, by their ids."""
-
-    output: View  # (n, dv), or (n, dv + 2d) if there are probes
-    lse: View  # (n,), or empty if it isn't wanted
-    probes: View  # (n, dv), or (0, dv) if there are none; see `Probes`
 
 
 class _Branch(NamedTuple):
@@ -49,7 +43,7 @@ def solve(
     pool[:, :m] = keys
     pending, tails = np.empty((_DEEPEST, 4), np.intp), np.empty(_DEEPEST)
     pending[0], tails[0] = (0, len(queries), 0, m), budget.tail
-    branch = _Branch(pending, tails, pool, np.empty((3, m + cells.SLACK)))
+    branch = _Branch(pending, tails, pool, np.empty((3, m + trimming.SLACK)))
     probed, dv = results.probes.shape
     sums = direct.scratch(budget.dtype, d, dv, probed > 0, False)
     _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
@@ -72,18 +66,18 @@ def _descend(
         first, last = pending[level, 0], pending[level, 1]
         start, stop = pending[level, 2], pending[level, 3]
         own, keys = queries[first:last], branch.pool[:, start:stop]
-        cells.enclose_queries(own, d, box)
-        trimmed = cells.trim(keys, box, scores, branch.tails[level], branch.room, False)
+        boxes.enclose_queries(own, d, box)
+        trimmed = trimming.trim(keys, box, scores, branch.tails[level], branch.room, False)
         if trimmed.kept < stop - start:
             start, stop = stop, stop + trimmed.kept
-            cells.copy_kept(keys, branch.room, branch.pool[:, start:stop])
+            trimming.copy_kept(keys, branch.room, branch.pool[:, start:stop])
             keys = branch.pool[:, start:stop]
-        cells.enclose_keys(keys, d, box)
+        boxes.enclose_keys(keys, d, box)
 
         spared = _pairs_spared(last - first, trimmed.kept, trimmed.near, _PAIRS_PER_VISIT)
         if spared > 0 and level + 1 < _DEEPEST:
-            axis = cells.widest_axis(box, scores)
-            middle = first + cells.partition(own, axis, box[CENTRE, axis])
+            axis = boxes.widest_axis(box, scores)
+            middle = first + boxes.partition(own, axis, box[CENTRE, axis])
             for side in range(2):
                 entry = pending[level + side]
                 entry[0], entry[1] = (middle, last) if side else (first, middle)
@@ -112,9 +106,9 @@ def _allows_single(keys: View, box: View, bias: float, scores: Scores, rates: Si
     m, width = keys.shape[1], lanes(keys, 2)
     least = product = zeros(keys, span(0, width))
     for c in spans(m, width):
-        lead, swing = cells.local_scores(keys, clip(c, m), box, bias, scores)
-        least = maximum(cells.existing(abs(lead), c, m), least)
-        product = maximum(cells.existing(swing, c, m), product)
+        lead, swing = boxes.local_scores(keys, clip(c, m), box, bias, scores)
+        least = maximum(boxes.existing(abs(lead), c, m), least)
+        product = maximum(boxes.existing(swing, c, m), product)
     relevant = direct.relevant_bias(lane_max(least), lane_max(product), m, not scores.skips_own)
     return direct.allows_single(rates, lane_max(product), relevant)
 
@@ -144,7 +138,7 @@ def _sum_locally(
         count = block.shape[1]
         for c in spans(count, lanes(keys, 2)):
             some = clip(c, count)
-            single.bias[c] = LOG2_E * cells.local_scores(block, some, box, bias, scores)[0]
+            single.bias[c] = LOG2_E * boxes.local_scores(block, some, box, bias, scores)[0]
             for axis in range(d):
                 pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
                 single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
@@ -231,5 +225,5 @@ def _finish(
         for channel in range(columns):
             results.output[row, channel] = sums.weighted[channel, i]
         if results.lse.shape[0]:
-            base = cells.score_of(queries[i], sums.axes[REFERENCE], scores) if is_local else 0.0
+            base = boxes.score_of(queries[i], sums.axes[REFERENCE], scores) if is_local else 0.0
             results.lse[row] = base + bias + direct.log_total(sums, i)

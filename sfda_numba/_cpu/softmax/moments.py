@@ -8,8 +8,9 @@ from ..._problems import Array
 from ..scratch import aligned
 from ..team import Team, pieces
 from . import grids, splines
-from .cells import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Cell, Scores
-from .leaves import Results
+from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
+from .cells import Cell
+from .results import Results, write_rows
 
 
 def couplings(cell: Cell, scores: Scores) -> list[float]:
@@ -45,7 +46,7 @@ def solve(
     def write(queries: Array, totals: Array) -> None:
         axes = np.zeros((4, AXES))
         axes[:2, : len(units)] = key_steps, units
-        splines.write_rows(queries, totals, box, bias, scores, axes, order, results)
+        write_rows(queries, totals, box, bias, scores, axes, order, results)
 
     grid = grids.spread(cell.keys, values, box, bias, scores, key_nodes, team)
     for axis in zip(coupling, chosen.key_intervals, chosen.query_intervals, strict=True):

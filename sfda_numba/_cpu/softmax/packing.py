@@ -1,4 +1,4 @@
-"""The caller's arrays in the layout that cells take; see `cells`."""
+"""The caller's arrays in the layout that cells take; see `boxes`."""
 
 import math
 
@@ -10,7 +10,7 @@ from ..jit import kernel
 from ..scratch import padded
 from ..simd import View, maximum, spans
 from ..transfer import gather, readable
-from .cells import ROW
+from .boxes import ROW
 
 # Rows are finished so many at a time, while they are in the cache.
 _BLOCK = 128

@@ -4,7 +4,6 @@ A grid is a matrix with a row for each node, in C order, and a column for each v
 moments are those of the cardinal B-spline of an even order, so that every term is positive.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -26,27 +25,17 @@ from ..simd import (
     lanes,
     maximum,
     minimum,
-    polynomial,
-    prefetch,
     rint,
     span,
     spans,
     typed,
     zeros,
 )
-from . import cells
-from .cells import CENTRE, KEY_CENTRE, REFERENCE, Scores
-from .leaves import Results
+from . import boxes
+from .boxes import Scores
 
 #: Points whose spline weights are found together.
 BLOCK = 64
-
-# Rows of the results are fetched this many queries ahead, as sorted queries visit them at random.
-_LOOKAHEAD = 8
-# The series of sinh(x)/x, and of its derivative over x, in x², to double precision for the
-# |x| ≤ 1.5 that a step allows.
-_SINHC = tuple(1 / math.factorial(2 * n + 1) for n in range(11))
-_SINHC_SLOPE = tuple((2 * n + 2) / math.factorial(2 * n + 3) for n in range(11))
 
 
 class Lattice(NamedTuple):
@@ -167,7 +156,7 @@ def spread(
         _locate(block, count, lattice, stencils, 1)
         for c in spans(count, lanes(keys, 4)):
             stencils.factors[c] = exp(
-                cells.local_scores(block, clip(c, count), box, bias, scores)[0]
+                boxes.local_scores(block, clip(c, count), box, bias, scores)[0]
             )
         for channels in spans(grid.shape[1], CHANNELS):
             for j in range(count):  # in a loop of their own, the cache misses overlap
@@ -254,66 +243,3 @@ def _read(
                 nodes = span(node + z * strides[2], line)
                 along = fma(outer * weights[2][z, i], grid[nodes, channels], along)
     return column_sum(weights[3][line, i, None] * along)
-
-
-@inline
-def prefetch_row(results: Results, queries: View, i: int) -> None:
-    row = int(queries[min(i + _LOOKAHEAD, queries.shape[0] - 1), queries.shape[1] - 1])
-    prefetch(results.output[row])
-    if results.lse.shape[0]:
-        prefetch(results.lse[row : row + 1])
-    if results.probes.shape[0]:
-        prefetch(results.probes[row])
-
-
-@inline
-def write_means(totals: View, row: int, origins: View, units: View, results: Results) -> None:
-    """Divide one query's totals by their channel of ones.
-
-    On each axis, a derivative weights every key by its offset from the origin, over the unit.
-    """
-    output, d, dv = results.output[row], totals.shape[0] - 1, results.probes.shape[1]
-    factor = 1 / totals[0, dv]
-    for channel in range(dv):
-        output[channel] = factor * totals[0, channel]
-    for axis in range(d):
-        origin, unit, tilted = origins[axis], factor * units[axis], 0.0
-        for channel in range(dv):
-            moment = origin * output[channel] + unit * totals[1 + axis, channel]
-            tilted += results.probes[row, channel] * moment
-        output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tilted
-
-
-@kernel(key=lambda *_: None)
-def write_rows(
-    queries: View,
-    totals: View,
-    box: View,
-    bias: float,
-    scores: Scores,
-    axes: View,
-    order: int,
-    results: Results,
-) -> None:
-    """Write the means, and restore what the grid left out of `lse`.
-
-    `axes` is (4, AXES): the keys' steps, the units for `write_means`, and two spare rows.
-    """
-    key_steps, units, origins, swellings, c = axes[0], axes[1], axes[2], axes[3], span(0, AXES)
-    own, last = clip(c, scores.gain.shape[0]), queries.shape[1] - 1
-    gain, centre, key_centre = scores.gain[own], box[CENTRE, own], box[KEY_CENTRE, own]
-    lever = key_centre - box[REFERENCE, own]
-    for i in range(queries.shape[0]):
-        prefetch_row(results, queries, i)
-        row = int(queries[i, last])
-        if results.lse.shape[0]:  # as it is whenever there are probes
-            slopes = gain * (queries[i, own] - centre)
-            x = 0.5 * slopes * key_steps[c]
-            swellings[c] = swelling = polynomial(x * x, _SINHC)
-            shift = x * polynomial(x * x, _SINHC_SLOPE) / swelling
-            origins[c] = key_centre - 0.5 * order * key_steps[c] * shift
-            base = cells.score_of(queries[i], box[REFERENCE], scores) + lane_sum(slopes * lever)
-            product = swellings[0] * swellings[1] * swellings[2] * swellings[3]
-            total = totals[i, 0, results.probes.shape[1]]
-            results.lse[row] = base + bias + math.log(total / product**order)
-        write_means(totals[i], row, origins, units, results)

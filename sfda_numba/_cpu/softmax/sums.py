@@ -11,10 +11,11 @@ from ..._planning.grids import Grids
 from ..._problems import Array
 from ..team import Team, pieces
 from . import leaves, moments
-from .cells import Cell, Scores
+from .boxes import Scores
+from .cells import Cell
 from .costs import COSTS
-from .leaves import Results
 from .packing import key_columns, query_rows, value_rows
+from .results import Results
 
 _TASK_SECONDS = 0.05
 

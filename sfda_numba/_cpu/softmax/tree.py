@@ -7,7 +7,8 @@ import numpy as np
 from ..._planning.cells import DEEP
 from ..._problems import Array
 from . import cells, cores, moments
-from .cells import CENTRE, Cell
+from .boxes import CENTRE
+from .cells import Cell
 from .sums import Sum
 
 # A cell that takes this many seconds is worth a look at samples of its points.

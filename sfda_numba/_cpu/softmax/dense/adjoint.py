@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import threads
-from ...elementary import exp2
+from ...elementary import LOG2_E, exp2
 from ...jit import inline, kernel, step
 from ...machine import REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
 from ...scratch import aligned, padded, reused
@@ -32,7 +32,7 @@ from ...simd import (
     zeros,
 )
 from ...transfer import copy, gather, gather_flipped
-from ..direct import KEYS, LOG2_E
+from ..direct import KEYS
 from .surveys import bias_range, clear_masked, greatest_entry, greatest_norm
 
 #: Queries in a block.

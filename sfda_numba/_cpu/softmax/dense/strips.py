@@ -11,6 +11,7 @@ import numpy as np
 
 from ...._budget import RUN
 from ... import threads
+from ...elementary import LOG2_E
 from ...jit import inline, kernel, step
 from ...machine import flush_denormals, restore_mode
 from ...scratch import aligned, reused
@@ -33,7 +34,7 @@ from ...simd import (
 )
 from ...transfer import copy, gather, gather_flipped, scatter_flipped
 from .. import direct
-from ..direct import KEYS, LATER_KEYS, LOG2_E, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
+from ..direct import KEYS, LATER_KEYS, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
 from .surveys import ROWS, bias_range, clear_masked, greatest_norm, squared_norms
 
