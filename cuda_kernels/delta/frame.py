@@ -15,7 +15,7 @@ from numba import cuda
 from ..jit import WARP, device, kernel
 from ..views import View, atomic_add, shared
 from .mode import Mode
-from .sequences import Sequences, length_of, piece_at, slot_of
+from .sequences import Sequences, piece_at, pieces_in, slot_of
 from .tokens import rows_of
 from .turns import sincos, turn_of, turned
 
@@ -139,7 +139,7 @@ def scan_frames(sequences: Sequences, shift: int, frames: Frames) -> None:
     """Turn those into the frames after each piece."""
     n, h = divmod(cuda.blockIdx.x, frames.slots.shape[1])
     first, walk = slot_of(sequences, n, 0, shift), _start(frames, 0, h, True)
-    for t in range((length_of(sequences, n) + (1 << shift) - 1) >> shift):
+    for t in range(pieces_in(sequences, n, shift)):
         slots, turns = frames.slots[first + t, h], frames.turns[first + t, h]
         for i in _channels(walk):
             slots[i], turns[i] = _compose(walk, t, i, slots[i], turns[i])

@@ -7,7 +7,7 @@ from ..jit import WARP, kernel
 from ..tiles import TILE, dot, like, read, stack, workspace, write, zeros
 from ..views import View
 from .mode import Mode
-from .sequences import Sequences, length_of, slot_of
+from .sequences import Sequences, pieces_in, slot_of
 
 WARPS = 8
 
@@ -30,14 +30,9 @@ def scan_summaries(
     job, j = divmod(cuda.blockIdx.x, (dv + TILE - 1) // TILE)
     n, h = divmod(job, heads)
     slabs, columns = (d + TILE - 1) // TILE, slice(TILE * j, min(TILE * (j + 1), dv))
-    first, count = (
-        slot_of(sequences, n, 0, shift),
-        (length_of(sequences, n) + (1 << shift) - 1) >> shift,
-    )
-    states, own = (
-        stack(workspace(mode), zeros(mode, TILE, TILE)),
-        range(warp_number(), slabs, WARPS),
-    )
+    first, count = slot_of(sequences, n, 0, shift), pieces_in(sequences, n, shift)
+    states = stack(workspace(mode), zeros(mode, TILE, TILE))
+    own = range(warp_number(), slabs, WARPS)
 
     for c in own:
         states[c] = read(mode, initial[n, h, TILE * c :, columns], TILE, TILE).T

@@ -45,8 +45,13 @@ def _bound(sequences: Sequences, n: int) -> int:
 
 
 @device
-def length_of(sequences: Sequences, n: int) -> int:
+def _length_of(sequences: Sequences, n: int) -> int:
     return _bound(sequences, n + 1) - _bound(sequences, n)
+
+
+@device
+def pieces_in(sequences: Sequences, n: int, shift: int) -> int:
+    return (_length_of(sequences, n) + (1 << shift) - 1) >> shift
 
 
 @device
@@ -62,7 +67,7 @@ def piece_at(sequences: Sequences, slot: int, shift: int) -> Piece:
         middle = (n + after) >> 1
         n, after = (middle, after) if slot_of(sequences, middle, 0, shift) <= slot else (n, middle)
     offset = (slot - slot_of(sequences, n, 0, shift)) << shift
-    left, is_packed = length_of(sequences, n) - offset, sequences.bounds.shape[0] > 0
+    left, is_packed = _length_of(sequences, n) - offset, sequences.bounds.shape[0] > 0
     start = offset + (sequences.bounds[n] if is_packed else 0)
     return Piece(
         n,

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import types
 
-from .. import ptx
+from .. import ptx, vectors
 from ..extending import F64, I32, I64, array, cast, members, primitive
 from ..views import PACKET, Parts, ViewType, pointer
 
@@ -21,13 +21,10 @@ def scalar_type(view: ViewType) -> Any:
     return types.NumberClass(view.scalar), lambda *_: None
 
 
-def _pieces(builder: ir.IRBuilder, row: ViewType, value: ir.Value, number: ir.Value) -> list[Any]:
-    """Pointers to the 16-byte vectors that make up a packet."""
+def _address(builder: ir.IRBuilder, row: ViewType, value: ir.Value, number: ir.Value) -> ir.Value:
+    """Where the packet with this number starts."""
     start = builder.mul(number, I64(PACKET * row.itemsize))
-    start = builder.add(Parts.of(builder, row, value).address, start)
-    vector = ir.VectorType(builder.context.get_value_type(row.scalar), 16 // row.itemsize)
-    offsets = range(0, PACKET * row.itemsize, 16)
-    return [pointer(builder, row.space, builder.add(start, I64(x)), vector) for x in offsets]
+    return builder.add(Parts.of(builder, row, value).address, start)
 
 
 @primitive
@@ -35,10 +32,9 @@ def packet(row: ViewType, number: Any) -> Any:
     """The packet with this number in a row that is contiguous and aligned."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value, place: ir.Value) -> ir.Value:
-        pieces = _pieces(builder, row, value, cast(builder, place, number, types.int64))
-        vectors = [builder.load(x, align=16) for x in pieces]
-        lanes = range(PACKET // len(vectors))
-        return array(builder, [builder.extract_element(x, I32(i)) for x in vectors for i in lanes])
+        address = _address(builder, row, value, cast(builder, place, number, types.int64))
+        kind = builder.context.get_value_type(row.scalar)
+        return array(builder, vectors.load(builder, row.space, address, kind, PACKET))
 
     return types.UniTuple(row.scalar, PACKET), emit
 
@@ -48,12 +44,9 @@ def set_packet(row: ViewType, number: Any, given: Any) -> Any:
     """Convert a packet to the row's type, and store it."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value, place: ir.Value, whole: ir.Value) -> None:
-        entries = (cast(builder, x, given.dtype, row.scalar) for x in members(builder, whole))
-        for piece in _pieces(builder, row, value, cast(builder, place, number, types.int64)):
-            vector = piece.type.pointee(ir.Undefined)
-            for i in range(vector.type.count):
-                vector = builder.insert_element(vector, next(entries), I32(i))
-            builder.store(vector, piece, align=16)
+        address = _address(builder, row, value, cast(builder, place, number, types.int64))
+        entries = [cast(builder, x, given.dtype, row.scalar) for x in members(builder, whole)]
+        vectors.store(builder, row.space, address, entries)
 
     return types.none, emit
 

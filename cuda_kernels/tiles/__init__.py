@@ -24,7 +24,7 @@ from .arithmetic import (
     zeros,
 )
 from .layout import TILE, Tile
-from .memory import Stack, prefetch, read, registers, stack, workspace, write
+from .memory import prefetch, read, write
 from .movement import (
     column,
     column_numbers,
@@ -37,6 +37,7 @@ from .movement import (
     row_sums,
 )
 from .products import coarse, dot, rounded
+from .stacks import Stack, registers, stack, workspace
 
 __all__ = [
     "TILE",

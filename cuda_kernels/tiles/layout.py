@@ -135,3 +135,9 @@ def lane_rows(builder: ir.IRBuilder) -> list[ir.Value]:
 def lane_columns(builder: ir.IRBuilder) -> list[ir.Value]:
     first = builder.shl(builder.and_(ptx.lane(builder), I32(3)), I32(2))
     return [builder.or_(first, I32(place)) for place in range(4)]
+
+
+def is_first_copy(builder: ir.IRBuilder, form: Form) -> ir.Value:
+    """Several lanes hold each entry of a row or a column, and one of them writes it."""
+    copies = 28 * (form.rows == 1) + 3 * (form.columns == 1)
+    return builder.icmp_unsigned("==", builder.and_(ptx.lane(builder), I32(copies)), I32(0))
