@@ -5,8 +5,8 @@ import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast, get_origin
 
 import numpy as np
 
@@ -25,12 +25,14 @@ def placed(*arrays: str, unmoved: Collection[str] = ()) -> Callable[[_F], _F]:
 
     It then gets ``backend="cuda"``, and CuPy's arrays for those on the GPU. The `arrays` and the
     `unmoved` must all live in one place, and from the host the former are copied. Other arguments
-    stay where they are. A function among the results is placed likewise.
+    stay where they are. A function among the results is placed likewise. An argument that is
+    annotated as an `Iterable` arrives as a list, unless it is an array or can't be iterated.
     """
 
     def decorate(function: _F) -> _F:
         parameters = signature(function).parameters
         names = [name for name, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
+        series = [name for name, x in parameters.items() if get_origin(x.annotation) is Iterable]
 
         @functools.wraps(function)
         def wrapper(*positional: Any, **keywords: Any) -> Any:
@@ -39,9 +41,12 @@ def placed(*arrays: str, unmoved: Collection[str] = ()) -> Callable[[_F], _F]:
             if not is_asked and _ON_HOST.issuperset(map(type, (*positional, *keywords.values()))):
                 return function(*positional, **keywords)
             given = dict(zip(names, positional, strict=False)) | keywords
-            place = Place.of(given, (*arrays, *unmoved), backend)
-            if place is None or len(given) < len(positional) + len(keywords):
+            if len(given) < len(positional) + len(keywords):  # the call raises its own TypeError
                 return function(*positional, **keywords)
+            given |= {name: _listed(given[name]) for name in series if name in given}
+            place = Place.of(given, (*arrays, *unmoved), backend)
+            if place is None:
+                return function(**given) if series else function(*positional, **keywords)
             if "backend" in parameters or "keywords" in parameters:
                 given["backend"] = "cuda"
             return place.run(lambda inside: function(**inside), given, arrays)
@@ -176,6 +181,11 @@ def _home(x: Any) -> Place | None:
     elif hasattr(x, "__cuda_array_interface__"):  # JAX's arrays have it only on the GPU
         return Place("cupy", _cupy().asarray(x).device.id)
     return Place("numpy") if getattr(x, "ndim", 0) else None
+
+
+def _listed(value: Any) -> Any:
+    """A generator can be read only once, and its arrays say where the call runs."""
+    return list(value) if isinstance(value, Iterable) and not hasattr(value, "ndim") else value
 
 
 def _holds_arrays(value: Any) -> bool:
