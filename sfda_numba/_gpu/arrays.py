@@ -42,22 +42,29 @@ def to_device(x: Any) -> Any:
 
 
 def converted(x: Any, dtype: np.dtype[Any]) -> Any:
-    """Any array on the GPU and in this dtype. An axis that is broadcast stays so."""
-    cupy = namespace()
-    if type(x) is cupy.ndarray and x.dtype == dtype:
-        return x
+    """`recast`, but an array on the host is also copied to the GPU, less its repeats."""
+    if is_placed(x):
+        return recast(x, dtype)
     with np.errstate(over="ignore", under="ignore"):
-        copy = _unstretched(x).astype(dtype, order="C", copy=False)
-    if isinstance(copy, np.ndarray):
-        # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.
-        copy = cupy.full(copy.shape, copy.flat[0], dtype) if copy.size == 1 else cupy.asarray(copy)
+        source = _unstretched(x).astype(dtype, order="C", copy=False)
+    cupy = namespace()
+    # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.
+    is_scalar = source.size == 1
+    copy = cupy.full(source.shape, source.flat[0], dtype) if is_scalar else cupy.asarray(source)
     return stretched(copy, x.shape)
 
 
 def recast(x: Any, dtype: np.dtype[Any]) -> Any:
-    """`astype` with no needless copy, which on the GPU too keeps float32's denormal numbers."""
-    if not (is_placed(x) and {x.dtype.char, dtype.char} == {"f", "d"}):
+    """`astype` with no needless copy.
+
+    On the GPU, an axis that is broadcast stays so, and float32's denormal numbers are kept.
+    """
+    if not is_placed(x):
         return x.astype(dtype, copy=False)
+    if x.dtype == dtype:
+        return x
+    if {x.dtype.char, dtype.char} != {"f", "d"}:
+        return stretched(_unstretched(x).astype(dtype, order="C"), x.shape)
     from .._cuda import casts
 
     source = compact(x)

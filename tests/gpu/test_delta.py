@@ -81,6 +81,13 @@ def test_a_nan_in_half_precision_reaches_no_earlier_token(way):
         assert np.isnan(output[:, 21:]).all()
 
 
+def test_denormal_numbers_survive_widening():
+    arguments = problem(dtype="float64") | {"initial_state": None}
+    arguments["v"] = (1e-40 * arguments["v"]).astype(np.float32)
+    found, expected = fetched(sfda(**sent(arguments))), sfda(**arguments, backend="reference")
+    assert_close([1e40 * x for x in found], [1e40 * x for x in expected])
+
+
 VIEWS = {
     "every other batch entry": lambda x: x.repeat(2, axis=0)[::2],
     "every other channel": lambda x: x.repeat(2, axis=-1)[..., ::2],
