@@ -60,7 +60,7 @@ class Call(NamedTuple):
     final: View
     cut: Cut
     record: Record
-    #: (blocks, warps, `Mode.parked_bytes`).
+    #: (blocks, warps, `Mode.parked_bytes`), or empty if there are no such bytes.
     parked: View
 
 

@@ -1,5 +1,6 @@
 """A problem in the form that the kernels take."""
 
+import functools
 from typing import Any, NamedTuple
 
 import cupy
@@ -21,6 +22,12 @@ def readable(x: Array, dtype: np.dtype[Any]) -> Array:
     if x.dtype.char in _HALF and is_placed(x):
         return x
     return converted(x, dtype if x.dtype.kind == "c" else np.dtype(dtype.char.lower()))
+
+
+@functools.cache
+def absent(ndim: int, dtype: type) -> Array:
+    """For a kernel's argument that it won't read. With no memory, one serves every device."""
+    return cupy.empty((0,) * ndim, dtype)
 
 
 def in_packets(*arrays: Array) -> list[Any]:
@@ -77,7 +84,7 @@ def _sequences(problem: DeltaProblem) -> Sequences:
     number, (batch, length, _) = problem.state_shape[0], problem.beta.shape
     given = problem.bounds
     if number == batch and isinstance(given, np.ndarray):
-        return Sequences(cupy.empty(0, np.int64), number, length)
+        return Sequences(absent(1, np.int64), number, length)
     bounds = cupy.empty(number + 2, np.int64)
     secure_bounds[1, min(number, 1024)](to_device(given), length, bounds)
     return Sequences(bounds, number, length)

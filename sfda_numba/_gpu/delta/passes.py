@@ -1,5 +1,7 @@
 """Launching the two methods. States are (N, HV, d, dv); an absent initial one has no columns."""
 
+import functools
+
 import cupy
 import numpy as np
 
@@ -13,7 +15,7 @@ from ..._cuda.jit import WARP, Static
 from ..._cuda.tiles import TILE
 from ..._problems import Array
 from . import plan
-from .operands import Operands
+from .operands import Operands, absent
 
 _NO_IDENTITY = 2**30
 
@@ -35,8 +37,9 @@ def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
     return Mode(mode.precision, mode.is_complex, plan.chunk_slabs(d), TILE, compensates, is_reverse)
 
 
+@functools.cache
 def _no_record() -> Record:
-    nothing = cupy.empty((0, 0, 0, 0), np.float32)
+    nothing = absent(4, np.float32)
     return Record(nothing, 0, nothing, nothing)
 
 
@@ -65,7 +68,8 @@ def by_chunks(
         size = mode.factor_bytes + tiles * mode.tile_bytes
         cut = Cut(shift, tiles, plan.sharing_warps(size, chunks), identity)
         warps = max(tiles, cut.depth)
-        parked = cupy.empty((jobs, warps, mode.parked_bytes), np.uint8)
+        room = mode.parked_bytes
+        parked = cupy.empty((jobs, warps, room), np.uint8) if room else absent(3, np.uint8)
         arrays = operands.with_others(values, output, initial, final)
         call = Call(sequences, *arrays, cut, kept or _no_record(), parked)
         static = Static(mode._replace(records=bool(kept)))
