@@ -14,7 +14,7 @@ _KERNEL = """
 .const .align 4 .u32 table[3] = {5, 6, -7};
 .visible .entry single(.param .u64 out)
 {
-    .reg .b32 r; .reg .b16 h; .reg .b64 d, address; .reg .pred p, q;
+    .reg .b32 r; .reg .b16 h; .reg .b64 d, address; .reg .pred p;
     CODE;
     ld.param.u64 address, [out];
     st.u32 [address], r;
@@ -23,16 +23,10 @@ _KERNEL = """
 """
 _HIGH, _BOOL, _HALF = "; mov.b64 {_, r}, d", "; selp.u32 r, 1, 0, p", "; cvt.u32.u16 r, h"
 _CASES = {
-    "prmt.b32 r, 0x33221180, 0x77665544, 0x7480": 0x7744FF80,
     "bfe.s32 r, 0xF50, 4, 8": -11,
     "bfe.u32 r, 0xF0000000, 28, 8": 15,
     "bfi.b32 r, 0xABC, 0x11111111, 8, 8": 0x1111BC11,
-    "shf.l.wrap.b32 r, 0x12345678, 0x9ABCDEF0, 36": 0xABCDEF01,
-    "shf.r.clamp.b32 r, 0x12345678, 0x9ABCDEF0, 36": 0x9ABCDEF0,
-    "lop3.b32 r, 0xF0, 0xCC, 0xAA, 0x96": 0x96,
-    "brev.b32 r, 6": 0x60000000,
     "clz.b32 r, 0": 32,
-    "bfind.u32 r, 0x50": 6,
     "shr.s32 r, -8, 40": -1,
     "shl.b32 r, 1, 32": 0,
     "div.s32 r, -7, 2": -3,
@@ -45,8 +39,6 @@ _CASES = {
     "sub.cc.u32 r, 0, 1; subc.u32 r, 5, 0": 4,
     "setp.lt.f32 p, 0f7FC00000, 0f00000000" + _BOOL: 0,
     "setp.ltu.f32 p, 0f7FC00000, 0f00000000" + _BOOL: 1,
-    "setp.eq.s32 q, 0, 1; setp.gt.and.s32 q|p, -1, 1, !q" + _BOOL: 1,
-    "testp.subnormal.f32 p, 0f00000001" + _BOOL: 1,
     "fma.rn.f32 r, 0f3F800001, 0f3F800001, 0fBF800002": 0x28800000,
     "add.rz.f32 r, 0f3F800000, 0f80000001": 0x3F7FFFFF,
     "add.rm.f64 d, 0d3FF0000000000000, 0d8000000000000001" + _HIGH: 0x3FEFFFFF,
@@ -61,12 +53,9 @@ _CASES = {
     "cvt.rzi.u32.f32 r, 0fBF800000": 0,
     "cvt.rn.f32.s64 r, 0x4000004000000001": 0x5E800001,
     "cvt.sat.f32.f32 r, 0f40000000": 0x3F800000,
-    "cvt.rna.tf32.f32 r, 0f3F801000": 0x3F802000,
     "cvt.rn.bf16x2.f32 r, 0f3F808000, 0f3F818000": 0x3F803F82,
     "cvt.rz.f16.f32 h, 0f7F000000" + _HALF: 0x7BFF,
     "ld.const.u32 r, [table+8]": -7,
-    "activemask.b32 r": 1,
-    "mov.b32 r, 1; L: .branchtargets A, B; brx.idx r, L; A: mov.b32 r, 7; B: add.u32 r, r, 1": 2,
 }
 
 

@@ -337,7 +337,13 @@ class TestSanitizer:
             cupy.RawModule(path=str(path)).get_function("copy")((1,), (1,), values)
 
     @pytest.mark.parametrize(
-        "line", ["tex.1d.b32 r, r;", "add.novel.s32 r, r, r;", "mov.b32 r, %smid;"]
+        "line",
+        [
+            "tex.1d.b32 r, r;",
+            "add.novel.s32 r, r, r;",
+            "sqrt.approx.f32 r, r;",
+            "mov.b32 r, %smid;",
+        ],
     )
     def test_unknown_instruction(self, tmp_path, line):
         (tmp_path / "k.ptx").write_text(f".entry k()\n{{\n.reg .b32 r;\n{line}\n}}")

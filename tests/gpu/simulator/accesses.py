@@ -96,11 +96,7 @@ def access(state, instruction, registers, active, allocations):
             for n in range(count):
                 store(address + n * each, each, registers[operands[1 + n], lane])
         else:
-            x, y, z = (
-                load(address, each),
-                registers[operands[1], lane],
-                registers[operands[2], lane],
-            )
+            x, y = load(address, each), registers[operands[1], lane]
             update, none = np.int64(instruction.flags), np.int64(0)
-            store(address, each, evaluate(update, kind, none, none, none, x, y, z, none))
+            store(address, each, evaluate(update, kind, none, none, none, x, y, none, none))
             registers[results[0], lane] = x

@@ -18,7 +18,6 @@ from .primitives import (
     inlined,
     leading_zeros,
     quotient,
-    reverse_bits,
     shift_right,
     single_fma,
 )
@@ -79,15 +78,11 @@ def common(op, kind, source, mode, x, y, z, w):
         return y & ~field | x << (z & 63) & field
     if op == Op.SETP:
         return np.int64(mode & _outcome(_ordered(x, kind), _ordered(y, kind)) != 0)
-    if op == Op.TF32:
-        return (x if x & 0x7F800000 == 0x7F800000 else x + 0x1000) & 0xFFFFE000
-    return (
-        extend(extend(x, source), kind) if op == Op.RESIZE else _integer(op, kind, mode, x, y, z, w)
-    )
+    return extend(extend(x, source), kind) if op == Op.RESIZE else _integer(op, kind, x, y, z)
 
 
 @compiled
-def _integer(op, kind, flags, x, y, z, w):
+def _integer(op, kind, x, y, z):
     width, is_signed = kind & WIDTH, kind & SIGNED != 0
     x, y = extend(x, kind), extend(y, kind)
     if op == Op.MIN or op == Op.MAX:
@@ -101,56 +96,23 @@ def _integer(op, kind, flags, x, y, z, w):
             return -1
         ratio = quotient(abs(x), abs(y)) * (-1 if x ^ y < 0 else 1) if is_signed else quotient(x, y)
         return ratio if op == Op.DIV else x - ratio * y
-    if op == Op.ABS:
-        return abs(x)
     if op == Op.NEG:
         return -x
     if op == Op.NOT:
         return ~x
-    if op == Op.CNOT:
-        return np.int64(x == 0)
-    if op == Op.LOP3:
-        result = 0
-        for row in range(8):
-            if w >> row & 1:
-                result |= (x if row & 4 else ~x) & (y if row & 2 else ~y) & (z if row & 1 else ~z)
-        return result
-    if op == Op.SHF:
-        count = z & 31 if flags & b.WRAP else min(z & _WORD, 32)
-        return (y << 32 | x) >> (32 - count if flags & b.LEFT else count)
     if op == Op.BFE:
         start, length = y & 255, z & 255
         kept = _ones(max(min(length, width - start), 0))
         is_negative = is_signed and length > 0 and x >> min(start + length, width) - 1 & 1 != 0
         return x >> min(start, 63) & kept | (~kept if is_negative else 0)
-    if op == Op.PRMT:
-        result = 0
-        for place in range(4):
-            choice = z >> 4 * place
-            byte = (y << 32 | x) >> 8 * (choice & 7) & 255
-            result |= (255 * (byte >> 7) if choice & 8 else byte) << 8 * place
-        return result
     if op == Op.CLZ:
         return leading_zeros(x) - (64 - width)
-    if op == Op.BFIND:
-        place = 63 - leading_zeros(~x if is_signed and x < 0 else x)
-        return width - 1 - place if flags & b.AMOUNT and place >= 0 else place
     if op == Op.POPC:
         return count_ones(x)
-    if op == Op.BREV:
-        return reverse_bits(x) >> 64 - width
     if op == Op.CARRY:
         return (x & y | (x | y) & ~(x + y + z)) >> width - 1 & 1
     if op == Op.BORROW:
         return (~x & y | (~x | y) & (x - y - z)) >> width - 1 & 1
-    if op == Op.CAS:
-        return z if x == y else x
-    if op == Op.EXCH:
-        return y
-    if op == Op.INC:
-        return 0 if x >= y else x + 1
-    if op == Op.DEC:
-        return y if x == 0 or x > y else x - 1
     raise NotImplementedError("an operation has no arithmetic")
 
 
@@ -171,23 +133,19 @@ def _floating(op, kind, flags, mode, x, y, z):
     sign = 1 << (kind & WIDTH) - 1
     if op == Op.FSETP:
         return np.int64(mode & _outcome(u, v) != 0)
-    if op == Op.FTESTP:
-        is_tiny = 0 < abs(u) < (2.0**-1022 if kind == F64 else 2.0**-126)
-        found = b.INFINITE if math.isinf(u) else b.SUBNORMAL if is_tiny else b.NORMAL
-        return np.int64(mode & (b.UNORDERED if u != u else found) != 0)
     if op == Op.FCOPYSIGN:
         return x & sign | y & ~sign
     if op == Op.FABS or op == Op.FNEG:
         return encode(abs(u) if op == Op.FABS else -u, kind, flags)
     if op == Op.FMIN or op == Op.FMAX:
         if u != u or v != v:
-            return encode(math.nan if flags & b.NAN else v if u != u else u, kind, flags)
+            return encode(v if u != u else u, kind, flags)
         is_less = u < v or (u == v and x & sign != 0)
         return encode(u if is_less == (op == Op.FMIN) else v, kind, flags)
     if op == Op.FRCP:
         op, u, v = Op.FDIV.value, 1.0, u
     if flags & b.APPROX:
-        return encode(_approximate(op, kind, flags, u, v), kind, flags)
+        return encode(_approximate(op, kind, u, v), kind, flags)
     result, rest = _exact(op, u, v, w)
     return encode(rounded(result, rest, kind, flags & ROUNDING), kind, flags)
 
@@ -212,25 +170,13 @@ def _exact(op, u, v, w):
 
 
 @compiled
-def _approximate(op, kind, flags, u, v):
-    """Errors of about the documented size, which depend only on the operands."""
-    if kind == F64:  # with .ftz, these are first guesses that keep only the upper word
-        result = u / v if op == Op.FDIV else 1 / np.sqrt(u)
-        return as_double(double_bits(result) & ~_WORD) if flags & b.FTZ else result
+def _approximate(op, kind, u, v):
+    """ex2 or rcp, with errors of about the documented size that depend only on the operands."""
+    if kind == F64:  # a reciprocal, as a first guess that keeps only the upper word
+        return as_double(double_bits(u / v) & ~_WORD)
     scrambled = (double_bits(u) ^ double_bits(v) >> 7) >> 22
     noise = (scrambled * 0x5851F42D4C957F2D >> 40) * 2.0**-23
-    if op == Op.FSIN or op == Op.FCOS:
-        return (np.sin(u) if op == Op.FSIN else np.cos(u)) + noise * 2.0**-21 * (u != 0)
-    if op == Op.FLG2:
-        return np.log2(u) + noise * 2.0**-23 * (double_bits(u) << 12 != 0)
-    if op == Op.FEX2:
-        result, error = np.exp2(u), 1.5
-    elif op == Op.FDIV:
-        result, error = u / v, 0.5 if u == 1 else 1.5
-    elif op == Op.FTANH:
-        result, error = np.tanh(u), 2.0**12
-    else:
-        result, error = np.sqrt(u) if op == Op.FSQRT else 1 / np.sqrt(u), 1.0
+    result, error = (np.exp2(u), 1.5) if op == Op.FEX2 else (u / v, 0.5)
     is_power_of_two = double_bits(result) << 12 == 0
     return result if is_power_of_two else result * (1 + noise * error * 2.0**-24)
 
@@ -262,9 +208,9 @@ def _convert(kind, source, flags, x):
 def evaluate(op, kind, source, flags, mode, x, y, z, w):
     if op == Op.CVT:
         return _convert(kind, source, flags, x)
-    if Op.FADD <= op <= Op.FTESTP:
+    if Op.FADD <= op <= Op.FSETP:
         return _floating(op, kind, flags, mode, x, y, z)
-    return common(op, kind, source, mode | flags, x, y, z, w)
+    return common(op, kind, source, mode, x, y, z, w)
 
 
 @inlined
@@ -304,7 +250,7 @@ def _specialized(cases):
     return run
 
 
-_FREQUENT = "ADD MOV MUL SETP SELP RESIZE SHL SHR AND OR XOR SUB BFI TF32"
+_FREQUENT = "ADD MOV MUL SETP SELP RESIZE SHL SHR AND OR XOR SUB BFI"
 compute = _specialized(
     [(Op[name].value, 0) for name in _FREQUENT.split()]
     + [(op.value, kind) for kind in (F32, F64) for op in (Op.FFMA, Op.FMUL, Op.FADD, Op.FSUB)]

@@ -16,11 +16,11 @@ from .instructions import TYPES, translate
 _NOISE = re.compile(r"//.*|^\s*\.(?:loc|file)\s.*", re.M)
 _FUNCTION = re.compile(r"\.(?:entry|func)\s*(\([^)]*\))?\s*([\w$]+)\s*(\([^)]*\))?([^{};]*)\{")
 _VARIABLE = re.compile(r"^(?:\.\w+\s+)*?(\.(?:global|const|shared)\s[^;]*);", re.M)
-_STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):(?:\s*\.branchtargets([^;]*);)?|([^;]*);)")
+_STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):|([^;]*);)")
 _DECLARATION = re.compile(r"\.(\w+)\s+(?:\.align\s+(\d+)\s+)?\.(\w+)\s+([^=]*)(?:=(.*))?", re.S)
 _INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)(.*)", re.S)
 _OPERAND = re.compile(r"[{(]([^})]*)[})]|\[\s*([^\]+\s]+)\s*\+?([^\]]*)\]|([^,\s][^,]*)")
-_SPECIAL = special_registers(0, 0, 0, 0).keys()
+_SPECIAL = special_registers(0, 0, 0).keys()
 
 
 class Address(NamedTuple):
@@ -79,7 +79,7 @@ class _Assembler:
         self.text = _NOISE.sub(lambda match: "\n" * match[0].count("\n"), text)
         self.breaks = [match.start() for match in re.finditer("\n", self.text)]
         self.functions = {match[2]: match for match in _FUNCTION.finditer(self.text)}
-        # A name stands for a register, a list of registers or labels, or an address as text.
+        # A name stands for a register, a list of registers, a label's place, or an address as text.
         self.names = collections.ChainMap()
         self.inputs = {0: b.ZERO, "%ctaid.x": b.BLOCK}
         self.fresh = itertools.count(len(self.inputs))
@@ -147,15 +147,15 @@ class _Assembler:
         outer, self.names = self.names, self.names.new_child(arguments)
         depth = len(self.names.maps)
         for match in _STATEMENT.finditer(self.text, function.end()):
-            brace, label, targets, statement = match.groups()
+            brace, label, statement = match.groups()
             if brace == "}" and len(self.names.maps) == depth:
                 break
             if brace:
                 self.names = self.names.new_child() if brace == "{" else self.names.parents
             elif label:
-                self.names[label] = _split(targets) or len(self.rows)
+                self.names[label] = len(self.rows)
             elif statement and not statement.startswith(".pragma"):
-                self.statement(statement, bisect.bisect(self.breaks, match.start(4)) + 1)
+                self.statement(statement, bisect.bisect(self.breaks, match.start(3)) + 1)
         self.names["return"] = len(self.rows)
         self.names, self.context = outer, {}
 
@@ -206,8 +206,6 @@ class _Assembler:
             return operand
         if operand == "_":
             return next(self.fresh)
-        if operand.startswith("!"):
-            return self.value(Op.NOT, [operand[1:]])
         key = operand if operand in _SPECIAL else _literal(operand, kind)
         return self.inputs.setdefault(key, next(self.fresh))
 

@@ -13,13 +13,12 @@ WARP = 32
 Op = enum.IntEnum(
     "Op",
     """
-    MOV SELP ADD SUB MUL MULHI DIV REM MIN MAX ABS NEG AND OR XOR NOT CNOT LOP3 SHL SHR SHF BFE BFI
-    PRMT CLZ BFIND POPC BREV SETP CARRY BORROW CAS EXCH INC DEC
-    FADD FSUB FMUL FFMA FDIV FMIN FMAX FABS FNEG FRCP FSQRT FRSQRT FEX2 FLG2 FSIN FCOS FTANH
-    FCOPYSIGN FSETP FTESTP
-    CVT RESIZE TF32
+    MOV SELP ADD SUB MUL MULHI DIV REM MIN MAX NEG AND OR XOR NOT SHL SHR BFE BFI
+    CLZ POPC SETP CARRY BORROW
+    FADD FSUB FMUL FFMA FDIV FMIN FMAX FABS FNEG FRCP FSQRT FEX2 FCOPYSIGN FSETP
+    CVT RESIZE
     LD ST ATOM
-    BRA EXIT TRAP ACTIVEMASK
+    BRA EXIT
     BARRIER SYNCWARP SHFL VOTE MOVMATRIX MMA
     """,
 )
@@ -30,14 +29,13 @@ F16, BF16, F32, F64 = FLOAT | 16, FLOAT | BRAIN | 16, FLOAT | 32, FLOAT | 64
 
 #: Flags. The lowest two bits are the rounding.
 NEAREST, TO_ZERO, DOWN, UP, ROUNDING = 0, 1, 2, 3, 3
-INTEGRAL, FTZ, SAT, APPROX, NAN, LEFT, WRAP, AMOUNT = (4 << n for n in range(8))
+INTEGRAL, FTZ, SAT, APPROX = 4, 8, 16, 32
 
-#: The mode of a comparison is the set of outcomes for which it holds, and so for a classification.
+#: The mode of a comparison is the set of outcomes for which it holds.
 LESS, EQUAL, GREATER, UNORDERED = 1, 2, 4, 8
-NORMAL, SUBNORMAL, INFINITE = 1, 2, 4
 #: The modes of shuffles, of votes and barriers, and of accesses.
 INDEX, BUTTERFLY, ABOVE, BELOW = range(4)
-PLAIN, ALL, ANY, UNIFORM, BALLOT, COUNT = range(6)
+PLAIN, ALL, ANY, BALLOT, COUNT = range(5)
 GENERIC, GLOBAL, SHARED, LOCAL = range(4)
 #: A generic address has its space above so many bits, or nothing there if it is the host's.
 WINDOW = 56
@@ -57,17 +55,12 @@ INSTRUCTION = np.dtype(
 )
 
 
-def special_registers(blocks, threads, static_bytes, dynamic_bytes):
+def special_registers(blocks, threads, static_bytes):
     """Their values by name, for each warp and lane of block 0. A launch has one dimension."""
     lane = np.arange(WARP)
     warp = np.arange(-(-threads // WARP))[:, None]
-    values = {f"%{x}.{axis}": 0 for x in ("tid", "ctaid") for axis in "xyz"}
-    values |= {f"%{x}.{axis}": 1 for x in ("ntid", "nctaid") for axis in "yz"}
-    values |= {"%tid.x": warp * WARP + lane, "%ntid.x": threads, "%nctaid.x": blocks}
-    values |= {"%laneid": lane, "%warpid": warp, "WARP_SZ": WARP, "%lanemask_eq": 1 << lane}
-    values |= {"%lanemask_lt": (1 << lane) - 1, "%lanemask_le": (2 << lane) - 1}
-    values |= {"%lanemask_ge": -1 << lane, "%lanemask_gt": -2 << lane}
-    return values | {"%dynamic_smem_size": dynamic_bytes, "%dynamic_smem_start": static_bytes}
+    values = {"%tid.x": warp * WARP + lane, "%ntid.x": threads, "%laneid": lane}
+    return values | {"%ctaid.x": 0, "%nctaid.x": blocks, "%dynamic_smem_start": static_bytes}
 
 
 class KernelError(Exception):

@@ -6,7 +6,7 @@ In the matrix layouts of the PTX manual, a lane is member ``lane % 4`` of group 
 import numpy as np
 
 from . import bytecode as b
-from .bytecode import BF16, F32, F64, WARP
+from .bytecode import F32, F64, WARP
 from .floats import decode, encode
 from .primitives import as_double, as_single, compiled, double_bits, fma, inlined, single_bits
 
@@ -26,11 +26,7 @@ def vote(instruction, registers, active):
         if active >> lane & 1:
             members = registers[instruction.operands[0], lane] & active
             result = ayes & members
-            if mode != b.BALLOT:
-                has_all, has_any = result == members, result != 0
-                is_uniform = has_all or not has_any
-                result = has_all if mode == b.ALL else has_any if mode == b.ANY else is_uniform
-            registers[instruction.results[0], lane] = result
+            registers[instruction.results[0], lane] = result == members if mode == b.ALL else result
 
 
 @compiled
@@ -69,15 +65,12 @@ def transpose(state, instruction, registers):
 
 
 @inlined
-def _unpack(factor, fragment, kind, first, half):
+def _unpack(factor, fragment, first, half):
     """Into ``factor[k, first + group]``, for one half of the summed index k."""
     for lane in range(WARP):
         place, member, bits = first + lane // 4, lane % 4, fragment[lane]
-        if kind == BF16:
-            factor[8 * half + 2 * member, place] = as_single(bits << 16)
-            factor[8 * half + 2 * member + 1, place] = as_single(bits & 0xFFFF0000)
-        else:
-            factor[4 * half + member, place] = as_single(bits & 0xFFFFE000)
+        factor[8 * half + 2 * member, place] = as_single(bits << 16)
+        factor[8 * half + 2 * member + 1, place] = as_single(bits & 0xFFFF0000)
 
 
 @inlined
@@ -102,14 +95,14 @@ def multiply(state, instruction, registers):
                 registers[results[n], lane] = double_bits(x)
         return
     for n in range(4):
-        _unpack(left, registers[operands[n]], kind, 8 * (n % 2), n // 2)
+        _unpack(left, registers[operands[n]], 8 * (n % 2), n // 2)
         for lane in range(WARP):
             x = decode(registers[operands[6 + n], lane], F32, 0)
             total[2 * (lane % 4) + n % 2, lane // 4 + 8 * (n // 2)] = x
     for n in range(2):
-        _unpack(right, registers[operands[4 + n]], kind, 0, n)
+        _unpack(right, registers[operands[4 + n]], 0, n)
     for column in range(8):
-        for k in range(16 if kind == BF16 else 8):
+        for k in range(16):
             weight = right[k, column]
             for row in range(16):
                 total[column, row] += left[k, row] * weight

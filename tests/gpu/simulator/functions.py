@@ -145,11 +145,6 @@ def array(obj, dtype=None, copy=True, order="K", subok=False, ndmin=0, *, blocki
     return adopt(result, operands, True)
 
 
-def asnumpy(a, stream=None, order="C", out=None, *, blocking=True):
-    is_foreign = not hasattr(a, "__cuda_array_interface__")
-    return np.asarray(a, order=order) if is_foreign else asarray(a).get(order=order, out=out)
-
-
 def empty(shape, dtype=float, order="C"):
     return ndarray(shape, dtype, order=order)
 
@@ -159,23 +154,6 @@ def empty_like(prototype, dtype=None, order="K", subok=None, shape=None):
     result = adopt(np.empty_like(source, dtype, order, shape=shape), (), True)
     result._host.ravel("K").view(np.uint8)[:] = GARBAGE
     return result
-
-
-def from_dlpack(x, /, *, device=None, copy=None):
-    """Only for PyTorch's tensors and its own arrays, since a capsule would say "CPU"."""
-    if isinstance(x, ndarray):
-        return x._view(x._host.view())
-    if not getattr(x, "is_cuda", False):
-        raise TypeError("CPU arrays cannot be directly imported to CuPy")
-    if x.requires_grad or x.is_conj():
-        raise BufferError("Can't export tensors that require gradient or have the conjugate bit")
-    dtype = np.dtype(str(x.dtype).removeprefix("torch."))
-    strides = [stride * dtype.itemsize for stride in x.stride()]
-    return borrow(x.data_ptr(), x.shape, dtype, strides, x.untyped_storage(), x.device.index)
-
-
-def get_array_module(*arrays):
-    return cupy if any(isinstance(x, ndarray) for x in arrays) else np
 
 
 class Namespace(types.ModuleType):
@@ -202,8 +180,7 @@ class Namespace(types.ModuleType):
 
 
 cupy = Namespace(real, np)
-cupy.asanyarray = asarray
-for _x in array, asarray, asnumpy, empty, empty_like, from_dlpack, get_array_module, ndarray, ufunc:
+for _x in array, asarray, empty, empty_like, ndarray, ufunc:
     setattr(cupy, _x.__name__, _x)
 
 
@@ -266,5 +243,3 @@ ndarray.real, ndarray.imag = _part("real"), _part("imag")
 for _x in set(dir(real.ndarray)) & set(dir(np.ndarray)) - set(dir(ndarray)):
     if not _x.startswith("_") and callable(getattr(real.ndarray, _x)):
         setattr(ndarray, _x, _method(_x))
-ndarray.__copy__ = ndarray.copy
-ndarray.__deepcopy__ = lambda x, memo: x.copy()

@@ -1,5 +1,6 @@
 """From a PTX instruction to bytecode.
 
+Only what the compiler has emitted for some kernel is known, and anything else is an error.
 One that works lane by lane needs only a name in `Op` and a branch in `arithmetic`: it is found by
 its own name, with an F in front for floats.
 """
@@ -12,27 +13,21 @@ TYPES |= {"pred": 1, "f16": b.F16, "bf16": b.BF16, "f32": b.F32, "f64": b.F64}
 
 _FLAGS = {"rn": b.NEAREST, "rz": b.TO_ZERO, "rm": b.DOWN, "rp": b.UP}
 _FLAGS |= {f"{name}i": flag | b.INTEGRAL for name, flag in _FLAGS.items()}
-_FLAGS |= {"ftz": b.FTZ, "sat": b.SAT, "approx": b.APPROX, "full": b.APPROX, "NaN": b.NAN}
-_FLAGS |= {"l": b.LEFT, "r": 0, "wrap": b.WRAP, "clamp": 0, "shiftamt": b.AMOUNT}
+_FLAGS |= {"ftz": b.FTZ, "sat": b.SAT, "approx": b.APPROX}
 # These change nothing where memory has no caches and one warp runs at a time.
-_HINTS = {"sync", "aligned", "uni", "nc", "volatile", "relaxed", "cta", "gpu", "sys", "ca", "cg"}
-_HINTS |= {"cs", "lu", "cv", "wb", "wt", "v2", "v4"}
+_HINTS = {"sync", "aligned", "uni", "nc", "v2", "v4"}
 
 _RELATIONS = {"lt": LESS, "eq": EQUAL, "gt": GREATER}
 _RELATIONS |= {"le": LESS | EQUAL, "ge": GREATER | EQUAL, "ne": LESS | GREATER}
 _RELATIONS |= {f"{name}u": outcomes | UNORDERED for name, outcomes in _RELATIONS.items()}
-_RELATIONS |= {"lo": LESS, "ls": LESS | EQUAL, "hi": GREATER, "hs": GREATER | EQUAL}
 _RELATIONS |= {"num": LESS | EQUAL | GREATER, "nan": UNORDERED}
-_CLASSES = {"normal": b.NORMAL, "subnormal": b.SUBNORMAL, "infinite": b.INFINITE}
-_CLASSES |= {"finite": b.NORMAL | b.SUBNORMAL, "notanumber": UNORDERED, "number": UNORDERED - 1}
-_LOGIC = {"and": Op.AND, "or": Op.OR, "xor": Op.XOR}
 _SPACES = {"global": b.GLOBAL, "const": b.GLOBAL, "shared": b.SHARED, "local": b.LOCAL}
 _SHUFFLES = {"idx": b.INDEX, "bfly": b.BUTTERFLY, "down": b.ABOVE, "up": b.BELOW}
-_VOTES = {"all": b.ALL, "any": b.ANY, "ballot": b.BALLOT}
-_UPDATES = ("add", "min", "max", "and", "or", "xor", "cas", "exch", "inc", "dec")
+_VOTES = {"all": b.ALL, "ballot": b.BALLOT}
+_REDUCTIONS = {"or": b.ANY, "popc": b.COUNT}
+_UPDATES = ("add", "min", "max")
 _PRODUCTS = {
     "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32": b.BF16,
-    "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": b.F32,
     "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64": b.F64,
 }
 
@@ -68,18 +63,18 @@ def translate(out, text, operands):
 
 def _operation(name, kind):
     op = Op.__members__.get("F" * bool(kind & b.FLOAT) + name.upper())
-    if op is None or op > Op.FTESTP:
+    if op is None or op > Op.FSETP:
         raise NotImplementedError("the instruction")
     return op
 
 
 def _lanewise(out, m, *operands):
-    name = "fma" if m.name == "mad" else m.name
-    op = Op.SELP if name == "selp" else _operation(name, m.kind)
+    op = Op.SELP if m.name == "selp" else _operation(m.name, m.kind)
     if m.flags & b.SAT and not m.kind & b.FLOAT:
         raise NotImplementedError("the modifier .sat")
-    mode = m.choose(_CLASSES, 0)
-    out.emit(op, operands[:1], operands[1:], m.kind, flags=m.flags, mode=mode)
+    if m.flags & b.APPROX and op not in (Op.FEX2, Op.FRCP):
+        raise NotImplementedError("the modifier .approx")
+    out.emit(op, operands[:1], operands[1:], m.kind, flags=m.flags)
 
 
 def _sum(out, m, result, *terms):
@@ -115,19 +110,12 @@ def _move(out, m, result, source):
         out.emit(Op.MOV, [result], [source], m.kind)
 
 
-def _compare(out, m, results, x, y, other=None):
-    op, outcomes = _operation("setp", m.kind), _RELATIONS[m.take(*_RELATIONS)]
-    if other is None and "|" not in results:
-        return out.emit(op, [results], [x, y], m.kind, flags=m.flags, mode=outcomes)
-    holds = out.value(op, [x, y], m.kind, flags=m.flags, mode=outcomes)
-    logic, other = m.choose(_LOGIC, Op.OR), out.value(Op.MOV, [other or ZERO])
-    for result, x in zip(results.split("|"), [holds, out.value(Op.NOT, [holds])], strict=False):
-        out.emit(logic, [result.strip()], [x, other])
+def _compare(out, m, result, x, y):
+    outcomes = _RELATIONS[m.take(*_RELATIONS)]
+    out.emit(_operation("setp", m.kind), [result], [x, y], m.kind, flags=m.flags, mode=outcomes)
 
 
 def _convert(out, m, result, *sources):
-    if m.take("tf32") and m.take("rna"):
-        return out.emit(Op.TF32, [result], sources)
     if pair := m.take("f16x2", "bf16x2"):
         details = {"kind": TYPES[pair[:-2]], "source": b.F32, "flags": m.flags}
         halves = [out.value(Op.CVT, [x], **details) for x in sources]
@@ -159,10 +147,9 @@ def _transfer(out, m, *operands):
             out.emit(Op.BFE, [value], [register, *field], 64 | m.kind & b.SIGNED)
 
 
-def _atomic(out, m, *operands):
-    result, address, *sources = ("_", *operands) if m.name == "red" else operands
+def _atomic(out, m, result, address, source):
     update = _operation(m.take(*_UPDATES) or "", m.kind)
-    _access(out, m, Op.ATOM, address, [result], sources, 1, flags=update)
+    _access(out, m, Op.ATOM, address, [result], [source], 1, flags=update)
 
 
 def _access(out, m, op, address, results, sources, count, **details):
@@ -174,7 +161,7 @@ def _access(out, m, op, address, results, sources, count, **details):
 def _barrier(out, m, *operands):
     if m.take("warp"):
         return out.emit(Op.SYNCWARP, [], operands)
-    mode = m.choose({"and": b.ALL, "or": b.ANY, "popc": b.COUNT}) if m.take("red") else b.PLAIN
+    mode = _REDUCTIONS[m.take(*_REDUCTIONS)] if m.take("red") else b.PLAIN
     results, operands = (operands[:1], operands[1:]) if mode else ([], operands)
     if len(operands) > 1 + bool(mode):
         raise NotImplementedError("a barrier for part of a block")
@@ -187,7 +174,7 @@ def _shuffle(out, m, results, *operands):
 
 
 def _vote(out, m, result, condition, mask):
-    out.emit(Op.VOTE, [result], [mask, condition], mode=m.choose(_VOTES, b.UNIFORM))
+    out.emit(Op.VOTE, [result], [mask, condition], mode=_VOTES[m.take(*_VOTES)])
 
 
 def _transpose(out, m, result, source):
@@ -203,18 +190,12 @@ def _multiply(out, m, results, *factors):
     out.emit(Op.MMA, results, operands, _PRODUCTS[m.text])
 
 
-def _switch(out, m, index, table):
-    m.take("idx")
-    for place, label in enumerate(out.names[table]):
-        out.branch(label, guard=out.value(Op.SETP, [index, str(place)], mode=EQUAL))
-
-
 _SPECIAL = {
     **dict.fromkeys(["add", "addc", "sub", "subc", "mul", "mad", "madc"], _sum),
-    **dict.fromkeys(["ld", "ldu", "st"], _transfer),
-    **dict.fromkeys(["atom", "red"], _atomic),
-    **dict.fromkeys(["bar", "barrier"], _barrier),
-    **dict.fromkeys(["prefetch", "membar", "fence"], lambda out, m, *_: m.left.clear()),
+    **dict.fromkeys(["ld", "st"], _transfer),
+    "atom": _atomic,
+    "bar": _barrier,
+    "prefetch": lambda out, m, _: m.left.clear(),
     "mov": _move,
     "setp": _compare,
     "cvt": _convert,
@@ -223,11 +204,7 @@ _SPECIAL = {
     "vote": _vote,
     "movmatrix": _transpose,
     "mma": _multiply,
-    "brx": _switch,
     "bra": lambda out, m, label: out.branch(label),
     "call": lambda out, m, *operands: out.call(*operands),
     "ret": lambda out, m: out.branch("return"),
-    "exit": lambda out, m: out.emit(Op.EXIT),
-    "trap": lambda out, m: out.emit(Op.TRAP),
-    "activemask": lambda out, m, result: out.emit(Op.ACTIVEMASK, [result]),
 }

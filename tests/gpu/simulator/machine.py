@@ -129,10 +129,6 @@ def _run_warp(state, code, registers, allocations):
                 here, meeting = here & ~active, 0
             elif op == Op.EXIT:
                 alive, waiting, meeting = alive & ~active, 0, 0
-            elif op == Op.TRAP:
-                raise KernelError("trap")
-            elif op == Op.ACTIVEMASK:
-                _fill(registers[instruction.results[0]], active, active)
             elif _members(instruction, registers, active) & alive & ~active:
                 # Lanes that came earlier and wait here are picked up with these.
                 if not _lanes_at(pcs, pc) & waiting:
@@ -171,7 +167,7 @@ def _release(state, code, registers):
             pc = state.pcs[warp, _any_lane(alive)]
             mode = code[pc].mode
             if mode:
-                result = ayes if mode == b.COUNT else ayes == threads if mode == b.ALL else ayes > 0
+                result = ayes if mode == b.COUNT else ayes > 0
                 _fill(registers[warp, code[pc].results[0]], alive, np.int64(result))
             _fill(state.pcs[warp], alive, pc + 1)
     return threads > 0

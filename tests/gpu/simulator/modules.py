@@ -16,7 +16,7 @@ from .runtime import get_current_stream
 
 #: What a block may have without asking for more.
 _DEFAULT_SHARED = 48 << 10
-_PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+_PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
 
 _STATES = np.zeros(1, machine.STATE)
 _SHARED = np.zeros(machine.MOST_SHARED, np.uint8)
@@ -46,7 +46,7 @@ class RawKernel:
         (blocks,), (threads,), program = grid, block, self._program
         values = list(map(_parameter, args))
         self._check(blocks, threads, shared_mem, values)
-        registers = _registers(program, blocks, threads, shared_mem)
+        registers = _registers(program, blocks, threads)
         for (register, _), value in zip(program.parameters, values, strict=True):
             registers[:, register] = int.from_bytes(value, "little", signed=True)
         order = np.random.default_rng(gpu.seed).permutation(blocks)
@@ -113,8 +113,8 @@ def _parameter(x):
     return x.tobytes()
 
 
-def _registers(program, blocks, threads, shared_bytes):
-    special = b.special_registers(blocks, threads, program.shared_bytes, shared_bytes)
+def _registers(program, blocks, threads):
+    special = b.special_registers(blocks, threads, program.shared_bytes)
     registers = np.full((-(-threads // WARP), program.registers, WARP), -1)
     for name, register in program.inputs.items():
         if not isinstance(name, tuple):

@@ -9,11 +9,9 @@ import numpy as np
 from . import runtime
 from .hardware import bytes_at, current, gpu
 
-_DLPACK_CUDA = 2
-
 
 class ndarray:
-    __slots__ = "__weakref__", "_host", "_memory", "base"
+    __slots__ = "__weakref__", "_host", "_memory"
     __module__ = "cupy"
     __array_priority__ = 100
     __hash__ = None
@@ -26,7 +24,7 @@ class ndarray:
         if min(shape, default=0) < 0:
             raise ValueError("Negative dimensions are not allowed")
         memptr = memptr or runtime.alloc(math.prod(shape) * dtype.itemsize)
-        self._memory, self.base = memptr.mem, None
+        self._memory = memptr.mem
         buffer = bytes_at(memptr.mem.ptr, memptr.mem.size, memptr.mem)
         offset = memptr.ptr - memptr.mem.ptr
         self._host = np.ndarray(shape, dtype, buffer, offset, strides, order)
@@ -34,7 +32,6 @@ class ndarray:
     def _view(self, host):
         view = object.__new__(ndarray)
         view._host, view._memory = host, self._memory
-        view.base = self if self.base is None else self.base
         return view
 
     shape, strides, dtype, ndim, size, itemsize, nbytes = (
@@ -60,12 +57,7 @@ class ndarray:
 
     @property
     def flags(self):
-        flags = self._host.flags
-        return _Flags(
-            c_contiguous=flags.c_contiguous,
-            f_contiguous=flags.f_contiguous,
-            owndata=self.base is None,
-        )
+        return SimpleNamespace(c_contiguous=self._host.flags.c_contiguous)
 
     @property
     def __cuda_array_interface__(self):
@@ -79,12 +71,6 @@ class ndarray:
             "version": 3,
         }
 
-    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        return self._host.__dlpack__(max_version=max_version, copy=copy)
-
-    def __dlpack_device__(self):
-        return _DLPACK_CUDA, self.device.id
-
     def __array__(self, dtype=None, copy=None):
         raise TypeError(
             "Implicit conversion to a NumPy array is not allowed. "
@@ -95,15 +81,8 @@ class ndarray:
         gpu.wait(reason, self.nbytes)
         return self._host
 
-    def get(self, stream=None, order="C", out=None, blocking=True):
-        if out is None:
-            return self._fetch("get").copy(order)
-        np.copyto(out, self._fetch("get"), "no")
-        return out
-
-    def set(self, arr, stream=None):
-        gpu.bytes_to_device += arr.nbytes
-        np.copyto(self._host, arr, "no")
+    def get(self):
+        return self._fetch("get").copy()
 
     def item(self):
         return self._fetch("item").item()
@@ -151,11 +130,6 @@ class ndarray:
             on_host(self)[_index(key)] = flushed(on_host(value), self.dtype)
 
 
-class _Flags(SimpleNamespace):
-    def __getitem__(self, name):
-        return vars(self)[name.lower()]
-
-
 def on_host(x):
     """The NumPy array behind an operand, which must be on the current device."""
     if not isinstance(x, ndarray):
@@ -198,7 +172,7 @@ def adopt(result, operands=(), keeps_order=False):
     return copy
 
 
-def borrow(address, shape, dtype, strides, owner, device=None):
+def borrow(address, shape, dtype, strides, owner):
     """A view of another library's memory."""
     low, high = 0, math.prod(shape) * np.dtype(dtype).itemsize
     if not high:
@@ -207,7 +181,6 @@ def borrow(address, shape, dtype, strides, owner, device=None):
         reaches = [stride * (size - 1) for size, stride in zip(shape, strides, strict=True)]
         low = sum(min(x, 0) for x in reaches)
         high = sum(max(x, 0) for x in reaches) + np.dtype(dtype).itemsize
-    if device is None:
-        device = gpu.device_of(address) if high else current.device
+    device = gpu.device_of(address) if high else current.device
     memory = runtime.UnownedMemory(address + low, high - low, owner, device)
     return ndarray(shape, dtype, runtime.MemoryPointer(memory, -low), strides)

@@ -61,7 +61,6 @@ quotient = _primitive(int64(int64, int64), lambda b, x, y: b.udiv(x, y))
 high_product = _primitive(int64(int64, int64), _high_product)
 leading_zeros = _primitive(int64(int64), lambda b, x: b.ctlz(x, ir.IntType(1)(0)))
 count_ones = _primitive(int64(int64), lambda b, x: b.ctpop(x))
-reverse_bits = _primitive(int64(int64), lambda b, x: b.bitreverse(x))
 
 (_load8, _store8), (_load16, _store16), (_load32, _store32), (_load64, _store64) = map(
     _accessors, (8, 16, 32, 64)

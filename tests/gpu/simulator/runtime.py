@@ -16,37 +16,19 @@ class CUDARuntimeError(RuntimeError):
     pass
 
 
-def _count_devices():
-    if not gpu.devices:
-        raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
-    return gpu.devices
-
-
 class Device:
     def __init__(self, device=None):
         self.id, self._outer = current.device if device is None else int(device), []
 
-    def __int__(self):
-        return self.id
-
-    def __eq__(self, other):
-        return isinstance(other, Device) and self.id == other.id
-
     def __enter__(self):
-        self._outer.append(current.device)
-        return self.use()
-
-    def __exit__(self, *_):
-        current.device = self._outer.pop()
-
-    def use(self):
         if not 0 <= self.id < gpu.devices:
             raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+        self._outer.append(current.device)
         current.device = self.id
         return self
 
-    def synchronize(self):
-        gpu.wait("synchronize")
+    def __exit__(self, *_):
+        current.device = self._outer.pop()
 
     @property
     def compute_capability(self):
@@ -59,15 +41,11 @@ class Device:
             "MaxSharedMemoryPerBlockOptin": gpu.shared_bytes,
         }
 
-    @property
-    def mem_info(self):
-        return gpu.memory_limit - gpu.used_bytes, gpu.memory_limit
-
 
 class Stream:
     """Work runs as soon as it is launched, so a stream is only a label."""
 
-    def __init__(self, null=False, non_blocking=False):
+    def __init__(self, null=False):
         self.ptr, self._outer = 0 if null else next(_HANDLES), []
 
     @classmethod
@@ -89,12 +67,6 @@ class Stream:
     def __exit__(self, *_):
         device, stream = self._outer.pop()
         current.streams[device] = stream
-
-    def synchronize(self):
-        gpu.wait("synchronize")
-
-    def is_capturing(self):
-        return False
 
 
 Stream.null = Stream(null=True)
@@ -135,11 +107,7 @@ def using_allocator(allocator=None):
 
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
-    deviceSynchronize=lambda: gpu.wait("synchronize"),
     getDevice=lambda: current.device,
-    getDeviceCount=_count_devices,
-    memGetInfo=lambda: Device().mem_info,
+    getDeviceCount=lambda: gpu.devices,
 )
-memory = SimpleNamespace(
-    MemoryPointer=MemoryPointer, OutOfMemoryError=OutOfMemoryError, UnownedMemory=UnownedMemory
-)
+memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)

@@ -9,14 +9,12 @@ import functools
 import weakref
 from unittest import mock
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from . import runtime
 from .hardware import OutOfMemoryError, current, gpu
-from .ndarray import ndarray
 
 _FILLED = ["empty", "zeros", "ones", "full"]
 _FACTORIES = [x + like for x in (*_FILLED, "rand", "randn", "randint") for like in ("", "_like")]
@@ -143,27 +141,11 @@ def _numpy(x, *, force=False):
     return _BASE.numpy(_moved(x, None), force=force)
 
 
-def _from_dlpack(x, original=torch.from_dlpack):
-    if not isinstance(x, ndarray):
-        return original(x)
-    if min(x.strides, default=0) < 0:
-        raise RuntimeError("PyTorch has no negative strides")
-    if x.dtype.name == "bfloat16":  # which NumPy can't export
-        tensor = original(x._host.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = original(x._host)
-    _DEVICES[_storage(tensor)] = x.device.id
-    return tensor
-
-
 class _Stream(runtime.Stream):
     def __init__(self, device=None, null=False):
         super().__init__(null)
         self.cuda_stream = self.ptr
         self.device_index = _parse("cuda" if device is None else device)
-
-    def wait_stream(self, other):
-        pass
 
 
 def _current_stream(device=None):
@@ -188,13 +170,12 @@ def simulated_cuda():
         "Stream": _Stream,
         "current_stream": _current_stream,
         "stream": lambda stream: mock.patch.dict(_STREAMS, {stream.device_index: stream}),
-        "synchronize": lambda device=None: gpu.wait("synchronize"),
     }
     # The first operator under a mode imports this, and it must see PyTorch as it is.
     __import__("torch._dynamo")
     with (
         mock.patch.multiple(torch.Tensor, **tensor),
-        mock.patch.multiple(torch, **module, from_dlpack=_from_dlpack),
+        mock.patch.multiple(torch, **module),
         mock.patch.multiple(torch.cuda, **cuda),
         _Marking(),
     ):
