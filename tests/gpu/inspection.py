@@ -3,13 +3,14 @@
 import collections
 import functools
 import importlib.metadata
+import pkgutil
 import re
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from sfda_numba._cuda.jit import assemble
+from sfda_numba._cuda.jit import Kernel, assemble
 
 CAPABILITIES = 80, 90
 
@@ -33,6 +34,14 @@ class Report(NamedTuple):
     def float64(self):
         """The instructions that compute with float64, or convert it."""
         return sum(n for opcode, n in self.opcodes.items() if _FLOAT64.match(opcode))
+
+
+def kernel_names(package):
+    """Those of every kernel in a package of `sfda_numba._cuda`."""
+    package = importlib.import_module(f"sfda_numba._cuda.{package}")
+    modules = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    members = (x for module in modules for x in vars(importlib.import_module(module.name)).values())
+    return {x.function.__name__ for x in members if isinstance(x, Kernel)}
 
 
 def reports(launch):

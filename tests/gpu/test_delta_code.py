@@ -1,17 +1,12 @@
 """The machine code of delta attention's kernels, for sm_80 and sm_90."""
 
-import importlib
-import pkgutil
-
 import cupy
 import numpy as np
 import pytest
-import sfda_numba._cuda.delta
-from sfda_numba._cuda.jit import Kernel
 
 from sfda_numba import prefix_factors, sfda, sfda_vjp
 from tests.delta.cases import problem
-from tests.gpu.inspection import reports
+from tests.gpu.inspection import kernel_names, reports
 
 pytestmark = pytest.mark.simulated
 
@@ -20,11 +15,7 @@ def test_every_kernel_assembles(gpu):
     arguments = problem(900, H=1, N=2, controls=("phase", "permutation"))
     sfda_vjp(**arguments, cu_seqlens=[0, 1, 900], method="recurrent", backend="cuda")[1](1)
     prefix_factors(arguments["k"][:, :9], None, 1, backend="cuda")
-    package, names = sfda_numba._cuda.delta, set()
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        members = vars(importlib.import_module(module.name))
-        names |= {name for name, x in members.items() if isinstance(x, Kernel)}
-    assert {launch.name for launch in gpu.launches} == names
+    assert {launch.name for launch in gpu.launches} == kernel_names("delta") | {"copy"}
     assert all(report.registers for x in gpu.launches for report in reports(x).values())
 
 

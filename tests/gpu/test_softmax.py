@@ -1,20 +1,16 @@
 """What is particular to softmax sums on the GPU. Their results are tested in tests/softmax."""
 
-import importlib
 import itertools
-import pkgutil
 
 import cupy
 import numpy as np
 import pytest
-from sfda_numba._cuda import softmax as kernels
-from sfda_numba._cuda.jit import Kernel
 
 import sfda_numba
 from sfda_numba import attention, attention_vjp, kernel_regression, merge_attention
 from sfda_numba._gpu.softmax import costs, tree
 from tests.autograd import assert_gradients
-from tests.gpu.inspection import reports
+from tests.gpu.inspection import kernel_names, reports
 from tests.softmax.cases import (
     arrays,
     assert_within,
@@ -213,13 +209,16 @@ def test_device_arrays_of_any_layout_are_left_as_they_are():
         np.testing.assert_array_equal(x.get(), copy)
 
 
-def test_merging_takes_any_sequence():
+def test_merging_takes_any_iterable():
     q, k, v = arrays()
     halves = [attention(*on_device(q, k[s], v[s]), return_lse=True) for s in np.s_[::2, 1::2]]
     outputs, lses = zip(*halves, strict=True)
     expected = oracle(q, k, v, 2**-0.5)
-    for given in (outputs, lses), (cupy.stack(outputs), cupy.stack(lses)):
-        assert_within([x.get() for x in merge_attention(*given)], expected, v, 1e-8)
+    for collect in tuple, cupy.stack, iter, lambda x: dict(enumerate(x)).values():
+        results = merge_attention(collect(outputs), lses=collect(lses))
+        assert_within([x.get() for x in results], expected, v, 1e-8)
+    on_host = ((x.get() for x in parts) for parts in (outputs, lses))
+    assert_within(merge_attention(*on_host), expected, v, 1e-8)
 
 
 def test_a_progress_bar_changes_nothing(eager):
@@ -239,10 +238,7 @@ def test_every_kernel_stays_in_registers(gpu, eager):
     attention(q, k, v, scale=0.2, method="halfspace", backend="cuda")
     launches = {launch.ptx: launch for launch in gpu.launches}.values()
 
-    paths = (x.name for x in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."))
-    members = (x for path in paths for x in vars(importlib.import_module(path)).values())
-    defined = {x.function.__name__ for x in members if isinstance(x, Kernel)}
-    assert {launch.name for launch in launches} == defined | {"copy"}
+    assert {launch.name for launch in launches} == kernel_names("softmax") | {"copy"}
     for launch in launches:
         for capability, report in reports(launch).items():
             assert report.stack_bytes == report.spill_bytes == 0, (launch.name, capability)
