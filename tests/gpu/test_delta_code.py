@@ -54,6 +54,6 @@ def test_the_complex_kernels_are_lean(gpu, d, method):
 def test_double_precision(gpu, dtype):
     for method in "recurrent", "chunk":
         sfda(**_arguments(dtype, 64, 20), method=method)
-    recurrent, chunked = map(reports, gpu.launches)
+    recurrent, chunked = (reports(x) for x in gpu.launches if x.name != "copy")
     assert all(x.stack_bytes == x.spill_bytes == 0 for x in recurrent.values())
     assert all(x.count("DMMA") for x in chunked.values())
