@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._gpu.arrays import IS_ACTIVE, is_placed
+from ._arrays import IS_ACTIVE, is_placed
 from ._problems import Array
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]

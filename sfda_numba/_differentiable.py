@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._arguments import NUMERIC, REAL, as_array
-from ._gpu.arrays import namespace, to_device
+from ._arrays import namespace, to_device
 from ._problems import Array
 from ._signatures import Arguments, bind, signature
 

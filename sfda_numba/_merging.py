@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._gpu.arrays import is_placed, namespace
+from ._arrays import is_placed, namespace
 from ._problems import Array
 
 

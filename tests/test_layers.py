@@ -11,10 +11,10 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 # A part imports only from itself and from the rows above its own.
 LAYERS = [
     ["_problems", "_budget", "_progress", "_cuda"],
-    ["reference", "_gpu.arrays"],
+    ["reference", "_arrays"],
     ["_arguments", "_merging", "_norms", "_planning"],
-    ["_signatures", "_symbols", "_cpu", "_gpu"],
-    ["_differentiable", "_gpu.placement"],
+    ["_signatures", "_symbols", "_cpu"],
+    ["_differentiable", "_gpu"],
     ["delta", "softmax"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
 ]
@@ -41,7 +41,7 @@ def imports(module, path):
 
 def part_of(module):
     _, *names = module.split(".")
-    return next((x for x in (".".join(names[:2]), *names[:1]) if x in LEVELS), "__init__")
+    return names[0] if names and names[0] in LEVELS else "__init__"
 
 
 def test_imports_run_one_way():

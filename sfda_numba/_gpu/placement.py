@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar, cast, get_origin
 import numpy as np
 
 from .._arguments import as_array
+from .._arrays import IS_ACTIVE, namespace, to_device, to_host
 from .._signatures import Arguments, signature
-from .arrays import IS_ACTIVE, namespace, to_device, to_host
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._gpu.arrays import namespace, to_device, to_host
+from .._arrays import namespace, to_device, to_host
 from .._problems import Array
 
 _SAMPLE = 24

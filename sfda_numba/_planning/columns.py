@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._arrays import namespace
 from .._budget import Budget
-from .._gpu.arrays import namespace
 from .._problems import Array
 from .costs import Costs
 

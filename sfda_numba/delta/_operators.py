@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import as_array
-from .._gpu.arrays import namespace
+from .._arrays import namespace
 from .._gpu.placement import placed
 from .._problems import Array
 

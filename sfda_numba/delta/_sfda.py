@@ -5,8 +5,8 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import Backend, Execution, check_choice, check_flags
+from .._arrays import is_placed, namespace, to_host
 from .._cpu import delta as cpu
-from .._gpu.arrays import is_placed, namespace, to_host
 from .._gpu.placement import placed
 from .._problems import Array, DeltaProblem
 from ..reference import delta as reference

@@ -16,7 +16,7 @@ from .._arguments import (
     finite_scalar,
     result_dtype,
 )
-from .._gpu.arrays import is_placed, stretched
+from .._arrays import is_placed, stretched
 from .._problems import Array, DeltaProblem
 
 #: For `placed`: the arrays that must live in one place. The backend copies any from the host.

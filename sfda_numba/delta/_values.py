@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._gpu.arrays import IS_ACTIVE, is_placed, to_host
+from .._arrays import IS_ACTIVE, is_placed, to_host
 from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
 from ._shapes import longest_of
 

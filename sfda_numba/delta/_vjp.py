@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._arguments import as_array, result_dtype
+from .._arrays import namespace
 from .._cpu import delta as cpu
 from .._differentiable import Buffers, Gradients, Pullback, Rule, Spec, room_for
-from .._gpu.arrays import namespace
 from .._gpu.placement import placed
 from .._problems import Array, DeltaGradients, DeltaProblem
 from .._signatures import Arguments, execution, same_signature

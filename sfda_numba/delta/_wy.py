@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import Backend, Execution, as_array, check_room
+from .._arrays import namespace
 from .._cpu import delta as cpu
-from .._gpu.arrays import namespace
 from .._gpu.placement import placed
 from .._norms import unit_rows
 from .._problems import Array, DeltaProblem, DeltaResult, FactorArrays

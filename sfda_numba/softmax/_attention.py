@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import Backend, Execution, check_flags
+from .._arrays import namespace
 from .._cpu import softmax as cpu
-from .._gpu.arrays import namespace
 from .._gpu.placement import placed
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference

@@ -16,7 +16,7 @@ from .._arguments import (
     finite_scalar,
     result_dtype,
 )
-from .._gpu.arrays import namespace, to_host
+from .._arrays import namespace, to_host
 from .._problems import ONLY_ENTRY, Array, AttentionProblem
 from ._checks import (
     as_matrices,

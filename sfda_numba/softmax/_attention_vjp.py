@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._arguments import Execution, as_array, result_dtype
+from .._arrays import is_placed, namespace, to_device
 from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
-from .._gpu.arrays import is_placed, namespace, to_device
 from .._gpu.placement import placed
 from .._problems import Array, AttentionProblem, Probes
 from .._signatures import Arguments, execution, same_signature

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array, finite_scalar
+from .._arrays import compact, is_placed, recast, to_device, to_host
 from .._budget import DEFAULT_EPS, LEAST_EPS
-from .._gpu.arrays import compact, is_placed, recast, to_device, to_host
 from .._problems import Array
 
 # Scores must stay below this, so that their sums and differences can't overflow.

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import REAL, Backend, Execution, as_array
+from .._arrays import namespace
 from .._cpu import softmax as cpu
-from .._gpu.arrays import namespace
 from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import INTEGER, REAL, as_array, check_flags, check_room, result_dtype
-from .._gpu.arrays import namespace, to_device, to_host
+from .._arrays import namespace, to_device, to_host
 from .._problems import Array, GaussianProblem
 from ._checks import (
     as_matrices,

@@ -6,10 +6,10 @@ from typing import Any, cast
 import numpy as np
 
 from .._arguments import Execution, as_array, result_dtype
+from .._arrays import namespace, to_device
 from .._budget import DEFAULT_EPS, LEAST_EPS
 from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
-from .._gpu.arrays import namespace, to_device
 from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem, Probes
 from .._signatures import Arguments, execution, same_signature

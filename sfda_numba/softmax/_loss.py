@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import Backend, result_dtype
+from .._arguments import Backend, check_room, result_dtype
 from .._gpu.placement import placed
 from ._attention_vjp import attention_vjp
 from ._checks import as_matrices, as_reals, tolerance
@@ -78,6 +78,7 @@ def attention_loss_gradient(
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
 
+    check_room("the residual", e.shape, np.dtype(float))
     dtype = result_dtype((a1, a2, a3))
     q, v = a1.astype(float) @ x, a3.astype(float) @ y
     output, pullback = attention_vjp(

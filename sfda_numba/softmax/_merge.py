@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import Backend, Execution, check_room, result_dtype
+from .._arrays import recast
 from .._cpu import softmax as cpu
-from .._gpu.arrays import recast
 from .._gpu.placement import placed
 from .._merging import merge
 from ._checks import as_reals, widened

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._gpu.arrays import namespace
+from .._arrays import namespace
 from .._problems import Array
 from ._checks import extremes, size_of, without_faults
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._arrays import to_device
 from .._differentiable import Buffers, Gradients, Rule, Spec
-from .._gpu.arrays import to_device
 from .._gpu.placement import Place
 from .._problems import Array
 from .._signatures import Arguments

@@ -83,6 +83,7 @@ SAMPLE = [
     "tests/delta/test_wy.py::test_the_kernel_gives_the_references_factors[6-phase-permutation-cpu]",
     "tests/softmax/test_gradients.py::test_causal_attention_through_moments[cpu-lower_right]",
     "tests/softmax/test_attention.py::test_matches_the_reference[cpu-float32]",
+    "tests/softmax/test_dense.py::test_gradients_match_the_reference[float32]",
     "tests/softmax/test_guarantee.py::test_every_row_where_moments_do_the_work[cpu-normal-2-10]",
     "tests/softmax/test_guarantee.py::test_where_a_convolution_does_the_work[cpu-True-1e-05-2-0.02]",
 ]

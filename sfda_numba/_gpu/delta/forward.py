@@ -2,8 +2,8 @@
 
 import cupy
 
+from ..._arrays import converted
 from ..._problems import Array, DeltaProblem, DeltaResult
-from ..arrays import converted
 from . import passes, plan
 from .operands import Operands
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..._arrays import converted, to_device
 from ..._cuda.delta import frame as kernels
 from ..._cuda.delta.frame import THREADS, WALK_BYTES, Controls, Frames, Vectors
 from ..._cuda.delta.mode import Mode
@@ -12,7 +13,6 @@ from ..._cuda.delta.sequences import WHOLE, Sequences
 from ..._cuda.delta.tokens import Tokens
 from ..._cuda.jit import WARP, Kernel, Static, card
 from ..._problems import LARGEST_ANGLE, Array, DeltaProblem
-from ..arrays import converted, to_device
 from .plan import slots
 
 # Up to this length, one walk through a sequence is quicker than two through its pieces and a scan.

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
+from ..._arrays import converted, is_placed, to_device
 from ..._cuda.delta.mode import Mode, Turn
 from ..._cuda.delta.sequences import Sequences, secure_bounds
 from ..._cuda.delta.tokens import Tokens
 from ..._cuda.views import Packed, is_packed
 from ..._problems import Array, DeltaProblem
-from ..arrays import converted, is_placed, to_device
 from .frame import Frame
 
 _HALF = "eE"

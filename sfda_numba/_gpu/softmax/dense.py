@@ -3,9 +3,9 @@
 import cupy
 import numpy as np
 
+from ..._arrays import to_device, to_host
 from ..._cuda.softmax.cells import Boxes
 from ..._problems import Array
-from ..arrays import to_device, to_host
 from . import pairs
 from .lists import Lists, offsets_of
 from .sums import Sum

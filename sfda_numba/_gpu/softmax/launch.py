@@ -3,6 +3,7 @@
 import cupy
 import numpy as np
 
+from ..._arrays import to_device
 from ..._budget import Budget
 from ..._cuda.softmax.rows import Results
 from ..._merging import merge
@@ -11,7 +12,6 @@ from ..._planning.causal import Block
 from ..._planning.splines import AXES
 from ..._problems import Array, AttentionProblem, GaussianProblem
 from ..._progress import Advance, progress_bar
-from ..arrays import to_device
 from . import convolution, costs, dense, prefix, sums, tree
 from .lists import Lists
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
+from ..._arrays import to_device
 from ..._budget import allows_single, relevant_bias
 from ..._cuda.jit import WARP, Static, card
 from ..._cuda.softmax import operands, pairs
@@ -13,7 +14,6 @@ from ..._cuda.softmax.jobs import RESIDENT
 from ..._cuda.softmax.pairs import MOST_PACKETS, TILE_BYTES, Operands, Parts, Variant
 from ..._cuda.views import PACKET
 from ..._problems import Array
-from ..arrays import to_device
 from .lists import Lists, offsets_of, upload
 from .sums import Sum
 from .survey import Cells

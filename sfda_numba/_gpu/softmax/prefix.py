@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 
+from ..._arrays import to_device, to_host
 from ..._planning.prefix import CUT, LABELS, labels, ranks
-from ..arrays import to_device, to_host
 from . import costs, tree
 from .lists import Lists
 from .sums import Sum

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
+from ..._arrays import to_device, to_host
 from ..._budget import Budget
 from ..._cuda.softmax.cells import Scores
 from ..._cuda.softmax.rows import Points, Results
@@ -12,7 +13,6 @@ from ..._planning.cells import Planner
 from ..._planning.costs import CHANNELS
 from ..._problems import Array, AttentionProblem, GaussianProblem
 from ..._progress import Advance
-from ..arrays import to_device, to_host
 from . import costs
 from .lists import Lists
 
