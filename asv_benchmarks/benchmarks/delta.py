@@ -1,11 +1,6 @@
 """`sfda`, through the public function. Shapes are (B, T, H, d), or (B, T, H, d, dv)."""
 
 import math
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from functools import partial
 
 import numpy as np
@@ -13,12 +8,14 @@ import numpy as np
 from sfda_numba import sfda
 
 from .delta_peers import onnxruntime_kda, plain_loop, realify
-from .measure import THREADS, in_unit, ratio_of_times, share_of_peak
+from .errors import error
+from .measure import THREADS, best_time, in_unit, ratio_of_times, shortened, start_time
+from .peak import share_of_peak
 
 
 def inputs(batch, length, heads, d, dv=None, dtype=np.float32):
     rng = np.random.default_rng(0)
-    tokens = batch, length, heads
+    tokens = batch, shortened(length, 192), heads
 
     def normal(size):
         parts = rng.standard_normal((*tokens, size * np.dtype(dtype).itemsize // 4), np.float32)
@@ -30,14 +27,15 @@ def inputs(batch, length, heads, d, dv=None, dtype=np.float32):
 
 
 def _check(ours, theirs):
-    assert abs(ours - theirs).max() <= 1e-4 * abs(theirs).max()
+    assert error(ours, theirs) <= 1e-4
 
 
 class _AgainstPeer:
     """`setup` provides the calls `ours` and `peer`, and the `flop` spent on the state."""
 
-    def time_sfda(self, *_):
-        self.ours()
+    @in_unit("seconds")
+    def track_time(self, *_):
+        return best_time(self.ours)
 
     @in_unit("times the peer")
     def track_speedup(self, *_):
@@ -49,7 +47,7 @@ class _AgainstPeer:
 
 
 class Real(_AgainstPeer):
-    param_names = ("shape",)
+    param_names = ("(B, T, H, d)",)
     params = (
         [
             (1, 4096, 16, 128),
@@ -85,7 +83,7 @@ class Complex(_AgainstPeer):
 
 
 class Decoding(_AgainstPeer):
-    param_names = ("shape",)
+    param_names = ("(B, T, H, d)",)
     params = ([(1, 1, 32, 128), (16, 1, 32, 128)],)
 
     def setup(self, shape):
@@ -97,17 +95,18 @@ class Decoding(_AgainstPeer):
         _check(self.ours()[0], self.peer()[0])
 
 
-class SmallHeads(_AgainstPeer):
+class SmallHeads:
     """The peer is a plain Numba loop."""
 
     param_names = ("d",)
     params = ([1, 2, 3, 4, 6, 8, 16],)
 
-    def setup(self, d):
+    @in_unit("times the peer")
+    def track_speedup(self, d):
         arguments = inputs(4, 8192, 8, d)
-        self.ours, self.peer = partial(sfda, *arguments), partial(plain_loop, *arguments)
-        self.flop = 6 * arguments[0].size * d
-        _check(self.ours()[0], self.peer())
+        ours, peer = partial(sfda, *arguments), partial(plain_loop, *arguments)
+        _check(ours()[0], peer())
+        return ratio_of_times(peer, ours)
 
 
 class Options:
@@ -151,9 +150,4 @@ class Start:
     def track_first_call(self, dtype, cache):
         program = f"import numpy, sfda_numba; x = numpy.ones((1, 1), '{dtype}')\n"
         program += "sfda_numba.sfda(x, x, x, None, 1)"
-        with tempfile.TemporaryDirectory() as folder:
-            environment = {**os.environ, "NUMBA_CACHE_DIR": folder}
-            for _ in range(1 if cache == "cold" else 2):
-                start = time.perf_counter()
-                subprocess.run([sys.executable, "-c", program], env=environment, check=True)
-            return time.perf_counter() - start
+        return start_time(program, warm=cache == "warm")

@@ -76,7 +76,8 @@ def fla_naive(operator):
     return module
 
 
-@numba.njit(parallel=True, fastmath=True)
+# Numba's cache holds the module's name, which is another one outside asv.
+@numba.njit(parallel=True, fastmath=True, cache=__package__ == "benchmarks")
 def plain_loop(q, k, v, log_decay, beta):
     """The real recurrence in ordinary Numba, with a thread for each head."""
     batch, length, heads, d = q.shape

@@ -4,22 +4,17 @@ The inputs are float32 NumPy arrays, small enough for the reference, so a time o
 the copies. A ``*_vjp`` function is called with its pullback.
 """
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
-import tracemalloc
+import math
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import sfda_numba
 
 from . import delta, softmax
+from .errors import arrays_in, error
 from .gpu_measure import cuda_torch
-from .measure import in_unit
+from .measure import best_time, in_unit, peak_memory, start_time
 
 
 def _arguments(name):
@@ -51,16 +46,6 @@ def prepared(name, backend):
     return both_passes if name.endswith("_vjp") else call
 
 
-def _arrays(result):
-    """All the floating-point arrays in a result."""
-    if hasattr(result, "__dataclass_fields__"):
-        result = vars(result)
-    if isinstance(result, dict | list | tuple):
-        parts = result.values() if isinstance(result, dict) else result
-        return [x for part in parts for x in _arrays(part)]
-    return [np.asarray(result)] if np.asarray(result).dtype.kind in "fc" else []
-
-
 class Warm:
     param_names = ("function", "backend")
     params = (sfda_numba.__all__, ["cpu", "cuda", "reference"])
@@ -69,23 +54,23 @@ class Warm:
         if backend == "cuda":
             cuda_torch()
         self.call = prepared(name, backend)
-        self.result = self.call()
 
-    def time_call(self, *_):
-        self.call()
+    @in_unit("seconds")
+    def track_time(self, _, backend):
+        """The reference compiles nothing and is slow, so its first call will do."""
+        return best_time(self.call, rounds=0 if backend == "reference" else 5)
 
     @in_unit("bytes")
     def track_peak_memory(self, *_):
-        """On the host, with the results."""
-        tracemalloc.start()
-        self.call()
-        return tracemalloc.get_traced_memory()[1]
+        return peak_memory(self.call)
 
     @in_unit("of the largest entry")
-    def track_error(self, name, _):
+    def track_error(self, name, backend):
         """The worst of the results, against the reference."""
-        pairs = zip(_arrays(self.result), _arrays(prepared(name, "reference")()), strict=True)
-        return max(float(abs(got - want).max() / abs(want).max()) for got, want in pairs)
+        if backend == "reference":
+            return math.nan
+        pairs = zip(arrays_in(self.call()), arrays_in(prepared(name, "reference")()), strict=True)
+        return max(error(got, want) for got, want in pairs)
 
 
 class Cold:
@@ -101,8 +86,4 @@ class Cold:
     @in_unit("seconds")
     def track_first_call(self, name, backend):
         program = f"from benchmarks.functions import prepared; prepared({name!r}, {backend!r})()"
-        with tempfile.TemporaryDirectory() as folder:
-            environment, start = {**os.environ, "NUMBA_CACHE_DIR": folder}, time.perf_counter()
-            command = [sys.executable, "-c", program]
-            subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
-            return time.perf_counter() - start
+        return start_time(program)

@@ -1,35 +1,72 @@
-"""Timing, and the machine's limit."""
+"""Time and memory."""
 
-import math
 import os
+import subprocess
+import sys
+import tempfile
 import time
-
-import numpy as np
-
-from sfda_numba._cpu import threads
-from sfda_numba._cpu.jit import kernel
-from sfda_numba._cpu.simd import fma, lanes, span
+import tracemalloc
+from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+# Only find out whether the benchmarks run: short inputs, one round, and no empty caches.
+QUICK = os.environ.get("SFDA_QUICK") == "1"
 
 
-def best_times(*functions, rounds=7, seconds=0.1):
-    """Each function's shortest time. They take turns, so that noise strikes them all alike."""
-    best = [math.inf] * len(functions)
-    for function in functions:
-        function()
-    for _ in range(rounds):
+def shortened(length, quick=4000):
+    return min(length, quick) if QUICK else length
+
+
+def _seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def best_times(*functions, rounds=5, seconds=0.05):
+    """Each function's shortest time. They take turns, so that noise strikes them all alike.
+
+    A first call, which may compile, comes before the rounds.
+    """
+    best = [_seconds(function) for function in functions]
+    for _ in range(0 if QUICK else rounds):
         for which, function in enumerate(functions):
             deadline = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < deadline:
-                function()
-                best[which] = min(best[which], time.perf_counter() - start)
+            while time.perf_counter() < deadline:
+                best[which] = min(best[which], _seconds(function))
     return best
 
 
-def ratio_of_times(numerator, denominator):
-    first, second = best_times(numerator, denominator)
+def best_time(function, **effort):
+    """asv's own timer would repeat `setup` for every sample."""
+    return best_times(function, **effort)[0]
+
+
+def ratio_of_times(numerator, denominator, **effort):
+    first, second = best_times(numerator, denominator, **effort)
     return first / second
+
+
+def peak_memory(function):
+    """The most bytes that a call holds on the host, with its results, once it is compiled."""
+    function()
+    tracemalloc.start()
+    function()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def start_time(program, warm=False):
+    """The time of a new process, whose cache is empty or has been filled by an earlier one."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | ({} if QUICK else {"NUMBA_CACHE_DIR": cache})
+
+        def run():
+            command = [sys.executable, "-c", program]
+            subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
+
+        return best_time(run, rounds=3) if warm else _seconds(run)
 
 
 def in_unit(unit):
@@ -40,25 +77,3 @@ def in_unit(unit):
         return function
 
     return decorate
-
-
-@kernel(key=lambda *_: None)
-def _multiply_add(sums, steps):
-    many, more = span(0, lanes(sums, 8)), span(0, lanes(sums, 4))
-    x, y = sums[0, many], sums[1, more]
-    for _ in range(steps):
-        x, y = fma(x, 0.5, 1.0), fma(y, 0.5, 1.0)
-    sums[0, many], sums[1, more] = x, y
-    return 2 * steps * (many.stop + more.stop)
-
-
-def share_of_peak(function, flop):
-    """The function's rate, as a percentage of what float32 multiply-adds reach on every core."""
-
-    def work(_):
-        return _multiply_add(np.zeros((2, 128), np.float32), 10**7)
-
-    def saturate():
-        return sum(threads.run(work, THREADS, 0, 0, False))
-
-    return 100 * flop / saturate() * ratio_of_times(saturate, function)

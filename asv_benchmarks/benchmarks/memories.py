@@ -8,15 +8,15 @@ from sfda_numba import memories, sfda
 from sfda_numba.template import dense_delta, run_automaton
 
 from .delta import inputs
-from .measure import in_unit, ratio_of_times
+from .measure import best_time, in_unit, ratio_of_times, shortened
 
-STEPS = 10**6
+STEPS = shortened(10**6)
 
 
 class Template:
     """Eight orthogonal matrices. Shapes are (B, T, H, d, dv)."""
 
-    param_names = ("shape", "dtype")
+    param_names = ("(B, T, H, d, dv)", "dtype")
     params = (
         [(1, 4096, 1, 16, 1), (4, 512, 4, 16, 16), (1, 512, 8, 64, 64)],
         ["float32", "complex64"],
@@ -26,17 +26,18 @@ class Template:
         rng, d = np.random.default_rng(0), shape[3]
         q, k, v, _, beta = inputs(*shape, dtype=dtype)
         matrices = np.linalg.qr(rng.standard_normal((8, d, d))).Q
-        self.ours = partial(dense_delta, q, k, v, matrices, rng.integers(8, size=shape[:3]), beta)
+        self.ours = partial(dense_delta, q, k, v, matrices, rng.integers(8, size=beta.shape), beta)
         self.reference = partial(self.ours, backend="reference")
         expected, _ = self.reference()
         assert abs(self.ours()[0] - expected).max() <= 1e-5 * abs(expected).max()
 
-    def time_dense_delta(self, *_):
-        self.ours()
+    @in_unit("seconds")
+    def track_time(self, *_):
+        return best_time(self.ours)
 
     @in_unit("times the reference")
     def track_speedup(self, *_):
-        return ratio_of_times(self.reference, self.ours)
+        return ratio_of_times(self.reference, self.ours, rounds=3)
 
 
 class Automaton:
@@ -45,16 +46,11 @@ class Automaton:
     param_names = ("states",)
     params = ([4, 16, 64],)
 
-    def setup(self, states):
+    @in_unit("seconds")
+    def track_time(self, states):
         rng = np.random.default_rng(0)
-        self.table, self.symbols = (
-            rng.integers(states, size=(4, states)),
-            rng.integers(4, size=STEPS),
-        )
-        run_automaton(self.table, self.symbols[:1])
-
-    def time_run(self, _):
-        run_automaton(self.table, self.symbols)
+        table, symbols = rng.integers(states, size=(4, states)), rng.integers(4, size=STEPS)
+        return best_time(partial(run_automaton, table, symbols), rounds=3)
 
 
 def _memory(name, rng):
@@ -95,9 +91,10 @@ class Memories:
         )
         assert np.array_equal(self.whole()[:99], start)
 
-    def time_run(self, _):
-        self.whole()
+    @in_unit("seconds")
+    def track_time(self, _):
+        return best_time(self.whole)
 
     @in_unit("times the call to sfda")
     def track_cost_with_encoding(self, _):
-        return ratio_of_times(self.whole, self.kernel)
+        return ratio_of_times(self.whole, self.kernel, rounds=3)

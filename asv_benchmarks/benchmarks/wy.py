@@ -7,7 +7,7 @@ import numpy as np
 from sfda_numba import chunk_summary, sfda, wy_factors
 
 from .delta import inputs
-from .measure import in_unit, ratio_of_times
+from .measure import best_time, in_unit, ratio_of_times
 
 
 def _arguments(shape, kind):
@@ -28,8 +28,9 @@ class Chunks:
         if function == "chunk_summary":
             self.ours = partial(chunk_summary, k, v, **gates)
 
-    def time_call(self, *_):
-        self.ours()
+    @in_unit("seconds")
+    def track_time(self, *_):
+        return best_time(self.ours)
 
     @in_unit("times the reference")
     def track_speedup(self, *_):
@@ -37,7 +38,7 @@ class Chunks:
 
 
 class LongSummary:
-    param_names = ("shape", "kind")
+    param_names = ("(B, T, H, d, dv)", "kind")
     params = (
         [(1, 65536, 2, 64), (1, 4096, 16, 128), (1, 10**6, 1, 16), (1, 16384, 2, 96, 32)],
         ["real", "complex"],
@@ -46,6 +47,5 @@ class LongSummary:
     @in_unit("times sfda")
     def track_cost(self, shape, kind):
         q, k, v, gates = _arguments(shape, kind)
-        return ratio_of_times(
-            partial(chunk_summary, k, v, **gates), partial(sfda, q, k, v, **gates)
-        )
+        summary, whole = partial(chunk_summary, k, v, **gates), partial(sfda, q, k, v, **gates)
+        return ratio_of_times(summary, whole, rounds=3)

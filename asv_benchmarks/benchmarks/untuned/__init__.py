@@ -1,0 +1,1 @@
+"""Inputs that nothing was tuned to, each beside the fastest of its peers."""
