@@ -6,7 +6,9 @@ import re
 
 import pytest
 
+import sfda_numba
 from asv_benchmarks import tables
+from asv_benchmarks.benchmarks.functions import FUNCTIONS
 
 RECORDS = sorted(tables.RESULTS.rglob("*.json"))
 MACHINES = {"zen3-2core"}
@@ -20,6 +22,10 @@ Prose stays.
 stale
 <!-- end -->
 """
+
+
+def test_every_public_function_has_a_history():
+    assert sorted(FUNCTIONS) == sorted(sfda_numba.__all__)
 
 
 def names_a_path(text):

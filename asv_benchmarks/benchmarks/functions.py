@@ -16,6 +16,24 @@ from .errors import arrays_in, error
 from .gpu_measure import cuda_torch
 from .measure import best_time, in_unit, peak_memory, start_time
 
+# Spelt out, since asv finds a case by its position, which must be the same on every commit.
+FUNCTIONS = [
+    "attention",
+    "attention_loss_gradient",
+    "attention_vjp",
+    "chunk_summary",
+    "kernel_log_density",
+    "kernel_log_density_vjp",
+    "kernel_regression",
+    "kernel_regression_vjp",
+    "merge_attention",
+    "prefix_factors",
+    "prefix_outputs",
+    "sfda",
+    "sfda_vjp",
+    "wy_factors",
+]
+
 
 def _arguments(name):
     q, k, v, log_decay, beta = delta.inputs(2, 300 if name.startswith("sfda") else 48, 4, 64)
@@ -46,13 +64,19 @@ def prepared(name, backend):
     return both_passes if name.endswith("_vjp") else call
 
 
+def _skip_if_absent(name, backend):
+    if not hasattr(sfda_numba, name):
+        raise NotImplementedError(f"this commit has no {name}")
+    if backend == "cuda":
+        cuda_torch()
+
+
 class Warm:
     param_names = ("function", "backend")
-    params = (sfda_numba.__all__, ["cpu", "cuda", "reference"])
+    params = (FUNCTIONS, ["cpu", "cuda", "reference"])
 
     def setup(self, name, backend):
-        if backend == "cuda":
-            cuda_torch()
+        _skip_if_absent(name, backend)
         self.call = prepared(name, backend)
 
     @in_unit("seconds")
@@ -77,11 +101,10 @@ class Cold:
     """A new process, with an empty cache, that imports the package and makes the call."""
 
     param_names = ("function", "backend")
-    params = (sfda_numba.__all__, ["cpu", "cuda"])
+    params = (FUNCTIONS, ["cpu", "cuda"])
 
-    def setup(self, _, backend):
-        if backend == "cuda":
-            cuda_torch()
+    def setup(self, name, backend):
+        _skip_if_absent(name, backend)
 
     @in_unit("seconds")
     def track_first_call(self, name, backend):
