@@ -38,11 +38,14 @@ def figures_of(run, benchmarks):
     return figures
 
 
-def number(x, digits=2):
-    return f"{float(f'{x:.{digits}g}'):,g}"
+def number(x):
+    """To two digits."""
+    rounded = f"{x:.1e}"
+    decimals = max(0, 1 - int(rounded.partition("e")[2]))
+    return f"{float(rounded):,.{decimals}f}"
 
 
-def cell(x, unit):
+def cell(x, unit="times"):
     if math.isnan(x):
         return "–"
     match unit:
@@ -54,7 +57,7 @@ def cell(x, unit):
             return f"{x:.0f}%"
         case "of the largest entry":
             return f"{x:.0e}"
-    return f"{x:.2f}" if 0.1 <= x < 2 else number(x)
+    return f"{x:.2f}" if 0.9 <= x < 1.5 else number(x)
 
 
 def title(name):
@@ -101,7 +104,7 @@ def losses(figures):
         for case, value in figure.values.items()
         if name.endswith(".track_speedup") and value < 1
     )
-    rows = [[f"`{suite}`", case, number(value)] for value, suite, case in lost]
+    rows = [[f"`{suite}`", case, cell(value)] for value, suite, case in lost]
     return markdown(["Benchmark", "Case", _SPEEDUP], rows)
 
 

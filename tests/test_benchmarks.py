@@ -87,7 +87,7 @@ def test_layouts(record, tmp_path):
         ["d", "Kind", "Time", "Times as fast"],
         ["1", "real", "12 ms", "12,000"],
         ["1", "complex", "2.5 s", "0.50"],
-        ["2", "complex", "0.1 ms", "0.042"],
+        ["2", "complex", "0.10 ms", "0.042"],
     ]
     assert rows_for("grid a.B speedup", tmp_path) == [
         ["d", "Kind = real", "complex"],
@@ -96,7 +96,7 @@ def test_layouts(record, tmp_path):
     ]
     assert rows_for("losses", tmp_path)[1:] == [
         ["`a.B`", "2, complex", "0.042"],
-        ["`a.B`", "1, complex", "0.5"],
+        ["`a.B`", "1, complex", "0.50"],
     ]
 
 
@@ -104,7 +104,7 @@ def test_the_newest_run_with_every_figure_is_used(record, tmp_path):
     record(1, speedup=[3] * 4)
     record(2, speedup=[4] * 4)
     record(3, time=[1] * 4)
-    assert rows_for("grid a.B speedup", tmp_path)[1] == ["1", "4", "4"]
+    assert rows_for("grid a.B speedup", tmp_path)[1] == ["1", "4.0", "4.0"]
 
 
 def test_a_failure_is_not_published(record, tmp_path):

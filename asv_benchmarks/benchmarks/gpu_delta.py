@@ -12,6 +12,11 @@ _SHAPES = [(4, 2048, 16, 128), (1, 8192, 96, 128), (1, 32768, 4, 64)]
 _FORWARD, _BACKWARD = 2 * 0.005, 2 * 0.02
 
 
+def setup(*_):
+    """Without a GPU, skip each case before it imports anything."""
+    cuda_torch()
+
+
 def inputs(shape):
     torch = cuda_torch()
     torch.manual_seed(0)
