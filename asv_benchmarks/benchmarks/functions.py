@@ -4,22 +4,35 @@ The inputs are float32 NumPy arrays, small enough for the reference, so a time o
 the copies. A ``*_vjp`` function is called with its pullback.
 """
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
-import tracemalloc
+import math
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 import sfda_numba
 
 from . import delta, softmax
+from .errors import arrays_in, error
 from .gpu_measure import cuda_torch
-from .measure import in_unit
+from .measure import best_time, in_unit, peak_memory, start_time
+
+# Spelt out, since asv finds a case by its position, which must be the same on every commit.
+FUNCTIONS = [
+    "attention",
+    "attention_loss_gradient",
+    "attention_vjp",
+    "chunk_summary",
+    "kernel_log_density",
+    "kernel_log_density_vjp",
+    "kernel_regression",
+    "kernel_regression_vjp",
+    "merge_attention",
+    "prefix_factors",
+    "prefix_outputs",
+    "sfda",
+    "sfda_vjp",
+    "wy_factors",
+]
 
 
 def _arguments(name):
@@ -51,58 +64,49 @@ def prepared(name, backend):
     return both_passes if name.endswith("_vjp") else call
 
 
-def _arrays(result):
-    """All the floating-point arrays in a result."""
-    if hasattr(result, "__dataclass_fields__"):
-        result = vars(result)
-    if isinstance(result, dict | list | tuple):
-        parts = result.values() if isinstance(result, dict) else result
-        return [x for part in parts for x in _arrays(part)]
-    return [np.asarray(result)] if np.asarray(result).dtype.kind in "fc" else []
+def _skip_if_absent(name, backend):
+    if not hasattr(sfda_numba, name):
+        raise NotImplementedError(f"this commit has no {name}")
+    if backend == "cuda":
+        cuda_torch()
 
 
 class Warm:
     param_names = ("function", "backend")
-    params = (sfda_numba.__all__, ["cpu", "cuda", "reference"])
+    params = (FUNCTIONS, ["cpu", "cuda", "reference"])
 
     def setup(self, name, backend):
-        if backend == "cuda":
-            cuda_torch()
+        _skip_if_absent(name, backend)
         self.call = prepared(name, backend)
-        self.result = self.call()
 
-    def time_call(self, *_):
-        self.call()
+    @in_unit("seconds")
+    def track_time(self, _, backend):
+        """The reference compiles nothing and is slow, so its first call will do."""
+        return best_time(self.call, rounds=0 if backend == "reference" else 5)
 
     @in_unit("bytes")
     def track_peak_memory(self, *_):
-        """On the host, with the results."""
-        tracemalloc.start()
-        self.call()
-        return tracemalloc.get_traced_memory()[1]
+        return peak_memory(self.call)
 
     @in_unit("of the largest entry")
-    def track_error(self, name, _):
+    def track_error(self, name, backend):
         """The worst of the results, against the reference."""
-        pairs = zip(_arrays(self.result), _arrays(prepared(name, "reference")()), strict=True)
-        return max(float(abs(got - want).max() / abs(want).max()) for got, want in pairs)
+        if backend == "reference":
+            return math.nan
+        pairs = zip(arrays_in(self.call()), arrays_in(prepared(name, "reference")()), strict=True)
+        return max(error(got, want) for got, want in pairs)
 
 
 class Cold:
     """A new process, with an empty cache, that imports the package and makes the call."""
 
     param_names = ("function", "backend")
-    params = (sfda_numba.__all__, ["cpu", "cuda"])
+    params = (FUNCTIONS, ["cpu", "cuda"])
 
-    def setup(self, _, backend):
-        if backend == "cuda":
-            cuda_torch()
+    def setup(self, name, backend):
+        _skip_if_absent(name, backend)
 
     @in_unit("seconds")
     def track_first_call(self, name, backend):
         program = f"from benchmarks.functions import prepared; prepared({name!r}, {backend!r})()"
-        with tempfile.TemporaryDirectory() as folder:
-            environment, start = {**os.environ, "NUMBA_CACHE_DIR": folder}, time.perf_counter()
-            command = [sys.executable, "-c", program]
-            subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], check=True)
-            return time.perf_counter() - start
+        return start_time(program)
