@@ -39,7 +39,7 @@ def may_trim(problem: AttentionProblem, number: int, budget: Budget) -> bool:
     """Whether the tree can gain on a batch entry's own axes."""
     q, k, _, bias = problem.entry(number)
     if not AXES < q.shape[1] <= MOST_TRIMMED_AXES:
-        return q.shape[1] <= AXES
+        return len(q.T) <= AXES
     scores = problem.scale * basis.sample(q, _QUERIES) @ basis.sample(k, _KEYS).T
     return _is_sparse(scores + basis.sample(bias, _KEYS), budget)
 

@@ -75,7 +75,7 @@ class Given(NamedTuple):
         return cls(q, k, v, terms, batch, is_column, scale, diagonal, eps, dtype)
 
     def problem(self) -> AttentionProblem:
-        q, k, v, terms, batch, _, *rest = self
+        (q, k, v, terms, batch), rest = self[:5], self[6:]
         if not batch:
             return AttentionProblem(q[None], k[None], v[None], terms[None], ONLY_ENTRY, *rest)
         leading = q.shape[:-2], k.shape[:-2], v.shape[:-2], terms.shape[:-1]

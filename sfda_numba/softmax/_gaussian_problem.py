@@ -133,7 +133,7 @@ def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d:
         state = "missing" if bandwidth is None else "given"
         raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
     if bandwidth is not None:
-        widths = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
+        widths: Array = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
         if widths.shape not in ((), (d,)):
             raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
         if not all(0 < width < np.inf for width in widths.ravel().tolist()):

@@ -33,8 +33,9 @@ def gradients(
     (_, m, d), is_causal = problem.k.shape, problem.diagonal < problem.k.shape[1] - 1
     if m > _MOST_KEYS:
         return None
-    arrays = [readable(x, problem.dtype) for x in (*problem[:3], d_output, d_lse[..., None])]
-    inputs = Inputs(*arrays[:3], problem.bias, problem.which, *arrays[3:])
+    arrays = *problem[:3], d_output, d_lse[..., None]
+    q, k, v, d_output, d_lse = (readable(x, problem.dtype) for x in arrays)
+    inputs = Inputs(q, k, v, problem.bias, problem.which, d_output, d_lse)
     for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
         outputs, sizes = _run(problem, inputs, dtype, wants_bias, workers, progress)
         if sizes.allow(dtype, problem.eps, problem.scale, d, m, is_causal):

@@ -82,8 +82,8 @@ def _solve(
     q, k, v, bias, which, scale, diagonal, _, precision, probes = problem
     batch, (_, n, d), (_, m, dv) = len(which), q.shape, v.shape
     columns = dv + 2 * d if probes else dv
-    queries, keys, parts, jobs, seconds, *limits = _plan(batch, n, m, d, columns, budget)
-    options = Options(float(scale), roots, rule, diagonal, *limits, is_wary, queries, keys)
+    queries, keys, parts, jobs, seconds, rates, terms = _plan(batch, n, m, d, columns, budget)
+    options = Options(float(scale), roots, rule, diagonal, rates, terms, is_wary, queries, keys)
 
     output = np.empty((parts * batch, n, columns), dtype if parts == 1 else float)
     lse = np.empty((parts * batch, n if wants_lse or parts > 1 else 0))
