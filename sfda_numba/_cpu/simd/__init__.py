@@ -45,7 +45,7 @@ from .lanewise import (
     times_i,
     where,
 )
-from .spans import Span, clip, positions, span, spans
+from .spans import Span, clip, positions, span, spans, unrolled
 from .tiles import Tile
 from .views import Erased, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
 
@@ -87,6 +87,7 @@ __all__ = [
     "times_i",
     "transposed",
     "typed",
+    "unrolled",
     "where",
     "zeros",
 ]

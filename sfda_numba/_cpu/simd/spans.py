@@ -99,6 +99,21 @@ def spans(_: Any, stop: Any, width: Any) -> Any:
     return _SpansType(width.literal_value)(types.intp, width), emit
 
 
+@intrinsic
+def unrolled(typing: Any, function: Any, indices: Any, value: Any, arguments: Any) -> Any:
+    """``for i in indices: value = function(i, value, *arguments)``, over a span and with no loop."""
+    each = typing.resolve_function_type(function, (types.intp, value, *arguments), {})
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        call, rest = context.get_function(function, each), cgutils.unpack_tuple(builder, values[3])
+        start, result = builder.extract_value(values[1], 0), values[2]
+        for offset in range(indices.width):
+            result = call(builder, (builder.add(start, start.type(offset)), result, *rest))
+        return result
+
+    return value(function, indices, value, arguments), emit
+
+
 @lower_builtin("iternext", _SpansType)
 @iternext_impl(RefType.UNTRACKED)
 def _next_span(

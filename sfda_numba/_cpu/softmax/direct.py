@@ -18,6 +18,7 @@ from ..machine import REGISTERS, VECTOR_BYTES
 from ..scratch import aligned, padded, reused
 from ..simd import (
     Span,
+    Tile,
     View,
     any_lane,
     astype,
@@ -30,7 +31,7 @@ from ..simd import (
     rint,
     span,
     spans,
-    transposed,
+    unrolled,
     where,
     zeros,
 )
@@ -131,25 +132,31 @@ def begin(sums: Sums, queries: int, columns: int, is_single: bool) -> None:
             sums.weighted[channel, c] = 0.0
 
 
+@inline
+def _add_term(axis: int, total: Tile, queries: View, keys: View, rows: Span, c: Span) -> Tile:
+    return fma(keys[rows, axis, None], queries[axis, c], total)
+
+
 @step
 def score_products(queries: View, keys: View, bias: View, scores: View, watches: bool) -> float:
-    """``keys.T @ queries + bias``, for one strip of queries.
+    """``keys @ queries + bias``, for one strip of queries.
 
     If it `watches`, return the greatest size of a sum of whole runs.
     """
-    d, width = keys.shape[0], lanes(scores, 2)
-    peak = zeros(scores, span(0, width))
+    d, width = keys.shape[1], lanes(scores, 2)
+    peak, last = zeros(scores, span(0, width)), max(d - 1, 0) // RUN * RUN
     for c in spans(scores.shape[1], width):
-        for rows in spans(keys.shape[1], _ROWS):
-            for first in range(0, max(d, 1), RUN):
-                total = zeros(scores, (rows, c))
-                for axis in range(first, min(first + RUN, d)):
-                    total = fma(keys[axis, rows, None], queries[axis, c], total)
-                if first:
-                    total += scores[rows, c]
-                scores[rows, c] = total + bias[rows, None] if first + RUN >= d else total
+        for rows in spans(keys.shape[0], _ROWS):
+            nothing, operands = zeros(scores, (rows, c)), (queries, keys, rows, c)
+            total = nothing
+            for axis in range(last, d):
+                total = _add_term(axis, total, *operands)
+            for run in spans(last, RUN):
+                scores[rows, c] = total
+                total = unrolled(_add_term, run, nothing, operands) + scores[rows, c]
                 if watches:
                     peak = maximum(column_max(abs(total)), peak)
+            scores[rows, c] = total + bias[rows, None]
     return lane_max(peak)
 
 
@@ -232,7 +239,7 @@ def _add_weighted(values: View, columns: int, weights: View, sums: View, strip: 
 def _add_tilted(count: int, sums: Sums, first: int, dv: int) -> None:
     """Add the keys again, with each weight times the product of the probe and the values."""
     d, tilts, width = sums.probed_axes, sums.tilts, lanes(sums.weights, 2)
-    values = transposed(sums.values)[:dv, : -(-count // _ROWS) * _ROWS]
+    values = sums.values[: -(-count // _ROWS) * _ROWS, :dv]
     score_products(sums.probes[:, first:], values, sums.zeros, tilts, False)
     for j in range(count):
         tilts[j, span(0, width)] *= sums.weights[j, span(0, width)]
@@ -250,11 +257,11 @@ def add_block(
     rule: int,
     watches: bool,
 ) -> float:
-    """Add a staged block of `count` keys, given as (d, KEYS), to the sums of all the queries.
+    """Add a staged block of `count` keys, given as (KEYS, d), to the sums of all the queries.
 
     If it `watches`, return the greatest size of a sum of whole runs, for the `partial_limit`.
     """
-    keys = keys[:, : -(-count // _ROWS) * _ROWS]
+    keys = keys[: -(-count // _ROWS) * _ROWS]
     query_ids, key_ids, scores = sums.query_ids, sums.key_ids, operands.scores
     peak = 0.0
     for strip in spans(queries, lanes(sums.weights, 2)):

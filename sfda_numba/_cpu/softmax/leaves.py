@@ -11,7 +11,7 @@ from ..._problems import Array
 from ..elementary import LOG2_E
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
-from ..simd import View, clip, lane_max, lanes, maximum, span, spans, zeros
+from ..simd import View, clip, lane_max, lanes, maximum, span, spans, transposed, zeros
 from . import boxes, direct, trimming
 from .boxes import CENTRE, HALF, REFERENCE, Scores
 from .costs import COSTS
@@ -143,7 +143,9 @@ def _sum_locally(
                 pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
                 single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
         _stage_values(block, values, results.probes.shape[1], sums)
-        direct.add_block(single, single.keys, count, sums, n, columns, _rule(scores), False)
+        direct.add_block(
+            single, transposed(single.keys), count, sums, n, columns, _rule(scores), False
+        )
     _finish(queries, bias, True, scores, results, sums)
 
 
@@ -176,7 +178,9 @@ def _sum_exactly(
         if scores.is_gaussian:
             _add_distances(double, count, sums, n, columns, scores)
         else:
-            direct.add_block(double, double.keys, count, sums, n, columns, _rule(scores), False)
+            direct.add_block(
+                double, transposed(double.keys), count, sums, n, columns, _rule(scores), False
+            )
     _finish(queries, 0.0, False, scores, results, sums)
 
 

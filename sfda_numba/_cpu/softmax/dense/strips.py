@@ -28,7 +28,6 @@ from ...simd import (
     positions,
     span,
     spans,
-    transposed,
     where,
     zeros,
 )
@@ -191,7 +190,7 @@ def _sweep(
         # With a bias, a later key can tighten the limit for this block too.
         watches = limit < math.inf or (is_single and bounds.low < bounds.high)
         found = direct.add_block(
-            operands, transposed(keys)[:d], count, sums, queries, columns, rule, watches
+            operands, keys[:, :d], count, sums, queries, columns, rule, watches
         )
         peak = max(peak, found)
         if not (peak < limit and threads.report(shift, 0)):
