@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._arguments import NUMERIC, REAL, as_array
-from ._arrays import namespace, to_device
+from ._arrays import namespace, stretched, to_device
 from ._problems import Array
 from ._signatures import Arguments, bind, signature
 
@@ -110,7 +110,7 @@ def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
     array = as_array(name, value, NUMERIC if spec.dtype.kind == "c" else REAL)
     if array.shape not in (spec.shape, ()):
         raise ValueError(f"{name} has shape {array.shape}; expected {spec.shape} or a scalar")
-    return np.broadcast_to(to_device(array), spec.shape)
+    return stretched(to_device(array), spec.shape)
 
 
 def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:

@@ -8,12 +8,11 @@ from .._budget import DROPPED_AXES, Budget
 from .._problems import Array, AttentionProblem, GaussianProblem
 from . import basis, columns
 from .costs import Costs
+from .forecast import trimming_pays
 from .splines import AXES
 
 #: Up to this many axes, trimming can pay even without moments.
 MOST_TRIMMED_AXES = 8
-# Whether it does is judged on so many queries and keys, by the share of their pairs that matter.
-_QUERIES, _KEYS, _SPARSE = 16, 256, 0.02
 
 
 def may_gain(n: int, m: int, d: int, dv: int, budget: Budget, costs: Costs) -> bool:
@@ -29,38 +28,27 @@ def may_suit_tree(problem: AttentionProblem, number: int, budget: Budget) -> boo
     q, k, _, bias = problem.entry(number)
     if may_trim(problem, number, budget):
         return True
-    kept = np.flatnonzero(bias > -np.inf)
-    few = k[kept[:: -(-len(kept) // _KEYS)]] if len(kept) else k
-    return basis.may_reduce(q, few, AXES, _allowance(problem, budget))
+    is_kept = bias > -np.inf
+    k = k if is_kept.all() or not is_kept.any() else k[is_kept]
+    return basis.may_reduce(q, k, AXES, _allowance(problem, budget))
 
 
-@np.errstate(all="ignore")
 def may_trim(problem: AttentionProblem, number: int, budget: Budget) -> bool:
     """Whether the tree can gain on a batch entry's own axes."""
     q, k, _, bias = problem.entry(number)
-    if not AXES < q.shape[1] <= MOST_TRIMMED_AXES:
-        return len(q.T) <= AXES
-    scores = problem.scale * basis.sample(q, _QUERIES) @ basis.sample(k, _KEYS).T
-    return _is_sparse(scores + basis.sample(bias, _KEYS), budget)
+    d: int = q.shape[1]
+    if not AXES < d <= MOST_TRIMMED_AXES:
+        return d <= AXES
+    return trimming_pays(q, k, bias, np.full(d, problem.scale), False, budget.tail)
 
 
-@np.errstate(all="ignore")
-def prefers_pairs(problem: GaussianProblem, budget: Budget, costs: Costs) -> bool:
+def prefers_pairs(problem: GaussianProblem, costs: Costs) -> bool:
     """Whether a Gaussian sum, whose values may be bad, is best left to the dense method."""
-    (n, d), (m, dv) = problem.queries.shape, problem.values.shape
-    if not (may := may_gain(n, m, d, dv, budget, costs)) or d <= AXES:
-        return not may
-    gaps = basis.sample(problem.queries, _QUERIES)[:, None] - basis.sample(problem.points, _KEYS)
-    scores = (
-        basis.sample(problem.bias, _KEYS) - np.einsum("ija,ija,a->ij", gaps, gaps, problem.gain) / 2
-    )
-    return not _is_sparse(scores, budget)
-
-
-def _is_sparse(scores: Array, budget: Budget) -> bool:
-    """Whether so few keys matter to a query that a box of queries could drop most."""
-    gaps = scores.max(axis=1, keepdims=True) - scores
-    return bool((gaps < -np.log(budget.weights)).mean() < _SPARSE)
+    queries, points, values, bias, gain, _, eps, dtype, _ = problem
+    (n, d), (m, dv), budget = queries.shape, values.shape, Budget.split(eps, dtype)
+    if not may_gain(n, m, d, dv, budget, costs):
+        return True
+    return d > AXES and not trimming_pays(queries, points, bias, gain, True, budget.tail)
 
 
 def _allowance(problem: AttentionProblem, budget: Budget) -> float:

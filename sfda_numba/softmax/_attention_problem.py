@@ -80,9 +80,9 @@ class Given(NamedTuple):
             return AttentionProblem(q[None], k[None], v[None], terms[None], ONLY_ENTRY, *rest)
         leading = q.shape[:-2], k.shape[:-2], v.shape[:-2], terms.shape[:-1]
         which, counts = _which(batch, leading)
-        q, k, v = (
-            x.reshape(count, *x.shape[-2:]) for x, count in zip((q, k, v), counts, strict=False)
-        )
+        if not q.ndim == k.ndim == v.ndim == 3:
+            pairs = zip((q, k, v), counts, strict=False)
+            q, k, v = (x.reshape(count, *x.shape[-2:]) for x, count in pairs)
         return AttentionProblem(q, k, v, terms.reshape(counts[3], k.shape[1]), which, *rest)
 
 

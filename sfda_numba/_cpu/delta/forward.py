@@ -94,7 +94,7 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
             gather(initial, final)
 
 
-@step
+@inline
 def _walk(
     job: Job, operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
 ) -> bool:

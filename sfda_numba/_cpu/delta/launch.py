@@ -1,5 +1,7 @@
 """From a problem to the kernel's arguments, and back to a result."""
 
+import functools
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -64,7 +66,7 @@ def solve(
         return forward(operands, states, options, room, shift)
 
     total = batch * length * heads * shape[3]
-    finite = threads.run(work, chosen.threads, chosen.seconds, total, progress)
+    finite = threads.run(work, chosen.threads, chosen.seconds, total, progress, chosen.jobs)
     return DeltaResult(output, final, all(finite), had_faults if in_place else None)
 
 
@@ -96,15 +98,20 @@ def gradients(
         room = tape(dtype, d, dv, any(x is not None for x in controls))
         backward.backward(operands, states, targets, options, room, shift)
 
-    threads.run(work, min(count, jobs * parts), seconds, cotangent.size // dv, progress)
+    threads.run(
+        work, min(count, jobs * parts), seconds, cotangent.size // dv, progress, jobs * parts
+    )
     result.initial_state[...] = d_states[0]
 
 
 def _initial(problem: DeltaProblem) -> Erased:
     state = problem.initial_state
-    if state is None:
-        state = np.broadcast_to(np.zeros((), problem.dtype), problem.state_shape)
-    return readable(state, problem.dtype)
+    return _zeros(problem.state_shape) if state is None else readable(state, problem.dtype)
+
+
+@functools.lru_cache(maxsize=8)
+def _zeros(shape: tuple[int, ...]) -> Erased:
+    return np.broadcast_to(np.float32(0), shape).view(Erased)
 
 
 def operands_of(problem: DeltaProblem, output: Array) -> Operands:

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     #: A job is one sequence, so many value heads, and so many columns of their states.
     heads: int
     columns: int
+    jobs: int
     threads: int
     #: A rough time for a single thread.
     seconds: float
@@ -69,7 +70,8 @@ def plan(
     # Columns are independent, but each part of a head repeats its setup.
     shapes += [(1, -(-panels // parts) * width) for parts in range(2, min(threads, panels) + 1)]
     shape = min(shapes, key=duration) if threads > 1 else shapes[0]
-    return Plan(_method(method, longest, d, dv, dtype), *shape, min(threads, jobs(*shape)), seconds)
+    count = jobs(*shape)
+    return Plan(_method(method, longest, d, dv, dtype), *shape, count, min(threads, count), seconds)
 
 
 def _method(asked: str, longest: int, d: int, dv: int, dtype: np.dtype[Any]) -> Method:

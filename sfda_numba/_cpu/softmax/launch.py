@@ -166,7 +166,7 @@ def gaussian_unchecked(
 ) -> tuple[Array, Array] | None:
     """Like `attend_unchecked`, with outputs of this dtype."""
     budget = Budget.for_pairs(problem.eps, problem.dtype)
-    if problem.probes or not methods.prefers_pairs(problem, budget, COSTS):
+    if problem.probes or not methods.prefers_pairs(problem, COSTS):
         return None
     found = dense.gaussian(problem, budget, dtype, wants_lse, workers, progress)
     return found[:2] if found.is_plain else None
@@ -182,7 +182,7 @@ def gaussian_gradients(
     """
     queries, points, values, bias, gain, skips_own, eps, dtype, _ = problem
     is_plain = not skips_own and bias.min() > _LEAST_BIAS
-    if not (is_plain and methods.prefers_pairs(problem, Budget.for_pairs(eps, dtype), COSTS)):
+    if not (is_plain and methods.prefers_pairs(problem, COSTS)):
         return None
     # Apart from a term for each query, the scores are those of attention.
     root = np.sqrt(gain)
