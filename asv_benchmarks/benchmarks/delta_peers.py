@@ -82,7 +82,7 @@ def plain_loop(q, k, v, log_decay, beta):
     """The real recurrence in ordinary Numba, with a thread for each head."""
     batch, length, heads, d = q.shape
     dv, scale = v.shape[3], np.float32(d**-0.5)
-    output = np.zeros_like(v)
+    output, final = np.zeros_like(v), np.empty((batch, heads, d, dv), v.dtype)
     for job in numba.prange(batch * heads):
         b, h = job // heads, job % heads
         state, write = np.zeros((d, dv), v.dtype), np.empty(dv, v.dtype)
@@ -99,4 +99,7 @@ def plain_loop(q, k, v, log_decay, beta):
                 for j in range(dv):
                     state[i, j] += key * write[j]
                     output[b, t, h, j] += query * state[i, j]
-    return output
+        for i in range(d):
+            for j in range(dv):
+                final[b, h, i, j] = state[i, j]
+    return output, final

@@ -18,6 +18,8 @@ MOST_TRIMMED_AXES = 8
 def may_gain(n: int, m: int, d: int, dv: int, budget: Budget, costs: Costs) -> bool:
     """Whether the dense method would take long enough for another to be worth a try."""
     least = costs.tree + (n + m) * (min(d, MOST_TRIMMED_AXES) + dv + 2) * costs.tree_entry
+    if 2 < d <= AXES:  # grids grow, and less is trimmed
+        least *= 2 * (d - 2)
     if d > MOST_TRIMMED_AXES:
         least = 5 * least + (n + m) * d * d * costs.basis
     return n * m * costs.pair_seconds(d, dv, budget) > 2 * least

@@ -1,7 +1,5 @@
 """`sfda`, against a plain Numba loop and, in float32, onnxruntime."""
 
-from functools import partial
-
 import numpy as np
 
 from ..delta import inputs
@@ -17,7 +15,7 @@ def _heads_first(x):
 
 def _speedup(shape, dtype=np.float32, layout=None, through="numpy"):
     arrays = [x.astype(dtype) for x in inputs(*shape)]
-    peers = [] if layout else [partial(plain_loop, *arrays)]
+    peers = [] if layout else [lambda: plain_loop(*arrays)[0]]
     if dtype == np.float32:
         onnxruntime = onnxruntime_kda(*arrays, threads=THREADS)
         peers.append(lambda: onnxruntime()[0])

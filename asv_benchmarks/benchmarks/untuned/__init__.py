@@ -1,1 +1,0 @@
-"""Inputs that nothing was tuned to, each beside the fastest of its peers."""
