@@ -105,7 +105,7 @@ class SmallHeads:
     def track_speedup(self, d):
         arguments = inputs(4, 8192, 8, d)
         ours, peer = partial(sfda, *arguments), partial(plain_loop, *arguments)
-        _check(ours()[0], peer())
+        _check(ours()[0], peer()[0])
         return ratio_of_times(peer, ours)
 
 
