@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._problems import AttentionProblem
+
 #: The default and the least `eps`, by the size of the result's elements.
 DEFAULT_EPS = {4: 1e-5, 8: 1e-8}
 LEAST_EPS = {4: 3e-7, 8: 1e-12}
@@ -29,8 +31,12 @@ RUN = 8
 # Five standard deviations of one rounding, which are at most 0.58 units each.
 _DEVIATIONS = 2.9
 _UNIT = 2.0**-24
-# By the size of an element: its rounding, and how far from 1 the factors of a gradient may be.
-_ROUNDING = {4: (_UNIT, 1e12), 8: (2.0**-53, 1e60)}
+# For a backward kernel, by the size of an element: its rounding, and the range of a factor.
+_GRADIENT_LIMITS = {4: (_UNIT, 1e-12, 1e8), 8: (2.0**-53, 1e-60, 1e60)}
+# There, each weight may be off by so many times eps.
+_GRADIENT_WEIGHTS = 10
+# Even if all its roundings point one way, a sum of so many terms takes little of a gradient's bound.
+_SHORT_SUM = 64
 #: Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
 LARGEST_SINGLE_SCORE = 60
 
@@ -119,21 +125,30 @@ class GradientSizes(NamedTuple):
     deviation: float
     mean: float
 
-    def allow(
-        self, dtype: np.dtype[Any], eps: float, scale: float, d: int, m: int, is_causal: bool
-    ) -> bool:
+    def allow(self, problem: AttentionProblem, dtype: np.dtype[Any]) -> bool:
         """Whether rounding in this dtype has left the gradients within their bound."""
         if math.inf in self:
             return False
-        unit, limit = _ROUNDING[dtype.itemsize]
-        product = abs(scale) * self.query_norm * self.key_norm
-        bias = relevant_bias(self.bias_spread, product, m, not is_causal)
-        reach = abs(scale) * max(self.query_norm, 1) * max(self.key_norm, 1)
+        (_, m, d), scale, eps = problem.k.shape, abs(problem.scale), problem.eps
+        unit, least, greatest = _GRADIENT_LIMITS[dtype.itemsize]
+        product = scale * self.query_norm * self.key_norm
+        bias = relevant_bias(self.bias_spread, product, m, problem.diagonal >= m - 1)
+        weight_error = unit * (_DEVIATIONS * (d + RUN) ** 0.5 * product + 2 * bias)
+        tilt_error = unit * max(1, problem.v.shape[2] / _SHORT_SUM)
+        reach = scale * max(self.query_norm, 1) * max(self.key_norm, 1)
+        factors = (
+            scale,
+            self.query_norm,
+            self.key_norm,
+            self.value,
+            self.cotangent,
+            self.lse_cotangent,
+        )
         return bool(
-            unit * (_DEVIATIONS * (d + RUN) ** 0.5 * product + 2 * bias) <= 10 * eps
-            and unit * reach <= 1.2 * eps
-            and unit * self.mean <= eps * self.deviation
-            and all(1 / limit < size < limit for size in (*self[:5], abs(scale)) if size)
+            weight_error <= _GRADIENT_WEIGHTS * eps
+            and tilt_error * reach <= eps
+            and tilt_error * self.mean <= eps * self.deviation
+            and all(least < size < greatest for size in factors if size)
         )
 
 

@@ -57,7 +57,8 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
 
     It takes scalars, arrays and named tuples of them. Arrays arrive as views, and unless they
     are `Erased` their last axis must be contiguous. The kernel is compiled once for each value
-    of `key`, a cheap function of the arguments that must determine all of their types.
+    of `key`, a cheap function of the arguments that must determine all of their types; with
+    ``NUMBA_BOUNDSCHECK=1`` that is checked.
     """
 
     def decorate(function: _F) -> _F:
@@ -69,6 +70,8 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
             if variant not in variants:
                 with global_compiler_lock:
                     variants[variant] = _program(function, tuple(map(_type_of, arguments)))
+            if numba.config.BOUNDSCHECK:
+                assert variants[variant].signature.args == tuple(map(_type_of, arguments))
             return variants[variant].entry_point(*arguments)
 
         return cast(_F, call)

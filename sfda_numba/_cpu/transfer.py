@@ -29,7 +29,8 @@ from .simd import (
 )
 
 _READABLE = frozenset(map(np.dtype, "fdFD"))
-_STRIP = 2 * VECTOR_BYTES // 4
+#: So many queries in single precision fill a strip, which is two vectors.
+STRIP = 2 * VECTOR_BYTES // 4
 
 
 def readable(array: NDArray[Any], dtype: DTypeLike) -> Erased:
@@ -40,7 +41,7 @@ def readable(array: NDArray[Any], dtype: DTypeLike) -> Erased:
 def converted(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """``array.astype(dtype)``, except that broadcast axes stay broadcast."""
     core = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", under="ignore"):
         return np.broadcast_to(core.astype(dtype), array.shape)
 
 
@@ -125,7 +126,7 @@ def gather_flipped(source: View, target: View) -> None:
     """Put the rows of a real `readable` matrix in the lanes, and zeros to fill the last strip."""
     count = source.shape[0]
     for column in range(source.shape[1]):
-        target[column, span((count - 1) // _STRIP * _STRIP, _STRIP)] = 0.0
+        target[column, span((count - 1) // STRIP * STRIP, STRIP)] = 0.0
     if holds(source, np.float32):
         _flip(typed(source, np.float32), target)
     else:

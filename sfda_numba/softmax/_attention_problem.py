@@ -175,7 +175,8 @@ def _key_terms(
     terms: Array = namespace().zeros(m)
     if bias is not None:
         check_per_key("bias", bias := as_reals("bias", bias), batch, m)
-        terms = namespace().ascontiguousarray(bias, np.float64)
+        with np.errstate(under="ignore"):
+            terms = namespace().ascontiguousarray(bias, np.float64)
     if mask is not None:
         check_per_key("mask", mask := as_reals("mask", mask), batch, m)
         terms = namespace().ascontiguousarray(np.where(mask, terms, -np.inf))

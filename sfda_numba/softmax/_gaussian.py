@@ -160,7 +160,7 @@ def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Arra
         how.backend == "cpu"
         and n
         and m
-        and given.is_plain
+        and given.is_simple
         and problem.points.dtype.kind == "f"
         and not given.fault
     ):

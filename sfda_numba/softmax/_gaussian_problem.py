@@ -30,16 +30,17 @@ _MODERATE = 1e6
 class Given(NamedTuple):
     """The arguments, checked but for the values in the arrays."""
 
-    #: Its `gain` is right only if the kernel `is_plain`.
+    #: Its `gain` is right only if the kernel `is_simple`.
     problem: GaussianProblem
     #: The Cholesky factor of the kernel's covariance, or just its diagonal if it has no more.
     factor: Array
     #: Whether the kernel has independent axes of moderate widths.
-    is_plain: bool
+    is_simple: bool
     #: What is wrong with the weights.
     fault: str | None
 
     @classmethod
+    @np.errstate(under="ignore", over="ignore")
     def of(
         cls,
         queries: ArrayLike,
@@ -60,11 +61,11 @@ class Given(NamedTuple):
         dtype = result_dtype((queries, points, values))
         check_room("the result", (len(queries), values.shape[1] or 1), dtype)
         eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
-        is_plain = factor.ndim == 1 and _are_moderate(factor)
-        gain = factor**-2 if is_plain else np.ones(len(factor))
+        is_simple = factor.ndim == 1 and _are_moderate(factor)
+        gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
         problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
-        return cls(problem, factor, is_plain, fault)
+        return cls(problem, factor, is_simple, fault)
 
 
 class Faults(NamedTuple):

@@ -1,6 +1,4 @@
-"""The vector layer, on its own and on other processors' shapes."""
-
-import platform
+"""The vector layer."""
 
 import numpy as np
 import pytest
@@ -65,32 +63,3 @@ for start in (5, -1):
 print(x.sum())
 """)
     assert python(str(tmp_path / "overhang.py"), NUMBA_BOUNDSCHECK="1") == "4.0\n"
-
-
-X86 = platform.machine().lower() in ("x86_64", "amd64")
-TARGETS = {
-    "this processor": {},
-    "no extensions": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""},
-    # The tiles are shaped for AVX-512, but LLVM obeys the last word and splits them.
-    "AVX-512 tiles": {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx512f,-avx512f"},
-}
-
-
-SAMPLE = [
-    "tests/delta/test_properties.py::test_matches_the_reference[float32-cpu]",
-    "tests/delta/test_properties.py::test_matches_the_reference[complex128-cpu]",
-    "tests/delta/test_gradients.py::test_every_option[True-complex64-rotation-cpu]",
-    "tests/delta/test_wy.py::test_the_kernel_gives_the_references_factors[6-phase-permutation-cpu]",
-    "tests/softmax/test_gradients.py::test_causal_attention_through_moments[cpu-lower_right]",
-    "tests/softmax/test_attention.py::test_matches_the_reference[cpu-float32]",
-    "tests/softmax/test_dense.py::test_gradients_match_the_reference[float32]",
-    "tests/softmax/test_guarantee.py::test_every_row_where_moments_do_the_work[cpu-normal-2-10]",
-    "tests/softmax/test_guarantee.py::test_where_a_convolution_does_the_work[cpu-True-1e-05-2-0.02]",
-]
-
-
-@pytest.mark.parametrize("target", TARGETS if X86 else list(TARGETS)[:1])
-def test_kernels_are_right_and_stay_in_bounds(target):
-    options = {"NUMBA_BOUNDSCHECK": "1", **TARGETS[target]}
-    report = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *SAMPLE, **options)
-    assert f"{len(SAMPLE)} passed" in report

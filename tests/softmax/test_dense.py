@@ -19,14 +19,14 @@ few_and_many = pytest.mark.parametrize("n", [1, 4, 40])
 @pytest.fixture
 def by_adjoint(monkeypatch):
     """The dtype in which the backward kernel settles each call, or None."""
-    dtypes, gradients = [], dense.gradients
+    dtypes, gradients = [], dense.try_gradients
 
     def spy(*arguments):
         found = gradients(*arguments)
         dtypes.append(found and found[0].dtype)
         return found
 
-    monkeypatch.setattr(dense, "gradients", spy)
+    monkeypatch.setattr(dense, "try_gradients", spy)
     return dtypes
 
 
@@ -42,7 +42,7 @@ def drawing(data):
 @given(data=st.data())
 def test_gradients_match_the_reference(dtype, data):
     pick, rng = drawing(data)
-    n, m = (pick(1, 2, 7, 16, 63, 65, 300) for _ in "nm")
+    n, m = (pick(1, 2, 9, 16, 63, 65, 300) for _ in "nm")
     d, dv = pick(1, 3, 8, 17, 40), pick(0, 1, 8, 25)
     shapes = [(*pick((), (3,), (2, 1)), *x) for x in ((n, d), (m, d), (m, dv))]
     q, k, v = (np.asarray(rng.standard_normal(x), dtype, pick("C", "F")) for x in shapes)
@@ -173,3 +173,43 @@ def test_gaussian_gradients(name, d, bandwidth, by_adjoint):
     _, exact = vjp(*precise, np.full(d, bandwidth), weights=weights, backend="reference")
     assert_gradients(pullback(*cotangents), exact(*cotangents), 1e-3)
     assert by_adjoint[0]
+
+
+@pytest.mark.parametrize("n", [1, 4, 5])
+@pytest.mark.parametrize("m", [200, 100_000])
+def test_a_bias_that_all_keys_share_changes_nothing(n, m):
+    q, k, v = arrays("normal", n, m, 8, "float32")
+    mask = np.arange(m) > m // 3
+    output = attention(q, k, v, bias=np.full(m, np.finfo("f").min), mask=mask)
+    assert (abs(output - attention(q, k, v, mask=mask)) <= 2e-5 * abs(v).max(axis=0)).all()
+
+
+@pytest.mark.parametrize("n", [1, 5])
+@pytest.mark.parametrize("score", [1e9, 1e13, 1e16, 1e20])
+def test_ties_in_different_parts_average(n, score):
+    k, v = np.zeros((200_000, 16), "f"), np.float32(np.arange(200_000) == 199_999)
+    k[[0, 1, 2, -1]] = 1
+    output = attention(np.ones((n, 16), "f"), k, v, scale=score / 16, method="dense")
+    np.testing.assert_allclose(output, 0.25, atol=1e-5)
+
+
+def test_gradients_through_many_equal_value_columns():
+    q, k = np.float32([[0.001]]), np.float32([[-199], [199]])
+    v = np.float32(1.2519741) * np.float32([[1], [1.0125]]).repeat(4096, axis=1)
+    got = attention_vjp(q, k, v, scale=1, method="dense")[1](np.float32(1.4061601))["q"]
+    np.testing.assert_allclose(got, 8622.6, rtol=1e-3)
+
+
+def test_gradients_whose_terms_would_overflow():
+    q, k = np.full((4000, 1), 5e11, "f"), np.float32([[1], [-1]])
+    got = attention_vjp(q, k, 9e11 * k.repeat(8, axis=1), scale=2e-12, method="dense")[1](9e11)
+    np.testing.assert_allclose(got["k"], 5.443e27 * k, rtol=1e-3)
+
+
+def test_extended_precision():
+    points, tiny = np.array([-1, 0.5, 2], "g"), np.longdouble(1e-200) ** 2
+    gradient = sfda_numba.kernel_log_density_vjp([0.0], points, 1)[1](1)["queries"]
+    np.testing.assert_allclose(gradient, 0.0649, atol=1e-4)
+    with np.errstate(all="raise"):
+        np.testing.assert_allclose(attention([1], tiny * points, points, bias=tiny * points), 0.5)
+        assert np.isfinite(kernel_log_density([[0, 0]], [[0, 0]], covariance=1e-304 * np.eye(2)))

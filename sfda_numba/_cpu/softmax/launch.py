@@ -25,9 +25,7 @@ def attend_unchecked(
     """The results in the problem's dtype, if it suits the dense method and its values are plain."""
     if not _is_dense(problem, method):
         return None
-    budget = Budget.for_pairs(problem.eps, problem.dtype)
-    found = dense.attend(problem, budget, problem.dtype, wants_lse, True, workers, progress)
-    return found[:2] if found.is_plain else None
+    return dense.try_attention(problem, dense.Request(problem.dtype, wants_lse, workers, progress))
 
 
 def gradients_unchecked(
@@ -41,7 +39,7 @@ def gradients_unchecked(
     """Likewise, each entry's gradients of q, k, v and the bias."""
     if not _is_dense(problem, method):
         return None
-    return dense.gradients(problem, *cotangents, wants_bias, workers, progress)
+    return dense.try_gradients(problem, *cotangents, wants_bias, workers, progress)
 
 
 def _is_dense(problem: AttentionProblem, method: str) -> bool:
@@ -68,8 +66,8 @@ def attend(
     budget = Budget.split(problem.eps, problem.dtype, problem.probes.reach if problem.probes else 1)
 
     def by_pairs(entries: AttentionProblem) -> tuple[Array, Array]:
-        whole = budget.without_tail()
-        return dense.attend(entries, whole, _DOUBLE, wants_lse, False, workers, progress)[:2]
+        request = dense.Request(_DOUBLE, wants_lse, workers, progress)
+        return dense.attend(entries, budget.without_tail(), request)
 
     is_small = method == "auto" and not methods.may_gain(n, m, d, dv, budget, COSTS)
     if method == "dense" or d == 0 or is_small:
@@ -145,7 +143,7 @@ def _attend_arrays(
         alone: dict[str, Any] = dict(zip(problem._fields, (x[None] for x in arrays), strict=False))
         alone |= {"which": ONLY_ENTRY, "scale": scale, "probes": _part(own, None)}
         part = problem._replace(**alone, diagonal=0 if is_causal else m)
-        output, lse, _ = dense.attend(part, budget, _DOUBLE, wants_lse, False, 1, False)
+        output, lse = dense.attend(part, budget, dense.Request(_DOUBLE, wants_lse, 1, False))
         team.advance(n)
         return output[0], lse[0]
 
@@ -165,11 +163,9 @@ def gaussian_unchecked(
     problem: GaussianProblem, dtype: np.dtype[Any], wants_lse: bool, workers: int, progress: bool
 ) -> tuple[Array, Array] | None:
     """Like `attend_unchecked`, with outputs of this dtype."""
-    budget = Budget.for_pairs(problem.eps, problem.dtype)
     if problem.probes or not methods.prefers_pairs(problem, COSTS):
         return None
-    found = dense.gaussian(problem, budget, dtype, wants_lse, workers, progress)
-    return found[:2] if found.is_plain else None
+    return dense.try_gaussian(problem, dense.Request(dtype, wants_lse, workers, progress))
 
 
 def gaussian_gradients(
@@ -181,17 +177,16 @@ def gaussian_gradients(
     the gradient of its values, and those alone.
     """
     queries, points, values, bias, gain, skips_own, eps, dtype, _ = problem
-    is_plain = not skips_own and bias.min() > _LEAST_BIAS
-    if not (is_plain and methods.prefers_pairs(problem, COSTS)):
+    if skips_own or bias.min() < _LEAST_BIAS or not methods.prefers_pairs(problem, COSTS):
         return None
     # Apart from a term for each query, the scores are those of attention.
     root = np.sqrt(gain)
-    q, k = queries * root, points * root
+    q, k = (np.multiply(x, root, dtype=float) for x in (queries, points))
     terms = bias - np.einsum("ja,ja->j", k, k) / 2
     entry = AttentionProblem(
         q[None], k[None], values[None], terms[None], ONLY_ENTRY, 1.0, len(k), eps, dtype
     )
-    found = dense.gradients(
+    found = dense.try_gradients(
         entry, cotangents[0][None], cotangents[1][None], True, workers, progress
     )
     return found and (found[0][0] / root, found[1][0] / root, found[2][0], found[3][0])

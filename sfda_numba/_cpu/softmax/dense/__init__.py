@@ -2,10 +2,11 @@
 
 Its kernels take values that nobody has checked, and say whether they were plain: finite, and far
 from overflow. So a good call reads its inputs once. `launch` cuts a sum into `jobs`, which
-keep their queries in the lanes (`strips`) unless there are too few (`rows`).
+keep their queries in the lanes (`strips`) unless there are too few (`rows`). `backward` runs the
+kernel for gradients, `adjoint`.
 """
 
-from .backward import gradients
-from .launch import attend, gaussian
+from .backward import try_gradients
+from .launch import Request, attend, try_attention, try_gaussian
 
-__all__ = ["attend", "gaussian", "gradients"]
+__all__ = ["Request", "attend", "try_attention", "try_gaussian", "try_gradients"]

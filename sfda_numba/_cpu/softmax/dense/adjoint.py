@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...._budget import GradientSizes
 from ... import threads
 from ...elementary import LOG2_E, exp2
 from ...jit import inline, kernel, step
-from ...machine import REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
+from ...machine import CACHE_LINE, REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
 from ...scratch import aligned, padded, reused
 from ...simd import (
     Span,
@@ -31,19 +32,21 @@ from ...simd import (
     where,
     zeros,
 )
-from ...transfer import copy, gather, gather_flipped
+from ...transfer import STRIP, clear, copy, gather, gather_flipped
 from ..direct import KEYS
-from .surveys import bias_range, clear_masked, greatest_entry, greatest_norm
+from .jobs import LARGEST_PLAIN
+from .surveys import GROUP, bias_range, clear_masked, greatest_entry, greatest_norm
 
 #: Queries in a block.
-QUERIES = 64
+BLOCK = 64
 # A tile of a product has so many rows of two registers.
 _ROWS = 3 * REGISTERS // 8
 # The sums for the queries take so many keys at a time, which stay in the cache.
 _DEPTH = 128
 
-# The places of the `GradientSizes`.
-_QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = range(8)
+_QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = range(
+    len(GradientSizes._fields)
+)
 
 
 class Inputs(NamedTuple):
@@ -75,24 +78,24 @@ class Room(NamedTuple):
     d_keys: View  # (m, d)
     d_values: View  # (m, dv)
     #: A block's queries and its g, as rows and in the lanes.
-    queries: View  # (QUERIES, d)
-    probes: View  # (QUERIES, dv)
-    query_lanes: View  # (d, QUERIES)
-    probe_lanes: View  # (dv, QUERIES)
-    d_lse: View  # (1, QUERIES)
-    d_queries: View  # (QUERIES, d)
-    #: (m, QUERIES): the scores and then p; t and then the scores' gradients.
+    queries: View  # (BLOCK, d)
+    probes: View  # (BLOCK, dv)
+    query_lanes: View  # (d, BLOCK)
+    probe_lanes: View  # (dv, BLOCK)
+    d_lse: View  # (1, BLOCK)
+    d_queries: View  # (BLOCK, d)
+    #: (m, BLOCK): the scores and then p; t and then the scores' gradients.
     weights: View
     tilts: View
 
 
 @reused
 def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Room:
-    vector, rows = VECTOR_BYTES // dtype.itemsize, m + max(_ROWS, VECTOR_BYTES // 4)
+    vector, rows = VECTOR_BYTES // dtype.itemsize, m + max(_ROWS, GROUP)
     # An odd number of cache lines in a row keeps the rows from competing for the same sets.
-    width = padded(min(n, QUERIES), VECTOR_BYTES // 2) + 64 // dtype.itemsize
+    width = padded(min(n, BLOCK), STRIP) + CACHE_LINE // dtype.itemsize
     key, value = padded(d, vector), padded(dv, vector)
-    of_keys = (rows, key), (rows, value), (rows,), (rows, key), (rows, value)
+    of_keys = (rows, key), (rows, value), (m + STRIP,), (rows, key), (rows, value)
     of_queries = (width, key), (width, value), (d, width), (dv, width), (1, width), (width, key)
     return Room(*(aligned(dtype, *x) for x in (*of_keys, *of_queries, *[(rows, width)] * 2)))
 
@@ -117,8 +120,8 @@ def solve(
         _begin(inputs.k[which[1]], inputs.v[which[2]], inputs.bias[which[3]], room, greatest)
         for c in spans(d_bias.shape[0], lanes(d_bias, 1)):
             d_bias[clip(c, m)] = 0.0
-        for first in range(part * QUERIES, n, parts * QUERIES):
-            rows = slice(first, first + QUERIES)
+        for first in range(part * BLOCK, n, parts * BLOCK):
+            rows = slice(first, first + BLOCK)
             q, g, d_lse = inputs.q[which[0], rows], inputs.d_output[b, rows], inputs.d_lse[b, rows]
             _stage(q, g, d_lse, scale, room, greatest)
             seen = max(0, min(m, first + q.shape[0] + diagonal))
@@ -153,7 +156,7 @@ def _begin(k: View, v: View, bias: View, room: Room, greatest: View) -> None:
         room.bias[c] = LOG2_E * (bias[clip(c, m)] - high)
     _note(greatest, _BIAS, high - low)
     for sums in room.d_keys, room.d_values:
-        _clear(sums[:m])
+        clear(sums[:m])
 
 
 @step
@@ -167,10 +170,10 @@ def _stage(q: View, g: View, d_lse: View, scale: float, room: Room, greatest: Vi
     for axis in range(q.shape[1]):
         for c in spans(count, lanes(room.query_lanes, 2)):
             room.query_lanes[axis, c] *= LOG2_E * scale
-    _clear(room.d_queries[:count])
+    clear(room.d_queries[:count])
     _note(greatest, _QUERY, greatest_norm(room.queries, count))
     _note(greatest, _COTANGENT, greatest_entry(room.probes[:count]))
-    _note(greatest, _LSE_COTANGENT, greatest_entry(room.d_lse[:, :count]))
+    _note(greatest, _LSE_COTANGENT, greatest_entry(room.d_lse[:, : -(-count // STRIP) * STRIP]))
 
 
 @inline
@@ -198,7 +201,11 @@ def _differentiate(
 ) -> None:
     """Turn a strip's scores into p, and its t into the scores' gradients."""
     weights, tilts = room.weights, room.tilts
-    top, last = zeros(weights, c) - 1e30, astype(positions(c), weights) + min(last_key, seen)
+    # The greatest score starts finite, so that a query with no key has weights of zero.
+    top, last = (
+        zeros(weights, c) - LARGEST_PLAIN,
+        astype(positions(c), weights) + min(last_key, seen),
+    )
     for j in range(seen):
         scores = weights[j, c] + room.bias[j]
         if j > last_key + c.start:
@@ -244,13 +251,6 @@ def _multiply(a: View, b: View, result: View, count: int, adds: bool) -> None:
             _multiply_tile(a, b, result, rows, c, adds)
         if whole < b.shape[1]:
             _multiply_tile(a, b, result, rows, span(whole, lanes(b, 1)), adds)
-
-
-@inline
-def _clear(matrix: View) -> None:
-    for row in range(matrix.shape[0]):
-        for c in spans(matrix.shape[1], lanes(matrix, 1)):
-            matrix[row, c] = 0.0
 
 
 @step

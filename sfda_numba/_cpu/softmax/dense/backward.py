@@ -11,7 +11,7 @@ from ... import threads
 from ...transfer import readable
 from ..costs import COSTS
 from . import adjoint
-from .adjoint import QUERIES, Inputs, Outputs
+from .adjoint import BLOCK, Inputs, Outputs
 
 # A thread holds two numbers for each key and each query of a block.
 _MOST_KEYS = 2**17
@@ -21,7 +21,7 @@ _MOST_BLOCKS = 1024
 _ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
 
 
-def gradients(
+def try_gradients(
     problem: AttentionProblem,
     d_output: Array,
     d_lse: Array,
@@ -30,15 +30,14 @@ def gradients(
     progress: bool,
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, or None if the values aren't plain enough."""
-    (_, m, d), is_causal = problem.k.shape, problem.diagonal < problem.k.shape[1] - 1
-    if m > _MOST_KEYS:
+    if problem.k.shape[1] > _MOST_KEYS:
         return None
     arrays = *problem[:3], d_output, d_lse[..., None]
     q, k, v, d_output, d_lse = (readable(x, problem.dtype) for x in arrays)
     inputs = Inputs(q, k, v, problem.bias, problem.which, d_output, d_lse)
     for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
         outputs, sizes = _run(problem, inputs, dtype, wants_bias, workers, progress)
-        if sizes.allow(dtype, problem.eps, problem.scale, d, m, is_causal):
+        if sizes.allow(problem, dtype):
             q, k, v, bias = (
                 x[0] if len(x) == 1 else x.sum(axis=0) for x in (outputs.q[None], *outputs[1:])
             )
@@ -57,7 +56,7 @@ def _run(
     progress: bool,
 ) -> tuple[Outputs, GradientSizes]:
     (batch, n, dv), (_, m, d) = inputs.d_output.shape, problem.k.shape
-    budget, blocks = Budget.for_pairs(problem.eps, dtype), -(-n // QUERIES)
+    budget, blocks = Budget.for_pairs(problem.eps, dtype), -(-n // BLOCK)
     seconds = 3 * batch * (n + 16) * (m + 8) * COSTS.pair_seconds(d, dv, budget)
     wanted = min(_ENOUGH_JOBS, 2 * math.ceil(seconds / _SHORTEST_JOB / 2)) // batch
     parts = max(min(wanted, blocks // _FEWEST_BLOCKS), -(-blocks // _MOST_BLOCKS))

@@ -24,6 +24,16 @@ class Head(NamedTuple):
     lse: View
 
 
+class Cut(NamedTuple):
+    """The size of a job, and the limits on its scores."""
+
+    queries: int
+    keys: int
+    rates: SingleScores
+    #: A Gaussian score from products cancels. Its terms may be so large.
+    largest_terms: float
+
+
 class Options(NamedTuple):
     #: Of a dot product.
     scale: float
@@ -32,19 +42,14 @@ class Options(NamedTuple):
     #: Which pairs are left out, where query i has the id of key i + diagonal; see `direct`.
     rule: int
     diagonal: int
-    rates: SingleScores
-    #: A Gaussian score from products cancels. Its terms may be so large.
-    largest_terms: float
     #: Whether to give up at the first value that isn't plain.
     is_wary: bool
-    #: The size of a job.
-    queries: int
-    keys: int
+    cut: Cut
 
 
 @inline
 def job_count(whole: Head, options: Options) -> int:
-    return whole.output.shape[0] * -(-whole.q.shape[1] // options.queries)
+    return whole.output.shape[0] * -(-whole.q.shape[1] // options.cut.queries)
 
 
 @inline
@@ -53,14 +58,14 @@ def job(
 ) -> tuple[Head, int]:
     """A job's arrays, and the id of its first query among its keys."""
     n, m = whole.q.shape[1], whole.k.shape[1]
-    blocks = -(-n // options.queries)
+    blocks = -(-n // options.cut.queries)
     target, block = divmod(number, blocks)
     part, b = divmod(target, which.shape[0])
     # The last queries come first, because under a causal mask they take longest.
-    first, start = (blocks - 1 - block) * options.queries, part * options.keys
-    rows = slice(first, min(first + options.queries, n))
+    first, start = (blocks - 1 - block) * options.cut.queries, part * options.cut.keys
+    rows = slice(first, min(first + options.cut.queries, n))
     seen = max(0, rows.stop + options.diagonal) if is_causal else m
-    keys = slice(start, min(start + options.keys, seen))
+    keys = slice(start, min(start + options.cut.keys, seen))
     head = Head(
         whole.q[which[b, 0], rows],
         whole.k[which[b, 1], keys],

@@ -37,9 +37,10 @@ from ...simd import (
 from ...transfer import gather, scatter
 from ..direct import KEYS, LATER_KEYS, LOWEST
 from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
+from .surveys import bias_range
 
 #: The most queries for which this beats `strips`.
-QUERIES = 4
+MOST_QUERIES = 4
 # Keys that are scored at once: enough sums to hide the latency of a multiply-add.
 _ROWS = 8
 # A mean below this may have lost digits to underflow.
@@ -47,21 +48,24 @@ _LEAST_PLAIN = 1e-280
 
 
 class Room(NamedTuple):
-    queries: View  # (QUERIES, d)
+    queries: View  # (queries, d)
     keys: View  # (KEYS, d)
     values: View  # (KEYS, dv)
     #: (KEYS,): one query's scores, and then their weights.
     weights: View
-    #: (QUERIES,): the greatest score so far, which has the weight 1.
+    #: (queries,): the greatest bias that a query sees, which is kept apart from its scores.
+    base: View
+    #: (queries,): the greatest score so far, which has the weight 1.
     top: View
-    total: View  # (QUERIES,)
-    weighted: View  # (QUERIES, dv)
+    total: View  # (queries,)
+    weighted: View  # (queries, dv)
 
 
 @reused
 def scratch(d: int, dv: int) -> Room:
     d, dv = padded(d, VECTOR_BYTES // 8), padded(dv, VECTOR_BYTES // 8)
-    shapes = (QUERIES, d), (KEYS, d), (KEYS, dv), (KEYS,), (QUERIES,), (QUERIES,), (QUERIES, dv)
+    n = MOST_QUERIES
+    shapes = (n, d), (KEYS, d), (KEYS, dv), (KEYS,), (n,), (n,), (n,), (n, dv)
     return Room(*(aligned(np.float64, *shape) for shape in shapes))
 
 
@@ -83,9 +87,11 @@ def solve(whole: Head, which: View, options: Options, room: Room, shift: threads
 def _sweep(head: Head, first_id: int, options: Options, room: Room, shift: threads.Shift) -> bool:
     (n, d), (m, dv) = head.q.shape, head.v.shape
     gather(head.q, room.queries)
-    size = 0.0
+    size, (_, base) = 0.0, bias_range(head.bias)
     for i in range(n):
-        room.top[i], room.total[i] = LOWEST, 0.0
+        if options.rule == LATER_KEYS:
+            _, base = bias_range(head.bias[: max(0, first_id + i + 1)])
+        room.base[i], room.top[i], room.total[i] = base, LOWEST, 0.0
         for c in spans(dv, lanes(room.top, 1)):
             room.weighted[i, c] = 0.0
         for c in spans(d, lanes(room.top, 1)):
@@ -106,7 +112,12 @@ def _sweep(head: Head, first_id: int, options: Options, room: Room, shift: threa
             if is_direct:
                 _score(room.queries[i], typed(k, np.float32), options.roots, room.weights)
             else:
-                _score(room.queries[i], room.keys[:count], options.roots, room.weights)
+                _score(
+                    room.queries[i],
+                    room.keys[: -(-count // _ROWS) * _ROWS],
+                    options.roots,
+                    room.weights,
+                )
             size += _weigh(bias[:count], i, room)
             if is_direct:
                 _add_values(room.weights, typed(v, np.float32)[:count], room.weighted[i])
@@ -151,9 +162,9 @@ def _weigh(bias: View, i: int, room: Room) -> float:
     size = total = zeros(scores, span(0, width))
     peak = total + room.top[i]
     for c in spans(count, width):
-        exists = positions(c) < count
+        exists, terms = positions(c) < count, bias[clip(c, count)] - room.base[i]
         size += where(exists, abs(scores[c]), 0.0)
-        scores[c] = biased = where(exists, scores[c] + bias[clip(c, count)], -math.inf)
+        scores[c] = biased = where(exists, scores[c] + terms, -math.inf)
         peak = maximum(biased, peak)
     top = lane_max(peak)
     if top > room.top[i] and room.total[i] > 0:
@@ -203,6 +214,6 @@ def _finish(head: Head, room: Room) -> bool:
         if lane_sum(faults) != 0:
             return False
         if head.lse.shape[0]:
-            head.lse[i] = room.top[i] + math.log(total)
+            head.lse[i] = room.base[i] + (room.top[i] + math.log(total))
     scatter(room.weighted[:n], head.output)
     return True

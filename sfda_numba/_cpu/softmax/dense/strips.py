@@ -35,7 +35,7 @@ from ...transfer import copy, gather, gather_flipped, scatter_flipped
 from .. import direct
 from ..direct import KEYS, LATER_KEYS, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
-from .surveys import ROWS, bias_range, clear_masked, greatest_norm, squared_norms
+from .surveys import GROUP, bias_range, clear_masked, greatest_norm, squared_norms
 
 # A value column is scaled if its size is outside this range. Inside, its products with the weights
 # of single scores neither overflow nor lose anything that matters to underflow.
@@ -101,7 +101,9 @@ def _attend(head: Head, first_id: int, options: Options, room: Room, shift: thre
     restore_mode(mode)
 
     size = query_size + key_size
-    is_plain = size**2 < options.largest_terms if options.roots.shape[0] else size < LARGEST_PLAIN
+    is_plain = (
+        size**2 < options.cut.largest_terms if options.roots.shape[0] else size < LARGEST_PLAIN
+    )
     return _finish(head, base, options, room) and is_plain
 
 
@@ -113,7 +115,7 @@ def _partial_limit(bounds: Bounds, key_size: float, m: int, options: Options) ->
         bias = spread + key_size**2 / 2
     else:
         bias = direct.relevant_bias(spread, product, m, options.rule == NO_PAIRS)
-    limit = direct.partial_limit(options.rates, product, bounds.run * key_size, bias)
+    limit = direct.partial_limit(options.cut.rates, product, bounds.run * key_size, bias)
     return limit if bounds.query + key_size < LARGEST_PLAIN else 0.0
 
 
@@ -218,10 +220,10 @@ def _stage_keys(
         for c in spans(d, width):
             double[j, c] = (double[j, c] - room.centre[c]) * roots[c]
     clear_masked(double, d, bias)
-    for rows in spans(count, ROWS):
+    for rows in spans(count, GROUP):
         operands.bias[rows] -= unit / 2 * squared_norms(double, rows)
     if is_single:
-        copy(double[: -(-count // ROWS) * ROWS], keys)
+        copy(double[: -(-count // GROUP) * GROUP], keys)
     return greatest_norm(double, count)
 
 
@@ -233,7 +235,7 @@ def _stage_values(v: View, bias: View, queries: int, room: Room) -> bool:
     clear_masked(values, dv, bias)
     for c in spans(dv, lanes(values, 1)):
         sizes = room.sizes[c]
-        for rows in spans(count, ROWS):
+        for rows in spans(count, GROUP):
             sizes = maximum(column_max(abs(values[rows, c])), sizes)
         room.sizes[c], scaled = sizes, where(sizes > 0.0, sizes * room.scales[c], 1.0)
         if any_lane((scaled < _LEAST_VALUE) | (scaled > _GREATEST_VALUE)):
@@ -272,15 +274,14 @@ def _stage_probes(probes: View, room: Room) -> None:
 def _finish(head: Head, base: float, options: Options, room: Room) -> bool:
     """Write the results, and return whether they and the values are plain."""
     (count, columns), dv, sums = head.output.shape, head.v.shape[1], room.sums
+    direct.divide(sums, count, columns)
     size = zeros(sums.total, span(0, lanes(sums.total, 2)))
     for c in spans(count, lanes(sums.total, 2)):
-        factor = where(sums.total[c] == 0.0, 0.0, 1.0 / sums.total[c])
         size += 0.0 * sums.total[c]
         for channel in range(columns):
-            mean = sums.weighted[channel, c] * factor
             if channel < dv and room.scales[channel] != 1.0:
-                mean *= 1.0 / room.scales[channel]
-            sums.weighted[channel, c], size = mean, size + abs(mean)
+                sums.weighted[channel, c] *= 1.0 / room.scales[channel]
+            size += abs(sums.weighted[channel, c])
     scatter_flipped(sums.weighted, head.output)
     for i in range(head.lse.shape[0]):
         own = room.query_squares[i] / 2 if options.roots.shape[0] else 0.0

@@ -24,7 +24,7 @@ from ...simd import (
 )
 
 #: Blocks are read so many rows at a time, and have room for that.
-ROWS = 8
+GROUP = 8
 # What a norm in single precision can lose to underflow.
 _LOST_NORM = 1e-15
 
@@ -45,7 +45,7 @@ def bias_range(bias: View) -> tuple[float, float]:
 def clear_masked(block: View, columns: int, bias: View) -> None:
     """Put zeros in the rows of masked keys, whatever they hold, and in those left over."""
     count = bias.shape[0]
-    for rows in spans(count, ROWS):
+    for rows in spans(count, GROUP):
         if rows.stop > count or any_lane(bias[rows] == -math.inf):
             for j in range(rows.start, rows.stop):
                 if j >= count or bias[j] == -math.inf:
@@ -63,8 +63,8 @@ def squared_norms(block: View, rows: Span) -> Tile:
 
 @step
 def greatest_norm(block: View, count: int) -> float:
-    largest = faults = zeros(block, span(0, ROWS))
-    for rows in spans(count, ROWS):
+    largest = faults = zeros(block, span(0, GROUP))
+    for rows in spans(count, GROUP):
         squares = squared_norms(block, rows)
         if rows.stop > count:
             squares = astype(where(positions(rows) < count, squares, 0.0), block)
