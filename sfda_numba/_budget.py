@@ -35,7 +35,7 @@ _UNIT = 2.0**-24
 _GRADIENT_LIMITS = {4: (_UNIT, 1e-12, 1e8), 8: (2.0**-53, 1e-60, 1e60)}
 # There, each weight may be off by so many times eps.
 _GRADIENT_WEIGHTS = 10
-# Even if all its roundings point one way, a sum of so many terms takes little of a gradient's bound.
+# Even if all its roundings point one way, a sum this long takes little of a gradient's bound.
 _SHORT_SUM = 64
 #: Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
 LARGEST_SINGLE_SCORE = 60

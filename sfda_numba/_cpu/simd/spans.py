@@ -101,7 +101,7 @@ def spans(_: Any, stop: Any, width: Any) -> Any:
 
 @intrinsic
 def unrolled(typing: Any, function: Any, indices: Any, value: Any, arguments: Any) -> Any:
-    """``for i in indices: value = function(i, value, *arguments)``, over a span and with no loop."""
+    """``for i in indices: value = function(i, value, *arguments)``, over a span, with no loop."""
     each = typing.resolve_function_type(function, (types.intp, value, *arguments), {})
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
