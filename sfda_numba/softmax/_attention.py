@@ -127,11 +127,10 @@ def _checked_results(
     problem, faults = checked(given, how.check_values)
     output, lse = solve(problem, method, wants_lse, how)
     output = rounded(output, problem.dtype, faults.largest_value)
+    batch, n, _ = output.shape
     for is_bad in (faults.bad_queries, faults.spoilt):
         if is_bad is not None:
-            rows = np.broadcast_to(is_bad, (*given.batch, output.shape[1])).reshape(
-                output.shape[:2]
-            )
+            rows = np.broadcast_to(is_bad, (*given.batch, n)).reshape(batch, n)
             for result in (output, lse)[: 1 + wants_lse]:
                 result[rows] = np.nan
     return output, lse

@@ -141,9 +141,8 @@ def kernel_log_density(
     )
     (_, log_pdf), bias = _results(given, True, how), given.problem.bias
     if len(bias) and not given.fault:
-        log_pdf -= sum(
-            math.log(x) + math.log(math.tau) / 2 for x in diagonal(given.factor).tolist()
-        )
+        widths = diagonal(given.factor).tolist()
+        log_pdf -= sum(map(math.log, widths)) + len(widths) * math.log(math.tau) / 2
         if weights is None and log_weights is None:
             log_pdf -= math.log(max(len(bias) - bool(leave_one_out), 1))
         else:
@@ -153,20 +152,12 @@ def kernel_log_density(
 
 def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
     """The outputs in the problem's dtype, and if wanted, the logarithms of the sums."""
-    problem, found = given.problem, None
+    problem = given.problem
     (n, _), (m, dv) = problem.queries.shape, problem.values.shape
-    # Large integers must be subtracted before they are rounded.
-    if (
-        how.backend == "cpu"
-        and n
-        and m
-        and given.is_simple
-        and problem.points.dtype.kind == "f"
-        and not given.fault
-    ):
+    if how.backend == "cpu" and n and m and given.is_ready:
         found = cpu.gaussian_unchecked(problem, problem.dtype, wants_lse, how.workers, how.progress)
-    if found:
-        return found
+        if found:
+            return found
     with np.errstate(under="ignore", over="ignore"):
         problem, faults = checked(given, how.check_values)
         if faults.is_spoilt:

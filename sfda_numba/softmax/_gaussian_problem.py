@@ -30,12 +30,12 @@ _MODERATE = 1e6
 class Given(NamedTuple):
     """The arguments, checked but for the values in the arrays."""
 
-    #: Its `gain` is right only if the kernel `is_simple`.
+    #: Its `gain` is right only if it `is_ready`.
     problem: GaussianProblem
     #: The Cholesky factor of the kernel's covariance, or just its diagonal if it has no more.
     factor: Array
-    #: Whether the kernel has independent axes of moderate widths.
-    is_simple: bool
+    #: Whether the problem would need no change if its arrays were finite.
+    is_ready: bool
     #: What is wrong with the weights.
     fault: str | None
 
@@ -65,7 +65,8 @@ class Given(NamedTuple):
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
         problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
-        return cls(problem, factor, is_simple, fault)
+        # Large integers must be subtracted before they are rounded.
+        return cls(problem, factor, is_simple and points.dtype.kind == "f" and not fault, fault)
 
 
 class Faults(NamedTuple):

@@ -75,7 +75,7 @@ def solve(whole: Head, which: View, options: Options, room: Room, shift: threads
     number = threads.claim(shift)
     while number < job_count(whole, options):
         head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
-        if not (_sweep(head, first_id, options, room, shift) and _finish(head, room)):
+        if not (_sweep(head, first_id, options, room, shift) and _finish(head, options, room)):
             return False
         if not threads.report(shift, head.q.shape[0]):
             break
@@ -203,7 +203,7 @@ def _add_values(weights: View, values: View, weighted: View) -> None:
 
 
 @inline
-def _finish(head: Head, room: Room) -> bool:
+def _finish(head: Head, options: Options, room: Room) -> bool:
     n, dv = head.output.shape
     for i in range(n):
         total, means = room.total[i], room.weighted[i]
@@ -211,7 +211,9 @@ def _finish(head: Head, room: Room) -> bool:
         for c in spans(dv, lanes(means, 1)):
             means[c] = mean = means[c] * (1 / total if total else 0.0)
             faults += where(abs(mean) < _LEAST_PLAIN, abs(mean), mean - mean)
-        if lane_sum(faults) != 0:
+        # The base may be that of a key with no weight, and so have rounded away the others' biases.
+        is_swamped = total > 0 and min(room.base[i], -room.top[i]) > options.cut.largest_terms
+        if is_swamped or lane_sum(faults) != 0:
             return False
         if head.lse.shape[0]:
             head.lse[i] = room.base[i] + (room.top[i] + math.log(total))

@@ -101,10 +101,8 @@ def _attend(head: Head, first_id: int, options: Options, room: Room, shift: thre
     restore_mode(mode)
 
     size = query_size + key_size
-    is_plain = (
-        size**2 < options.cut.largest_terms if options.roots.shape[0] else size < LARGEST_PLAIN
-    )
-    return _finish(head, base, options, room) and is_plain
+    largest = math.sqrt(options.cut.largest_terms) if options.roots.shape[0] else LARGEST_PLAIN
+    return _finish(head, base, options, room) and size < largest
 
 
 @inline
