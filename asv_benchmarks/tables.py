@@ -56,7 +56,7 @@ def cell(x, unit="times"):
         case "%":
             return f"{x:.0f}%"
         case "of the largest entry":
-            return f"{x:.0e}"
+            return f"{x:.0e}" if x else "0"
     return f"{x:.2f}" if 0.9 <= x < 1.5 else number(x)
 
 
