@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sfda_numba._cpu import threads
 from sfda_numba._cpu.jit import kernel
 from sfda_numba._cpu.simd import fma, lanes, span
+from sfda_numba._cpu.team import Team
 
 from .measure import THREADS, ratio_of_times
 
@@ -26,6 +26,6 @@ def share_of_peak(function, flop):
         return _multiply_add(np.zeros((2, 128), np.float32), 10**7)
 
     def saturate():
-        return sum(threads.run(work, THREADS, 0, 0, False))
+        return sum(Team(THREADS).map(work, range(THREADS)))
 
     return 100 * flop / saturate() * ratio_of_times(saturate, function)

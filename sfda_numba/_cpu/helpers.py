@@ -6,46 +6,76 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from . import desks
+from .scratch import Shelf
+
 
 class Helper(threading.Thread):
-    """It does one task at a time. An executor is too slow for a decoding step."""
+    """It does one thing at a time: a task in Python, or the kernel's call that is on its desk."""
 
     def __init__(self) -> None:
         super().__init__(name="sfda_numba", daemon=True)
-        self.tasks: SimpleQueue[tuple[Callable[[Any], Any], Any] | None] = SimpleQueue()
-        self._outcomes: SimpleQueue[Any] = SimpleQueue()
+        self.desk = desks.new_desk()
+        self.shelf: Shelf = {}
+        #: The arguments of the call on the desk, which only borrows their memory.
+        self.arguments: tuple[Any, ...] = ()
+        self._tasks: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
+        self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
-        for work, shift in iter(self.tasks.get, None):
+        for task in iter(self._tasks.get, None):
             try:
-                outcome = work(shift)
+                task()
             except BaseException as error:
-                outcome = error
-            del work, shift  # they hold the caller's arrays
-            self._outcomes.put(outcome)
+                self._outcomes.put(error)
 
-    def result(self, timeout: float | None = None) -> Any:
-        """Wait for the result of the task, or raise `queue.Empty` after the timeout."""
-        outcome = self._outcomes.get(timeout=timeout)
-        if isinstance(outcome, BaseException):
-            raise outcome
-        return outcome
+    def post(self, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """Have a kernel hand its call over, and see that the helper then looks at its desk."""
+        self.arguments = arguments
+        kernel(*arguments)
+        if self._tasks.empty():
+            self._tasks.put(self._serve)
+
+    def give(self, *tasks: Callable[[], Any]) -> None:
+        """After any call that has been posted, it is to do these tasks and then end a `wait`."""
+        self.desk[desks.IS_WANTED] = True
+        for task in *tasks, self._report:
+            self._tasks.put(task)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for what was given, or raise `queue.Empty` after the timeout."""
+        if error := self._outcomes.get(timeout=timeout):
+            raise error
 
     def dismiss(self) -> None:
-        """Wait for the task to end, whatever has become of its result, and end the thread."""
-        self.tasks.put(None)
+        """Wait for its work to end, whatever has become of that, and end the thread."""
+        self._tasks.put(None)
         self.join()
 
+    def _serve(self) -> None:
+        desks.serve(self.desk)
 
-idle: list[Helper] = []
+    def _report(self) -> None:
+        self.desk[desks.IS_WANTED] = False
+        self._outcomes.put(None)
+
+
+_idle: list[Helper] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=idle.clear)
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def hire() -> Helper:
-    """A helper of the caller's own, to be put back in `idle` or else dismissed."""
+    """A helper of the caller's own, to be released or else dismissed."""
     try:
-        return idle.pop()
+        return _idle.pop()
     except IndexError:
         return Helper()
+
+
+def release(helpers: list[Helper]) -> None:
+    """Make helpers whose work has ended free for hire."""
+    for helper in helpers:
+        helper.arguments = ()
+    _idle.extend(reversed(helpers))

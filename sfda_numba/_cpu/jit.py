@@ -8,6 +8,8 @@ third of the time and lets LLVM drop the fields of a named tuple that a step doe
 import contextlib
 import functools
 import hashlib
+import inspect
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -56,7 +58,7 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
     """Compile an entry point that releases the GIL and is cached on disk.
 
     It takes scalars, arrays and named tuples of them. Arrays arrive as views, and unless they
-    are `Erased` their last axis must be contiguous. The kernel is compiled once for each value
+    are annotated as `Erased` their last axis must be contiguous. It is compiled once for each value
     of `key`, a cheap function of the arguments that must determine all of their types; with
     ``NUMBA_BOUNDSCHECK=1`` that is checked.
     """
@@ -69,9 +71,9 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
             variant = key(*arguments)
             if variant not in variants:
                 with global_compiler_lock:
-                    variants[variant] = _program(function, tuple(map(_type_of, arguments)))
+                    variants[variant] = _program(function, _types_of(arguments, function))
             if numba.config.BOUNDSCHECK:
-                assert variants[variant].signature.args == tuple(map(_type_of, arguments))
+                assert variants[variant].signature.args == _types_of(arguments, function)
             return variants[variant].entry_point(*arguments)
 
         return cast(_F, call)
@@ -79,15 +81,21 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
     return decorate
 
 
-def _type_of(value: Any) -> types.Type:
+def _types_of(values: tuple[Any, ...], owner: Any) -> _Signature:
+    """Those of a function's arguments, or of a named tuple's fields."""
+    annotations = itertools.chain(inspect.get_annotations(owner).values(), itertools.repeat(Any))
+    return tuple(map(_type_of, values, annotations))
+
+
+def _type_of(value: Any, annotation: Any) -> types.Type:
     if isinstance(value, Constant):
         return types.literal(int(value))
-    if isinstance(value, Erased):
+    if annotation is Erased:
         return ViewType(None, value.ndim, dense=False)
     if isinstance(value, np.ndarray):
         return ViewType(numba.from_dtype(value.dtype), value.ndim, dense=True)
     if isinstance(value, tuple):
-        return types.BaseTuple.from_types([_type_of(item) for item in value], type(value))
+        return types.BaseTuple.from_types(_types_of(value, type(value)), type(value))
     return numba.typeof(value)
 
 

@@ -71,3 +71,16 @@ def restore_mode(_: Any, mode: Any) -> Any:
         _write_mode(builder, values[0])
 
     return types.void(types.int64), emit
+
+
+@intrinsic
+def pause(_: Any) -> Any:
+    """Idle for some tens of nanoseconds, in a loop that waits for another thread."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        if _IS_X86:
+            call_llvm(builder, "x86.sse2.pause", ir.VoidType())
+        elif _IS_ARM:
+            call_llvm(builder, "aarch64.isb", ir.VoidType(), _I32(15))
+
+    return types.void(), emit

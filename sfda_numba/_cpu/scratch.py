@@ -1,23 +1,26 @@
 """Scratch space for kernels, which can't allocate."""
 
 import ctypes
-import functools
 import math
 import mmap
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .machine import CACHE_LINE
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+#: A function that allocates a workspace, and then its arguments.
+Recipe: TypeAlias = tuple[Any, ...]
+#: One thread's latest small workspaces.
+Shelf: TypeAlias = dict[Any, Any]
 
-# What a thread may keep between calls, for each kind of workspace.
-_KEPT_COUNT = 4
+_this_thread = threading.local()
+
+# What a shelf may keep between calls.
+_KEPT_COUNT = 8
 _KEPT_BYTES = 2**22
 _HUGE_BYTES = 2**22
 
@@ -40,23 +43,17 @@ def ask_for_huge_pages(array: NDArray[Any]) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
-def reused(allocate: _F) -> _F:
-    """Let each thread keep its latest small workspaces, as allocating would slow short calls."""
-    this_thread = threading.local()
-
-    @functools.wraps(allocate)
-    def fetch(*sizes: Any) -> Any:
-        kept: dict[Any, Any] = this_thread.__dict__
-        if sizes in kept:
-            return kept[sizes]
-        workspace = allocate(*sizes)
+def reused(recipe: Recipe, shelf: Shelf | None = None) -> Any:
+    """A workspace from a shelf, by default this thread's, as allocating would slow short calls."""
+    if shelf is None:
+        shelf = cast(Shelf, _this_thread.__dict__)
+    if (workspace := shelf.get(recipe)) is None:
+        workspace = recipe[0](*recipe[1:])
         if _bytes(workspace) <= _KEPT_BYTES:
-            if len(kept) == _KEPT_COUNT:
-                del kept[next(iter(kept))]
-            kept[sizes] = workspace
-        return workspace
-
-    return cast(_F, fetch)
+            if len(shelf) == _KEPT_COUNT:
+                del shelf[next(iter(shelf))]
+            shelf[recipe] = workspace
+    return workspace
 
 
 def _bytes(value: Any) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .._progress import Advance, ignore
-from .helpers import Helper, hire, idle
+from .helpers import Helper, hire, release
 
 _T = TypeVar("_T")
 
@@ -41,7 +41,7 @@ class Team:
             self.check()
             results[number] = function(items[number])
 
-        def help_out(_: None) -> None:
+        def help_out() -> None:
             try:
                 for number in numbers:
                     do(number)
@@ -57,12 +57,12 @@ class Team:
                     if not self._vacancies.acquire(blocking=False):
                         break
                     helpers.append(hire())
-                    helpers[-1].tasks.put((help_out, None))
+                    helpers[-1].give(help_out)
                 do(number)
             if helpers:
                 self._vacancies.release()  # while this thread waits, another may work
                 for helper in helpers:
-                    helper.result()
+                    helper.wait()
                 self._vacancies.acquire()
         except BaseException as error:
             self._failure = self._failure or error
@@ -70,7 +70,7 @@ class Team:
             for helper in helpers:
                 helper.dismiss()
             raise self._failure from None
-        idle.extend(helpers)
+        release(helpers)
         return results
 
 

@@ -15,7 +15,7 @@ from .delta.staging import normalize_rows
 from .jit import inline, kernel, step
 from .machine import VECTOR_BYTES, flush_denormals, restore_mode
 from .scratch import aligned, padded
-from .simd import View, conj, fma, lane_sum, lanes, span, spans, zeros
+from .simd import Erased, View, conj, fma, lane_sum, lanes, span, spans, zeros
 from .transfer import gather, readable
 
 # A tile of the product has so many rows and registers, which hides the latency of a multiply-add.
@@ -31,10 +31,10 @@ _RATE, _OVERHEAD = 4e9, 200
 class Tokens(NamedTuple):
     """The arrays that run along the tokens, with (B, T, HV) or only T in front."""
 
-    q: View
-    k: View
-    v: View
-    beta: View
+    q: Erased
+    k: Erased
+    v: Erased
+    beta: Erased
     symbols: View
     output: View
     #: Its last axis is empty if it isn't wanted.
@@ -74,20 +74,16 @@ def solve(
     beta = readable(problem.beta[..., None], np.float64)
     tokens = Tokens(q, k, v, beta, symbols[..., None], output, history)
 
-    def work(shift: threads.Shift) -> None:
-        room = _room(state.dtype, width, rows)
-        _template(
-            tokens, transposes, problem.bounds, state, problem.scale, problem.normalize, room, shift
-        )
-
     blocks = -(-dv // _COLUMNS)
     products = rows * d * width * state.itemsize**2 / (8 * VECTOR_BYTES)
     seconds = symbols.size * blocks * (products + _OVERHEAD) / _RATE
-    count = min(threads.useful_threads(workers, seconds), sequences * heads * blocks)
-    threads.run(work, count, seconds, output.size, progress)
+    arguments = tokens, transposes, problem.bounds, state, problem.scale, problem.normalize
+    load = threads.Load(sequences * heads * blocks, seconds, output.size)
+    threads.run(_template, arguments, (_room, state.dtype, d, width, rows), load, workers, progress)
 
 
-def _room(dtype: np.dtype[Any], width: int, rows: int) -> Room:
+def _room(dtype: np.dtype[Any], _d: int, width: int, rows: int) -> Room:
+    """A room is reused only for the same d, as the padding must stay zero."""
     return Room(
         q=aligned(dtype, _CHUNK, width),
         k=aligned(dtype, _CHUNK, width),
@@ -111,6 +107,8 @@ def _template(
     shift: threads.Shift,
 ) -> None:
     """A job is one sequence, one value head and a block of columns."""
+    if threads.hand_over(shift.desk):
+        return
     sequences, heads, d, dv = states.shape
     batch, length, key_heads, _ = whole.k.shape
     blocks = -(-dv // _COLUMNS)

@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike, NDArray
 from .jit import complex_step, inline, step
 from .machine import VECTOR_BYTES
 from .simd import (
-    Erased,
     Tile,
     View,
     any_lane,
@@ -33,9 +32,9 @@ _READABLE = frozenset(map(np.dtype, "fdFD"))
 STRIP = 2 * VECTOR_BYTES // 4
 
 
-def readable(array: NDArray[Any], dtype: DTypeLike) -> Erased:
-    """The array as an argument for `gather`. It is converted to `dtype` only if it has to be."""
-    return (array if array.dtype in _READABLE else converted(array, dtype)).view(Erased)
+def readable(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """The array as `gather` can take it. It is converted to `dtype` only if it has to be."""
+    return array if array.dtype in _READABLE else converted(array, dtype)
 
 
 def converted(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """Calls are safe from many threads and after a fork, can be stopped, and leave no trace."""
 
 import os
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,8 @@ import pytest
 
 from sfda_numba import sfda
 from sfda_numba._cpu import threads
+from sfda_numba._cpu.jit import kernel
+from sfda_numba._cpu.machine import pause
 from tests.delta.cases import assert_identical, problem
 from tests.processes import python
 
@@ -91,12 +94,68 @@ def test_ctrl_c_at_any_moment_of_softmax_attention(workers):
     assert python("-c", SETUP + program) == "True\n"
 
 
-def test_an_error_on_a_helper_reaches_the_caller():
-    def work(_):
-        raise MemoryError("no room")
+@kernel(key=lambda *_: None)
+def count_visits(visits, visitors, delay, room, shift):
+    if threads.hand_over(shift.desk):
+        return
+    job = threads.claim(shift)
+    while job < visits.shape[0]:
+        for _ in range(delay):
+            pause()
+        visits[job] += 1
+        visitors[job] = shift.thread
+        if job == 1000:
+            threads.complain(shift)
+        job = threads.claim(shift)
 
-    with pytest.raises(MemoryError, match="no room"):
-        threads.run(work, 2, seconds=10, total=1, progress=False)
+
+def visit(jobs, workers, seconds, delay):
+    visits, visitors = np.zeros((2, jobs), int)
+    load = threads.Load(jobs, seconds, 0)
+    is_content = threads.run(count_visits, (visits, visitors, delay), (int,), load, workers, False)
+    assert (visits == 1).all()
+    assert is_content == (jobs <= 1000)
+    return set(visitors)
+
+
+@pytest.mark.parametrize("seconds", [1e-3, 1])
+def test_each_job_is_done_once_whenever_the_helpers_come(seconds):
+    """They may be asleep, lingering or about to leave, and may outlast the caller's patience."""
+    rng = np.random.default_rng(0)
+    for jobs, delay in [(2, 0), (5, 30), (3, 10_000), (1001, 0)] * 300:
+        visit(jobs, rng.integers(2, 6), seconds, delay)
+        deadline = time.perf_counter() + rng.choice([0, 3e-4]) * rng.random()
+        while time.perf_counter() < deadline:
+            pass
+
+
+def test_helpers_take_part():
+    assert any(visit(40, 2, 1e-2, 50_000) == {0, 1} for _ in range(20))
+
+
+def test_idle_helpers_sleep():
+    program = """
+    time.sleep(0.2)
+    start = time.process_time()
+    time.sleep(0.5)
+    print(time.process_time() - start < 0.1)
+    """
+    assert python("-c", SETUP + program, OPENBLAS_NUM_THREADS="1") == "True\n"
+
+
+def test_a_helpers_failed_bounds_check_reaches_the_caller():
+    program = """
+    import numpy as np
+    from sfda_numba._cpu import threads
+    from tests.cpu.test_threads import count_visits
+    for seconds in 0.01, 1:
+        arguments, load = (np.zeros(9, int), np.zeros(0, int), 10**6), threads.Load(9, seconds, 0)
+        try:
+            threads.run(count_visits, arguments, (int,), load, 2, False)
+        except IndexError as error:
+            print(error)
+    """
+    assert python("-c", program, NUMBA_BOUNDSCHECK="1") == "out of bounds\n" * 2
 
 
 def test_idle_threads_hold_no_arrays():
@@ -123,6 +182,6 @@ def test_no_threading_layer_is_started():
 
 @pytest.mark.parametrize("progress", [False, True])
 def test_progress_bar(capsys, progress):
-    x = np.broadcast_to(np.float32(0.01), (1, 20000, 4, 128))
+    x = np.broadcast_to(np.float32(0.01), (1, 80_000, 4, 128))
     sfda(x, x, x, None, 1, progress=progress)
     assert ("100%" in capsys.readouterr().err) == progress

@@ -97,10 +97,10 @@ def test_attention_through_moments(distribution, d, by_moments, backend, fit):
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
 @each_compiled
 def test_causal_attention_through_moments(causal, by_moments, backend, fit):
-    arguments = tensors("normal", fit(12_000), fit(15_000), 2, "float32")
+    arguments = tensors("normal", fit(18_000), fit(21_000), 2, "float32")
     arguments |= {"scale": 2, "causal": causal}
     check("attention", arguments, {"method": "dense"}, backend=backend)
-    assert sum(by_moments) > fit(24_000)
+    assert sum(by_moments) > fit(36_000)
 
 
 @pytest.mark.parametrize("low", ["q", "k"])

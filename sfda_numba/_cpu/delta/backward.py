@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
-from ..simd import View, each
-from ..threads import Shift, claim, report
+from ..simd import Erased, View, each
+from ..threads import Shift, claim, hand_over, report
 from ..transfer import clear, copy, gather
 from . import adjoint, chunk, staging, unstaging
 from . import frame as frames
@@ -28,8 +28,8 @@ _SHORTENING = 0.55
 
 class States(NamedTuple):
     bounds: View  # (N + 1,)
-    initial: View  # (N, HV, d, dv), erased
-    checkpoints: View  # (·, HV, d, dv), erased
+    initial: Erased  # (N, HV, d, dv)
+    checkpoints: Erased  # (·, HV, d, dv)
     #: (parts, N, HV, d, dv): that of the final state. Part 0's becomes that of the initial one.
     cotangent: View
 
@@ -52,6 +52,8 @@ class Segment(NamedTuple):
 def backward(
     operands: Operands, states: States, targets: Targets, options: Options, tape: Tape, shift: Shift
 ) -> None:
+    if hand_over(shift.desk):
+        return
     batch, length, key_heads, _ = operands.k.shape
     group, size = operands.v.shape[2] // key_heads, tape.states.shape[0] * CHUNK
     parts, sequences = states.cotangent.shape[:2]

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
-from ..simd import View, clip, each, lanes, spans
-from ..threads import Shift, claim, report
+from ..simd import Erased, View, clip, each, lanes, spans, typed
+from ..threads import Shift, claim, complain, hand_over, report
 from ..transfer import clear, copy, gather, is_finite
 from . import chunk
 from . import frame as frames
@@ -21,7 +21,7 @@ class States(NamedTuple):
     """The sequences, and their states at both ends."""
 
     bounds: View  # (N + 1,)
-    initial: View  # (N, HV, d, dv), erased
+    initial: Erased  # (N, HV, d, dv)
     final: View  # (N, HV, d, dv)
     #: (N, HV): where `initial` isn't finite. Empty unless `final` is `initial` and overwrites it.
     had_faults: View
@@ -55,8 +55,10 @@ def checkpoint(checkpoints: View, token: int, segment: int) -> View:
 @kernel(key=lambda operands, *_: operands.output.dtype)
 def forward(
     operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
-) -> bool:
-    """Do jobs until there are none left. Return True only if all their results are finite."""
+) -> None:
+    """Do jobs until there are none left, and complain unless all their results are finite."""
+    if hand_over(shift.desk):
+        return
     sequences, heads, _, dv = states.final.shape
     groups, parts = -(-heads // options.heads), -(-dv // options.columns)
     all_finite = True
@@ -71,7 +73,8 @@ def forward(
         all_finite &= _finish(job, operands, states, work)
         number = claim(shift)
     restore_mode(mode)
-    return all_finite
+    if not all_finite:
+        complain(shift)
 
 
 @inline
@@ -126,7 +129,7 @@ def _walk(
                 if t == start and not was_finite and is_given(states.had_faults):
                     states.had_faults[n, head] = True
             all_finite &= is_finite(tokens.output[:count, : current.output.shape[1]])
-            copy(tokens.output[:count], current.output)
+            copy(tokens.output[:count], typed(current.output, tokens.output))
             if options.segment and end < stop and (end - start) % options.segment == 0:
                 saved = checkpoint(states.checkpoints, b * length + end, options.segment)
                 _export(work, h, operands, saved[head, :, job.columns], False)

@@ -7,7 +7,6 @@ from numpy.typing import DTypeLike
 
 from ..._problems import Array, DeltaGradients, DeltaProblem, DeltaResult
 from .. import threads
-from ..simd import Erased
 from ..transfer import converted, readable
 from . import backward
 from .forward import Options, States, forward
@@ -60,14 +59,11 @@ def solve(
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, _initial(problem), final, had_faults, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
-
-    def work(shift: threads.Shift) -> bool:
-        room = workspace(dtype, shape[2], chosen.columns, chosen.heads, chosen.method)
-        return forward(operands, states, options, room, shift)
-
-    total = batch * length * heads * shape[3]
-    finite = threads.run(work, chosen.threads, chosen.seconds, total, progress, chosen.jobs)
-    return DeltaResult(output, final, all(finite), had_faults if in_place else None)
+    room = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
+    is_finite = threads.run(
+        forward, (operands, states, options), room, chosen.load, workers, progress
+    )
+    return DeltaResult(output, final, is_finite, had_faults if in_place else None)
 
 
 def gradients(
@@ -82,44 +78,41 @@ def gradients(
     dtype, (sequences, _, d, dv) = problem.dtype, problem.state_shape
     operands = operands_of(problem, readable(cotangent, dtype))
     tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
-    seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).seconds
+    seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).load.seconds
     count = threads.useful_threads(workers, seconds)
     segments = problem.longest // segment_length(d)
     parts = max(1, min(count // jobs, _MOST_PARTS, segments // _SEGMENTS_PER_PART))
     d_states = result.initial_state[None]
     if parts > 1:
         d_states = d_states.repeat(parts, axis=0)
-    states = backward.States(problem.bounds, _initial(problem), checkpoints.view(Erased), d_states)
+    states = backward.States(problem.bounds, _initial(problem), checkpoints, d_states)
     targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
     options = backward.Options(problem.scale, problem.normalize)
     controls = problem.phase, problem.rotation, problem.permutation
-
-    def work(shift: threads.Shift) -> None:
-        room = tape(dtype, d, dv, any(x is not None for x in controls))
-        backward.backward(operands, states, targets, options, room, shift)
-
+    room = tape, dtype, d, dv, any(x is not None for x in controls)
+    load = threads.Load(jobs * parts, seconds, cotangent.size // dv)
     threads.run(
-        work, min(count, jobs * parts), seconds, cotangent.size // dv, progress, jobs * parts
+        backward.backward, (operands, states, targets, options), room, load, workers, progress
     )
     result.initial_state[...] = d_states[0]
 
 
-def _initial(problem: DeltaProblem) -> Erased:
+def _initial(problem: DeltaProblem) -> Array:
     state = problem.initial_state
     return _zeros(problem.state_shape) if state is None else readable(state, problem.dtype)
 
 
 @functools.lru_cache(maxsize=8)
-def _zeros(shape: tuple[int, ...]) -> Erased:
-    return np.broadcast_to(np.float32(0), shape).view(Erased)
+def _zeros(shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(np.float32(0), shape)
 
 
 def operands_of(problem: DeltaProblem, output: Array) -> Operands:
     dtype, permutation = problem.dtype, problem.permutation
     real = dtype.char.lower()
-    absent = output[..., :0].view(Erased)
+    absent = output[..., :0]
 
-    def optional(array: Array | None, dtype: DTypeLike) -> Erased:
+    def optional(array: Array | None, dtype: DTypeLike) -> Array:
         return absent if array is None else readable(array, dtype)
 
     if permutation is not None and permutation.dtype not in _INDEX_TYPES:
@@ -132,7 +125,7 @@ def operands_of(problem: DeltaProblem, output: Array) -> Operands:
         readable(problem.beta[..., None], real),
         optional(problem.phase, np.float64),
         optional(problem.rotation, np.float64),
-        absent if permutation is None else permutation.view(Erased),
+        absent if permutation is None else permutation,
         optional(problem.erase, dtype),
         output,
     )

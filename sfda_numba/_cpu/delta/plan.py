@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..machine import VECTOR_BYTES
-from ..threads import useful_threads
+from ..threads import Load, useful_threads
 from .workspace import CHUNK, Method, panel_width
 
 # Below this length, copying the state to scratch space costs more than it saves.
@@ -28,10 +28,7 @@ class Plan(NamedTuple):
     #: A job is one sequence, so many value heads, and so many columns of their states.
     heads: int
     columns: int
-    jobs: int
-    threads: int
-    #: A rough time for a single thread.
-    seconds: float
+    load: Load
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,8 +67,8 @@ def plan(
     # Columns are independent, but each part of a head repeats its setup.
     shapes += [(1, -(-panels // parts) * width) for parts in range(2, min(threads, panels) + 1)]
     shape = min(shapes, key=duration) if threads > 1 else shapes[0]
-    count = jobs(*shape)
-    return Plan(_method(method, longest, d, dv, dtype), *shape, count, min(threads, count), seconds)
+    load = Load(jobs(*shape), seconds, tokens * all_heads * dv)
+    return Plan(_method(method, longest, d, dv, dtype), *shape, load)
 
 
 def _method(asked: str, longest: int, d: int, dv: int, dtype: np.dtype[Any]) -> Method:

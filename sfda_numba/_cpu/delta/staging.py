@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..jit import inline, step
-from ..simd import View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
+from ..simd import Erased, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
 from ..transfer import gather
 from . import frame as frames
 from .workspace import Controls, Frame, Tokens
@@ -15,20 +15,19 @@ _NORM_FLOOR = 1e-6
 class Operands(NamedTuple):
     """The arrays with a token axis: all (B, T, heads, ·), or one head's chunk as (tokens, ·).
 
-    They are erased, and the last axis of an absent one is empty. The forward pass's `output` is not
-    erased; the backward pass has its cotangent in its place.
+    The last axis of an absent one is empty. The backward pass has the cotangent for its `output`.
     """
 
-    q: View
-    k: View
-    v: View
-    log_decay: View
-    beta: View
-    phase: View
-    rotation: View
-    permutation: View
-    erase: View
-    output: View
+    q: Erased
+    k: Erased
+    v: Erased
+    log_decay: Erased
+    beta: Erased
+    phase: Erased
+    rotation: Erased
+    permutation: Erased
+    erase: Erased
+    output: Erased
 
 
 @inline

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..machine import VECTOR_BYTES
-from ..scratch import aligned, padded, reused
+from ..scratch import aligned, padded
 from ..simd import View
 from . import workspace
 from .workspace import CHUNK, SEGMENT_UNIT, Controls, Factors, Frame, Tokens
@@ -59,7 +59,6 @@ def segment_length(d: int) -> int:
     return padded(max(d, 1), SEGMENT_UNIT)
 
 
-@reused
 def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
     real, chunks = np.finfo(dtype).dtype, segment_length(d) // CHUNK
     channels, width = workspace.channel_count(dtype, d), workspace.panel_width(dtype)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..machine import REGISTERS, VECTOR_BYTES
-from ..scratch import aligned, padded, reused
+from ..scratch import aligned, padded
 from ..simd import View
 
 #: Tokens in a chunk. As it grows, its pairs cost more and the passes over the state less.
@@ -153,7 +153,6 @@ def new_factors(dtype: np.dtype[Any], channels: int, *chunks: int) -> Factors:
     )
 
 
-@reused
 def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
     """Room for jobs of so many columns and heads."""
     real, double = np.finfo(dtype).dtype, np.promote_types(dtype, np.float64)

@@ -45,33 +45,35 @@ class _Room(NamedTuple):
 def factorize(problem: DeltaProblem, result: FactorArrays, workers: int, progress: bool) -> None:
     """Fill in the factors."""
     batch, heads, _, d, length = result.Y.shape
-    dtype: np.dtype[Any] = result.Y.dtype
+    dtype = result.Y.dtype
     operands = operands_of(problem._replace(dtype=dtype), np.empty((batch, length, heads, 0)))
-    channels = workspace.channel_count(dtype, d)
-    columns = padded(length, _STRIP * VECTOR_BYTES // dtype.itemsize)
-
-    def work(shift: threads.Shift) -> None:
-        room = _Room(
-            workspace.new_tokens(dtype, channels, 0, CHUNK),
-            workspace.new_controls(dtype, channels, CHUNK),
-            workspace.new_frame(dtype, channels),
-            gamma=aligned(np.float64, channels),
-            Y=aligned(dtype, d, columns),
-            M=aligned(dtype, length, columns),
-            overlaps=aligned(dtype, columns),
-        )
-        _factorize(operands, problem.normalize, result, room, shift)
-
     total = batch * heads * length
     seconds = total * (length + CHUNK) * (3 * d + length) * dtype.itemsize / 8 * _ENTRY_SECONDS
-    count = min(threads.useful_threads(workers, seconds), batch * heads)
-    threads.run(work, count, seconds, total, progress)
+    arguments = operands, problem.normalize, result
+    load = threads.Load(batch * heads, seconds, total)
+    threads.run(_factorize, arguments, (_room, dtype, d, length), load, workers, progress)
+
+
+def _room(dtype: np.dtype[Any], d: int, length: int) -> _Room:
+    channels = workspace.channel_count(dtype, d)
+    columns = padded(length, _STRIP * VECTOR_BYTES // dtype.itemsize)
+    return _Room(
+        workspace.new_tokens(dtype, channels, 0, CHUNK),
+        workspace.new_controls(dtype, channels, CHUNK),
+        workspace.new_frame(dtype, channels),
+        gamma=aligned(np.float64, channels),
+        Y=aligned(dtype, d, columns),
+        M=aligned(dtype, length, columns),
+        overlaps=aligned(dtype, columns),
+    )
 
 
 @kernel(key=lambda operands, normalize, result, *_: result.Y.dtype)
 def _factorize(
     operands: Operands, normalize: bool, result: FactorArrays, room: _Room, shift: threads.Shift
 ) -> None:
+    if threads.hand_over(shift.desk):
+        return
     batch, heads, prefixes, d, length = result.Y.shape
     tokens, stride = room.tokens, CHUNK if prefixes == 1 else 1
     # The paper's write key is beta·k, which staging leaves where the erase key would be.

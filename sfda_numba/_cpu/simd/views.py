@@ -5,7 +5,7 @@ reference count to maintain, and its type says nothing of layout or writability,
 kernel serves every array.
 """
 
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -26,13 +26,12 @@ from .tiles import TileType
 
 #: In annotations, an array as a kernel sees it.
 View: TypeAlias = Any
+#: Likewise, for a kernel's parameter or a field of one whose dtype is known only at run time. It
+#: may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
+Erased: TypeAlias = Annotated[Any, "erased"]
 
-
-class Erased(np.ndarray[Any, Any]):
-    """Marks a kernel argument, as ``array.view(Erased)``, whose dtype is known only at run time.
-
-    It may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
-    """
+# The offsets of `descr` in NumPy's `PyArrayObject`, and of `kind` in its `PyArray_Descr`.
+_DESCRIPTOR, _KIND = (object.__basicsize__ + words * np.intp().itemsize for words in (5, 1))
 
 
 class ViewType(types.Type):
@@ -66,12 +65,14 @@ def _borrow(view_type: ViewType, array: ir.Value, c: Any) -> NativeValue:
     view = c.context.make_helper(c.builder, view_type)
     view.data, view.shape, view.strides = native.data, native.shape, native.strides
     if view_type.dtype is None:
-        dtype = c.pyapi.object_getattr_string(array, "dtype")
-        kind = c.pyapi.object_getattr_string(dtype, "kind")
-        view.kind, view.itemsize = c.builder.load(c.pyapi.string_as_string(kind)), native.itemsize
-        c.pyapi.decref(kind)
-        c.pyapi.decref(dtype)
+        descriptor = _field(c.builder, array, _DESCRIPTOR, c.pyapi.pyobj)
+        view.kind = _field(c.builder, descriptor, _KIND, ir.IntType(8))
+        view.itemsize = native.itemsize
     return NativeValue(view._getvalue())
+
+
+def _field(builder: ir.IRBuilder, start: ir.Value, offset: int, content: ir.Type) -> ir.Value:
+    return builder.load(cgutils.pointer_add(builder, start, offset, content.as_pointer()))
 
 
 def itemsize(dtype: types.Type) -> int:
@@ -95,14 +96,15 @@ def holds(_: Any, erased: Any, scalar_type: Any) -> Any:
 
 
 @intrinsic
-def typed(_: Any, erased: Any, scalar_type: Any) -> Any:
-    """An erased view, as one of the type that it `holds`."""
-    result = ViewType(scalar_type.instance_type, erased.ndim, dense=False)
+def typed(_: Any, erased: Any, like: Any) -> Any:
+    """An erased view, as one of the NumPy type that it `holds`, or of another view's."""
+    dtype = like.dtype if isinstance(like, ViewType) else like.instance_type
+    result = ViewType(dtype, erased.ndim, dense=False)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return cgutils.make_anonymous_struct(builder, cgutils.unpack_tuple(builder, values[0], 3))
 
-    return result(erased, scalar_type), emit
+    return result(erased, like), emit
 
 
 @intrinsic

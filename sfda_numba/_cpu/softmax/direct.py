@@ -15,7 +15,7 @@ from ..._planning.costs import CHANNELS
 from ..elementary import LOG2_E, exp2, power_of_two
 from ..jit import inline, step
 from ..machine import REGISTERS, VECTOR_BYTES
-from ..scratch import aligned, padded, reused
+from ..scratch import aligned, padded
 from ..simd import (
     Span,
     Tile,
@@ -80,7 +80,6 @@ class Sums(NamedTuple):
     zeros: View  # (KEYS,)
 
 
-@reused
 def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_rows: bool) -> Sums:
     """Room for sums with weights of this dtype."""
     vector, strip = VECTOR_BYTES // 4, 2 * VECTOR_BYTES // dtype.itemsize

@@ -12,7 +12,6 @@ from ..._planning.splines import AXES, pieces_and_slopes
 from ..._problems import Array
 from ..jit import Constant
 from ..scratch import aligned
-from ..simd import Erased
 from ..team import Team, pieces
 from . import splines
 from .boxes import Scores
@@ -61,7 +60,7 @@ def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
     index = np.int32 if len(points) < 2**31 else np.int64
     corners, order = np.empty(len(points), np.int32), np.empty(len(points), np.intp)
     ends = np.zeros(counts.astype(int), index)
-    splines.sort_by_node(points.view(Erased), bins, ends.reshape(-1), corners, order)
+    splines.sort_by_node(points, bins, ends.reshape(-1), corners, order)
     return order, ends
 
 

@@ -11,6 +11,7 @@ from ..._problems import Array
 from ..elementary import LOG2_E
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
+from ..scratch import reused
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, transposed, zeros
 from . import boxes, direct, trimming
 from .boxes import CENTRE, HALF, REFERENCE, Scores
@@ -45,7 +46,7 @@ def solve(
     pending[0], tails[0] = (0, len(queries), 0, m), budget.tail
     branch = _Branch(pending, tails, pool, np.empty((3, m + trimming.SLACK)))
     probed, dv = results.probes.shape
-    sums = direct.scratch(budget.dtype, d, dv, probed > 0, False)
+    sums = reused((direct.scratch, budget.dtype, d, dv, probed > 0, False))
     _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
 
 

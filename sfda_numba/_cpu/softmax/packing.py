@@ -8,7 +8,7 @@ from ..._planning.costs import CHANNELS
 from ..._problems import Array
 from ..jit import kernel
 from ..scratch import padded
-from ..simd import View, maximum, spans
+from ..simd import Erased, View, maximum, spans
 from ..transfer import gather, readable
 from .boxes import ROW
 
@@ -44,7 +44,7 @@ def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
 
 
 @kernel(key=lambda *_: None)
-def _copy_with_ids(q: View, rows: View) -> None:
+def _copy_with_ids(q: Erased, rows: View) -> None:
     n, width = rows.shape
     for first in range(0, n, _BLOCK):
         gather(q[first : first + _BLOCK], rows[first:])
@@ -53,7 +53,7 @@ def _copy_with_ids(q: View, rows: View) -> None:
 
 
 @kernel(key=lambda *_: None)
-def _copy_with_ones(v: View, bias: View, rows: View, sizes: View) -> None:
+def _copy_with_ones(v: Erased, bias: View, rows: View, sizes: View) -> None:
     """Also clear the rows of masked keys, and find each column's greatest size."""
     m, dv = v.shape
     for first in range(0, m, _BLOCK):

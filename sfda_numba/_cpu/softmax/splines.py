@@ -15,6 +15,7 @@ from ..elementary import exp
 from ..jit import inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import (
+    Erased,
     Span,
     Tile,
     View,
@@ -104,8 +105,10 @@ def _locate(
 
 
 @kernel(key=lambda points, lattice, starts, *_: starts.dtype)
-def sort_by_node(points: View, lattice: Lattice, starts: View, corners: View, order: View) -> None:
-    """A counting sort of the (erased) rows of `points`. `starts` has a zero for each node."""
+def sort_by_node(
+    points: Erased, lattice: Lattice, starts: View, corners: View, order: View
+) -> None:
+    """A counting sort of the rows of `points`. `starts` has a zero for each node."""
     points, d = typed(points, np.float64), lattice.centre.shape[0]
     for i in range(order.shape[0]):
         corner = 0

@@ -14,8 +14,9 @@ from ... import threads
 from ...elementary import LOG2_E, exp2
 from ...jit import inline, kernel, step
 from ...machine import CACHE_LINE, REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
-from ...scratch import aligned, padded, reused
+from ...scratch import aligned, padded
 from ...simd import (
+    Erased,
     Span,
     View,
     astype,
@@ -50,15 +51,13 @@ _QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = ran
 
 
 class Inputs(NamedTuple):
-    """All but `bias` and `which` are erased."""
-
-    q: View
-    k: View
-    v: View
+    q: Erased
+    k: Erased
+    v: Erased
     bias: View
     which: View
-    d_output: View  # (batch, n, dv)
-    d_lse: View  # (batch, n, 1)
+    d_output: Erased  # (batch, n, dv)
+    d_lse: Erased  # (batch, n, 1)
 
 
 class Outputs(NamedTuple):
@@ -69,6 +68,8 @@ class Outputs(NamedTuple):
     v: View  # (parts, batch, m, dv)
     #: (parts, batch, m), in float64. Its last axis is empty if it isn't wanted.
     bias: View
+    #: Each thread's `GradientSizes`, from zero, in a row that shares no cache line.
+    sizes: View
 
 
 class Room(NamedTuple):
@@ -89,7 +90,6 @@ class Room(NamedTuple):
     tilts: View
 
 
-@reused
 def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Room:
     vector, rows = VECTOR_BYTES // dtype.itemsize, m + max(_ROWS, GROUP)
     # An odd number of cache lines in a row keeps the rows from competing for the same sets.
@@ -107,10 +107,12 @@ def solve(
     scale: float,
     diagonal: int,
     room: Room,
-    greatest: View,
     shift: threads.Shift,
 ) -> None:
-    """Do jobs until there are none left, and raise the `greatest` to their `GradientSizes`."""
+    """Do jobs until there are none left."""
+    if threads.hand_over(shift.desk):
+        return
+    greatest = outputs.sizes[shift.thread]
     (parts, batch, m, _), n = outputs.k.shape, inputs.q.shape[1]
     mode = flush_denormals()
     number = threads.claim(shift)

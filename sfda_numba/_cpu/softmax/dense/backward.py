@@ -1,5 +1,6 @@
 """Running the backward kernel, and judging whether its precision was enough."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from ...._budget import Budget, GradientSizes
 from ...._problems import Array, AttentionProblem
 from ... import threads
+from ...machine import CACHE_LINE
 from ...transfer import readable
 from ..costs import COSTS
 from . import adjoint
@@ -39,7 +41,7 @@ def try_gradients(
         outputs, sizes = _run(problem, inputs, dtype, wants_bias, workers, progress)
         if sizes.allow(problem, dtype):
             q, k, v, bias = (
-                x[0] if len(x) == 1 else x.sum(axis=0) for x in (outputs.q[None], *outputs[1:])
+                x[0] if len(x) == 1 else x.sum(axis=0) for x in (outputs.q[None], *outputs[1:4])
             )
             return q, k, v, bias
         if math.inf in sizes:
@@ -60,18 +62,16 @@ def _run(
     seconds = 3 * batch * (n + 16) * (m + 8) * COSTS.pair_seconds(d, dv, budget)
     wanted = min(_ENOUGH_JOBS, 2 * math.ceil(seconds / _SHORTEST_JOB / 2)) // batch
     parts = max(min(wanted, blocks // _FEWEST_BLOCKS), -(-blocks // _MOST_BLOCKS))
+    count = len(GradientSizes._fields)
     outputs = Outputs(
         np.empty((batch, n, d), dtype),
         np.empty((parts, batch, m, d), dtype),
         np.empty((parts, batch, m, dv), dtype),
         np.empty((parts, batch, m if wants_bias else 0)),
+        np.zeros((threads.useful_threads(workers, seconds), count + CACHE_LINE // 8)),
     )
-
-    def work(shift: threads.Shift) -> list[float]:
-        room, greatest = adjoint.scratch(dtype, n, m, d, dv), np.zeros(len(GradientSizes._fields))
-        adjoint.solve(inputs, outputs, problem.scale, problem.diagonal, room, greatest, shift)
-        return greatest.tolist()
-
-    count = min(threads.useful_threads(workers, seconds), parts * batch)
-    found = threads.run(work, count, seconds, batch * n, progress, parts * batch)
-    return outputs, GradientSizes(*map(max, zip(*found, strict=True)))
+    arguments = inputs, outputs, problem.scale, problem.diagonal
+    room = adjoint.scratch, dtype, n, m, d, dv
+    load = threads.Load(parts * batch, seconds, batch * n)
+    threads.run(adjoint.solve, arguments, room, load, workers, progress)
+    return outputs, GradientSizes(*functools.reduce(np.maximum, outputs.sizes).tolist()[:count])

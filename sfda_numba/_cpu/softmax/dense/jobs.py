@@ -4,22 +4,22 @@ from typing import NamedTuple
 
 from ...._budget import SingleScores
 from ...jit import inline
-from ...simd import View
+from ...simd import Erased, View
 
 #: Factors beyond this could overflow or underflow in single precision, whatever their product.
 LARGEST_PLAIN = 1e30
 
 
 class Head(NamedTuple):
-    """The arrays of all batch entries, or of one job. All but `bias` and `lse` are erased."""
+    """The arrays of all batch entries, or of one job."""
 
-    q: View
-    k: View
-    v: View
-    probes: View
+    q: Erased
+    k: Erased
+    v: Erased
+    probes: Erased
     bias: View
     #: These two have all the batch entries once for each part of the keys.
-    output: View
+    output: Erased
     #: Its last axis is empty if it isn't wanted.
     lse: View
 

@@ -9,7 +9,6 @@ from ...._budget import Budget
 from ...._problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
 from ... import threads
 from ...scratch import padded
-from ...simd import Erased
 from ...transfer import STRIP, readable
 from ..costs import COSTS
 from ..direct import KEYS, LATER_KEYS, NO_PAIRS, OWN_KEY, QUERIES
@@ -73,26 +72,21 @@ def _solve(
     dtype, wants_lse, workers, progress = request
     batch, (_, n, d), (_, m, dv) = len(which), q.shape, v.shape
     columns = dv + 2 * d if probes else dv
-    cut, parts, jobs, seconds = _plan(batch, n, m, d, columns, budget, may_part)
+    cut, parts, load = _plan(batch, n, m, d, columns, budget, may_part)
     options = Options(scale, roots, rule, diagonal, is_wary, cut)
 
     output = np.empty((parts * batch, n, columns), dtype if parts == 1 else float)
     lse = np.empty((parts * batch, n if wants_lse or parts > 1 else 0))
-    erased = output.view(Erased)
     inputs = readable(q, precision), readable(k, precision), readable(v, precision)
-    head = Head(*inputs, probes.vectors.view(Erased) if probes else erased, bias, erased, lse)
+    head = Head(*inputs, probes.vectors if probes else output, bias, output, lse)
 
-    def by_rows(shift: threads.Shift) -> bool:
-        return rows.solve(head, which, options, rows.scratch(d, dv), shift)
+    def is_plain(kernel: Any, *room: Any) -> bool:
+        return threads.run(kernel, (head, which, options), room, load, workers, progress)
 
-    def by_strips(shift: threads.Shift) -> bool:
-        room = strips.scratch(budget.dtype, d, dv, bool(probes))
-        return strips.solve(head, which, options, room, shift)
-
-    shares = min(threads.useful_threads(workers, seconds), jobs), seconds, len(output) * n
     has_few = n <= rows.MOST_QUERIES and not probes and rule != OWN_KEY
-    is_plain = has_few and all(threads.run(by_rows, *shares, progress, jobs))
-    if not (is_plain or all(threads.run(by_strips, *shares, progress, jobs))) and is_wary:
+    is_done = has_few and is_plain(rows.solve, rows.scratch, d, dv)
+    is_done = is_done or is_plain(strips.solve, strips.scratch, budget.dtype, d, dv, bool(probes))
+    if is_wary and not is_done:
         return None
     if parts > 1:
         stacks = output.reshape(parts, batch * n, columns), lse.reshape(parts, batch * n)
@@ -107,8 +101,8 @@ def _solve(
 @functools.lru_cache(maxsize=64)
 def _plan(
     batch: int, n: int, m: int, d: int, columns: int, budget: Budget, may_part: bool
-) -> tuple[Cut, int, int, float]:
-    """The cut, the parts of the keys, the jobs and their time. It can't depend on the workers."""
+) -> tuple[Cut, int, threads.Load]:
+    """The cut, the parts of the keys and the load. They can't depend on the workers."""
     seconds = batch * (n + STRIP) * (m + 8) * COSTS.pair_seconds(d, columns, budget)
     wanted = min(_ENOUGH_JOBS, 2 * int(1 + seconds / _SHORTEST_JOB / 2)) // batch
     blocks, keys = -(-n // QUERIES), m
@@ -118,4 +112,4 @@ def _plan(
         blocks = padded(max(blocks, min(wanted, max(2, n // (QUERIES // 2)))), 1 + batch % 2)
     queries, parts = min(QUERIES, padded(-(-n // blocks), STRIP)), -(-m // keys)
     cut = Cut(queries, keys, budget.single_scores(d), budget.largest_terms(d))
-    return cut, parts, batch * parts * -(-n // queries), seconds
+    return cut, parts, threads.Load(batch * parts * -(-n // queries), seconds, batch * parts * n)

@@ -13,7 +13,7 @@ from ... import threads
 from ...elementary import exp
 from ...jit import inline, kernel, step
 from ...machine import VECTOR_BYTES
-from ...scratch import aligned, padded, reused
+from ...scratch import aligned, padded
 from ...simd import (
     Span,
     Tile,
@@ -61,7 +61,6 @@ class Room(NamedTuple):
     weighted: View  # (queries, dv)
 
 
-@reused
 def scratch(d: int, dv: int) -> Room:
     d, dv = padded(d, VECTOR_BYTES // 8), padded(dv, VECTOR_BYTES // 8)
     n = MOST_QUERIES
@@ -70,17 +69,19 @@ def scratch(d: int, dv: int) -> Room:
 
 
 @kernel(key=lambda *_: None)
-def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> bool:
-    """Do jobs until there are none left, or return False at a value that isn't plain."""
+def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> None:
+    """Do jobs until there are none left, or complain of a value that isn't plain."""
+    if threads.hand_over(shift.desk):
+        return
     number = threads.claim(shift)
     while number < job_count(whole, options):
         head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
         if not (_sweep(head, first_id, options, room, shift) and _finish(head, options, room)):
-            return False
+            threads.complain(shift)
+            break
         if not threads.report(shift, head.q.shape[0]):
             break
         number = threads.claim(shift)
-    return True
 
 
 @inline

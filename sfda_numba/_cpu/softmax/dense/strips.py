@@ -14,7 +14,7 @@ from ... import threads
 from ...elementary import LOG2_E
 from ...jit import inline, kernel, step
 from ...machine import flush_denormals, restore_mode
-from ...scratch import aligned, reused
+from ...scratch import aligned
 from ...simd import (
     View,
     any_lane,
@@ -63,7 +63,6 @@ class Bounds(NamedTuple):
     high: float
 
 
-@reused
 def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool) -> Room:
     sums = direct.scratch(dtype, d, dv, is_probed, True)
     columns = (aligned(dtype, sums.values.shape[1]) for _ in range(2))
@@ -72,8 +71,10 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool) -> Room:
 
 
 @kernel(key=lambda head, which, options, room, shift: room.sizes.dtype)
-def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> bool:
-    """Do jobs until there are none left, and return whether all their values were plain."""
+def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> None:
+    """Do jobs until there are none left, and complain unless all their values were plain."""
+    if threads.hand_over(shift.desk):
+        return
     is_plain, number = True, threads.claim(shift)
     while number < job_count(whole, options) and (is_plain or not options.is_wary):
         head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
@@ -81,7 +82,8 @@ def solve(whole: Head, which: View, options: Options, room: Room, shift: threads
         if not threads.report(shift, head.q.shape[0]):
             break
         number = threads.claim(shift)
-    return is_plain
+    if not is_plain:
+        threads.complain(shift)
 
 
 @inline
