@@ -124,7 +124,7 @@ def _flip(source: View, target: View) -> None:
 def gather_flipped(source: View, target: View) -> None:
     """Put the rows of a real `readable` matrix in the lanes, and zeros to fill the last strip."""
     count = source.shape[0]
-    for column in range(source.shape[1]):
+    for column in range(source.shape[1] if count % STRIP else 0):
         target[column, span((count - 1) // STRIP * STRIP, STRIP)] = 0.0
     if holds(source, np.float32):
         _flip(typed(source, np.float32), target)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from ..._problems import Array, DeltaGradients, DeltaProblem, DeltaResult
 from .. import threads
 from ..transfer import converted, readable
-from . import backward
+from . import abreast, backward
 from .forward import Options, States, forward
 from .plan import plan
 from .staging import Operands
@@ -50,19 +50,20 @@ def solve(
 ) -> DeltaResult:
     """Run a problem whose state isn't empty, and fill in any checkpoints for `gradients`."""
     dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
+    final = initial if in_place and initial is not None else np.empty(shape, dtype)
+    if method != "chunk" and not in_place and abreast.suits(problem, output):
+        is_finite = abreast.solve(problem, _initial(problem), output, final, workers, progress)
+        return DeltaResult(output, final, is_finite)
+
     batch, length, heads, _ = problem.v.shape
     chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
-
-    final = initial if in_place and initial is not None else np.empty(shape, dtype)
     had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
-    operands = operands_of(problem, output)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, _initial(problem), final, had_faults, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
+    arguments = operands_of(problem, output), states, options
     room = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
-    is_finite = threads.run(
-        forward, (operands, states, options), room, chosen.load, workers, progress
-    )
+    is_finite = threads.run(forward, arguments, room, chosen.load, workers, progress)
     return DeltaResult(output, final, is_finite, had_faults if in_place else None)
 
 

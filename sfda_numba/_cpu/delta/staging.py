@@ -9,7 +9,7 @@ from ..transfer import gather
 from . import frame as frames
 from .workspace import Controls, Frame, Tokens
 
-_NORM_FLOOR = 1e-6
+NORM_FLOOR = 1e-6
 
 
 class Operands(NamedTuple):
@@ -85,7 +85,7 @@ def normalize_rows(block: View, shrinks: View) -> None:
         while squared == math.inf and factor > 0:  # the squares overflow before the norm does
             factor *= 2.0**-64
             squared = _squared_norm(row, factor)
-        inverse = 1 / math.sqrt(squared + _NORM_FLOOR * factor * factor)
+        inverse = 1 / math.sqrt(squared + NORM_FLOOR * factor * factor)
         shrinks[t] = factor * inverse
         for c in spans(row.shape[0], lanes(row, 1)):
             row[c] = row[c] * factor * inverse

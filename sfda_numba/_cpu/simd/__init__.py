@@ -42,6 +42,7 @@ from .lanewise import (
     rint,
     row_sums,
     shift_into_exponent,
+    sqrt,
     times_i,
     where,
 )
@@ -84,6 +85,7 @@ __all__ = [
     "shift_into_exponent",
     "span",
     "spans",
+    "sqrt",
     "times_i",
     "transposed",
     "typed",

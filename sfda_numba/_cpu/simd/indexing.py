@@ -185,19 +185,19 @@ def _getitem(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -
 
 @intrinsic
 def each(_: Any, views: Any, index: Any) -> Any:
-    """A named tuple of views, with every one of them indexed by the same integer."""
-    items: list[Any] = [_selected_type(view, types.intp) for view in views]
+    """A named tuple of views, with every one of them indexed by the same integer or slice."""
+    items: list[Any] = [_selected_type(view, index) for view in views]
     result = types.BaseTuple.from_types(items, views.instance_class)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         fields = zip(items, views, cgutils.unpack_tuple(builder, values[0]), strict=True)
         parts = [
-            _getitem(context, builder, item(view, types.intp), (value, values[1]))
+            _getitem(context, builder, item(view, index), (value, values[1]))
             for item, view, value in fields
         ]
         return context.make_tuple(builder, result, parts)
 
-    return result(views, types.intp), emit
+    return result(views, index), emit
 
 
 @lower_builtin(operator.setitem, ViewType, types.Any, types.Any)

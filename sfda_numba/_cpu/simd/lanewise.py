@@ -209,6 +209,12 @@ def rint(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def sqrt(_: Any, x: Any) -> Any:
+    """The square roots of a real tile."""
+    return x(x), _each_row(lambda builder, row: call_on_rows(builder, "sqrt", row))
+
+
+@intrinsic
 def conj(_: Any, x: Any) -> Any:
     """The complex conjugate."""
     pattern = [False, True] if x.is_complex else [False]

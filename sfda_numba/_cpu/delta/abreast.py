@@ -1,0 +1,228 @@
+"""The recurrent method for many short sequences of tiny real heads, which would leave lanes empty.
+
+Each lane takes a sequence instead, in double precision. A sequence's tokens and heads are one row
+of each operand, so staging is a transpose.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._problems import Array, DeltaProblem
+from .. import threads
+from ..elementary import exp
+from ..jit import inline, kernel, step
+from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..scratch import aligned
+from ..simd import Erased, View, each, fma, holds, maximum, span, sqrt, typed, where, zeros
+from ..transfer import STRIP, gather_flipped, is_finite, readable, scatter_flipped
+from .frame import checked
+from .staging import NORM_FLOOR
+from .workspace import SEGMENT_UNIT
+
+# The most for which this wins: value columns, and entries in the state of a head and of a sequence.
+_WIDEST, _LARGEST_HEAD, _LARGEST_STATE = 32, 144, 2048
+# Tokens are staged until their keys and values have so many entries.
+_STAGED = 32
+# Entries beyond this are scaled down before they are squared.
+_HUGE, _SHRINK = 2.0**400, 2.0**-600
+# A rough time for one vector of the state to take part in one token's step.
+_VECTOR_SECONDS = 1e-9
+
+
+class Sizes(NamedTuple):
+    key_heads: int
+    heads: int
+    d: int
+    dv: int
+    #: Of a head: d, or 1 if its channels share theirs.
+    decays: int
+    #: How many are staged at once.
+    tokens: int
+
+
+class Rows(NamedTuple):
+    """The operands and the initial state, with a row for each sequence."""
+
+    q: Erased
+    k: Erased
+    v: Erased
+    log_decay: Erased
+    beta: Erased
+    #: It has no entries if it is absent.
+    erase: Erased
+    state: Erased
+
+
+class Results(NamedTuple):
+    output: Erased  # (B, T · HV · dv)
+    state: Erased  # (B, HV · d · dv)
+
+
+class Options(NamedTuple):
+    sizes: Sizes
+    length: int
+    scale: float
+    normalize: bool
+
+
+class Room(NamedTuple):
+    """Each has a lane for each sequence of a job."""
+
+    q: View
+    k: View
+    v: View  # and then the outputs
+    decay: View
+    beta: View
+    erase: View
+    state: View
+    #: (d,): one head's decayed erase key.
+    reader: View
+
+
+def suits(problem: DeltaProblem, output: Array) -> bool:
+    """Longer sequences need checkpoints, and are better spread over the threads by heads."""
+    _, heads, d, dv = problem.state_shape
+    return (
+        problem.v.shape[0] >= STRIP // 2
+        and problem.longest <= SEGMENT_UNIT
+        and problem.v.shape[3] == output.shape[3] == dv <= _WIDEST
+        and problem.dtype.kind == "f"
+        and problem.rotation is None
+        and problem.permutation is None
+        and d * dv <= _LARGEST_HEAD
+        and heads * d * dv <= _LARGEST_STATE
+    )
+
+
+def solve(
+    problem: DeltaProblem,
+    initial: Array,
+    output: Array,
+    final: Array,
+    workers: int,
+    progress: bool,
+) -> bool:
+    """Fill in the contiguous output and final state, and return whether they are finite."""
+    (batch, length, key_heads, d), (_, heads, _, dv) = problem.k.shape, problem.state_shape
+    log_decay = problem.log_decay if problem.log_decay.strides[3] else problem.log_decay[..., :1]
+    erase = problem.k[:, :0] if problem.erase is None else problem.erase
+    arrays = *problem[:3], log_decay, problem.beta, erase, initial
+    rows = Rows(*(_flat(readable(x, problem.dtype)) for x in arrays))
+
+    tokens = 1 << (_STAGED // (heads * (d + dv))).bit_length()
+    sizes = Sizes(key_heads, heads, d, dv, log_decay.shape[3], tokens)
+    options = Options(sizes, length, problem.scale, problem.normalize)
+    vectors = batch * (length + 1) * heads * (d + 2) * (dv + 4) * 8 / VECTOR_BYTES
+    load = threads.Load(-(-batch // STRIP), vectors * _VECTOR_SECONDS, batch)
+    arguments = rows, Results(_flat(output), _flat(final)), options
+    return threads.run(_solve, arguments, (_room, sizes), load, workers, progress)
+
+
+def _flat(array: Array) -> Array:
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def _room(sizes: Sizes) -> Room:
+    key_heads, heads, d, dv, decays, tokens = sizes
+    staged = key_heads * d, key_heads * d, heads * dv, heads * decays, heads, heads * d
+    counts = *(tokens * count for count in staged), heads * d * dv, d
+    return Room(*(aligned(np.float64, count, STRIP) for count in counts))
+
+
+@kernel(key=lambda *_: None)
+def _solve(
+    rows: Rows, results: Results, options: Options, room: Room, shift: threads.Shift
+) -> None:
+    """A job is a strip of sequences. Complain unless all the results are finite."""
+    if threads.hand_over(shift.desk):
+        return
+    sizes, length = options.sizes, options.length
+    mode, all_finite = flush_denormals(), True
+    first = STRIP * threads.claim(shift)
+    while first < rows.q.shape[0] and threads.report(shift, 0):
+        strip = slice(first, first + STRIP)
+        own = each(rows, strip)
+        gather_flipped(own.state, room.state)
+        for start in range(0, length, sizes.tokens):
+            stop = min(start + sizes.tokens, length)
+            _stage(own, start, stop, options, room)
+            for t in range(stop - start):
+                for head in range(sizes.heads):
+                    _apply(t, head, own.erase.shape[1] > 0, options, room)
+            output = _tokens(results.output[strip], start, stop, sizes.heads * sizes.dv)
+            all_finite &= _write(room.v, output)
+        all_finite &= _write(room.state, results.state[strip])
+        threads.report(shift, own.q.shape[0])
+        first = STRIP * threads.claim(shift)
+    restore_mode(mode)
+    if not all_finite:
+        threads.complain(shift)
+
+
+@inline
+def _tokens(rows: View, start: int, stop: int, size: int) -> View:
+    return rows[:, start * size : stop * size]
+
+
+@inline
+def _stage(own: Rows, start: int, stop: int, options: Options, room: Room) -> None:
+    key_heads, heads, d, dv, decays, _ = options.sizes
+    gather_flipped(_tokens(own.q, start, stop, key_heads * d), room.q)
+    gather_flipped(_tokens(own.k, start, stop, key_heads * d), room.k)
+    gather_flipped(_tokens(own.v, start, stop, heads * dv), room.v)
+    gather_flipped(_tokens(own.log_decay, start, stop, heads * decays), room.decay)
+    gather_flipped(_tokens(own.beta, start, stop, heads), room.beta)
+    gather_flipped(_tokens(own.erase, start, stop, heads * d), room.erase)
+    c = span(0, STRIP)
+    for i in range((stop - start) * heads * decays):
+        room.decay[i, c] = exp(checked(room.decay[i, c]))
+    for first in range(0, (stop - start) * key_heads * d * options.normalize, d):
+        _normalize(room.q[first : first + d])
+        _normalize(room.k[first : first + d])
+
+
+@step
+def _normalize(key: View) -> None:
+    c = span(0, STRIP)
+    largest = squared = zeros(key, c)
+    for i in range(key.shape[0]):
+        largest = maximum(abs(key[i, c]), largest)
+    factor = where(largest > _HUGE, _SHRINK, zeros(key, c) + 1.0)
+    for i in range(key.shape[0]):
+        key[i, c] = x = key[i, c] * factor
+        squared = fma(x, x, squared)
+    inverse = 1.0 / sqrt(squared + NORM_FLOOR * factor * factor)
+    for i in range(key.shape[0]):
+        key[i, c] *= inverse
+
+
+@inline
+def _apply(t: int, head: int, has_erase: bool, options: Options, room: Room) -> None:
+    """Advance one head by a staged token, and put its output in place of its value."""
+    (key_heads, heads, d, dv, decays, _), c = options.sizes, span(0, STRIP)
+    own, shared = t * heads + head, t * key_heads + head * key_heads // heads
+    q, k, v = room.q[shared * d :], room.k[shared * d :], room.v[own * dv :]
+    decay, state, beta = room.decay[own * decays :], room.state[head * d * dv :], room.beta[own, c]
+    is_fine = decays > 1
+    for i in range(d):
+        erase = room.erase[own * d + i, c] if has_erase else beta * k[i, c]
+        room.reader[i, c] = -decay[i * is_fine, c] * erase
+    for j in range(dv):
+        write, read = beta * v[j, c], zeros(v, c)
+        for i in range(d):
+            write = fma(room.reader[i, c], state[i * dv + j, c], write)
+        for i in range(d):
+            new = fma(k[i, c], write, decay[i * is_fine, c] * state[i * dv + j, c])
+            state[i * dv + j, c], read = new, fma(q[i, c], new, read)
+        v[j, c] = options.scale * read
+
+
+@inline
+def _write(staged: View, target: View) -> bool:
+    """Return whether what is written is finite."""
+    scatter_flipped(staged, target)
+    if holds(target, np.float32):
+        return is_finite(typed(target, np.float32))
+    return is_finite(typed(target, np.float64))
