@@ -17,8 +17,9 @@ INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
 _SURELY_FITS = 2**28
 _MOST_WORKERS = 1024
-_FLAGS = int | np.bool_
+_FLAGS = int, np.bool_
 _SINGLE = frozenset("EefF")  # E is bfloat16
+_SINGLES, _DOUBLES = (tuple(map(np.dtype, pair)) for pair in ("fF", "dD"))
 
 
 def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
@@ -57,8 +58,10 @@ def _convert(name: str, value: Any) -> Array:
 
 def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dtype[Any]:
     """Single precision if all the main tensors are single or half, and otherwise double."""
-    is_single = {x.dtype.char for x in tensors} <= _SINGLE
-    return np.dtype(("dD", "fF")[is_single][is_complex])
+    for x in tensors:
+        if x.dtype.char not in _SINGLE:
+            return _DOUBLES[is_complex]
+    return _SINGLES[is_complex]
 
 
 def check_room(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:

@@ -8,6 +8,9 @@ import numpy as np
 from ._arrays import is_placed, namespace
 from ._problems import Array
 
+#: Shares can add up to just over 1, so a mean of finite outputs is held to this.
+LARGEST = float(np.finfo(float).max)
+
 
 def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
     """Merge outputs (..., dv) by their float64 `lse` (...). A part with no key has no effect."""
@@ -16,7 +19,7 @@ def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array
     with np.errstate(invalid="ignore", divide="ignore", over="ignore", under="ignore"):
         weights = [np.exp(lse - base) for lse in lses]
         total = np.maximum(functools.reduce(np.add, weights), 1)
-        merged = namespace().zeros(outputs[0].shape)
+        merged, is_finite = (namespace().full(outputs[0].shape, x) for x in (0.0, True))
         for weight, output in zip(weights, outputs, strict=True):
             part = output * (weight / total)[..., None]
             if is_placed(part):  # indexing by a mask would wait for the device
@@ -24,4 +27,5 @@ def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array
             else:
                 part[weight == 0] = 0
             merged += part
-        return merged, top + np.log(total)
+            is_finite &= np.isfinite(part)
+        return np.where(is_finite, merged.clip(-LARGEST, LARGEST), merged), top + np.log(total)

@@ -11,7 +11,7 @@ from asv_benchmarks import tables
 from asv_benchmarks.benchmarks.functions import FUNCTIONS
 
 RECORDS = sorted(tables.RESULTS.rglob("*.json"))
-MACHINES = {"zen3-2core"}
+MACHINES = {"zen3-2core", "zen5-2core"}
 # asv writes an interpreter's path with underscores, after "existing-py".
 LOCAL_PATH = re.compile(r'["\s=](/|~/|[A-Z]:\\\\)\w|existing-py')
 

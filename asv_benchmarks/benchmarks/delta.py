@@ -90,7 +90,7 @@ class Decoding(_AgainstPeer):
         batch, _, heads, d = shape
         arguments, state = inputs(*shape), np.ones((batch, heads, d, d), np.float32)
         self.ours = partial(sfda, *arguments, initial_state=state, overwrite_state=True)
-        self.peer = onnxruntime_kda(*arguments, state=state.copy(), threads=THREADS)
+        self.peer = onnxruntime_kda(*arguments, state=state.copy(), threads=THREADS, spins=True)
         self.flop = 6 * state.size
         _check(self.ours()[0], self.peer()[0])
 

@@ -7,8 +7,12 @@ import numba
 import numpy as np
 
 
-def onnxruntime_kda(q, k, v, log_decay, beta, *, state=None, scale=None, threads=1):
-    """A function that runs onnxruntime's ``LinearAttention`` on these real float32 arguments."""
+def onnxruntime_kda(q, k, v, log_decay, beta, *, state=None, scale=None, threads=1, spins=False):
+    """A function that runs onnxruntime's ``LinearAttention`` on these real float32 arguments.
+
+    If it `spins`, as by default it would, short calls find its threads awake. They then stay busy
+    for 30 ms, through the start of whatever is timed next.
+    """
     import onnxruntime
     from onnx import TensorProto, helper
 
@@ -40,8 +44,7 @@ def onnxruntime_kda(q, k, v, log_decay, beta, *, state=None, scale=None, threads
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Otherwise its idle threads spin through whatever is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
 
     def run():

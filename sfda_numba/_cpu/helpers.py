@@ -21,6 +21,8 @@ class Helper(threading.Thread):
         self.arguments: tuple[Any, ...] = ()
         self._tasks: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+        # Compile here. An exit or a fork mustn't find this thread inside the compiler.
+        self._serve()
         self.start()
 
     def run(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array, finite_scalar
-from .._arrays import compact, is_placed, recast, to_device, to_host
+from .._arrays import IS_ACTIVE, compact, is_placed, recast, to_device, to_host
 from .._budget import DEFAULT_EPS, LEAST_EPS
 from .._problems import Array
 
@@ -16,7 +16,10 @@ _GREATEST_SCORE = 1e290
 
 def as_reals(name: str, value: ArrayLike) -> Array:
     """A real array where the call runs, with bfloat16 widened."""
-    array: Array = to_device(as_array(name, value, REAL))
+    array = as_array(name, value, REAL)
+    if not IS_ACTIVE.get():
+        return array
+    array = to_device(array)
     return array if array.dtype.kind in REAL else array.astype(np.float32)
 
 

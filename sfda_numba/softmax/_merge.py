@@ -59,9 +59,8 @@ def merge_attention(
             f"there are {len(parts)} outputs and {len(logs)} lses; expected as many, at least one"
         )
     shape, rows = parts[0].shape, logs[0].shape
-    if rows not in (shape, shape[:-1]) or any(
-        (x.shape, lse.shape) != (shape, rows) for x, lse in zip(parts, logs, strict=True)
-    ):
+    shapes = {x.shape for x in parts}, {x.shape for x in logs}
+    if rows not in (shape, shape[:-1]) or shapes != ({shape}, {rows}):
         raise ValueError(
             f"outputs have shapes {[x.shape for x in parts]} and lses {[x.shape for x in logs]}; "
             "expected all to be (..., n, dv) and (..., n)"

@@ -54,6 +54,8 @@ def _one_by_one(operator: Any, info: Any, axes: Any, *values: Any) -> tuple[list
             return [entry(*pair, number) for pair in zip(value, axis, strict=True)]
         return value if axis is None else value.select(axis, number)
 
+    if not info.batch_size:
+        raise ValueError("torch.vmap was given a batch of size 0; expected at least one entry")
     calls = [operator(*entry(list(values), axes, number)) for number in range(info.batch_size)]
     return [torch.stack(results) for results in zip(*calls, strict=True)], 0
 

@@ -115,6 +115,11 @@ def test_batched_cotangents_after_an_eager_call():
     assert torch.equal(torch.vmap(pull)(cotangents), torch.stack([*map(pull, cotangents)]))
 
 
+def test_vmap_over_nothing_is_refused_by_name():
+    with pytest.raises(ValueError, match="batch of size 0"):
+        torch.vmap(ours.attention)(*torch.ones(3, 0, 5, 2))
+
+
 def test_a_layer_exported_without_gradients_still_has_them():
     layer, x = SFDALayer(8, 2, control="none"), [torch.randn(1, 150, 8, requires_grad=True)]
     with torch.no_grad():

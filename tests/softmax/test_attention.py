@@ -210,6 +210,14 @@ def test_merging_equals_one_call(backend):
         merge_attention([v], [v[0]], backend=backend)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_merging_overflows_only_where_a_part_has(backend):
+    row = [np.finfo(float).max, np.finfo(float).min, np.inf, np.nan]
+    outputs, lses = np.broadcast_to(row, (7, 100, 4)), np.random.default_rng(0).random((7, 100))
+    output, _ = merge_attention(outputs, lses, backend=backend)
+    np.testing.assert_allclose(output, outputs[0], rtol=1e-14)
+
+
 ONES = np.ones((2, 3, 5, 2))
 SPOILT = np.where(np.arange(2)[:, None, None, None], np.nan, ONES)
 

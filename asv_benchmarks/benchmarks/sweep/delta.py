@@ -17,7 +17,7 @@ def _speedup(shape, dtype=np.float32, layout=None, through="numpy"):
     arrays = [x.astype(dtype) for x in inputs(*shape)]
     peers = [] if layout else [lambda: plain_loop(*arrays)[0]]
     if dtype == np.float32:
-        onnxruntime = onnxruntime_kda(*arrays, threads=THREADS)
+        onnxruntime = onnxruntime_kda(*arrays, threads=THREADS, spins=True)
         peers.append(lambda: onnxruntime()[0])
     arrays = list(map(layout, arrays)) if layout else arrays
     return speedup(our_call("sfda", arrays, through=through), *peers)

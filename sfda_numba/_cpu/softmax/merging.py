@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._merging import LARGEST
 from ..._problems import Array
 from ..elementary import exp, log
 from ..jit import inline, kernel
 from ..machine import VECTOR_BYTES
-from ..simd import Span, Tile, View, clip, fma, lanes, maximum, span, spans, where, zeros
+from ..simd import Span, Tile, View, clip, fma, lanes, maximum, minimum, span, spans, where, zeros
 from ..team import Team, pieces
 
 # Rows are merged so many at a time, in the lanes.
@@ -33,7 +34,10 @@ def merge(
 
     if len(shape) != 2:
         outputs, lses = [x.reshape(n, dv) for x in outputs], [x.reshape(n) for x in lses]
-    Team(workers).map(merge_piece, pieces(n, _PIECE // (parts * (dv + 2))))
+    if n <= (size := _PIECE // (parts * (dv + 2))):
+        merge_stacked(np.array(outputs, dtype), np.array(lses, float), output, lse)
+    else:
+        Team(workers).map(merge_piece, pieces(n, size))
     return output.reshape(shape), lse.reshape(shape[:-1])
 
 
@@ -76,8 +80,9 @@ def _share(lses: View, rows: Span, shares: View, lse: View) -> None:
 @inline
 def _mean(shares: View, parts: View, c: Span) -> Tile:
     """A part with no key has no effect, whatever it holds."""
-    total = zeros(shares, c)
+    total = faults = zeros(shares, c)
     for part in range(shares.shape[0]):
         if shares[part] != 0:
-            total = fma(shares[part], parts[part, c], total)
-    return total
+            x = parts[part, c]
+            total, faults = fma(shares[part], x, total), fma(0.0, x, faults)
+    return where(faults == 0.0, minimum(LARGEST, maximum(-LARGEST, total)), total)
