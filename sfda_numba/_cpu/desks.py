@@ -23,7 +23,7 @@ _STATE, IS_WANTED, _ENTRY, _ARGUMENTS = range(4)
 _WORDS = 1024
 _EMPTY, _POSTED, _TAKEN = range(3)
 
-# A thread waits for so many pauses, about 50 microseconds, before it would rather sleep.
+# One spell of waiting has so many pauses, and lasts about 50 microseconds.
 _PATIENCE = 2000
 
 

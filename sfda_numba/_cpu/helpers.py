@@ -23,7 +23,11 @@ class Helper(threading.Thread):
         self._outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
         # Compile here. An exit or a fork mustn't find this thread inside the compiler.
         self._serve()
-        self.start()
+        try:
+            self.start()
+        except BaseException:  # Ctrl-C, perhaps with the thread running
+            self._tasks.put(None)
+            raise
 
     def run(self) -> None:
         for task in iter(self._tasks.get, None):
@@ -36,6 +40,7 @@ class Helper(threading.Thread):
         """Have a kernel hand its call over, and see that the helper then looks at its desk."""
         self.arguments = arguments
         kernel(*arguments)
+        # A helper that seems to linger may be about to leave, so one more spell is always queued.
         if self._tasks.empty():
             self._tasks.put(self._serve)
 
@@ -63,21 +68,14 @@ class Helper(threading.Thread):
         self._outcomes.put(None)
 
 
-_idle: list[Helper] = []
+idle: list[Helper] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=idle.clear)
 
 
 def hire() -> Helper:
-    """A helper of the caller's own, to be released or else dismissed."""
+    """A helper of the caller's own, to be put back in `idle` or else dismissed."""
     try:
-        return _idle.pop()
+        return idle.pop()
     except IndexError:
         return Helper()
-
-
-def release(helpers: list[Helper]) -> None:
-    """Make helpers whose work has ended free for hire."""
-    for helper in helpers:
-        helper.arguments = ()
-    _idle.extend(reversed(helpers))

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -83,7 +82,8 @@ def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
 
 def _types_of(values: tuple[Any, ...], owner: Any) -> _Signature:
     """Those of a function's arguments, or of a named tuple's fields."""
-    annotations = itertools.chain(inspect.get_annotations(owner).values(), itertools.repeat(Any))
+    annotations = [*inspect.get_annotations(owner, eval_str=True).values()] or [Any] * len(values)
+    assert len(annotations) >= len(values)
     return tuple(map(_type_of, values, annotations))
 
 

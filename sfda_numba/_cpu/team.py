@@ -1,11 +1,11 @@
 """Fork and join, for algorithms that are planned in Python and made of short kernel calls."""
 
-import threading
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from .._progress import Advance, ignore
-from .helpers import Helper, hire, release
+from .helpers import Helper, hire, idle
 
 _T = TypeVar("_T")
 
@@ -19,7 +19,9 @@ class Team:
 
     def __init__(self, workers: int, advance: Advance = ignore) -> None:
         self.workers, self.advance = workers, advance
-        self._vacancies = threading.Semaphore(workers - 1)
+        # A semaphore is written in Python, and Ctrl-C can leave it locked.
+        self._vacancies: SimpleQueue[None] = SimpleQueue()
+        self._vacate(workers - 1)
         self._failure: BaseException | None = None
 
     def check(self) -> None:
@@ -49,29 +51,41 @@ class Team:
                 self._failure = self._failure or error
                 raise
             finally:
-                self._vacancies.release()
+                self._vacate(1)
 
         try:
             for number in numbers:
                 for _ in range(len(items) - number - 1 - len(helpers)):
-                    if not self._vacancies.acquire(blocking=False):
+                    if not self._occupy():
                         break
                     helpers.append(hire())
                     helpers[-1].give(help_out)
                 do(number)
             if helpers:
-                self._vacancies.release()  # while this thread waits, another may work
+                self._vacate(1)  # while this thread waits, another may work
                 for helper in helpers:
                     helper.wait()
-                self._vacancies.acquire()
+                self._vacancies.get()
         except BaseException as error:
             self._failure = self._failure or error
-            self._vacancies.release(self.workers)  # so that no thread waits for one
+            self._vacate(self.workers)  # so that no thread waits for one
             for helper in helpers:
                 helper.dismiss()
             raise self._failure from None
-        release(helpers)
+        idle.extend(helpers)
         return results
+
+    def _vacate(self, count: int) -> None:
+        for _ in range(count):
+            self._vacancies.put(None)
+
+    def _occupy(self) -> bool:
+        """Take a vacancy, if there is one."""
+        try:
+            self._vacancies.get_nowait()
+        except Empty:
+            return False
+        return True
 
 
 def pieces(length: int, size: int) -> list[slice]:

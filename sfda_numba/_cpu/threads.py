@@ -24,7 +24,7 @@ import numpy as np
 from .._progress import progress_bar
 from . import atomics, desks
 from .desks import hand_over
-from .helpers import Helper, hire, release
+from .helpers import Helper, hire, idle
 from .jit import inline
 from .machine import CACHE_LINE
 from .scratch import Recipe, reused
@@ -57,6 +57,10 @@ class Load(NamedTuple):
     seconds: float
     #: The sum that the threads `report`.
     total: int
+
+    def threads(self, workers: int) -> int:
+        """How many of these `run` uses."""
+        return min(useful_threads(workers, self.seconds), self.jobs) or 1
 
 
 class Shift(NamedTuple):
@@ -109,7 +113,7 @@ def run(
 ) -> bool:
     """Call the kernel on each useful thread, in its own room. Return False if one complains."""
     jobs, seconds, total = load
-    threads, is_watched = min(useful_threads(workers, seconds), jobs), seconds > _WORTH_WATCHING
+    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING
     counters = np.zeros((1 + threads, _ROW), np.int64)
     if threads == 1 and not is_watched:
         kernel(*arguments, reused(room), Shift(counters, 0, _NO_DESK))
@@ -130,12 +134,14 @@ def run(
                 if not desks.recall(helper.desk):
                     helper.give()
                     helper.wait()
+        for helper in helpers:
+            helper.arguments = ()
     except BaseException:
         counters[1:, _STOP] = 1
         for helper in helpers:
             helper.dismiss()
         raise
-    release(helpers)
+    idle.extend(reversed(helpers))
     return not counters[0, _COMPLAINT]
 
 

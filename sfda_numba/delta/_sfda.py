@@ -90,8 +90,8 @@ def sfda(
         Where each of ``N`` packed sequences starts, and then ``T``. It needs ``B = 1``. Sequences
         may be empty.
     method : {'auto', 'chunk', 'recurrent'}, optional
-        The chunk-WY algorithm, or one token at a time. 'auto' takes the latter only for sequences
-        of a few tokens.
+        The chunk-WY algorithm, or one token at a time. 'auto' takes the latter for sequences of a
+        few tokens, and for tiny heads.
     backend : {'auto', 'cpu', 'cuda', 'reference'}, optional
         'auto' runs where the arrays live. 'cuda' copies NumPy arrays in and out, and takes those of
         CuPy, PyTorch and Numba as they are. 'reference' is plain NumPy in double precision.

@@ -78,18 +78,20 @@ class Given(NamedTuple):
         (q, k, v, terms, batch), rest = self[:5], self[6:]
         if not batch:
             return AttentionProblem(q[None], k[None], v[None], terms[None], ONLY_ENTRY, *rest)
-        which, shapes = _stacked(batch, q.shape, k.shape, v.shape, (*terms.shape, 1))
-        q, k, v = q.reshape(shapes[0]), k.reshape(shapes[1]), v.reshape(shapes[2])
-        return AttentionProblem(q, k, v, terms.reshape(shapes[3][:2]), which, *rest)
+        (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
+        which, counts = _which(batch, q.shape[:-2], k.shape[:-2], v.shape[:-2], terms.shape[:-1])
+        q, k = q.reshape(counts[0], n, d), k.reshape(counts[1], m, d)
+        v, terms = v.reshape(counts[2], m, dv), terms.reshape(counts[3], m)
+        return AttentionProblem(q, k, v, terms, which, *rest)
 
 
 @functools.lru_cache(maxsize=4)
-def _stacked(batch: tuple[int, ...], *shapes: tuple[int, ...]) -> tuple[Array, list[Any]]:
-    """`AttentionProblem.which` for matrices of these shapes, and those with one leading axis."""
-    which, stacks = np.empty((*batch, 4), np.intp), [(math.prod(x[:-2]), *x[-2:]) for x in shapes]
-    for column, (shape, stack) in enumerate(zip(shapes, stacks, strict=True)):
-        which[..., column] = np.arange(stack[0]).reshape(shape[:-2])
-    return which.reshape(-1, 4), stacks
+def _which(batch: tuple[int, ...], *leading: tuple[int, ...]) -> tuple[Array, list[int]]:
+    """`AttentionProblem.which` for arrays with these leading axes, and their numbers of entries."""
+    which, counts = np.empty((*batch, 4), np.intp), [math.prod(shape) for shape in leading]
+    for column, (shape, count) in enumerate(zip(leading, counts, strict=True)):
+        which[..., column] = np.arange(count).reshape(shape)
+    return which.reshape(-1, 4), counts
 
 
 class Faults(NamedTuple):

@@ -19,7 +19,7 @@ def as_reals(name: str, value: ArrayLike) -> Array:
     array = as_array(name, value, REAL)
     if not IS_ACTIVE.get():
         return array
-    array = to_device(array)
+    array = cast(Array, to_device(array))
     return array if array.dtype.kind in REAL else array.astype(np.float32)
 
 

@@ -94,6 +94,29 @@ def test_ctrl_c_at_any_moment_of_softmax_attention(workers):
     assert python("-c", SETUP + program) == "True\n"
 
 
+@posix
+def test_ctrl_c_at_any_moment_of_forking_and_joining():
+    program = """
+    import random, signal, faulthandler
+    from sfda_numba._cpu.helpers import hire, idle
+    from sfda_numba._cpu.team import Team
+    faulthandler.dump_traceback_later(120, exit=True)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    random.seed(0)
+    for _ in range(1000):
+        # Python's own `Thread.start` can turn an interrupt into a RuntimeError.
+        idle.extend([hire() for _ in range(3)])
+        try:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+            for _ in range(1000):
+                Team(2).map(abs, range(4))
+        except KeyboardInterrupt:
+            pass
+    print(Team(2).map(abs, [-1, -2]))
+    """
+    assert python("-c", program) == "[1, 2]\n"
+
+
 @kernel(key=lambda *_: None)
 def count_visits(visits, visitors, delay, room, shift):
     if threads.hand_over(shift.desk):

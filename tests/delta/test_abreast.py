@@ -5,11 +5,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asv_benchmarks.benchmarks.measure import peak_memory
 from sfda_numba import chunk_summary, sfda, sfda_vjp
 from sfda_numba._cpu.delta import abreast
 from tests.delta.cases import assert_close, assert_identical, assert_matches_reference, problem
 
-LAYOUTS = [np.asarray, np.asfortranarray, lambda x: x[::-1], lambda x: x.astype(">f8")]
+LAYOUTS = [
+    np.asarray,
+    np.asfortranarray,
+    lambda x: x[::-1],
+    lambda x: x.astype(">f8"),
+    lambda x: x.repeat(2, axis=1)[:, ::2],
+    lambda x: x.repeat(2, axis=2)[:, :, ::2],
+]
 
 
 def test_it_takes_such_problems(monkeypatch):
@@ -76,6 +84,12 @@ def test_huge_keys_are_normalised(dtype, size):
     arguments = problem(B=20, dtype=dtype) | {"normalize": True}
     huge, large = (arguments | {x: arguments[x] * s for x in "qk"} for s in (size, 1e8))
     assert_close(sfda(**huge), sfda(**large, backend="reference"))
+
+
+def test_strided_and_broadcast_arrays_are_not_copied():
+    q, k = np.split(np.zeros((500, 64, 2, 200), np.float32), 2, axis=3)
+    v, log_decay = np.ones((500, 64, 2, 1), np.float32), np.full((1, 1, 2, 100), -0.1)
+    assert peak_memory(lambda: sfda(q, k, v, log_decay, 0.5, workers=1)) < q.nbytes / 20
 
 
 def test_workers_do_not_change_a_bit():

@@ -1,10 +1,8 @@
 """The recurrent method for many short sequences of tiny real heads, which would leave lanes empty.
 
-Each lane takes a sequence instead, in double precision. A sequence's tokens and heads are one row
-of each operand, so staging is a transpose.
+Each lane takes a sequence instead, in double precision, so staging is a transpose.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +19,7 @@ from .frame import checked
 from .staging import NORM_FLOOR
 from .workspace import SEGMENT_UNIT
 
+_FEWEST_SEQUENCES = 16
 # The most for which this wins: value columns, and entries in the state of a head and of a sequence.
 _WIDEST, _LARGEST_HEAD, _LARGEST_STATE = 32, 144, 2048
 # Tokens are staged until their keys and values have so many entries.
@@ -43,14 +42,14 @@ class Sizes(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The operands and the initial state, with a row for each sequence."""
+    """The operands and the initial state, each `_merged`."""
 
     q: Erased
     k: Erased
     v: Erased
     log_decay: Erased
     beta: Erased
-    #: It has no entries if it is absent.
+    #: The keys stand in for it if it is absent.
     erase: Erased
     state: Erased
 
@@ -65,6 +64,7 @@ class Options(NamedTuple):
     length: int
     scale: float
     normalize: bool
+    has_erase: bool
 
 
 class Room(NamedTuple):
@@ -82,10 +82,14 @@ class Room(NamedTuple):
 
 
 def suits(problem: DeltaProblem, output: Array) -> bool:
-    """Longer sequences need checkpoints, and are better spread over the threads by heads."""
+    """Whether this kernel can take the problem, and is the faster one.
+
+    Packed sequences are a batch of one, and a summary's output has no columns. Longer sequences
+    need checkpoints, and are better spread over the threads by heads.
+    """
     _, heads, d, dv = problem.state_shape
     return (
-        problem.v.shape[0] >= STRIP // 2
+        problem.v.shape[0] >= _FEWEST_SEQUENCES
         and problem.longest <= SEGMENT_UNIT
         and problem.v.shape[3] == output.shape[3] == dv <= _WIDEST
         and problem.dtype.kind == "f"
@@ -107,21 +111,28 @@ def solve(
     """Fill in the contiguous output and final state, and return whether they are finite."""
     (batch, length, key_heads, d), (_, heads, _, dv) = problem.k.shape, problem.state_shape
     log_decay = problem.log_decay if problem.log_decay.strides[3] else problem.log_decay[..., :1]
-    erase = problem.k[:, :0] if problem.erase is None else problem.erase
-    arrays = *problem[:3], log_decay, problem.beta, erase, initial
-    rows = Rows(*(_flat(readable(x, problem.dtype)) for x in arrays))
+    erase = problem.k if problem.erase is None else problem.erase
+    arrays = *problem[:3], log_decay, problem.beta[..., None], erase, initial
+    rows = Rows(*(_merged(readable(x, problem.dtype)) for x in arrays))
 
     tokens = 1 << (_STAGED // (heads * (d + dv))).bit_length()
     sizes = Sizes(key_heads, heads, d, dv, log_decay.shape[3], tokens)
-    options = Options(sizes, length, problem.scale, problem.normalize)
+    options = Options(sizes, length, problem.scale, problem.normalize, problem.erase is not None)
     vectors = batch * (length + 1) * heads * (d + 2) * (dv + 4) * 8 / VECTOR_BYTES
     load = threads.Load(-(-batch // STRIP), vectors * _VECTOR_SECONDS, batch)
-    arguments = rows, Results(_flat(output), _flat(final)), options
+    arguments = rows, Results(output.reshape(batch, -1), final.reshape(batch, -1)), options
     return threads.run(_solve, arguments, (_room, sizes), load, workers, progress)
 
 
-def _flat(array: Array) -> Array:
-    return array.reshape(len(array), math.prod(array.shape[1:]))
+def _merged(x: Array) -> Array:
+    """A view that has axis 2, and then axis 1, merged into the last if their strides allow it."""
+    for axis in 2, 1:
+        shape = [*x.shape]
+        if 1 not in (shape[axis], shape[3]) and x.strides[axis] != shape[3] * x.strides[3]:
+            break
+        shape[axis], shape[3] = 1, shape[axis] * shape[3]
+        x = x.reshape(shape)
+    return x
 
 
 def _room(sizes: Sizes) -> Room:
@@ -144,15 +155,15 @@ def _solve(
     while first < rows.q.shape[0] and threads.report(shift, 0):
         strip = slice(first, first + STRIP)
         own = each(rows, strip)
-        gather_flipped(own.state, room.state)
+        _gather(own.state, 0, sizes.heads, sizes.d * sizes.dv, room.state)
         for start in range(0, length, sizes.tokens):
             stop = min(start + sizes.tokens, length)
             _stage(own, start, stop, options, room)
             for t in range(stop - start):
                 for head in range(sizes.heads):
-                    _apply(t, head, own.erase.shape[1] > 0, options, room)
-            output = _tokens(results.output[strip], start, stop, sizes.heads * sizes.dv)
-            all_finite &= _write(room.v, output)
+                    _apply(t, head, options, room)
+            size = sizes.heads * sizes.dv
+            all_finite &= _write(room.v, results.output[strip, start * size : stop * size])
         all_finite &= _write(room.state, results.state[strip])
         threads.report(shift, own.q.shape[0])
         first = STRIP * threads.claim(shift)
@@ -161,20 +172,28 @@ def _solve(
         threads.complain(shift)
 
 
-@inline
-def _tokens(rows: View, start: int, stop: int, size: int) -> View:
-    return rows[:, start * size : stop * size]
+@step
+def _gather(merged: View, start: int, stop: int, size: int, target: View) -> None:
+    """Stage from `start` to `stop` of what was axis 1, where each index has `size` entries."""
+    _, _, pieces, length = merged.shape
+    if length > size:
+        gather_flipped(merged[:, 0, 0, start * size : stop * size], target)
+    else:
+        for t in range(start, stop):
+            for piece in range(pieces):
+                gather_flipped(merged[:, t, piece], target[(t - start) * size + piece * length :])
 
 
 @inline
 def _stage(own: Rows, start: int, stop: int, options: Options, room: Room) -> None:
     key_heads, heads, d, dv, decays, _ = options.sizes
-    gather_flipped(_tokens(own.q, start, stop, key_heads * d), room.q)
-    gather_flipped(_tokens(own.k, start, stop, key_heads * d), room.k)
-    gather_flipped(_tokens(own.v, start, stop, heads * dv), room.v)
-    gather_flipped(_tokens(own.log_decay, start, stop, heads * decays), room.decay)
-    gather_flipped(_tokens(own.beta, start, stop, heads), room.beta)
-    gather_flipped(_tokens(own.erase, start, stop, heads * d), room.erase)
+    _gather(own.q, start, stop, key_heads * d, room.q)
+    _gather(own.k, start, stop, key_heads * d, room.k)
+    _gather(own.v, start, stop, heads * dv, room.v)
+    _gather(own.log_decay, start, stop, heads * decays, room.decay)
+    _gather(own.beta, start, stop, heads, room.beta)
+    if options.has_erase:
+        _gather(own.erase, start, stop, heads * d, room.erase)
     c = span(0, STRIP)
     for i in range((stop - start) * heads * decays):
         room.decay[i, c] = exp(checked(room.decay[i, c]))
@@ -199,7 +218,7 @@ def _normalize(key: View) -> None:
 
 
 @inline
-def _apply(t: int, head: int, has_erase: bool, options: Options, room: Room) -> None:
+def _apply(t: int, head: int, options: Options, room: Room) -> None:
     """Advance one head by a staged token, and put its output in place of its value."""
     (key_heads, heads, d, dv, decays, _), c = options.sizes, span(0, STRIP)
     own, shared = t * heads + head, t * key_heads + head * key_heads // heads
@@ -207,7 +226,7 @@ def _apply(t: int, head: int, has_erase: bool, options: Options, room: Room) -> 
     decay, state, beta = room.decay[own * decays :], room.state[head * d * dv :], room.beta[own, c]
     is_fine = decays > 1
     for i in range(d):
-        erase = room.erase[own * d + i, c] if has_erase else beta * k[i, c]
+        erase = room.erase[own * d + i, c] if options.has_erase else beta * k[i, c]
         room.reader[i, c] = -decay[i * is_fine, c] * erase
     for j in range(dv):
         write, read = beta * v[j, c], zeros(v, c)

@@ -62,16 +62,15 @@ def _run(
     seconds = 3 * batch * (n + 16) * (m + 8) * COSTS.pair_seconds(d, dv, budget)
     wanted = min(_ENOUGH_JOBS, 2 * math.ceil(seconds / _SHORTEST_JOB / 2)) // batch
     parts = max(min(wanted, blocks // _FEWEST_BLOCKS), -(-blocks // _MOST_BLOCKS))
-    count = len(GradientSizes._fields)
+    load, count = threads.Load(parts * batch, seconds, batch * n), len(GradientSizes._fields)
     outputs = Outputs(
         np.empty((batch, n, d), dtype),
         np.empty((parts, batch, m, d), dtype),
         np.empty((parts, batch, m, dv), dtype),
         np.empty((parts, batch, m if wants_bias else 0)),
-        np.zeros((threads.useful_threads(workers, seconds), count + CACHE_LINE // 8)),
+        np.zeros((load.threads(workers), count + CACHE_LINE // 8)),
     )
     arguments = inputs, outputs, problem.scale, problem.diagonal
     room = adjoint.scratch, dtype, n, m, d, dv
-    load = threads.Load(parts * batch, seconds, batch * n)
     threads.run(adjoint.solve, arguments, room, load, workers, progress)
     return outputs, GradientSizes(*functools.reduce(np.maximum, outputs.sizes).tolist()[:count])
