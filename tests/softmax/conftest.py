@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from sfda_numba._cpu.machine import VECTOR_BYTES
 from sfda_numba._cpu.softmax.costs import COSTS
 
 # The simulator gets this many times fewer points.
@@ -40,13 +41,13 @@ def kernels(request, fit, monkeypatch):
     """The package of the backend under test.
 
     A GPU would sum all of these inputs pair by pair, so it is given costs under which it takes the
-    paths that the CPU does.
+    paths that a CPU with AVX2 does, whatever the host has.
     """
     if not request.node.get_closest_marker("gpu"):
         return "sfda_numba._cpu.softmax"
     once = "grids", "small_cell", "tree", "small_gaussian", "pairs_per_visit"
     costs = COSTS._replace(
-        term=COSTS.term * fit.shrink,
+        term=COSTS.term * VECTOR_BYTES / 32 * fit.shrink,
         triangle=fit(4 * COSTS.triangle),
         **{name: getattr(COSTS, name) / fit.shrink for name in once},
     )
