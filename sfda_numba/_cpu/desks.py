@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from . import atomics
 from .jit import kernel
-from .machine import pause
+from .machine import give_way, pause
 from .scratch import aligned
 from .simd import View
 
@@ -25,6 +25,8 @@ _EMPTY, _POSTED, _TAKEN = range(3)
 
 # One spell of waiting has so many pauses, and lasts about 50 microseconds.
 _PATIENCE = 2000
+# A helper gives way once in so many.
+_TURN = 32
 
 
 def new_desk() -> View:
@@ -105,6 +107,8 @@ def serve(desk: View) -> None:
             waited = 0
         elif atomics.load(desk, IS_WANTED):
             return
+        if waited % _TURN == 0:  # when the other cores are busy, this may be the caller's
+            give_way()
         pause()
         waited += 1
 

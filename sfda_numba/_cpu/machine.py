@@ -1,5 +1,6 @@
-"""What the kernels need to know about the processor, and its floating-point mode."""
+"""What the kernels need to know about the processor, its floating-point mode, and how to wait."""
 
+import os
 import platform
 from typing import Any
 
@@ -82,5 +83,17 @@ def pause(_: Any) -> Any:
             call_llvm(builder, "x86.sse2.pause", ir.VoidType())
         elif _IS_ARM:
             call_llvm(builder, "aarch64.isb", ir.VoidType(), _I32(15))
+
+    return types.void(), emit
+
+
+@intrinsic
+def give_way(_: Any) -> Any:
+    """Let any other thread that is waiting for this core have it."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        if os.name == "posix":
+            kind = ir.FunctionType(_I32, [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "sched_yield"), [])
 
     return types.void(), emit

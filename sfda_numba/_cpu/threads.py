@@ -32,8 +32,8 @@ from .simd import View
 
 __all__ = ["Load", "Shift", "claim", "complain", "hand_over", "report", "run", "useful_threads"]
 
-# The seconds that it takes to hand a call over.
-_START = 5e-6
+# The seconds that it takes to hand a call over to a helper that is asleep.
+_START = 1e-5
 # Work expected to take longer leaves the calling thread free to notice Ctrl-C.
 _WORTH_WATCHING = 0.1
 _WATCH_INTERVAL = 0.05
