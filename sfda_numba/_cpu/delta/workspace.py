@@ -19,7 +19,7 @@ ROWS = REGISTERS // 2 // PANEL
 #: States are saved for the backward pass at multiples of this many tokens.
 SEGMENT_UNIT = 64
 # The recurrent method stages this many bytes of keys at once: many tokens, if heads are small.
-_BLOCK_BYTES = 2048
+_BLOCK_BYTES = 64 * VECTOR_BYTES
 
 
 class Method(enum.IntEnum):
