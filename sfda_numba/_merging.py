@@ -19,7 +19,8 @@ def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array
     with np.errstate(invalid="ignore", divide="ignore", over="ignore", under="ignore"):
         weights = [np.exp(lse - base) for lse in lses]
         total = np.maximum(functools.reduce(np.add, weights), 1)
-        merged, is_finite = (namespace().full(outputs[0].shape, x) for x in (0.0, True))
+        merged = namespace().zeros(outputs[0].shape)
+        is_finite = namespace().ones(merged.shape, bool)
         for weight, output in zip(weights, outputs, strict=True):
             part = output * (weight / total)[..., None]
             if is_placed(part):  # indexing by a mask would wait for the device

@@ -10,8 +10,8 @@ import numpy as np
 def onnxruntime_kda(q, k, v, log_decay, beta, *, state=None, scale=None, threads=1, spins=False):
     """A function that runs onnxruntime's ``LinearAttention`` on these real float32 arguments.
 
-    If it `spins`, as by default it would, short calls find its threads awake. They then stay busy
-    for 30 ms, through the start of whatever is timed next.
+    With `spins`, which is onnxruntime's own default, short calls find its threads awake. They then
+    stay busy for 30 ms, through the start of whatever is timed next.
     """
     import onnxruntime
     from onnx import TensorProto, helper

@@ -23,7 +23,7 @@ _STATE, IS_WANTED, _ENTRY, _ARGUMENTS = range(4)
 _WORDS = 1024
 _EMPTY, _POSTED, _TAKEN = range(3)
 
-# One spell of waiting has so many pauses, and lasts about 50 microseconds.
+# One spell of waiting has so many pauses, and lasts some tens of microseconds.
 _PATIENCE = 2000
 # A helper gives way once in so many.
 _TURN = 32

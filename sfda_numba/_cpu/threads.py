@@ -100,7 +100,7 @@ def complain(shift: Shift) -> None:
 def useful_threads(workers: int, seconds: float) -> int:
     """How many of the workers to use for work that would take one of them this long."""
     # They start one after another, so the time is about seconds / n + n * _START.
-    return 1 if seconds < 4 * _START else min(workers, int(math.sqrt(seconds / _START)))
+    return max(1, min(workers, int(math.sqrt(seconds / _START))))
 
 
 def run(

@@ -49,7 +49,7 @@ class Rows(NamedTuple):
     v: Erased
     log_decay: Erased
     beta: Erased
-    #: The keys stand in for it if it is absent.
+    #: It has no rows if it is absent.
     erase: Erased
     state: Erased
 
@@ -111,8 +111,9 @@ def solve(
     """Fill in the contiguous output and final state, and return whether they are finite."""
     (batch, length, key_heads, d), (_, heads, _, dv) = problem.k.shape, problem.state_shape
     log_decay = problem.log_decay if problem.log_decay.strides[3] else problem.log_decay[..., :1]
-    erase = problem.k if problem.erase is None else problem.erase
-    arrays = *problem[:3], log_decay, problem.beta[..., None], erase, initial
+    beta = problem.beta[..., None]
+    erase = beta[:0] if problem.erase is None else problem.erase
+    arrays = *problem[:3], log_decay, beta, erase, initial
     rows = Rows(*(_merged(readable(x, problem.dtype)) for x in arrays))
 
     tokens = 1 << (_STAGED // (heads * (d + dv))).bit_length()

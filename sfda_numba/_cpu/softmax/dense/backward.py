@@ -1,6 +1,5 @@
 """Running the backward kernel, and judging whether its precision was enough."""
 
-import functools
 import math
 from typing import Any
 
@@ -73,4 +72,4 @@ def _run(
     arguments = inputs, outputs, problem.scale, problem.diagonal
     room = adjoint.scratch, dtype, n, m, d, dv
     threads.run(adjoint.solve, arguments, room, load, workers, progress)
-    return outputs, GradientSizes(*functools.reduce(np.maximum, outputs.sizes).tolist()[:count])
+    return outputs, GradientSizes(*outputs.sizes[:, :count].max(axis=0).tolist())
