@@ -18,6 +18,7 @@ import numba.cuda
 import numba_cuda
 import numpy as np
 from cuda.pathfinder import find_nvidia_binary_utility
+from filelock import FileLock
 from numba.core.caching import FunctionCache
 from numba.cuda import types
 
@@ -103,14 +104,17 @@ class Kernel:
         stem = f"{name}-{hashlib.sha256(str(variant).encode()).hexdigest()[:24]}"
         source = _cache_folder() / f"{stem}.ptx"
         target = source.with_suffix(f".sm_{capability}.cubin")
-        if not source.exists():
-            text, _ = numba.cuda.compile_ptx(
-                self.function, signature, cc=divmod(OLDEST, 10), launch_bounds=self.bounds
-            )
-            mangled = text.partition(".entry ")[2].partition("(")[0]
-            _publish(source, text.replace(mangled, name).encode())
-        if not target.exists():
-            _publish(target, assemble(source, capability)[0])
+        if target.exists():
+            return target
+        with FileLock(source.with_suffix(".lock")):  # so that only one process compiles it
+            if not source.exists():
+                text, _ = numba.cuda.compile_ptx(
+                    self.function, signature, cc=divmod(OLDEST, 10), launch_bounds=self.bounds
+                )
+                mangled = text.partition(".entry ")[2].partition("(")[0]
+                _publish(source, text.replace(mangled, name).encode())
+            if not target.exists():
+                _publish(target, assemble(source, capability)[0])
         return target
 
 

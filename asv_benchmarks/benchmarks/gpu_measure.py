@@ -1,6 +1,7 @@
 """Timing on the GPU, and its limits."""
 
 import functools
+import time
 
 from .measure import best_times
 
@@ -17,7 +18,7 @@ def cuda_torch():
     return torch
 
 
-def gpu_times(*functions, queued=_QUEUED, rounds=3):
+def gpu_times(*functions, queued=_QUEUED, rounds=2):
     """Each function's shortest time, whether the host or the device sets it."""
 
     def finished(function):
@@ -27,6 +28,28 @@ def gpu_times(*functions, queued=_QUEUED, rounds=3):
 
     calls = [functools.partial(finished, function) for function in functions]
     return [seconds / queued for seconds in best_times(*calls, rounds=rounds)]
+
+
+def host_time(function):
+    """What a call takes to queue its work."""
+    times = []
+    for _ in range(20):
+        cuda_torch().cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_QUEUED):
+            function()
+        times.append(time.perf_counter() - start)
+    return min(times) / _QUEUED
+
+
+def device_time(function):
+    """What a call takes when a CUDA graph replays it, so that the host has no part."""
+    cuda = cuda_torch().cuda
+    function()
+    with cuda.graph(graph := cuda.CUDAGraph()):
+        for _ in range(_QUEUED):
+            function()
+    return gpu_times(graph.replay)[0] / _QUEUED
 
 
 @functools.cache

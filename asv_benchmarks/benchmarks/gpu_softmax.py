@@ -3,19 +3,20 @@
 A quadratic peer is timed on some of the pairs and scaled up. There are enough to fill the card.
 """
 
-import itertools
-import math
 from functools import partial
 
-from sfda_numba import attention
+from sfda_numba import attention, kernel_regression
 
 from .gpu_measure import cuda_torch, gpu_times
 from .measure import in_unit
 
-_CASES = list(itertools.product([1, 2, 3], ["normal", "sphere", "cube"]))
-_SCALES = 1, 10, 100, 1000, 10_000
 # Our dense method gets more keys than PyTorch's, so that its fixed costs don't flatter the others.
 _QUERIES, _OUR_KEYS, _TORCH_KEYS = 2**16, 10**6, 10**5
+
+
+def setup(*_):
+    """Without a GPU, skip each case before it imports anything."""
+    cuda_torch()
 
 
 def inputs(distribution, n, d):
@@ -49,67 +50,88 @@ def _error(output, q, k, v, scale):
     return (output[:16] - exact).abs().max().item()
 
 
-def _speedup(q, k, v, scale):
-    """Against our dense method, or PyTorch's if that is faster and meets the same error."""
+def _quadratic_time(q, k, v, scale):
+    """That of our dense method, or of PyTorch's if it is faster and meets the same error."""
     many, few = ((q[:_QUERIES], k[:m], v[:m]) for m in (_OUR_KEYS, _TORCH_KEYS))
-    ours = partial(attention, q, k, v, scale=scale)
     dense, fused = partial(attention, *many, scale=scale, method="dense"), sdpa(*few, scale)
-    assert _error(ours(), q, k, v, scale) <= 1e-5
     assert _error(dense(), *many, scale) <= 1e-5
     peers = {dense: _OUR_KEYS}
     if _error(fused(), *few, scale) <= 1e-5:
         peers[fused] = _TORCH_KEYS
-    our_time, *times = gpu_times(ours, *peers, queued=1, rounds=1)
+    times = gpu_times(*peers, queued=1, rounds=0)
     pair_time = min(time / (_QUERIES * m) for time, m in zip(times, peers.values(), strict=True))
-    return pair_time * len(q) * len(k) / our_time
+    return pair_time * len(q) * len(k)
 
 
 class Million:
-    """Every case is timed in one process, since each process has to load PyTorch and CuPy."""
-
-    timeout = 600
+    param_names = ("d", "distribution", "scale")
+    params = ([1, 2, 3], ["normal", "sphere", "cube"], [1, 10, 100, 1000, 10_000])
     n = 10**6
 
-    def setup_cache(self):
-        try:
-            return {
-                (d, distribution, scale): _speedup(*inputs(distribution, self.n, d), scale)
-                for d, distribution in _CASES
-                for scale in _SCALES
-            }
-        except NotImplementedError:
-            return {}
+    def setup(self, d, distribution, scale):
+        self.arrays = *inputs(distribution, self.n, d), scale
+        ours = partial(attention, *self.arrays[:3], scale=scale)
+        assert _error(ours(), *self.arrays) <= 1e-5
+        (self.time,) = gpu_times(ours, queued=1, rounds=1)
 
-    def setup(self, speedups):
-        if not speedups:
-            raise NotImplementedError("there is no GPU")
+    @in_unit("seconds")
+    def track_time(self, *_):
+        return self.time
 
     @in_unit("times the peer")
-    def track_geometric_mean(self, speedups):
-        return math.prod(speedups.values()) ** (1 / len(speedups))
+    def track_speedup(self, *_):
+        """Against PyTorch, although its float32 scores miss our error at the larger scales."""
+        q, k, v, scale = self.arrays
+        peer = sdpa(q[:_QUERIES], k[:_TORCH_KEYS], v[:_TORCH_KEYS], scale)
+        peer()
+        (time,) = gpu_times(peer, queued=1, rounds=0)
+        return time * self.n**2 / (_QUERIES * _TORCH_KEYS) / self.time
 
     @in_unit("times the peer")
-    def track_worst(self, speedups):
-        return min(speedups.values())
+    def track_speedup_over_dense(self, *_):
+        return _quadratic_time(*self.arrays) / self.time
 
 
 class TenMillion(Million):
+    params = ([1, 2, 3], ["normal", "sphere", "cube"], [1, 100, 10_000])
     n = 10**7
-
-    def setup_cache(self):  # asv tells caches apart by where this is defined
-        return super().setup_cache()
 
 
 class Dense:
-    param_names = ("d",)
-    params = ([2, 4, 8],)
+    param_names = ("n", "d")
+    params = ([50_000], [2, 4, 8, 64])
 
-    def setup(self, d):
-        arrays = *inputs("normal", 50_000, d), d**-0.5
+    def setup(self, n, d):
+        arrays = *inputs("normal", n, d), d**-0.5
         self.ours, self.peer = partial(attention, *arrays[:3], method="dense"), sdpa(*arrays)
         assert max(_error(self.ours(), *arrays), _error(self.peer(), *arrays)) <= 1e-5
 
+    @in_unit("seconds")
+    def track_time(self, *_):
+        return gpu_times(self.ours, queued=1)[0]
+
     @in_unit("times the peer")
-    def track_speedup(self, _):
+    def track_speedup(self, *_):
         ours, peer = gpu_times(self.ours, self.peer, queued=1)
         return peer / ours
+
+
+class Short(Dense):
+    params = ([100, 3000], [2])
+
+
+class Gaussian:
+    """`kernel_regression` on a million normal points."""
+
+    param_names = ("d", "bandwidth")
+    params = ([1, 2, 3], [0.02, 0.2])
+
+    def setup(self, d, bandwidth):
+        q, k, v = inputs("normal", 10**6, d)
+        self.ours = partial(kernel_regression, q, k, v, bandwidth)
+        scores = -0.5 * cuda_torch().cdist(q[:16].double(), k.double()).div(bandwidth).square()
+        assert (self.ours()[:16] - scores.softmax(dim=1) @ v.double()).abs().max() <= 1e-5
+
+    @in_unit("seconds")
+    def track_time(self, *_):
+        return gpu_times(self.ours, queued=1, rounds=1)[0]

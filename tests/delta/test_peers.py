@@ -1,20 +1,24 @@
 """Agreement with implementations that share nothing with ours."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 import torch
-from onnx import helper
 
 from asv_benchmarks.benchmarks.delta_peers import fla_naive, onnxruntime_kda, realify
 from sfda_numba import sfda
 from tests.delta.cases import assert_close, every_way, problem
 
+needs_fla = pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs fla-core")
+
 
 @pytest.fixture(scope="module")
 def onnx_vectors():
     """The attributes, inputs and outputs of ONNX's own tests for the delta rules."""
+    pytest.importorskip("onnx.backend.test.case.node.linear_attention")  # registers the cases
+    from onnx import helper
     from onnx.backend.test.case import node
-    from onnx.backend.test.case.node import linear_attention  # noqa: F401 (registers the cases)
 
     vectors = []
     for case in node._NodeTestCases:
@@ -70,6 +74,7 @@ def through_torch(function, *arrays, initial_state):
     return [x.numpy() for x in function(*tensors, initial_state=state, output_final_state=True)]
 
 
+@needs_fla
 @every_way
 @pytest.mark.parametrize("name", ["naive_recurrent_kda", "naive_chunk_kda"])
 def test_fla_kimi_delta_attention(way, name):
@@ -78,6 +83,7 @@ def test_fla_kimi_delta_attention(way, name):
     assert_close(sfda(*arrays, initial_state=state, **way), expected)
 
 
+@needs_fla
 @every_way
 def test_fla_gated_deltanet_2(way):
     q, k, v, log_decay, _, state = problem(100, 32, 48, B=2).values()
@@ -93,6 +99,7 @@ def test_fla_gated_deltanet_2(way):
 
 @every_way
 def test_the_complex_case_through_onnxruntime(way):
+    pytest.importorskip("onnxruntime", "1.32")
     q, *rest, _, phase = problem(200, 16, 24, B=2, dtype="complex64", controls=("phase",)).values()
     real, imaginary = (
         onnxruntime_kda(*realify(query, *rest, phase), scale=0.25)()[0][:, 1::2]

@@ -1,8 +1,8 @@
 import cupy
 import numpy as np
 import pytest
-from sfda_numba._cuda.jit import kernel
 
+from sfda_numba._cuda.jit import kernel
 from tests.gpu.inspection import reports
 from tests.gpu.test_simulator import cuda, product, run
 

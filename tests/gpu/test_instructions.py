@@ -3,6 +3,7 @@
 import cupy
 import numpy as np
 import pytest
+
 from sfda_numba._cuda import jit
 
 pytestmark = pytest.mark.gpu

@@ -3,8 +3,8 @@
 import cupy
 import numpy as np
 import pytest
-from sfda_numba._cuda.jit import kernel
 
+from sfda_numba._cuda.jit import kernel
 from sfda_numba._gpu.placement import placed
 
 # isort: split

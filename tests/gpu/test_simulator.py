@@ -9,6 +9,7 @@ import cupy
 import ml_dtypes
 import numpy as np
 import pytest
+
 from sfda_numba._cuda import jit, ptx
 from sfda_numba._cuda.extending import array, members, primitive
 from sfda_numba._cuda.views import atomic_add, shared
