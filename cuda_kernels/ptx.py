@@ -94,6 +94,11 @@ def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _instruction(builder, "ex2.approx.ftz.f32 $0, $1;", [F32], [x])
 
 
+def reciprocal(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """To within a unit in the last place, with denormals flushed to zero."""
+    return _instruction(builder, "rcp.approx.ftz.f32 $0, $1;", [F32], [x])
+
+
 def opaque(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """The same integer, but not to the compiler."""
     return _instruction(builder, "mov.b64 $0, $1;", [I64], [x], True)

@@ -37,6 +37,7 @@ GLOBAL, SHARED = 1, 3
 HALVES = {"float16": "f16", "bfloat16": "bf16"}
 #: A `Packed` array can be read so many elements at a time.
 PACKET = 4
+_FARTHEST_ROW = 2**26
 
 
 class Packed(NamedTuple):
@@ -46,12 +47,16 @@ class Packed(NamedTuple):
 
 
 def is_packed(x: Any) -> bool:
-    """Whether the last axis consists of whole packets, each contiguous and aligned."""
+    """Whether the last axis consists of whole packets, each contiguous and aligned.
+
+    Offsets within a few rows of any other axis but the first must also fit in 32 bits.
+    """
     spacing = x.data.ptr
     for size, stride in zip(x.shape[:-1], x.strides, strict=False):
         spacing |= stride * (size > 1)
     is_aligned = not spacing % min(PACKET * x.itemsize, 16) and not x.shape[-1] % PACKET
-    return not x.size or (is_aligned and x.strides[-1] == x.itemsize and x.shape[-1] < 2**30)
+    is_near = max(x.shape[-1], *map(abs, x.strides[1:])) < _FARTHEST_ROW
+    return not x.size or (is_aligned and is_near and x.strides[-1] == x.itemsize)
 
 
 class ViewType(types.Type):

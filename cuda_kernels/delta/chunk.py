@@ -1,24 +1,28 @@
 """The chunk-WY method, forwards or in reverse, in the notation of `factors`.
 
-A block takes a few chunks at a time. Each warp builds the factors of one in shared memory, and then
-each applies them all to its own columns of the state, which are in its registers.
+A block's warps are specialised, and work in rounds. Each producer builds the factors of one chunk
+in shared memory. Meanwhile each consumer applies all those of the round before to its own columns
+of the state, which are in its registers. So the factors have two buffers, and a round one barrier.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import anew, split, unrolled, warp_number
-from ..jit import WARP, device, kernel
+from ..control import rolled, split, unrolled, warp_number
+from ..jit import WARP, Kernel, device, kernel
 from ..tiles import (
     TILE,
     Stack,
+    Tile,
     coarse,
     column_numbers,
     conj,
     like,
     read,
     registers,
+    rounded_for,
     row_numbers,
     stack,
     where,
@@ -29,22 +33,22 @@ from ..tiles import (
 from ..views import View
 from .factors import Factors, build_factors, factors_in
 from .mode import Mode
-from .record import Record, saved_in
+from .record import Record, save_norms, saved_in
 from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
 from .tokens import Tokens, expect, head_of, norms_at, rows_of, weights_at
 
-WARPS = 8
+BUFFERS = 2
 
 
 class Cut(NamedTuple):
     """A job is one piece, one head and a range of value columns."""
 
     shift: int
-    #: The tiles of columns in a job, and the chunks that it takes at a time.
-    tiles: int
-    depth: int
+    #: A consumer has one tile of the job's columns.
+    consumers: int
+    producers: int
     #: The value column from which on the initial state is an identity matrix, to find a transition.
     identity: int
 
@@ -60,8 +64,8 @@ class Call(NamedTuple):
     final: View
     cut: Cut
     record: Record
-    #: (blocks, warps, `Mode.parked_bytes`), or empty if there are no such bytes.
-    parked: View
+    #: (blocks, consumers, bytes): `State.errors`, or empty if the mode doesn't compensate.
+    errors: View
 
 
 class Job(NamedTuple):
@@ -69,10 +73,7 @@ class Job(NamedTuple):
     slot: int
     piece: Piece
     h: int
-    #: The block's tiles of columns. Warp j applies chunks to the j-th of them.
     first_tile: int
-    tiles: int
-    warp: int
 
 
 @device
@@ -83,26 +84,47 @@ def _start_of(mode: Mode, piece: Piece, step: int) -> int:
 
 @device
 def _job(call: Call, first_block: int) -> Job:
-    """Each phase asks anew, so that nothing of the others takes up its registers."""
-    (_, heads, _, dv), most = call.final.shape, call.cut.tiles
-    block, tiles = anew(first_block + cuda.blockIdx.x), split(dv + TILE - 1, TILE)[0]
-    owner, part = split(block, split(tiles + most - 1, most)[0])
+    (_, heads, _, dv), width = call.final.shape, TILE * call.cut.consumers
+    block = first_block + cuda.blockIdx.x
+    owner, part = split(block, split(dv + width - 1, width)[0])
     slot, h = split(owner, heads)
     piece = piece_at(call.sequences, slot, call.cut.shift)
-    return Job(block, slot, piece, h, part * most, min(most, tiles - part * most), warp_number())
+    return Job(block, slot, piece, h, part * call.cut.consumers)
 
 
 @device
-def _factors(mode: Mode, call: Call, rooms: Any, i: int) -> Factors:
-    size = mode.factor_bytes + call.cut.tiles * mode.tile_bytes
-    return factors_in(mode, workspace(rooms)[i * size :], call.tokens.k.shape[3])
+def _factors(mode: Mode, call: Call, memory: View, buffer: int, i: int) -> Factors:
+    start = (buffer * call.cut.producers + i) * mode.factor_bytes
+    return factors_in(mode, memory[start:], call.tokens.k.shape[3])
 
 
 @device
-def _begin(mode: Mode, call: Call, job: Job, state: State) -> None:
-    column = TILE * (job.first_tile + job.warp)
-    rows = call.initial.shape[2] if job.warp < job.tiles else 0
-    load_state(mode, state, call.initial[job.slot, job.h, :rows, column:])
+def _build(mode: Mode, call: Call, job: Job, step: int, factors: Factors) -> None:
+    """Build the factors of the chunk that is taken at this step."""
+    piece, t = job.piece, _start_of(mode, job.piece, step)
+    head, first = head_of(call.tokens, piece, job.h), TILE * job.first_tile
+    if step + call.cut.producers < chunks_in(piece):
+        v = rows_of(call.values, piece, job.h)[:, first : first + TILE * call.cut.consumers]
+        expect(head, v, _start_of(mode, piece, step + call.cut.producers))
+    norms = norms_at(mode, call.tokens, head, t)
+    if mode.records and not mode.is_reverse and first == 0:
+        save_norms(rows_of(call.record.norms, piece, job.h)[t:], norms)
+    build_factors(mode, head, norms, weights_at(mode, call.tokens, head, t, norms), t, factors)
+
+
+@device
+def _produce(mode: Mode, call: Call, memory: View, first_block: int, i: int) -> None:
+    job, buffer = _job(call, first_block), 0
+    for first in rolled(0, chunks_in(job.piece), call.cut.producers):
+        if first + i < chunks_in(job.piece):
+            _build(mode, call, job, first + i, _factors(mode, call, memory, buffer, i))
+        cuda.syncthreads()
+        buffer ^= 1
+
+
+@device
+def _begin(mode: Mode, call: Call, job: Job, column: int, state: State) -> None:
+    load_state(mode, state, call.initial[job.slot, job.h, :, column:])
     offset = column - call.cut.identity
     if offset > -TILE:
         for c in unrolled(mode.slabs):
@@ -111,96 +133,67 @@ def _begin(mode: Mode, call: Call, job: Job, state: State) -> None:
 
 
 @device
-def _saved_at(mode: Mode, call: Call, job: Job, saved: View, t: int, j: int, shift: int) -> Stack:
-    slot = slot_of(call.sequences, job.piece.sequence, job.piece.offset + t, shift)
-    return saved_in(mode, saved[slot, job.h, job.first_tile + j])
+def _own_records(call: Call, job: Job, saved: View, j: int, shift: int) -> View:
+    """(·, bytes): a consumer's part of a record, from the start of the piece on."""
+    slot = slot_of(call.sequences, job.piece.sequence, job.piece.offset, shift)
+    return saved[slot:, job.h, j]
 
 
 @device
-def _prepare(mode: Mode, call: Call, job: Job, factors: Factors, step: int) -> None:
-    """Build the factors of the chunk that is taken at this step."""
-    piece, t = job.piece, _start_of(mode, job.piece, step)
-    head, first = head_of(call.tokens, piece, job.h), TILE * job.first_tile
-    v = rows_of(call.values, piece, job.h)[:, first : first + TILE * job.tiles]
-    if step + call.cut.depth < chunks_in(piece):
-        expect(head, v, _start_of(mode, piece, step + call.cut.depth))
-    norms = norms_at(mode, call.tokens, head, t)
-    if mode.records and not mode.is_reverse and first == 0:
-        write(rows_of(call.record.norms, piece, job.h)[t:], norms[0])
-        write(rows_of(call.record.norms, piece, job.h)[t:, 1:], norms[1])
-    weights = weights_at(mode, head, t, norms)
-    for j in range(job.tiles):
-        x = like(mode, read(mode, v[t:, TILE * j :], TILE, TILE))
-        factors.values[j] = x = (conj(x) if mode.is_reverse else weights.beta * x).T
-        if mode.records and mode.is_reverse:
-            _saved_at(mode, call, job, call.record.columns, t, j, CHUNK_SHIFT)[1] = x
-    build_factors(mode, call.tokens, head, weights, t, factors)
-
-
-@device
-def _apply(mode: Mode, call: Call, job: Job, factors: Factors, step: int, state: State) -> None:
-    """Take the warp's columns through that chunk. Their results replace their values."""
-    t, record, j = _start_of(mode, job.piece, step), call.record, job.warp
-    edge = t + TILE if mode.is_reverse else t
-    if mode.records and (step == 0 or edge & ((1 << record.shift) - 1) == 0):
-        saved = _saved_at(mode, call, job, record.states, t, j, record.shift)
-        for c in unrolled(mode.slabs):
-            saved[c] = state.values[c]
-    if mode.is_reverse:
-        factors.values[j] = retreat(mode, state, factors, factors.values[j])
+def _apply(mode: Mode, state: State, factors: Factors, given: Tile, saved: Stack) -> Tile:
+    """Take the state through a chunk, whose values have a row for each token."""
+    x = like(mode, given.T)
+    if not mode.is_reverse:
+        result = advance(mode, state, factors, factors.beta[0] * x)
     else:
-        factors.values[j] = advance(mode, state, factors, factors.values[j])
+        result = retreat(mode, state, factors, conj(x))
+    if mode.records:
+        saved[0] = result
+    if mode.records and mode.is_reverse:
+        saved[1] = conj(x)
+    return conj(result) if mode.is_reverse else result
 
 
 @device
-def _deliver(mode: Mode, call: Call, job: Job, factors: Factors, step: int) -> None:
-    """Write out that chunk's results."""
-    t = _start_of(mode, job.piece, step)
-    output = rows_of(call.output, job.piece, job.h)[t:, TILE * job.first_tile :]
-    for j in range(job.tiles):
-        x = factors.values[j]
-        if mode.records:
-            _saved_at(mode, call, job, call.record.columns, t, j, CHUNK_SHIFT)[0] = x
-        if mode.is_reverse or not mode.records:
-            write(output[:, TILE * j :], (conj(x) if mode.is_reverse else x).T)
+def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -> None:
+    job, blank, record, buffer = _job(call, first_block), zeros(mode, TILE, TILE), call.record, 0
+    piece, j, chunks = job.piece, job.first_tile + own, chunks_in(job.piece)
+    values = rows_of(call.values, piece, job.h)[:, TILE * j :]
+    output = rows_of(call.output, piece, job.h)[:, TILE * j :]
+    states = _own_records(call, job, record.states, j, record.shift)
+    columns = _own_records(call, job, record.columns, j, CHUNK_SHIFT)
+    state = State(registers(blank, mode.slabs), stack(call.errors[job.block, own], coarse(blank)))
+    _begin(mode, call, job, TILE * j, state)
+
+    upcoming = read(mode, values[max(_start_of(mode, piece, 0), 0) :], TILE, TILE)
+    for first in rolled(0, chunks, call.cut.producers):
+        cuda.syncthreads()
+        last = min(first + call.cut.producers, chunks) if TILE * j < call.final.shape[3] else 0
+        for step in rolled(first, last):
+            t, given = _start_of(mode, piece, step), upcoming
+            upcoming = read(mode, values[max(_start_of(mode, piece, step + 1), 0) :], TILE, TILE)
+            edge = t + TILE if mode.is_reverse else t
+            if mode.records and (step == 0 or edge & ((1 << record.shift) - 1) == 0):
+                saved = saved_in(mode, states[t >> record.shift])
+                for c in unrolled(mode.slabs):
+                    saved[c] = state.values[c]
+            factors = _factors(mode, call, memory, buffer, step - first)
+            result = _apply(mode, state, factors, given, saved_in(mode, columns[t >> CHUNK_SHIFT]))
+            if mode.is_reverse or not mode.records:
+                write(output[t:], rounded_for(output, result).T)
+        buffer ^= 1
+    store_state(mode, state, call.final[job.slot, job.h, :, TILE * j :])
 
 
-@device
-def _move(mode: Mode, source: Stack, target: Stack) -> None:
-    """Park a large state while factors are built, or fetch it back."""
-    if mode.parks:
-        for c in unrolled(mode.slabs):
-            target[c] = source[c]
-
-
-@kernel(threads=WARP * WARPS)
 def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    job, blank, depth, first = _job(call, first_block), zeros(mode, TILE, TILE), call.cut.depth, 0
-    own = call.parked[job.block, job.warp]
-    parked = stack(own, blank)
-    errors = stack(own[mode.parks * mode.slabs * mode.tile_bytes :], coarse(blank))
-    state = State(registers(blank, mode.slabs), errors)
-    if mode.parks:
-        _begin(mode, call, job, State(parked, errors))
+    warp, memory = warp_number(), workspace(rooms)
+    if warp < call.cut.consumers:
+        _consume(mode, call, memory, first_block, warp)
     else:
-        _begin(mode, call, job, state)
-    while first < chunks_in(job.piece):
-        if job.warp < min(depth, chunks_in(job.piece) - first):
-            _prepare(mode, call, job, _factors(mode, call, rooms, job.warp), first + job.warp)
+        _produce(mode, call, memory, first_block, warp - call.cut.consumers)
 
-        job = _job(call, first_block)
-        _move(mode, parked, state.values)
-        cuda.syncthreads()
-        for i in range(min(depth, chunks_in(job.piece) - first) if job.warp < job.tiles else 0):
-            _apply(mode, call, job, _factors(mode, call, rooms, i), first + i, state)
-        _move(mode, state.values, parked)
-        cuda.syncthreads()
 
-        job = _job(call, first_block)
-        if job.warp < min(depth, chunks_in(job.piece) - first):
-            _deliver(mode, call, job, _factors(mode, call, rooms, job.warp), first + job.warp)
-        first += depth
-    _move(mode, parked, state.values)
-    if job.warp < job.tiles:
-        column = TILE * (job.first_tile + job.warp)
-        store_state(mode, state, call.final[job.slot, job.h, :, column:])
+@functools.cache
+def chunked_for(warps: int) -> Kernel:
+    """The kernel for `Mode.warps`."""
+    return kernel(threads=WARP * warps)(chunked)

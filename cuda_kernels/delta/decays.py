@@ -3,18 +3,23 @@
 Halve the chunk again and again. Tokens s < t part at one cut, where s is in the earlier block and t
 in the later, and the decay from s to t is that from s to the cut times that from the cut to t. So
 all pairs that part at one size of block are one matrix product, and nothing is ever divided.
+
+Two common cases need one product in all. A decay for each head is a factor on each pair. A mild one
+is the decay from the chunk's start to t, over that to s, and the quotient stays in range.
 """
 
 from typing import NamedTuple
 
 from ..control import unrolled
 from ..jit import device
-from ..tiles import TILE, Tile, column_numbers, exp, expm1, partners, real_zeros, row_numbers, where
+from ..tiles import Tile, column_numbers, exp, expm1, ones_like, partners, row_numbers, where
 from .mode import Mode
 from .state import WEAK
 
 #: Blocks have 1, 2, 4 and 8 tokens.
 LEVELS = 4
+#: A decay is mild down to this. Times a moderate row, it still has 24 bits in float32's range.
+MILD = 2.0**-80
 
 
 class Decays(NamedTuple):
@@ -33,7 +38,7 @@ def single_tokens(mode: Mode, log_decay: Tile) -> Decays:
     decay = exp(log_decay)
     if not mode.is_half:
         decay = where(log_decay > WEAK, 1 + expm1(log_decay), decay)
-    return Decays(decay, real_zeros(mode, TILE, TILE) + 1, decay)
+    return Decays(decay, ones_like(decay), decay)
 
 
 @device
@@ -54,11 +59,27 @@ def doubled(decays: Decays, size: int) -> Decays:
 
 
 @device
-def whole_chunk(mode: Mode, log_decay: Tile) -> Decays:
-    decays = single_tokens(mode, log_decay)
+def _fully_doubled(decays: Decays) -> Decays:
     for level in unrolled(LEVELS):
         decays = doubled(decays, 1 << level)
     return decays
+
+
+@device
+def whole_chunk(mode: Mode, log_decay: Tile) -> Decays:
+    return _fully_doubled(single_tokens(mode, log_decay))
+
+
+@device
+def running_products(factors: Tile) -> Tile:
+    """Down the rows."""
+    return _fully_doubled(Decays(factors, factors, factors)).before
+
+
+@device
+def between_tokens(mode: Mode, log_decay: Tile) -> Tile:
+    """For a column of a head's log decays, the decay from s to t at (t, s), where s ≤ t."""
+    return whole_chunk(mode, where(row_numbers() > column_numbers(), log_decay, 0)).before
 
 
 @device

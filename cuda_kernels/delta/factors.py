@@ -8,9 +8,10 @@ V, U and O, the chunk is
     U = (βV − X Eᵀ) Mᵀ;    O = X Qᵀ + U Aᵀ;    X ← X γ + U Y
 """
 
+import math
 from typing import NamedTuple
 
-from ..control import unrolled
+from ..control import anew, rolled, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -20,7 +21,10 @@ from ..tiles import (
     column_numbers,
     column_sums,
     dot,
+    everywhere,
+    ones_like,
     real_zeros,
+    reciprocal,
     rounded,
     row,
     row_numbers,
@@ -30,10 +34,20 @@ from ..tiles import (
     zeros,
 )
 from ..views import View
-from .decays import LEVELS, doubled, parting, single_tokens
+from .decays import (
+    LEVELS,
+    MILD,
+    Decays,
+    between_tokens,
+    doubled,
+    parting,
+    running_products,
+    single_tokens,
+    whole_chunk,
+)
 from .mode import Mode
 from .state import Fade, fade_of
-from .tokens import Head, Tokens, Weights, slab_at
+from .tokens import Head, Norms, Slab, Weights, head_decay_at, read_slab, weighted
 
 _STEPS = TILE - 1
 
@@ -52,24 +66,32 @@ class Factors(NamedTuple):
     triangles: Stack
     #: The two parts of γ, side by side.
     fades: Stack
-    #: βV, or in reverse the outputs' cotangent, with a tile for each warp's columns.
-    values: Stack
+    #: β, as one row.
+    beta: Stack
     #: d.
     channels: int
+
+
+class Overlaps(NamedTuple):
+    """e_t·y_ts and q_t·y_ts at (t, s). Entries above the diagonal mean nothing."""
+
+    erase: Tile
+    q: Tile
 
 
 @device
 def factors_in(mode: Mode, memory: View, d: int) -> Factors:
     blank, size = zeros(mode, TILE, TILE), mode.slabs * mode.rounded_bytes
     rest = memory[(3 + mode.is_half) * size :]
+    rows = rest[2 * mode.rounded_bytes :]
     return Factors(
         stack(memory, rounded(blank)),
         stack(memory[size:], rounded(blank)),
         stack(memory[2 * size :], rounded(blank)),
         stack(memory[3 * size :], rounded(blank)),
         stack(rest, rounded(blank)),
-        stack(rest[2 * mode.rounded_bytes :], real_zeros(mode, 1, TILE)),
-        stack(memory[mode.factor_bytes :], blank),
+        stack(rows[mode.row_bytes :], real_zeros(mode, 1, TILE)),
+        stack(rows, real_zeros(mode, 1, TILE)),
         d,
     )
 
@@ -94,30 +116,97 @@ def _inverse(lower: Tile) -> Tile:
 
 
 @device
-def build_factors(
-    mode: Mode, tokens: Tokens, head: Head, weights: Weights, t: int, factors: Factors
+def _store_slab(
+    mode: Mode, factors: Factors, c: int, x: Slab, decays: Decays, log_decay: Tile
 ) -> None:
-    """All but the values, for the chunk that starts at token t."""
-    erasures = overlaps = own = zeros(mode, TILE, TILE)
-    for c in range(mode.slabs):
-        x = slab_at(mode, tokens, head, weights, t, TILE * c)
-        decays = single_tokens(mode, x.log_decay)
-        own += x.q * x.k
-        for level in unrolled(LEVELS):
-            sources, pairs = rounded(x.k * decays.after), parting(1 << level)
-            erasures = where(pairs, dot(x.erase * decays.before, sources, erasures), erasures)
-            overlaps = where(pairs, dot(x.q * decays.before, sources, overlaps), overlaps)
-            decays = doubled(decays, 1 << level)
-        erasers, writers = -(x.erase * decays.before), x.k * decays.after
-        factors.erasers[c] = _oriented(erasers, mode.is_reverse)
-        factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
-        factors.writers[c] = _oriented(writers, not mode.is_reverse)
-        if mode.is_half:
-            exact = erasers if mode.is_reverse else writers
-            factors.remainders[c] = rounded(exact - rounded(exact)).T
-            factors.fades[2 * c + 1] = row(decays.total, 0)
+    erasers, writers = -(x.erase * decays.before), x.k * decays.after
+    factors.erasers[c] = _oriented(erasers, mode.is_reverse)
+    factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
+    factors.writers[c] = _oriented(writers, not mode.is_reverse)
+    if mode.is_half:
+        exact = erasers if mode.is_reverse else writers
+        factors.remainders[c] = rounded(exact - rounded(exact)).T
+        factors.fades[2 * c + 1] = row(decays.total, 0)
+    else:
+        factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(log_decay))
+
+
+@device
+def _added(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
+    """With the slab's products, if the decay from s to t is ``sources[s] * sinks[t]``."""
+    keys = rounded(x.k * sources)
+    return Overlaps(dot(x.erase * sinks, keys, sums.erase), dot(x.q * sinks, keys, sums.q))
+
+
+@device
+def _where(condition: Tile, x: Overlaps, y: Overlaps) -> Overlaps:
+    return Overlaps(where(condition, x.erase, y.erase), where(condition, x.q, y.q))
+
+
+@device
+def _added_by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> Overlaps:
+    """The same for any decay, in only these rows."""
+    decays, is_own = single_tokens(mode, x.log_decay), row_numbers() == column_numbers()
+    sums = Overlaps(sums.erase, where(rows & is_own, sums.q + row_sums(x.q * x.k), sums.q))
+    for level in rolled(LEVELS):
+        pairs = rows & parting(1 << level)
+        sums = _where(pairs, _added(sums, x, decays.before, decays.after), sums)
+        decays = doubled(decays, 1 << level)
+    return sums
+
+
+@device
+def _by_channel(
+    mode: Mode, head: Head, weights: Weights, is_moderate: Tile, t: int, factors: Factors
+) -> Overlaps:
+    """Each row is rounded in a way that only earlier tokens decide, so it is causal to the bit."""
+    sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
+    least = where(running_products(is_moderate) > 0, MILD * is_moderate, math.inf)
+    upcoming = read_slab(mode, head, t, 0)
+    for c in rolled(mode.slabs):
+        x, upcoming = weighted(mode, upcoming, weights), read_slab(mode, head, t, TILE * (c + 1))
+        decays = whole_chunk(mode, x.log_decay)
+        _store_slab(mode, factors, c, x, decays, x.log_decay)
+        divided, is_mild = (
+            _added(sums, x, decays.before, reciprocal(decays.before)),
+            decays.before > least,
+        )
+        if everywhere(is_mild):
+            sums = divided
         else:
-            factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(x.log_decay))
-    overlaps = where(row_numbers() == column_numbers(), row_sums(own), overlaps)
-    factors.triangles[0] = _oriented(_inverse(erasures), mode.is_reverse)
-    factors.triangles[1] = _oriented(overlaps, mode.is_reverse)
+            is_steep = row_sums(where(is_mild, 0, ones_like(least))) > 0
+            sums = _where(is_steep, sums, divided)
+            x = weighted(mode, read_slab(mode, head, anew(t), TILE * c), weights)
+            sums = _added_by_halving(mode, sums, x, is_steep)
+            upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))  # not to hold its registers
+    return sums
+
+
+@device
+def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
+    log_decay = head_decay_at(mode, head, t)
+    decays, ones = whole_chunk(mode, log_decay), ones_like(log_decay)
+    sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
+    upcoming = read_slab(mode, head, t, 0)
+    for c in rolled(mode.slabs):
+        x, upcoming = weighted(mode, upcoming, weights), read_slab(mode, head, t, TILE * (c + 1))
+        _store_slab(mode, factors, c, x, decays, log_decay)
+        sums = _added(sums, x, ones, ones)
+    between = between_tokens(mode, log_decay)
+    return Overlaps(between * sums.erase, between * sums.q)
+
+
+@device
+def build_factors(
+    mode: Mode, head: Head, norms: Norms, weights: Weights, t: int, factors: Factors
+) -> None:
+    """For the chunk that starts at token t."""
+    factors.beta[0] = weights.beta.T
+    if mode.has_head_decay:
+        overlaps = _by_head(mode, head, weights, t, factors)
+    else:
+        overlaps = _by_channel(mode, head, weights, norms.is_moderate, t, factors)
+    lower = where(row_numbers() > column_numbers(), overlaps.erase, 0)
+    factors.triangles[0] = _oriented(_inverse(lower), mode.is_reverse)
+    lower = where(row_numbers() >= column_numbers(), overlaps.q, 0)
+    factors.triangles[1] = _oriented(lower, mode.is_reverse)

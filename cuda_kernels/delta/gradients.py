@@ -17,7 +17,6 @@ from ..tiles import (
     conj,
     dot,
     like,
-    read,
     real_zeros,
     rounded,
     row,
@@ -31,9 +30,9 @@ from ..views import View
 from .decays import Decays, whole_chunk
 from .mode import Mode
 from .paths import Cotangents, follow_paths
-from .record import Record, saved_in
+from .record import Record, saved_in, saved_norms
 from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
-from .tokens import Slab, Tokens, head_of, rows_of, slab_at, weights_at
+from .tokens import Slab, Tokens, head_of, read_slab, rows_of, weighted, weights_at
 
 WARPS = 8
 
@@ -83,9 +82,8 @@ def _slab_of(
 ) -> tuple[Slab, Tile]:
     """Slab c of the chunk at token t, and its beta."""
     head, norms = head_of(tokens, piece, h), rows_of(forward.norms, piece, h)
-    saved = read(mode, norms[t:], TILE, 1), read(mode, norms[t:, 1:], TILE, 1)
-    weights = weights_at(mode, head, t, saved)
-    return slab_at(mode, tokens, head, weights, t, TILE * c), weights.beta
+    weights = weights_at(mode, tokens, head, t, saved_norms(mode, norms[t:]))
+    return weighted(mode, read_slab(mode, head, t, TILE * c), weights), weights.beta
 
 
 @device

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..tiles import TILE
 
-# What the building of factors leaves of a warp's registers, if they are real and in half precision.
-_ROOM_BYTES = 8 * 1024
+# A state of this size takes 64 of a warp's registers.
+_SMALL_STATE_BYTES = 8 * 1024
 
 
 class Turn(enum.IntEnum):
@@ -32,6 +32,9 @@ class Mode(NamedTuple):
     #: Whether a pass leaves a record for the gradients.
     records: bool = False
     turn: Turn = Turn.NONE
+    #: Whether all channels have the same decay, and whether there is an erase key.
+    has_head_decay: bool = False
+    has_erase: bool = False
 
     @property
     def is_half(self) -> bool:
@@ -64,21 +67,26 @@ class Mode(NamedTuple):
         return self.compensates * self.tile_bytes // (1 if self.precision == "double" else 2)
 
     @property
-    def parks(self) -> bool:
-        """Whether the state must leave the registers while a chunk's factors are built."""
-        room = _ROOM_BYTES >> self.is_complex + (not self.is_half)
-        return self.slabs * self.tile_bytes > room
+    def has_large_state(self) -> bool:
+        return self.slabs * self.tile_bytes > _SMALL_STATE_BYTES
 
     @property
-    def parked_bytes(self) -> int:
-        """For a warp of the chunk method, which never has the errors in its registers."""
-        return self.slabs * (self.parks * self.tile_bytes + self.error_bytes)
+    def warps(self) -> int:
+        """The most in a block of the chunk method. They get 255, 168 or 128 registers."""
+        if self.has_large_state:
+            return 8
+        return 16 if self.is_half and not self.is_complex else 12
+
+    @property
+    def consumers(self) -> int:
+        """The most of those that hold a part of the state."""
+        return 4 if self.has_large_state else 8
 
     @property
     def factor_bytes(self) -> int:
-        """Of a chunk's `Factors`, apart from the values."""
+        """Of a chunk's `Factors`."""
         tiles = (3 + self.is_half) * self.slabs + 2
-        return tiles * self.rounded_bytes + 2 * self.slabs * self.row_bytes
+        return tiles * self.rounded_bytes + (2 * self.slabs + 1) * self.row_bytes
 
     @property
     def shrinkage(self) -> float:

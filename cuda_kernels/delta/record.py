@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from ..jit import device
-from ..tiles import TILE, Stack, rounded, stack, zeros
+from ..tiles import TILE, Stack, read, rounded, stack, write, zeros
 from ..views import View
 from .mode import Mode
+from .tokens import Norms
 
 
 class Record(NamedTuple):
@@ -16,7 +17,7 @@ class Record(NamedTuple):
     shift: int
     #: (slots, heads, tiles, bytes), by chunk: U, or in reverse the cotangents of βV and of O.
     columns: View
-    #: (B, T, heads, 2): `norms_at`.
+    #: (B, T, heads, 3): `Norms`.
     norms: View
 
 
@@ -24,3 +25,19 @@ class Record(NamedTuple):
 def saved_in(mode: Mode, memory: View) -> Stack:
     """The tiles in one entry of a `Record`."""
     return stack(memory, rounded(zeros(mode, TILE, TILE)))
+
+
+@device
+def save_norms(rows: View, norms: Norms) -> None:
+    write(rows, norms.q)
+    write(rows[:, 1:], norms.k)
+    write(rows[:, 2:], norms.is_moderate)
+
+
+@device
+def saved_norms(mode: Mode, rows: View) -> Norms:
+    return Norms(
+        read(mode, rows, TILE, 1),
+        read(mode, rows[:, 1:], TILE, 1),
+        read(mode, rows[:, 2:], TILE, 1),
+    )

@@ -40,7 +40,7 @@ def _has_slab(mode: Mode, factors: Factors, c: int) -> bool:
 
     Beside a large state, the branch keeps the assembler from loading far ahead and then spilling.
     """
-    return not mode.parks or TILE * c < factors.channels
+    return not mode.has_large_state or TILE * c < factors.channels
 
 
 @device

@@ -9,7 +9,7 @@ A step is then free of conjugates, and so is its derivative:
 import math
 from typing import NamedTuple
 
-from ..control import split, unrolled
+from ..control import rolled, split, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -18,6 +18,7 @@ from ..tiles import (
     everywhere,
     is_finite,
     like,
+    ones_like,
     prefetch,
     read,
     real_zeros,
@@ -31,6 +32,8 @@ from .sequences import Piece
 
 # So many tiles of a row are read at a time, for its norm.
 _LOADS = 4
+# The range of a moderate row's squared norm.
+_LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-32, 2.0**32
 
 
 class Tokens(NamedTuple):
@@ -54,6 +57,15 @@ class Head(NamedTuple):
     log_decay: View
     beta: View
     is_spoilt: bool
+
+
+class Norms(NamedTuple):
+    """For each token, what `normalize` multiplies its query and its key by."""
+
+    q: Tile
+    k: Tile
+    #: 1 if the sizes of both are then far from the limits of float32, and otherwise 0.
+    is_moderate: Tile
 
 
 class Weights(NamedTuple):
@@ -102,50 +114,65 @@ def expect(head: Head, v: View, t: int) -> None:
 
 
 @device
-def _squares(mode: Mode, rows: View, factor: float) -> Tile:
-    total = real_zeros(mode, mode.tokens, TILE)
-    for first in range(0, rows.shape[1], TILE * _LOADS):
-        for c in unrolled(_LOADS):
-            x = read(mode, rows[:, first + TILE * c :], mode.tokens, TILE) * factor
-            total += (x * conj(x)).real
-    return row_sums(total)
+def _squares(mode: Mode, q: View, k: View, factor: float) -> tuple[Tile, Tile]:
+    """The squared norms of rows, once they are multiplied by the factor."""
+    of_q = of_k = real_zeros(mode, mode.tokens, TILE)
+    for first in rolled(0, k.shape[1], TILE * _LOADS):
+        for c in unrolled(_LOADS):  # two slices, so that the second is a constant offset
+            x = read(mode, q[:, first:][:, TILE * c :], mode.tokens, TILE) * factor
+            y = read(mode, k[:, first:][:, TILE * c :], mode.tokens, TILE) * factor
+            of_q, of_k = of_q + (x * conj(x)).real, of_k + (y * conj(y)).real
+    return row_sums(of_q), row_sums(of_k)
 
 
 @device
-def inverse_norms(mode: Mode, rows: View) -> Tile:
-    squares = _squares(mode, rows, 1.0)
-    result = 1 / sqrt(squares + 1e-6)
-    if everywhere(is_finite(squares)):
-        return result
-    small = mode.shrinkage
-    return where(is_finite(squares), result, small / sqrt(_squares(mode, rows, small)))
-
-
-@device
-def norms_at(mode: Mode, tokens: Tokens, head: Head, t: int) -> tuple[Tile, Tile]:
-    """What `normalize` multiplies the queries and the keys by."""
+def norms_at(mode: Mode, tokens: Tokens, head: Head, t: int) -> Norms:
+    q_squares, k_squares = _squares(mode, head.q[t:], head.k[t:], 1.0)
+    q = k = ones_like(k_squares)
     if tokens.normalize:
-        return inverse_norms(mode, head.q[t:]), inverse_norms(mode, head.k[t:])
-    ones = real_zeros(mode, mode.tokens, 1) + 1
-    return ones, ones
+        q, k = 1 / sqrt(q_squares + 1e-6), 1 / sqrt(k_squares + 1e-6)
+        if not everywhere(is_finite(q_squares + k_squares)):
+            small = mode.shrinkage
+            small_q, small_k = _squares(mode, head.q[t:], head.k[t:], small)
+            q = where(is_finite(q_squares), q, small / sqrt(small_q))
+            k = where(is_finite(k_squares), k, small / sqrt(small_k))
+    q_squares, k_squares = q_squares * q * q * tokens.scale * tokens.scale, k_squares * k * k
+    is_large = (q_squares > _LEAST_SQUARE) & (k_squares > _LEAST_SQUARE)
+    is_moderate = is_large & (q_squares + k_squares < _GREATEST_SQUARE)
+    return Norms(q, k, where(is_moderate, ones_like(k), 0))
 
 
 @device
-def weights_at(mode: Mode, head: Head, t: int, norms: tuple[Tile, Tile]) -> Weights:
+def weights_at(mode: Mode, tokens: Tokens, head: Head, t: int, norms: Norms) -> Weights:
     beta = read(mode, head.beta[t:], mode.tokens, 1)
-    return Weights(norms[0], norms[1], beta + (math.nan if head.is_spoilt else 0.0))
+    return Weights(norms.q * tokens.scale, norms.k, beta + (math.nan if head.is_spoilt else 0.0))
 
 
 @device
-def slab_at(mode: Mode, tokens: Tokens, head: Head, weights: Weights, t: int, c: int) -> Slab:
+def valid(log_decay: Tile) -> Tile:
     """A positive log decay becomes NaN, which reaches the results and so gets it reported."""
-    q = read(mode, head.q[t:, c:], mode.tokens, TILE)
-    k = read(mode, head.k[t:, c:], mode.tokens, TILE)
-    log_decay = read(mode, head.log_decay[t:, c:], mode.tokens, TILE)
-    k = like(mode, k * weights.k)
-    if head.erase.shape[1]:
-        erase = like(mode, read(mode, head.erase[t:, c:], mode.tokens, TILE))
-    else:
-        erase = k * weights.beta
-    q = like(mode, q * weights.q * tokens.scale)
-    return Slab(q, conj(k), erase, where(log_decay > 0, math.nan, log_decay))
+    return where(log_decay > 0, math.nan, log_decay)
+
+
+@device
+def head_decay_at(mode: Mode, head: Head, t: int) -> Tile:
+    """The log decays as a column, if the mode `has_head_decay`."""
+    return valid(read(mode, head.log_decay[t:], mode.tokens, 1))
+
+
+@device
+def read_slab(mode: Mode, head: Head, t: int, c: int) -> Slab:
+    """The channels from c on, as they lie in memory."""
+    return Slab(
+        read(mode, head.q[t:, c:], mode.tokens, TILE),
+        read(mode, head.k[t:, c:], mode.tokens, TILE),
+        read(mode, head.erase[t:, c:], mode.tokens, TILE),
+        read(mode, head.log_decay[t:, c:], mode.tokens, TILE),
+    )
+
+
+@device
+def weighted(mode: Mode, x: Slab, weights: Weights) -> Slab:
+    k = like(mode, x.k * weights.k)
+    erase = like(mode, x.erase) if mode.has_erase else k * weights.beta
+    return Slab(like(mode, x.q * weights.q), conj(k), erase, valid(x.log_decay))

@@ -18,13 +18,15 @@ from .arithmetic import (
     expm1,
     is_finite,
     like,
+    ones_like,
     real_zeros,
+    reciprocal,
     sqrt,
     where,
     zeros,
 )
 from .layout import TILE, Tile
-from .memory import prefetch, read, write
+from .memory import prefetch, read, rounded_for, write
 from .movement import (
     column,
     column_numbers,
@@ -56,12 +58,15 @@ __all__ = [
     "is_finite",
     "like",
     "neighbours",
+    "ones_like",
     "partners",
     "prefetch",
     "read",
     "real_zeros",
+    "reciprocal",
     "registers",
     "rounded",
+    "rounded_for",
     "row",
     "row_numbers",
     "row_sums",

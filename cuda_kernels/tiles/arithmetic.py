@@ -157,6 +157,23 @@ def exp(tile: TileType) -> Any:
 
 
 @primitive
+def reciprocal(tile: TileType) -> Any:
+    """Of a real tile. In float32 it may be off by a unit, and takes no denormal number."""
+
+    def compute(builder: ir.IRBuilder, x: Grid) -> Grid:
+        if tile.form.element == F32:
+            return each(functools.partial(ptx.reciprocal, builder), x)
+        return each(lambda entry: builder.fdiv(entry.type(1), entry), x)
+
+    return _entrywise((tile,), compute)
+
+
+@primitive
+def ones_like(tile: TileType) -> Any:
+    return _entrywise((tile,), lambda _, x: filled((1, 1, 1), x.flat[0].type(1)))
+
+
+@primitive
 def expm1(tile: TileType) -> Any:
     return _entrywise((tile,), functools.partial(_library, "expm1"))
 

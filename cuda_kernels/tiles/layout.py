@@ -108,6 +108,11 @@ def converted(builder: ir.IRBuilder, kind: Any, value: ir.Value, target: Form) -
     return each(lambda x: cast(builder, x, *scalars), grid)
 
 
+def to_form(tile: TileType, form: Form) -> Any:
+    """The definition of a change of precision."""
+    return TileType(form), lambda builder, x: value_of(builder, converted(builder, tile, x, form))
+
+
 def widened(grid: Grid, form: Form) -> Grid:
     """Broadcast to this form, with an imaginary part of zero if it needs one."""
     if len(grid) < form.grid[0]:

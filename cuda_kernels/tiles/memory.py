@@ -5,23 +5,26 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.cuda import cgutils, types
+from numba.cuda import types
 
 from .. import ptx, vectors, views
 from ..extending import F32, F64, I32, I64, StaticType, primitive
 from ..views import HALVES, PACKET, Parts, ViewType
 from .layout import (
+    TILE,
     Form,
     Grid,
     TileType,
     converted,
     each,
     filled,
+    grid_of,
     is_first_copy,
     lane_columns,
     lane_rows,
     merged,
     packed,
+    to_form,
     unpacked,
     value_of,
     widened,
@@ -38,13 +41,17 @@ def _runs(
     rows = lane_rows(builder) if form.rows > 1 else [I32(0)]
     columns = lane_columns(builder) if form.columns > 1 else [I32(0)]
     run = PACKET if view.packed and form.columns > 1 else 1
-    width = builder.trunc(shape[1], I32) if view.packed else shape[1]
+    height = ptx.call(builder, "__nv_llmax", I64, shape[0], I64(0))
+    height = builder.trunc(ptx.call(builder, "__nv_llmin", I64, height, I64(TILE)), I32)
+    # Arithmetic in 32 bits takes a third of the instructions.
+    index = I32 if view.packed else I64
+    width, row_stride, column_stride = (builder.trunc(x, index) for x in (shape[1], *strides))
     for i, j in np.ndindex(len(rows), len(columns) // run):
-        down, across = builder.zext(rows[i], I64), builder.zext(columns[j * run], I64)
-        offset = builder.add(builder.mul(down, strides[0]), builder.mul(across, strides[1]))
-        has_row = builder.icmp_signed("<", down, shape[0])
-        has_column = builder.icmp_signed("<", columns[j * run] if view.packed else across, width)
-        place = builder.add(address, offset)
+        down, across = builder.zext(rows[i], index), builder.zext(columns[j * run], index)
+        offset = builder.add(builder.mul(down, row_stride), builder.mul(across, column_stride))
+        has_row = builder.icmp_signed("<", rows[i], height)
+        has_column = builder.icmp_signed("<", across, width)
+        place = builder.add(address, builder.sext(offset, I64))
         yield i, slice(j * run, (j + 1) * run), place, builder.and_(has_row, has_column)
 
 
@@ -60,11 +67,18 @@ def _resized(builder: ir.IRBuilder, grid: Grid, kind: ir.Type) -> Grid:
     return each(lambda x: (builder.fpext if kind == F64 else builder.fptrunc)(x, kind), grid)
 
 
+def _as_stored(matrix: ViewType, form: Form) -> Form:
+    """A real 16 × 16 tile of half precision is rounded if the matrix holds bfloat16."""
+    is_same = matrix.element == "bfloat16" and form == Form("half", False, TILE, TILE)
+    return form._replace(precision="bf16") if is_same else form
+
+
 @primitive
 def read(mode: StaticType, matrix: ViewType, rows: Any, columns: Any) -> Any:
     """The top left corner of a matrix of floats, with zeros for what it lacks."""
     kind, parts = _floats(matrix)
     form = Form(mode.value.precision, parts == 2, rows.literal_value, columns.literal_value)
+    result = _as_stored(matrix, form)
 
     def fetch(builder: ir.IRBuilder, address: ir.Value, count: int) -> list[ir.Value]:
         if matrix.element not in HALVES:
@@ -74,56 +88,68 @@ def read(mode: StaticType, matrix: ViewType, rows: Any, columns: Any) -> Any:
         return vectors.load(builder, matrix.space, address, I32, count // 2)
 
     def emit(builder: ir.IRBuilder, _: ir.Value, value: ir.Value, *sizes: ir.Value) -> ir.Value:
-        grid = filled(form.grid, None)
-        for i, run, address, exists in _runs(builder, matrix, value, form):
+        entries: list[ir.Value] = []
+        for _i, run, address, exists in _runs(builder, matrix, value, form):
             before = builder.block
             with builder.if_then(exists):
                 found = np.fromiter(fetch(builder, address, run.stop - run.start), object)
                 inside = builder.block
-            found = merged(builder, (found, inside), (filled((1,), found[0].type(0)), before))
-            if found[0].type == I32:  # outside the branch, so that nothing there waits for the load
-                found = unpacked(builder, HALVES[matrix.element], found)
-            grid[:, i, run] = found.reshape(-1, parts).T
+            entries += [*merged(builder, (found, inside), (filled((1,), found[0].type(0)), before))]
+        grid = np.fromiter(entries, object).reshape(form.grid[1], -1, parts).transpose(2, 0, 1)
+        # Conversions come after the branches, so that nothing in those waits for a load.
+        is_paired = entries[0].type == I32
+        if result != form:
+            return value_of(builder, grid if is_paired else packed(builder, "bf16", grid))
+        grid = unpacked(builder, HALVES[matrix.element], grid) if is_paired else grid
         return value_of(builder, _resized(builder, grid, form.element))
 
-    return TileType(form), emit
+    return TileType(result), emit
+
+
+@primitive
+def rounded_for(matrix: ViewType, tile: TileType) -> Any:
+    """The tile, rounded if writing it there would do that. It is then quicker to transpose."""
+    result, convert = to_form(tile, _as_stored(matrix, tile.form))
+    return result, lambda builder, _, value: convert(builder, value)
 
 
 @primitive
 def write(matrix: ViewType, tile: TileType) -> Any:
     """As much of the tile as the matrix has room for. A real matrix takes the real part."""
     (kind, parts), form = _floats(matrix), tile.form.unrounded
+    is_paired = matrix.element in HALVES and matrix.packed and form.columns > 1
 
     def emit(builder: ir.IRBuilder, target: ir.Value, value: ir.Value) -> None:
         grid = widened(converted(builder, tile, value, form), form._replace(is_complex=True))
         grid = _resized(builder, grid[:parts], kind)
+        if is_paired and tile.form == _as_stored(matrix, form) != form:
+            grid = grid_of(builder, tile.form, value)
+        elif is_paired:
+            grid = packed(builder, HALVES[matrix.element], grid)
         for i, run, address, exists in _runs(builder, matrix, target, form):
             entries = grid[:, i, run].T.ravel()
             with builder.if_then(builder.and_(exists, is_first_copy(builder, form))):
-                if matrix.element in HALVES and len(entries) == 1:
+                if matrix.element in HALVES and not is_paired:
                     views.store(builder, matrix, address, entries[0])
-                    continue
-                if matrix.element in HALVES:
-                    entries = packed(builder, HALVES[matrix.element], entries)
-                vectors.store(builder, matrix.space, address, list(entries))
+                else:
+                    vectors.store(builder, matrix.space, address, list(entries))
 
     return types.none, emit
 
 
 @primitive
 def prefetch(matrix: ViewType) -> Any:
-    """Start to bring a matrix of up to 16 rows into the second-level cache, if it is packed."""
+    """Start to bring up to 16 rows and 512 bytes of each into the second-level cache, if packed."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> None:
-        if not matrix.packed:
-            return
         address, (rows, columns), (stride, size) = Parts.of(builder, matrix, value)
         lane = builder.zext(ptx.lane(builder), I64)
-        i, first = builder.lshr(lane, I64(1)), builder.and_(lane, I64(1))
+        i, half = builder.lshr(lane, I64(1)), builder.and_(lane, I64(1))
         start = builder.add(address, builder.mul(i, stride))
         end = builder.select(builder.icmp_signed("<", i, rows), builder.mul(columns, size), I64(0))
-        span = builder.mul(first, I64(_CACHE_LINE)), end, I64(2 * _CACHE_LINE)
-        with cgutils.for_range_slice(builder, *span) as (offset, _):
-            ptx.prefetch(builder, builder.add(start, offset))
+        for line in (0, 2) * matrix.packed:
+            offset = builder.mul(builder.add(half, I64(line)), I64(_CACHE_LINE))
+            with builder.if_then(builder.icmp_signed("<", offset, end)):
+                ptx.prefetch(builder, builder.add(start, offset))
 
     return types.none, emit

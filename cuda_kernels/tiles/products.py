@@ -17,6 +17,7 @@ from .layout import (
     each,
     filled,
     packed,
+    to_form,
     unpacked,
     value_of,
     widened,
@@ -29,21 +30,17 @@ def _as_factor(form: Form) -> Form:
     return form._replace(precision="bf16") if form.precision == "half" else form
 
 
-def _to_form(tile: TileType, form: Form) -> Any:
-    return TileType(form), lambda builder, x: value_of(builder, converted(builder, tile, x, form))
-
-
 @primitive
 def rounded(tile: TileType) -> Any:
     """As a product would take it. In half precision that has half the size, and is done once."""
-    return _to_form(tile, _as_factor(tile.form))
+    return to_form(tile, _as_factor(tile.form))
 
 
 @primitive
 def coarse(tile: TileType) -> Any:
     """In bfloat16, unless it is in double precision and so could be out of range."""
     is_double = tile.form.precision == "double"
-    return _to_form(tile, tile.form if is_double else tile.form._replace(precision="bf16"))
+    return to_form(tile, tile.form if is_double else tile.form._replace(precision="bf16"))
 
 
 def _in_half(builder: ir.IRBuilder, a: Grid, b: Grid, total: list[Any]) -> list[Any]:

@@ -67,7 +67,7 @@ def _records(
             tiles(shift, plan.chunk_slabs(d)), shift, tiles(CHUNK_SHIFT, vectors), weights
         )
 
-    forward, reverse, spare = record(1, 2), record(2, 0), cupy.empty_like(result.initial_state)
+    forward, reverse, spare = record(1, 3), record(2, 0), cupy.empty_like(result.initial_state)
     initial = initial_of(problem, spare)
     passes.by_chunks(operands, operands.v, cotangent[..., :0], initial, spare, forward)
     d_state = result.initial_state

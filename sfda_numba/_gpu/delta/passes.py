@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._cuda.delta import chunk, scan
 from ..._cuda.delta.chunk import Call, Cut
-from ..._cuda.delta.mode import Mode
+from ..._cuda.delta.mode import Mode, Turn
 from ..._cuda.delta.record import Record
 from ..._cuda.delta.recurrent import recurrent
 from ..._cuda.delta.sequences import WHOLE
@@ -15,7 +15,7 @@ from ..._cuda.jit import WARP, Static
 from ..._cuda.tiles import TILE
 from ..._problems import Array
 from . import plan
-from .operands import Operands, absent
+from .operands import Operands, absent, in_packets
 
 _NO_IDENTITY = 2**30
 
@@ -23,18 +23,22 @@ _NO_IDENTITY = 2**30
 def by_tokens(operands: Operands, output: Array, initial: Array, final: Array) -> None:
     number, heads, d, dv = final.shape
     mode = operands.mode
-    mode = Mode(mode.precision, mode.is_complex, tokens=1, compensates=not mode.is_half)
+    mode = mode._replace(
+        tokens=1, compensates=not mode.is_half, turn=Turn.NONE, has_head_decay=False
+    )
     mode = mode._replace(slabs=plan.recurrent_slabs(mode, d))
     warps = -(-plan.tiles_in(d) // mode.slabs)
     grid = number * heads * plan.tiles_in(dv), warps * WARP, warps * mode.tile_bytes // TILE
-    arrays = operands.with_others(operands.v, output, initial, final)
+    arrays = *operands.with_others(operands.v, output), *in_packets(initial, final)
     recurrent[grid](Static(mode), operands.sequences, *arrays)
 
 
 def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
     """In double precision, one rounding for each chunk is too little to need compensation."""
-    compensates = mode.precision == "single"
-    return Mode(mode.precision, mode.is_complex, plan.chunk_slabs(d), TILE, compensates, is_reverse)
+    slabs, compensates = plan.chunk_slabs(d), mode.precision == "single"
+    return mode._replace(
+        slabs=slabs, compensates=compensates, is_reverse=is_reverse, turn=Turn.NONE
+    )
 
 
 @functools.cache
@@ -56,24 +60,27 @@ def by_chunks(
     (number, heads, d, dv), (batch, length) = final.shape, values.shape[:2]
     mode, sequences = chunk_mode(operands.mode, d, is_reverse), operands.sequences
     exact = Mode("double", mode.is_complex, is_reverse=is_reverse)
-    shift = plan.piece_shift(exact, final.shape, batch * length, operands.longest)
-    chunks = max(1, min(plan.tiles_in(min(operands.longest, 1 << shift)), chunk.WARPS))
+    shift = plan.piece_shift(mode, final.shape, batch * length, operands.longest)
+    chunks = max(1, plan.tiles_in(min(operands.longest, 1 << shift)))
 
     def run(
         output: Array, initial: Array, final: Array, identity: int, kept: Record | None
     ) -> None:
         states, columns = len(final) * heads, final.shape[3]
-        tiles = plan.column_tiles(states, columns)
-        jobs = states * -(-plan.tiles_in(columns) // tiles)
-        size = mode.factor_bytes + tiles * mode.tile_bytes
-        cut = Cut(shift, tiles, plan.sharing_warps(size, chunks), identity)
-        warps = max(tiles, cut.depth)
-        room = mode.parked_bytes
-        parked = cupy.empty((jobs, warps, room), np.uint8) if room else absent(3, np.uint8)
-        arrays = operands.with_others(values, output, initial, final)
-        call = Call(sequences, *arrays, cut, kept or _no_record(), parked)
+        consumers = plan.consumers(mode, states, columns)
+        jobs = states * -(-plan.tiles_in(columns) // consumers)
+        size = chunk.BUFFERS * mode.factor_bytes
+        producers = plan.sharing_warps(size, min(mode.warps - consumers, chunks))
+        room = mode.slabs * mode.error_bytes
+        errors = cupy.empty((jobs, consumers, room), np.uint8) if room else absent(3, np.uint8)
+        tokens, *rows = operands.with_others(values, output)
+        cut = Cut(shift, consumers, producers, identity)
+        call = Call._make(
+            (sequences, tokens, *rows, initial, final, cut, kept or _no_record(), errors)
+        )
+        grid = jobs, WARP * (consumers + producers), producers * size
         static = Static(mode._replace(records=bool(kept)))
-        plan.launch_with_rooms(chunk.chunked, jobs, WARP * warps, cut.depth * size, static, call)
+        plan.launch_with_rooms(chunk.chunked_for(mode.warps), *grid, static, call)
 
     if shift == WHOLE:
         return run(output, initial, final, _NO_IDENTITY, record)

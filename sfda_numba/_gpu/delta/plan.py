@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from ..._cuda.delta import chunk, recurrent
+from ..._cuda.delta import recurrent
 from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences
 from ..._cuda.jit import Kernel, Static, card
@@ -58,13 +58,10 @@ def scan_bytes(exact: Mode, d: int) -> int:
     return 2 * tiles_in(d) * exact.tile_bytes
 
 
-def piece_shift(exact: Mode, shape: tuple[int, ...], tokens: int, longest: int) -> int:
-    """`WHOLE`, unless whole sequences would leave most of the card idle.
-
-    `exact` is the mode in double precision, and `shape` that of the states.
-    """
-    sequences, heads, d, dv = shape
-    room = card().multiprocessors // (heads * -(-tiles_in(dv) // chunk.WARPS))
+def piece_shift(mode: Mode, shape: tuple[int, ...], tokens: int, longest: int) -> int:
+    """`WHOLE`, unless whole sequences, with states of this shape, would leave the card idle."""
+    (sequences, heads, d, dv), exact = shape, Mode("double", mode.is_complex)
+    room = card().multiprocessors // (heads * -(-tiles_in(dv) // mode.consumers))
     if room < _FEWEST_PIECES * sequences or scan_bytes(exact, d) > card().shared_bytes:
         return WHOLE
     size = max(-(-tokens // room), math.isqrt(longest * _SCAN_STEP_TOKENS))
@@ -72,10 +69,10 @@ def piece_shift(exact: Mode, shape: tuple[int, ...], tokens: int, longest: int) 
     return shift if longest > (_FEWEST_PIECES - 1) << shift else WHOLE
 
 
-def column_tiles(states: int, dv: int) -> int:
-    """For each block: as many as it has warps, or fewer if that brings idle multiprocessors in."""
+def consumers(mode: Mode, states: int, dv: int) -> int:
+    """For each block: as many as it can have, or fewer if that brings idle multiprocessors in."""
     tiles = tiles_in(dv)
-    parts = max(-(-tiles // chunk.WARPS), min(tiles, card().multiprocessors // states))
+    parts = max(-(-tiles // mode.consumers), min(tiles, card().multiprocessors // states))
     return -(-tiles // parts)
 
 
