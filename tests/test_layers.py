@@ -17,6 +17,8 @@ LAYERS = [
     ["_differentiable", "_gpu"],
     ["delta", "softmax"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
+    ["_check"],
+    ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 

@@ -107,7 +107,9 @@ def using_allocator(allocator=None):
 
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
+    driverGetVersion=lambda: 13000,
     getDevice=lambda: current.device,
     getDeviceCount=lambda: gpu.devices,
+    getDeviceProperties=lambda device: {"name": b"Simulated GPU"},
 )
 memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)

@@ -1,0 +1,1 @@
+"""The command ``python -m sfda_numba``, which runs the kernels against the reference."""

@@ -1,0 +1,60 @@
+"""Running checks, in this process or in several."""
+
+import multiprocessing
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from typing import Literal, NamedTuple
+
+from .._arguments import Backend
+from . import cuda
+from .comparison import Check
+
+
+class Outcome(NamedTuple):
+    name: str
+    status: Literal["ok", "FAILED", "not supported on this card"]
+    #: The result that is nearest its tolerance, those that are beyond it, or an exception.
+    detail: str
+    seconds: float = 0
+
+
+def run_all(checks: Sequence[Check], backend: Backend, processes: int) -> Iterator[Outcome]:
+    """The outcomes, as the checks end."""
+    if processes == 1:
+        yield from (run(check, backend) for check in checks)
+        return
+    # A CUDA context doesn't survive a fork.
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    try:
+        futures = {pool.submit(run, check, backend): check for check in checks}
+        for future in as_completed(futures):
+            try:
+                yield future.result()
+            except BrokenProcessPool:
+                detail = "a process died before this check ended; --workers 1 shows which kills it"
+                yield Outcome(futures[future].name, "FAILED", detail)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run(check: Check, backend: Backend) -> Outcome:
+    start = time.perf_counter()
+    if backend == "cuda":
+        cuda.require()  # in a new process, it also teaches NumPy the name "bfloat16"
+    return _judge(check, backend)._replace(seconds=time.perf_counter() - start)
+
+
+def _judge(check: Check, backend: Backend) -> Outcome:
+    try:
+        comparisons = list(check.run(backend))
+    except Exception as error:
+        is_refused = isinstance(error, NotImplementedError) and backend == "cuda"
+        if is_refused and not cuda.is_fully_supported():
+            return Outcome(check.name, "not supported on this card", str(error))
+        return Outcome(check.name, "FAILED", traceback.format_exc().rstrip())
+    if beyond := [x for x in comparisons if x.share > 1]:
+        return Outcome(check.name, "FAILED", "; ".join(map(str, beyond)))
+    return Outcome(check.name, "ok", str(max(comparisons, key=lambda x: x.share)))
