@@ -11,6 +11,8 @@ from ._problems import AttentionProblem
 #: The default and the least `eps`, by the size of the result's elements.
 DEFAULT_EPS = {4: 1e-5, 8: 1e-8}
 LEAST_EPS = {4: 3e-7, 8: 1e-12}
+#: Scores must stay below this, so that their sums and differences can't overflow.
+GREATEST_SCORE = 1e290
 # Above this, terms of second order would need shares of their own.
 _GREATEST_EPS = 0.05
 

@@ -1,4 +1,4 @@
-"""Staging what a sum over pairs reads, as (packets, entries, PACKET), padded with zeros."""
+"""Staging what the tree's leaves read, as (packets, entries, PACKET), padded with zeros."""
 
 from ..control import rolled
 from ..jit import WARP, device, kernel
@@ -26,10 +26,10 @@ def gather(jobs: Jobs, source: View, target: View) -> None:
 
 
 @kernel(WARP, RESIDENT)
-def localize_queries(jobs: Jobs, queries: View, boxes: Boxes, which: View, target: View) -> None:
-    """Scaled into [-1, 1] in `which` box, so that neither factor can leave the range of float32."""
+def localize_queries(jobs: Jobs, queries: View, boxes: Boxes, target: View) -> None:
+    """Scaled into [-1, 1] in their box, so that neither factor can leave the range of float32."""
     job, d = own_job(jobs), boxes.extents.shape[2]
-    extent = boxes.extents[which[job.cell]]
+    extent = boxes.extents[job.cell]
     for i in rolled(job.first + lane(), job.last, WARP):
         query, entry = queries[job.rows[i]], job.offset + i
         for axis in rolled(d):

@@ -1,8 +1,12 @@
-"""The streaming sum over pairs: a tile of keys at a time, with a query in each lane.
+"""The online softmax: a tile of keys at a time, with a query in each lane.
 
-Single scores are local, in base 2, and so moderate that they need no running maximum. Double scores
-come from raw coordinates, so that no row suffers from another. Weights and their sums over a tile
-have the precision of the values. Sums over tiles are always double.
+Single scores are in base 2, and so moderate that they need no running maximum. Double scores come
+from raw coordinates, so that no row suffers from another. Weights and their sums over a tile have
+the precision of the values. Sums over tiles are always double.
+
+A job sums one part of the keys for a warp of queries, and leaves each query a *partial*. That has
+the packets of the values, of the coordinates, and of the coordinates times the product of the probe
+and the values; and last, the score whose weight is their unit.
 """
 
 import math
@@ -12,20 +16,19 @@ import numpy as np
 from numba import cuda
 
 from ..control import rolled
-from ..jit import WARP, device, kernel
+from ..jit import WARP, device
 from ..views import PACKET, View, shared
-from .cells import Boxes, Scores, score_of
-from .jobs import RESIDENT, Jobs, lane, own_job, search
+from .jobs import lane
 from .primitives import LOG2_E, add_scaled, exp2, packet, scalar_type, set_packet
 
-#: A job sums at most this many packets of columns, which bounds its shared memory.
+#: A pass over the keys sums at most this many packets of columns, which bounds its shared memory.
 MOST_PACKETS = 24
-#: Shared memory starts with one packet for each key of a tile, and goes on with the sums.
-TILE_BYTES = WARP * PACKET * 8
+#: Blocks on a multiprocessor. So few leave a lane all the registers that it can address.
+FEW_RESIDENT = 8
+LOWEST = float(np.finfo(np.float64).min)
 
-# So few leave a lane all the registers that it can address, and no variant spills.
-_RESIDENT = 8
-_LOWEST = float(np.finfo(np.float64).min)
+# Shared memory starts with one packet for each key of a tile, and goes on with the sums.
+_TILE_BYTES = WARP * PACKET * 8
 
 
 class Variant(NamedTuple):
@@ -35,6 +38,8 @@ class Variant(NamedTuple):
     is_single: bool
     by_differences: bool
     is_probed: bool
+    #: Whether the values are yet to be brought near 1, by a `Scaling`.
+    needs_scaling: bool = False
 
     @property
     def keys(self) -> int:
@@ -54,21 +59,14 @@ class Operands(NamedTuple):
     coordinates: View
 
 
-class Parts(NamedTuple):
-    """For each cell, its keys and their cut. Every warp of queries takes each part in turn."""
-
-    #: Which list of keys it has.
-    which: View
-    #: It reads so many of them, in so many parts.
-    keys: View
-    count: View
-    #: Its i-th query sees the keys up to i + diagonal.
-    diagonals: View
-    #: How many partial sums come before its own.
-    firsts: View
+class Scaling(NamedTuple):
+    #: (packets, PACKET): a power of two for each column of values.
+    columns: View
+    #: A factor on every weight.
+    weights: float
 
 
-class _Task(NamedTuple):
+class Task(NamedTuple):
     """What one lane sums, as entries of the operands."""
 
     query: int
@@ -86,11 +84,21 @@ class _Tile(NamedTuple):
     size: int
 
 
+def shared_bytes(packets: int) -> int:
+    """For a partial of this many packets."""
+    return _TILE_BYTES + 8 * min(packets, MOST_PACKETS) * PACKET * WARP
+
+
 @device
-def _share(source: View, tile: _Tile) -> View:
-    """Put a packet of each key where all lanes can read it. The last key fills the tile up."""
+def _fetch(source: View, tile: _Tile) -> Any:
+    """The packet of this lane's key. The last key fills the tile up."""
+    return packet(source[tile.first + min(lane(), tile.filled - 1)], 0)
+
+
+@device
+def _share(own: Any, source: View) -> View:
+    """Put each lane's packet where all lanes can read it, in the dtype of its source."""
     packets = shared(source, (WARP, PACKET), 0)
-    own = packet(source[tile.first + min(lane(), tile.filled - 1)], 0)
     cuda.syncwarp()
     set_packet(packets[lane()], 0, own)
     cuda.syncwarp()
@@ -103,7 +111,7 @@ def _products(sums: Any, left: View, i: int, right: View, tile: _Tile) -> None:
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        x, packets = packet(left[p, i], 0), _share(right[p], tile)
+        x, packets = packet(left[p, i], 0), _share(_fetch(right[p], tile), right)
         for j in range(tile.size):
             y = packet(packets[j], 0)
             sums[j] = sums[j] + x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3]
@@ -116,7 +124,7 @@ def _distances(sums: Any, left: View, i: int, right: View, tile: _Tile, gain: Vi
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        packets = _share(right[p], tile)
+        packets = _share(_fetch(right[p], tile), right)
         for c in rolled(min(PACKET, d - p * PACKET)):
             x, factor = left[p, i, c], -0.5 * gain[p * PACKET + c]
             for j in range(tile.size):
@@ -152,69 +160,54 @@ def _raise_top(scores: Any, top: float, sums: View, size: int) -> float:
 
 
 @device
-def _absorb(sums: View, weights: Any, source: View, tile: _Tile) -> None:
+def _absorb(sums: View, factor: float, weights: Any, packets: View, size: int) -> None:
     """Add a tile's weighted packets to the first packet of the sums."""
-    packets, zero = _share(source, tile), scalar_type(source)(0)
+    zero = scalar_type(packets)(0)
     total = zero, zero, zero, zero
-    for j in range(tile.size):
+    for j in range(size):
         total = add_scaled(total, weights[j], packet(packets[j], 0))
     for c in range(PACKET):
-        sums[c] += total[c]
+        sums[c] += factor * total[c]
 
 
 @device
-def _assign(queries: Jobs, keys: Jobs, parts: Parts, skips_own: bool, size: int) -> _Task:
-    cell = search(parts.firsts, cuda.blockIdx.x)
-    count, m, which = parts.count[cell], parts.keys[cell], parts.which[cell]
-    warp, part = divmod(cuda.blockIdx.x - parts.firsts[cell], count)
-    i = min(warp * WARP + lane(), queries.offsets[cell + 1] - queries.offsets[cell] - 1)
-
-    barred, resumed = i + parts.diagonals[cell] + 1, m
-    if skips_own:  # the rows of a list ascend
-        rows = keys.rows[keys.starts[which] : keys.starts[which] + m]
-        own = queries.rows[queries.starts[cell] + i]
-        barred = search(rows, own)
-        resumed = barred + (rows[barred] == own)
-
-    tiles, offset = (m + size - 1) // size, keys.offsets[which]
-    first, last = tiles * part // count * size, min(tiles * (part + 1) // count * size, m)
-    entry = queries.offsets[cell] + i
-    return _Task(entry, offset + first, offset + last, offset + barred, offset + resumed)
-
-
-@kernel(WARP, _RESIDENT)
-def accumulate(
-    variant: Any,
-    queries: Jobs,
-    keys: Jobs,
-    parts: Parts,
-    operands: Operands,
-    scores: Scores,
-    start: int,
-    partials: View,
-    tops: View,
-) -> None:
-    """Sum one part of the keys for one warp of queries, on the packets from `start` on.
-
-    `partials` is (jobs, channels, WARP). Its packets are those of the values, of the coordinates,
-    and of the coordinates times the product of the probe and the values.
-    """
-    size = variant.keys
-    task = _assign(queries, keys, parts, scores.skips_own, size)
-    valued, axes = operands.values.shape[0], operands.coordinates.shape[0] * variant.is_probed
-    stop = min(start + MOST_PACKETS, valued + 2 * axes)
-    sums = shared(np.float64, ((stop - start) * PACKET, WARP), TILE_BYTES).T[lane()]
-    for channel in rolled(sums.shape[0]):
+def start_pass(partial: View, start: int) -> View:
+    """Zeros in shared memory, for as many of a partial's packets from `start` on as fit."""
+    channels = min(MOST_PACKETS * PACKET, partial.shape[0] - 1 - start * PACKET)
+    sums = shared(np.float64, (channels, WARP), _TILE_BYTES).T[lane()]
+    for channel in rolled(channels):
         sums[channel] = 0.0
+    return sums
 
+
+@device
+def finish_pass(partial: View, start: int, sums: View, top: float) -> None:
+    for channel in rolled(sums.shape[0]):
+        partial[start * PACKET + channel] = sums[channel]
+    partial[partial.shape[0] - 1] = top
+
+
+@device
+def add_keys(
+    variant: Any,
+    operands: Operands,
+    gain: View,
+    scaling: Scaling,
+    task: Task,
+    start: int,
+    sums: View,
+    top: float,
+) -> float:
+    """Add a task's keys to the sums of a pass, and return their `top`. Single scores keep it."""
+    size, stop = variant.keys, start + sums.shape[0] // PACKET
+    valued, axes = operands.values.shape[0], operands.coordinates.shape[0] * variant.is_probed
     real = scalar_type(operands.values)
     logs = cuda.local.array(variant.keys, scalar_type(operands.keys))
     weights, tilts = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
-    top = 0.0 if variant.is_single else _LOWEST
     for first in rolled(task.first, task.last, size):
         tile = _Tile(first, min(size, task.last - first), size)
         if variant.by_differences:
-            _distances(logs, operands.queries, task.query, operands.keys, tile, scores.gain)
+            _distances(logs, operands.queries, task.query, operands.keys, tile, gain)
         else:
             _products(logs, operands.queries, task.query, operands.keys, tile)
         _exclude(logs, task.barred - first, task.resumed - first, tile)
@@ -231,53 +224,45 @@ def accumulate(
                 for j in range(size):
                     weights[j] *= tilts[j]
             axis = p - valued - (axes if p >= valued + axes else 0)
-            source = operands.coordinates[axis] if axes and axis >= 0 else operands.values[p]
-            _absorb(sums[(p - start) * PACKET :], weights, source, tile)
+            is_value = not axes or axis < 0
+            own = _fetch(operands.values[p] if is_value else operands.coordinates[axis], tile)
+            if variant.needs_scaling and is_value:
+                x = packet(scaling.columns[p], 0)
+                own = x[0] * own[0], x[1] * own[1], x[2] * own[2], x[3] * own[3]
+            packets = _share(own, operands.values)
+            _absorb(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)
+    return top
 
-    for channel in rolled(sums.shape[0]):
-        partials[cuda.blockIdx.x, start * PACKET + channel, lane()] = sums[channel]
-    tops[cuda.blockIdx.x, lane()] = top
+
+@device
+def _merged(partials: View, channel: int) -> float:
+    total = 0.0
+    for part in rolled(partials.shape[0]):
+        total += partials[part, partials.shape[1] - 1] * partials[part, channel]
+    return total
 
 
-@kernel(WARP, RESIDENT)
-def merge_parts(
-    jobs: Jobs,
-    parts: Parts,
-    partials: View,
-    tops: View,
-    channels: View,
-    output: View,
-    lse: View,
-) -> None:
-    """Write each query's means and `lse`. `channels` has each column's, and then the ones'."""
-    job = own_job(jobs)
-    if job.first + lane() >= job.last:
-        return
-    row, count = job.rows[job.first + lane()], parts.count[job.cell]
-    first = parts.firsts[job.cell] + job.first // WARP * count
-    factors, sums = tops.T[lane()], partials.T[lane()]
-    top, total = _LOWEST, 0.0
-    for part in rolled(first, first + count):
+@device
+def normalize(partials: View, dv: int) -> tuple[float, float]:
+    """Turn the last channel of one query's partials into factors, for `mean`.
+
+    Return the inverse of their total weight, and `lse`.
+    """
+    factors, top = partials.T[partials.shape[1] - 1], LOWEST
+    for part in rolled(factors.shape[0]):
         top = max(top, factors[part])
-    for part in rolled(first, first + count):
+    for part in rolled(factors.shape[0]):
         factors[part] = math.exp(factors[part] - top)
-        total += factors[part] * sums[channels[output.shape[1]], part]
-    inverse = 1 / total if total else 0.0
-    for column in rolled(output.shape[1]):
-        weighted = 0.0
-        for part in rolled(first, first + count):
-            weighted += factors[part] * sums[channels[column], part]
-        output[row, column] = inverse * weighted
-    lse[row] = top + math.log(total)
+    total = _merged(partials, dv)
+    return 1 / total if total else 0.0, top + math.log(total)
 
 
-@kernel(WARP, RESIDENT)
-def add_references(
-    jobs: Jobs, queries: View, boxes: Boxes, which: View, scores: Scores, lse: View
-) -> None:
-    """Restore what local scores leave out of `lse`."""
-    job = own_job(jobs)
-    reference = boxes.references[which[job.cell]]
-    for i in rolled(job.first + lane(), job.last, WARP):
-        row = job.rows[i]
-        lse[row] += score_of(queries[row], reference, scores) + reference[scores.gain.shape[0]]
+@device
+def mean(partials: View, inverse: float, column: int, dv: int, d: int) -> float:
+    """One column of a query's output. Each group of columns starts a packet of the partials."""
+    channel = column
+    if column >= dv:
+        channel += PACKET - dv % PACKET
+    if column >= dv + d:
+        channel += -d % PACKET
+    return inverse * _merged(partials, channel)

@@ -13,6 +13,7 @@ from ..views import PACKET, Parts, ViewType, pointer
 LOG2_E = 1 / math.log(2)
 #: A ballot is a float64 whose low bits hold a position.
 _POSITION = 2**32 - 1
+_EXPONENT = 0x7FF << 52
 
 
 @primitive
@@ -60,6 +61,30 @@ def add_scaled(total: Any, factor: Any, other: Any) -> Any:
         return array(builder, [builder.fadd(y, builder.fmul(x, z)) for y, z in pairs])
 
     return (total, emit) if total == other and factor == total.dtype else None
+
+
+@primitive
+def unravel(number: Any, shape: Any) -> Any:
+    """The index of an entry of an array in C order, for numbers below 2³²."""
+
+    def emit(builder: ir.IRBuilder, rest: ir.Value, sizes: ir.Value) -> ir.Value:
+        rest, index = cast(builder, rest, number, types.uint32), []
+        for size in reversed([builder.trunc(x, I32) for x in members(builder, sizes)]):
+            index.append(builder.zext(builder.urem(rest, size), I64))
+            rest = builder.udiv(rest, size)
+        return array(builder, index[::-1])
+
+    return shape, emit
+
+
+@primitive
+def binade(x: Any) -> Any:
+    """The greatest power of two that is at most a positive, normal float64."""
+
+    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return builder.bitcast(builder.and_(builder.bitcast(value, I64), I64(_EXPONENT)), F64)
+
+    return (x, emit) if x == types.float64 else None
 
 
 @primitive

@@ -114,10 +114,29 @@ def attention(
     found = None
     if how.backend == "cpu":
         found = cpu.attend_unchecked(given.problem(), method, return_lse, how.workers, progress)
+    elif how.is_cuda:
+        found = _unchecked_gpu_results(given, method, how.check_values)
     output, lse = found or _checked_results(given, method, return_lse, how)
-    rows = *given.batch, output.shape[1]
-    output = output.reshape(rows if given.is_column else (*rows, output.shape[2]))
+    rows = *given.batch, given.q.shape[-2]
+    output = output.reshape(rows if given.is_column else (*rows, output.shape[-1]))
     return (output, lse.reshape(rows)) if return_lse else output
+
+
+def _unchecked_gpu_results(
+    given: Given, method: str, check_values: bool
+) -> tuple[Array, Array] | None:
+    """Those of the dense method, if it is the one. Only after its alarm are the values searched."""
+    from .._gpu import softmax as gpu  # it needs CuPy
+
+    arrays = gpu.Arrays(given.q, given.k, given.v, given.bias, given.mask)
+    found = gpu.attend_unchecked(
+        arrays, given.batch, given.scale, given.diagonal, given.eps, given.dtype, method
+    )
+    if found is None:
+        return None
+    if check_values and found.alarm.item():
+        checked(given, check_values)
+    return found.output, found.lse
 
 
 @np.errstate(under="ignore")

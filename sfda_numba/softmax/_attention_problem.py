@@ -8,8 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import (
-    REAL,
-    as_array,
     check_choice,
     check_flags,
     check_room,
@@ -19,13 +17,14 @@ from .._arguments import (
 from .._arrays import namespace, to_host
 from .._problems import ONLY_ENTRY, Array, AttentionProblem
 from ._checks import (
-    as_matrices,
-    as_reals,
+    as_placed_reals,
     check_score,
     extremes,
     greatest_size,
     tolerance,
     widened,
+    with_columns,
+    without_bfloat16,
     without_faults,
 )
 
@@ -36,8 +35,8 @@ class Given(NamedTuple):
     q: Array
     k: Array
     v: Array
-    #: The bias, with -inf for masked keys.
-    terms: Array
+    bias: Array | None
+    mask: Array | None
     batch: tuple[int, ...]
     is_column: bool
     scale: float
@@ -59,23 +58,43 @@ class Given(NamedTuple):
         method: str,
     ) -> "Given":
         check_choice("method", method, ("auto", "prefix", "halfspace", "dense"))
-        v = as_array("v", v, REAL)
+        v = as_placed_reals("v", v)
         is_column = v.ndim == 1
-        q, k, v = as_matrices("q", q), as_matrices("k", k), as_matrices("v", v)
+        q = with_columns("q", as_placed_reals("q", q))
+        k, v = with_columns("k", as_placed_reals("k", k)), with_columns("v", v)
         batch, dtype = batch_shape(q, k, v), result_dtype((q, k, v))
         (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
         scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
         eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
         check_room("the output", (*batch, n, dv), dtype)
-        terms = _key_terms(bias, mask, batch, m)
-        if method == "prefix" and bias is not None and np.any((terms != 0) & (terms > -np.inf)):
-            raise ValueError(
-                "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
-            )
-        return cls(q, k, v, terms, batch, is_column, scale, diagonal, eps, dtype)
+        if bias is not None:
+            check_per_key("bias", bias := as_placed_reals("bias", bias), batch, m)
+        if mask is not None:
+            check_per_key("mask", mask := as_placed_reals("mask", mask), batch, m)
+        given = cls(q, k, v, bias, mask, batch, is_column, scale, diagonal, eps, dtype)
+        if method == "prefix" and bias is not None:
+            terms = given.terms()
+            if np.any((terms != 0) & (terms > -np.inf)):
+                raise ValueError(
+                    "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
+                )
+        return given
+
+    def terms(self) -> NDArray[np.float64]:
+        """The bias, with -inf for masked keys."""
+        xp = namespace()
+        if self.bias is None:
+            terms: Array = xp.zeros(self.k.shape[-2])
+        else:
+            with np.errstate(under="ignore"):
+                terms = xp.ascontiguousarray(without_bfloat16(self.bias), np.float64)
+        if self.mask is not None:
+            terms = xp.ascontiguousarray(np.where(self.mask, terms, -np.inf))
+        return terms
 
     def problem(self) -> AttentionProblem:
-        (q, k, v, terms, batch), rest = self[:5], self[6:]
+        q, k, v, terms, batch = self.q, self.k, self.v, self.terms(), self.batch
+        rest = self.scale, self.diagonal, self.eps, self.dtype
         if not batch:
             return AttentionProblem(q[None], k[None], v[None], terms[None], ONLY_ENTRY, *rest)
         (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
@@ -105,18 +124,20 @@ class Faults(NamedTuple):
 
 def checked(given: Given, check_values: bool) -> tuple[AttentionProblem, Faults]:
     """A problem with only finite values."""
-    q, k, v = map(widened, given[:3])
-    ends = extremes(q, k, v, given.terms)
+    q, k, v = (widened(without_bfloat16(x)) for x in (given.q, given.k, given.v))
+    terms = given.terms()
+    ends = extremes(q, k, v, terms)
     (q, bad_queries, q_size), (k, bad_keys, k_size), (v, bad_values, v_size) = map(
         without_faults, (q, k, v), ends
     )
-    spoilt, terms = _spoilt_entries(given.terms, ends[3][1], bad_keys, bad_values, check_values)
+    spoilt, terms = _spoilt_entries(terms, ends[3][1], bad_keys, bad_values, check_values)
     factor = max(abs(given.scale), 1) * max(q_size, 1) * q.shape[-1]
     if factor * k_size > 1e200:  # perhaps only because of masked keys
         k = np.where(terms[..., None] > -np.inf, k, 0)
         k_size = greatest_size(k)
     check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
-    return given._replace(q=q, k=k, v=v, terms=terms).problem(), Faults(v_size, bad_queries, spoilt)
+    problem = given._replace(q=q, k=k, v=v, bias=terms, mask=None).problem()
+    return problem, Faults(v_size, bad_queries, spoilt)
 
 
 def batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
@@ -166,20 +187,6 @@ def check_per_key(name: str, array: Array, batch: tuple[int, ...], m: int) -> No
             "is no axis for the queries: drop it from a padding mask, as in "
             "attn_mask[..., 0, :], and pass causal=True for a triangular one"
         )
-
-
-def _key_terms(
-    bias: ArrayLike | None, mask: ArrayLike | None, batch: tuple[int, ...], m: int
-) -> NDArray[np.float64]:
-    terms: Array = namespace().zeros(m)
-    if bias is not None:
-        check_per_key("bias", bias := as_reals("bias", bias), batch, m)
-        with np.errstate(under="ignore"):
-            terms = namespace().ascontiguousarray(bias, np.float64)
-    if mask is not None:
-        check_per_key("mask", mask := as_reals("mask", mask), batch, m)
-        terms = namespace().ascontiguousarray(np.where(mask, terms, -np.inf))
-    return terms
 
 
 def _spoilt_entries(

@@ -7,25 +7,32 @@ from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array, finite_scalar
 from .._arrays import IS_ACTIVE, compact, is_placed, recast, to_device, to_host
-from .._budget import DEFAULT_EPS, LEAST_EPS
+from .._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
 from .._problems import Array
 
-# Scores must stay below this, so that their sums and differences can't overflow.
-_GREATEST_SCORE = 1e290
+
+def as_placed_reals(name: str, value: ArrayLike) -> Array:
+    """A real array where the call runs. On the GPU, it may be of bfloat16."""
+    array = as_array(name, value, REAL)
+    return cast(Array, to_device(array)) if IS_ACTIVE.get() else array
+
+
+def without_bfloat16(array: Array) -> Array:
+    return array if array.dtype.kind in REAL else array.astype(np.float32)
 
 
 def as_reals(name: str, value: ArrayLike) -> Array:
     """A real array where the call runs, with bfloat16 widened."""
-    array = as_array(name, value, REAL)
-    if not IS_ACTIVE.get():
-        return array
-    array = cast(Array, to_device(array))
-    return array if array.dtype.kind in REAL else array.astype(np.float32)
+    return without_bfloat16(as_placed_reals(name, value))
 
 
 def as_matrices(name: str, value: ArrayLike) -> Array:
-    """A real array of at least two axes. One with a single axis is a column."""
-    array = as_reals(name, value)
+    """`as_reals`, `with_columns`."""
+    return with_columns(name, as_reals(name, value))
+
+
+def with_columns(name: str, array: Array) -> Array:
+    """With at least two axes. An array with a single axis is a column."""
     if array.ndim == 0:
         raise ValueError(f"{name} is the scalar {array}; expected an array")
     return array[:, None] if array.ndim == 1 else array
@@ -88,5 +95,5 @@ def rounded(output: Array, dtype: np.dtype[Any], largest: float) -> Array:
 
 def check_score(bound: float, cause: str) -> None:
     """Refuse inputs whose scores could leave float64."""
-    if not bound < _GREATEST_SCORE:
-        raise ValueError(f"{cause} can reach {bound:g}; expected less than {_GREATEST_SCORE:g}")
+    if not bound < GREATEST_SCORE:
+        raise ValueError(f"{cause} can reach {bound:g}; expected less than {GREATEST_SCORE:g}")

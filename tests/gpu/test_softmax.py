@@ -124,10 +124,8 @@ def test_causal_work_is_subquadratic(gpu, eager):
 
 
 @simulated
-def test_waits_of_small_calls(gpu):
-    q, k, v = on_device(*arrays(dtype=np.float32))
-    output, lse = attention(q, k, v, bias=v[:, 0], mask=v[:, 1] > 0, return_lse=True)
-    assert len(gpu.waits) == 2  # for bad values, and for the precision of the scores
+def test_merging_need_not_wait(gpu):
+    output, lse = attention(*on_device(*arrays(dtype=np.float32)), return_lse=True)
     gpu.reset()
     merge_attention([output] * 3, [lse] * 3, check_values=False)
     assert not gpu.waits
@@ -236,6 +234,7 @@ def test_every_kernel_stays_in_registers(gpu, eager):
         far = {"eps": 10 * eps, "leave_one_out": True, "backend": "cuda"}
         sfda_numba.kernel_regression_vjp(k, k, v, 1 / size, **far)[1](1)
     attention(q, k, v, scale=0.2, method="halfspace", backend="cuda")
+    attention_vjp(q[:30], k[:30], v[:30], scale=0.2, method="halfspace", backend="cuda")[1](1)
     launches = {launch.ptx: launch for launch in gpu.launches}.values()
 
     assert {launch.name for launch in launches} == kernel_names("softmax") | {"copy"}
@@ -246,7 +245,7 @@ def test_every_kernel_stays_in_registers(gpu, eager):
 
 @simulated
 def test_single_pairs_use_float64_only_for_the_sums_over_tiles(gpu):
-    attention(*arrays(dtype=np.float32), scale=0.2, backend="cuda")
+    attention(*arrays(dtype=np.float32), scale=0.2, method="halfspace", backend="cuda")
     for report in reports(gpu.launches[names(gpu).index("accumulate")]).values():
         assert report.float64 == report.count("F2F") + report.count("DADD") == 2 * 4
         assert report.count("MUFU.EX2") == 32

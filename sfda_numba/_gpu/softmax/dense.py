@@ -1,76 +1,135 @@
-"""The dense method: every pair, with the precision of scores chosen for each block of queries."""
+"""The dense method, in two launches. It takes unchecked values, and never waits or copies."""
+
+import math
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
-from ..._arrays import to_device, to_host
-from ..._cuda.softmax.cells import Boxes
+from ..._arrays import stretched
+from ..._budget import GREATEST_SCORE, LARGEST_SINGLE_SCORE, Budget
+from ..._cuda.jit import WARP, Static
+from ..._cuda.softmax.dense import Buffers, Limits, Problem, attend_densely
+from ..._cuda.softmax.pairs import Operands, Variant, shared_bytes
+from ..._cuda.softmax.staging import COLUMNS, Inputs, Layout, Workspace, stage_inputs
+from ..._cuda.views import PACKET
 from ..._problems import Array
-from . import pairs
-from .lists import Lists, offsets_of
-from .sums import Sum
+from .pairs import MOST_PARTS, packets_for, part_keys, single_rates
 
-# So few queries have a greatest norm well below that of a long sequence's.
-_BLOCK = 256
-
-
-def solve(total: Sum, queries: Lists, keys: Lists, diagonals: Array) -> None:
-    """Each list's i-th query sees its keys up to i + diagonal. They may include masked ones."""
-    sees_all = bool((diagonals >= keys.counts - 1).all())
-    _, distinct, which = np.unique(keys.starts, return_index=True, return_inverse=True)
-    blocks = _in_blocks(queries, keys[distinct], which, diagonals)
-    queries, keys, which, diagonals = blocks
-    if total.budget.dtype != np.float32:
-        return pairs.solve_blocks(total, blocks, None)
-
-    query_norms, key_norms, tops, spreads = _measure(total, queries, keys)
-    with np.errstate(all="ignore"):
-        product = query_norms * key_norms[which]
-        halves = np.minimum(1 / key_norms, 1e300)
-    are_single = pairs.is_single(total, product, spreads[which], keys.counts[which], sees_all)
-
-    for some, is_local in (are_single, True), (~are_single, False):
-        if some.any():
-            boxes = _around_the_origin(halves, tops, total.planner.d) if is_local else None
-            part = pairs.Blocks(queries[some], keys, which[some], diagonals[some])
-            pairs.solve_blocks(total, part, boxes)
-    return None
+# A warp stages at least this many keys, which outweigh their summary.
+_LEAST_CHUNK = 256
+# Calls with up to this many batch axes share their compiled code.
+_BATCH_AXES = 2
+# The greatest power of two whose inverse is a normal number too, by the size of an element.
+_GREATEST_SCALING = {4: 2.0**126, 8: 2.0**1022}
 
 
-def _in_blocks(queries: Lists, keys: Lists, which: Array, diagonals: Array) -> pairs.Blocks:
-    """Those that see no key are left out."""
-    counts = -(-queries.counts // _BLOCK)
-    owners = np.repeat(np.arange(len(queries)), counts)
-    firsts = _BLOCK * (np.arange(len(owners)) - offsets_of(counts)[owners])
-    sizes = np.minimum(queries.counts[owners] - firsts, _BLOCK)
-    diagonals = diagonals[owners] + firsts
-    blocks = Lists(queries.rows, queries.starts[owners] + firsts, sizes)
-    sees = sizes + diagonals > 0
-    return pairs.Blocks(blocks[sees], keys, which[owners][sees], diagonals[sees])
+class Arrays(NamedTuple):
+    """Of any real dtypes and any strides, with leading axes that broadcast to the batch."""
+
+    q: Array
+    k: Array
+    v: Array
+    bias: Array | None
+    mask: Array | None = None
+    #: As in `Probes`.
+    probes: Array | None = None
 
 
-def _measure(total: Sum, queries: Lists, keys: Lists) -> tuple[Array, Array, Array, Array]:
-    """Each list's greatest norm, and the top and the range of its unmasked bias. This waits."""
-    bias = total.points.keys[:, -1]
-    sizes = cupy.stack([_squares(total.points.keys), bias], axis=1)
-    found = [
-        queries.extents(_squares(total.points.queries)[:, None]),
-        keys.extents(sizes, bias[keys.entries()[1]] > -np.inf),
-    ]
-    summary = to_host(cupy.concatenate([x.reshape(-1) for x in found]))
-    summary[summary == -np.inf] = 0  # for a list whose keys are all masked
-    _, query_squares = summary[: found[0].size].reshape(-1, 2).T
-    _, depths, key_squares, tops = summary[found[0].size :].reshape(-1, 4).T
-    with np.errstate(over="ignore"):
-        return np.sqrt(query_squares), np.sqrt(key_squares), tops, tops + depths
+class Results(NamedTuple):
+    #: (batch · n, columns) and (batch · n,). Rows that have a fault are NaN.
+    output: Array
+    lse: Array
+    #: (1,): False if no key, value or bias is bad, and no score can be too large.
+    alarm: Array
 
 
-def _squares(rows: Array) -> Array:
-    return cupy.square(rows[:, :-1]).sum(axis=1)
+def solve(
+    arrays: Arrays,
+    batch: tuple[int, ...],
+    scale: float,
+    diagonal: int,
+    budget: Budget,
+    dtype: np.dtype[Any],
+) -> Results:
+    """The output has this dtype. There must be a query and a key."""
+    (n, d), (m, dv) = arrays.q.shape[-2:], arrays.v.shape[-2:]
+    batch = (1,) * (_BATCH_AXES - len(batch)) + batch
+    inputs, sets = _broadcast(arrays, batch)
+    chunk_keys = max(_LEAST_CHUNK, WARP * -(-m // (WARP * MOST_PARTS)))
+    layout = Layout(n, m, -(-n // WARP), -(-m // chunk_keys), chunk_keys)
+    work = _workspace(arrays, math.prod(batch), math.prod(sets), layout, budget.dtype)
+    warps, staged = len(work.tickets), work.operands
+    stage_inputs[math.prod(sets) * layout.chunks + warps, WARP](
+        inputs, batch, sets, scale, layout, work
+    )
+
+    part_chunks = -(-part_keys(warps * m) // chunk_keys)
+    problem = Problem(d, dv, diagonal, -(-layout.chunks // part_chunks), part_chunks)
+    is_probed, rows = arrays.probes is not None, len(work.query_sizes)
+    packets, jobs = len(staged.values) + 2 * len(staged.coordinates), warps * problem.parts
+    buffers = Buffers(
+        cupy.empty((len(work.summaries), len(staged.values), PACKET), budget.dtype),
+        cupy.empty((jobs, packets * PACKET + 1, WARP)),
+        cupy.empty((rows, dv + 2 * d * is_probed), dtype),
+        cupy.empty(rows),
+    )
+    fast = Variant(budget.dtype == np.float32, False, is_probed, needs_scaling=True)
+    variants = Static(fast), Static(fast._replace(is_single=False))
+    attend_densely[jobs, WARP, shared_bytes(packets)](
+        *variants, problem, _limits(d, scale, budget), layout, work, buffers
+    )
+    return Results(buffers.output, buffers.lse, work.alarm)
 
 
-def _around_the_origin(halves: Array, biases: Array, d: int) -> Boxes:
-    """Boxes in which local scores are the plain ones, less these biases."""
-    references = np.zeros((len(biases), d + 1))
-    references[:, d] = biases
-    return Boxes(to_device(np.tile(halves[:, None, None], (1, 2, d))), to_device(references))
+def _broadcast(arrays: Arrays, batch: tuple[int, ...]) -> tuple[Inputs, tuple[int, ...]]:
+    """Views with all their leading axes, and the shape of the sets of keys."""
+    q, k, v, bias, mask, probes = arrays
+    leading = {k.shape[:-2], v.shape[:-2], *(x.shape[:-1] for x in (bias, mask) if x is not None)}
+    ones = (1,) * len(batch)
+    sets = tuple(map(max, ones, *(ones[len(shape) :] + shape for shape in leading)))
+
+    def view(x: Array | None, axes: tuple[int, ...], rank: int, dtype: Any = float) -> Array:
+        if x is None:
+            return cupy.empty((0,) * (len(axes) + rank), dtype)
+        return stretched(x, axes + x.shape[-rank:])
+
+    matrices = view(q, batch, 2), view(k, sets, 2), view(v, sets, 2)
+    per_key = view(bias, sets, 1, k.dtype), view(mask, sets, 1, bool)
+    return Inputs(*matrices, *per_key, view(probes, batch, 2)), sets
+
+
+def _workspace(
+    arrays: Arrays, entries: int, sets: int, layout: Layout, real: np.dtype[Any]
+) -> Workspace:
+    d, dv, is_probed = arrays.k.shape[-1], arrays.v.shape[-1], arrays.probes is not None
+    terms = d + (arrays.bias is not None or arrays.mask is not None)
+    queries, keys, single_terms = entries * layout.n, sets * layout.m, terms * (real == np.float32)
+    operands = Operands(
+        packets_for(queries, terms, float),
+        packets_for(keys, terms, float),
+        packets_for(keys, dv + 1, real),
+        packets_for(queries, dv * is_probed, real),
+        packets_for(keys, d * is_probed, real),
+    )
+    return Workspace(
+        operands,
+        packets_for(queries, single_terms, np.float32),
+        packets_for(keys, single_terms, np.float32),
+        cupy.empty((queries, 2)),
+        cupy.empty((sets, layout.chunks + 1, COLUMNS + len(operands.values) * PACKET)),
+        cupy.empty((entries * layout.warps, 2), int),
+        cupy.empty(1, bool),
+    )
+
+
+def _limits(d: int, scale: float, budget: Budget) -> Limits:
+    rates = single_rates(budget, d)
+    return Limits(
+        product_rate=rates.product,
+        bias_rate=rates.bias,
+        single_score=float(LARGEST_SINGLE_SCORE),
+        gain=max(abs(scale), 1.0) * d,
+        score=GREATEST_SCORE,
+        scaling=_GREATEST_SCALING[budget.dtype.itemsize],
+    )

@@ -1,5 +1,8 @@
 """Choosing a method for softmax attention, and putting a problem in the form that it takes."""
 
+import math
+from typing import Any
+
 import cupy
 import numpy as np
 
@@ -16,13 +19,35 @@ from . import convolution, costs, dense, prefix, sums, tree
 from .lists import Lists
 
 
+def attend_unchecked(
+    arrays: dense.Arrays,
+    batch: tuple[int, ...],
+    scale: float,
+    diagonal: int,
+    eps: float,
+    dtype: np.dtype[Any],
+    method: str,
+) -> dense.Results | None:
+    """The results in this dtype, with no wait, if the shapes alone settle on the dense method."""
+    entries, (n, d), (m, dv) = math.prod(batch), arrays.q.shape[-2:], arrays.v.shape[-2:]
+    if entries and n and m and _is_dense(method, entries, n, m, d, dv, Budget.split(eps, dtype)):
+        return dense.solve(arrays, batch, scale, diagonal, Budget.for_pairs(eps, dtype), dtype)
+    return None
+
+
+def _is_dense(method: str, batch: int, n: int, m: int, d: int, dv: int, budget: Budget) -> bool:
+    if method != "auto" or d == 0:
+        return method == "dense" or d == 0
+    # The entries of a batch share the tree's launches, but not those of the search for a low rank.
+    shared = costs.COSTS._replace(tree=costs.COSTS.tree / batch)
+    return not methods.may_gain(n, m, d, dv, budget, shared)
+
+
 def attend(problem: AttentionProblem, method: str, progress: bool) -> tuple[Array, Array]:
     """The outputs (batch, n, dv) and `lse` (batch, n), in float64, and any probes' columns."""
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
     budget = Budget.split(problem.eps, problem.dtype, problem.probes.reach if problem.probes else 1)
-    # The entries of a batch share the tree's launches, but not those of the search for a low rank.
-    shared = costs.COSTS._replace(tree=costs.COSTS.tree / batch)
-    if d == 0 or (method == "auto" and not methods.may_gain(n, m, d, dv, budget, shared)):
+    if _is_dense(method, batch, n, m, d, dv, budget):
         method = "dense"
     is_worth_it = (batch == 1 or d > AXES) and methods.may_gain(n, m, d, dv, budget, costs.COSTS)
     is_searched = method == "prefix" or is_worth_it
@@ -73,26 +98,31 @@ def _attend_together(
 ) -> tuple[Array, Array]:
     """All the entries in the same launches."""
     n, m, diagonal = problem.q.shape[1], problem.k.shape[1], problem.diagonal
-    budget = budget.without_tail() if method == "dense" else budget
+    whole = Block(slice(0, n), slice(0, m), False, 1)
+    if method == "dense":
+        return _attend_densely(problem, _dense_arrays(problem), whole, budget.without_tail())
     packed = sums.of_attention(problem, budget, advance)
     entries = np.arange(len(packed.sets))
-    query_rows, key_rows = (cupy.arange(len(x)) for x in packed.total.points[:2])
+    query_rows = cupy.arange(len(packed.total.points.queries))
 
     def add(total: sums.Sum, blocks: list[Block]) -> Results:
         """These blocks of every entry."""
+        if blocks[0].is_triangle:
+            arrays = _dense_arrays(problem)
+            for block in blocks:
+                output, lse = _attend_densely(problem, arrays, block, budget)
+                packed.insert(total.results, block.queries, output, lse)
+                advance(lse.size)
+            return total.results
         ranges = [(x.queries.start, x.queries.stop, x.keys.start, x.keys.stop) for x in blocks]
         first, last, start, stop = np.tile(np.array(ranges).T, len(entries))
         queries = Lists(query_rows, n * entries.repeat(len(blocks)) + first, last - first)
-        keys = Lists(key_rows, m * packed.sets.repeat(len(blocks)) + start, stop - start)
-        if method == "dense" or blocks[0].is_triangle:
-            dense.solve(total, queries, keys, diagonal + first - start)
-        else:
-            walk = prefix.solve if method == "prefix" else tree.solve
-            walk(total, queries, total.unmasked(keys.starts, keys.counts), budget.tail)
+        keys = total.unmasked(m * packed.sets.repeat(len(blocks)) + start, stop - start)
+        (prefix.solve if method == "prefix" else tree.solve)(total, queries, keys, budget.tail)
         return total.results
 
-    blocks = [Block(slice(0, n), slice(0, m), False, 1)]
-    if method != "dense" and diagonal < m - 1:
+    blocks = [whole]
+    if diagonal < m - 1:
         blocks = []
         causal.cover(n, m, diagonal, costs.COSTS, blocks.append, lambda f, x: list(map(f, x)))
     first, *others = ([x for x in blocks if x.layer == y] for y in {x.layer for x in blocks})
@@ -101,6 +131,31 @@ def _attend_together(
         part = add(packed.total.afresh(), layer)
         results = Results(*merge([results.output, part.output], [results.lse, part.lse]))
     return packed.unpack(results)
+
+
+def _dense_arrays(problem: AttentionProblem) -> dense.Arrays:
+    """With a matrix for each batch entry, or one for them all."""
+    given = problem.q, problem.k, problem.v, problem.bias
+    q, k, v, bias = (
+        x if len(x) == 1 else sums.chosen(x, which)
+        for x, which in zip(given, problem.which.T, strict=True)
+    )
+    return dense.Arrays(q, k, v, bias, probes=problem.probes.vectors if problem.probes else None)
+
+
+def _attend_densely(
+    problem: AttentionProblem, arrays: dense.Arrays, block: Block, budget: Budget
+) -> tuple[Array, Array]:
+    """One block of every entry."""
+    (q, k, v, bias, _, probes), rows, keys = arrays, block.queries, block.keys
+    bias, probes = (x if x is None else x[:, some] for x, some in [(bias, keys), (probes, rows)])
+    part = dense.Arrays(q[:, rows], k[:, keys], v[:, keys], bias, probes=probes)
+    shape, diagonal = (
+        (len(problem.which), part.q.shape[1]),
+        problem.diagonal + rows.start - keys.start,
+    )
+    output, lse, _ = dense.solve(part, shape[:1], problem.scale, diagonal, budget, np.dtype(float))
+    return output.reshape(*shape, output.shape[1]), lse.reshape(shape)
 
 
 def gaussian(problem: GaussianProblem, progress: bool) -> tuple[Array, Array]:

@@ -62,13 +62,20 @@ class Packed(NamedTuple):
         output[..., :dv] *= self.units
         return output, results.lse.reshape(batch, -1)
 
+    def insert(self, results: Results, rows: slice, output: Array, lse: Array) -> None:
+        """Write some rows of every entry, given in the form that `unpack` returns."""
+        (batch, _, dv), (count, columns) = self.units.shape, results.output.shape
+        output[..., :dv] /= self.units
+        results.output.reshape(batch, count // batch, columns)[:, rows] = output
+        results.lse.reshape(batch, -1)[:, rows] = lse
+
 
 def of_attention(problem: AttentionProblem, budget: Budget, advance: Advance) -> Packed:
     """The scale goes into the queries. Entries share their keys if they share values and bias."""
     distinct, sets = np.unique(problem.which[:, 1:], axis=0, return_inverse=True)
-    queries = _rows(_chosen(problem.q, problem.which[:, 0]), 1)
+    queries = _rows(chosen(problem.q, problem.which[:, 0]), 1)
     queries[..., :-1] *= problem.scale
-    k, v, bias = map(_chosen, problem[1:4], distinct.T)
+    k, v, bias = map(chosen, problem[1:4], distinct.T)
     scores = Scores(np.ones(k.shape[2]), is_gaussian=False, skips_own=False)
     probes = problem.probes.vectors if problem.probes else None
     return _pack(queries, (k, v, bias), sets.reshape(-1), probes, scores, budget, advance)
@@ -96,7 +103,7 @@ def _pack(
     keys = _rows(k, bias)
     cupy.copyto(keys[..., :d], 0, where=~is_kept[..., None])
     values, units = _scaled_values(v, is_kept)
-    units = _chosen(units, sets)
+    units = chosen(units, sets)
     probes = cupy.empty((0, 0, dv)) if probes is None else cupy.ascontiguousarray(probes * units)
     points = Points(*map(_end_to_end, (queries, keys, values, probes)))
 
@@ -111,7 +118,7 @@ def _pack(
     )
 
 
-def _chosen(matrices: Array, which: Array) -> Array:
+def chosen(matrices: Array, which: Array) -> Array:
     if np.array_equal(which, np.arange(len(matrices))):
         return matrices
     return matrices[to_device(which)]

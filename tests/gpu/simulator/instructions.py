@@ -196,6 +196,7 @@ _SPECIAL = {
     "atom": _atomic,
     "bar": _barrier,
     "prefetch": lambda out, m, _: m.left.clear(),
+    "membar": lambda out, m: m.take("gl"),
     "mov": _move,
     "setp": _compare,
     "cvt": _convert,

@@ -1,0 +1,188 @@
+"""The dense method's second launch: each warp of queries picks a precision, and sums its pairs.
+
+The last of a warp's jobs to finish merges their partials, so no block waits for another.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from ..control import rolled, split
+from ..jit import WARP, device, kernel
+from ..views import PACKET, View, atomic_add
+from . import pairs
+from .jobs import lane
+from .pairs import FEW_RESIDENT, LOWEST, MOST_PACKETS, Operands, Scaling, Task
+from .primitives import binade, warp_max
+from .staging import COLUMNS, DEPTH, SIZE, SQUARE, TOP, Layout, Workspace
+
+# Beside a factor of a single score with at most this square, what underflows in the other is lost
+# in the score's rounding.
+_GREATEST_SQUARE = 1e36
+
+
+class Problem(NamedTuple):
+    d: int
+    dv: int
+    #: Query i sees the keys up to i + diagonal.
+    diagonal: int
+    #: Each warp of queries has `parts` jobs, and each of those up to `part_chunks` chunks.
+    parts: int
+    part_chunks: int
+
+
+class Limits(NamedTuple):
+    #: What rounding costs a single score, as factors on its product and on its bias. Their terms
+    #: may come to 1, and the product and the bias to `single_score`.
+    product_rate: float
+    bias_rate: float
+    single_score: float
+    #: A score is at most `gain` times the sizes of a query and a key. It must be below `score`.
+    gain: float
+    score: float
+    #: The greatest power of two that values may be multiplied or divided by.
+    scaling: float
+
+
+class Buffers(NamedTuple):
+    #: (sets, packets, PACKET): each set's `Scaling.columns`.
+    scalings: View
+    #: (jobs, channels, WARP)
+    partials: View
+    #: (queries, columns) and (queries,)
+    output: View
+    lse: View
+
+
+@device
+def _summarize(summaries: View, scaling: View, greatest: float) -> View:
+    """The summary of a whole set. All its jobs write the same one, and the same scaling."""
+    chunks = summaries.shape[0] - 1
+    for field in rolled(lane(), summaries.shape[1], WARP):
+        most = -math.inf
+        for chunk in range(chunks):
+            most = max(most, summaries[chunk, field])
+        summaries[chunks, field] = most
+        if field >= COLUMNS:
+            number, column = split(field - COLUMNS, PACKET)
+            scaling[number, column] = 1 / binade(min(max(most, 1 / greatest), greatest))
+    cuda.syncwarp()
+    return summaries[chunks]
+
+
+@device
+def _allows_single(square: float, summary: View, m: int, sees_all: bool, limits: Limits) -> bool:
+    """The budget's first test of single scores, for queries with up to this squared norm."""
+    product, bias = math.sqrt(square * summary[SQUARE]), summary[TOP] + summary[DEPTH]
+    if sees_all:
+        bias = min(bias, 2 * product + math.log(m + 1.0))
+    return bool(
+        max(square, summary[SQUARE]) <= _GREATEST_SQUARE
+        and limits.product_rate * product + limits.bias_rate * bias <= 1
+        and product + bias <= limits.single_score
+    )
+
+
+@device
+def _sum_part(
+    variant: Any,
+    operands: Operands,
+    scaling: View,
+    task: Task,
+    chunk_keys: int,
+    tops: View,
+    top: float,
+    partial: View,
+) -> None:
+    """`tops` has the greatest bias in each of the task's chunks, and `top` is the set's."""
+    for start in rolled(0, partial.shape[0] // PACKET, MOST_PACKETS):
+        sums, unit = pairs.start_pass(partial, start), top if variant.is_single else LOWEST
+        for chunk in rolled(tops.shape[0]):
+            first = task.first + chunk * chunk_keys
+            if first < task.last and tops[chunk] > -math.inf:
+                last = min(first + chunk_keys, task.last)
+                some = Task(task.query, first, last, task.barred, task.resumed)
+                factor = math.exp(tops[chunk] - top) if variant.is_single else 1.0
+                unit = pairs.add_keys(  # these scores have no use for a gain
+                    variant, operands, tops[:0], Scaling(scaling, factor), some, start, sums, unit
+                )
+        pairs.finish_pass(partial, start, sums, unit)
+
+
+@device
+def _is_last(ticket: View, parts: int) -> bool:
+    """Whether all the other jobs have finished. This one can then read what they wrote."""
+    cuda.threadfence()
+    cuda.syncwarp()
+    before = warp_max(float(atomic_add(ticket, 1, 1)) if lane() == 0 else 0.0)
+    cuda.threadfence()
+    return bool(before == parts - 1)
+
+
+@device
+def _write_means(partials: View, sizes: View, scaling: View, problem: Problem, row: View) -> float:
+    """Return `lse`. A mean is clipped to its column's size, lest its error overflow."""
+    inverse, lse = pairs.normalize(partials, problem.dv)
+    for column in rolled(row.shape[0]):
+        mean = pairs.mean(partials, inverse, column, problem.dv, problem.d)
+        if column < problem.dv:
+            mean /= scaling[column // PACKET, column % PACKET]
+            mean = min(max(mean, -sizes[column]), sizes[column])
+        row[column] = mean
+    return lse
+
+
+@kernel(WARP, FEW_RESIDENT)
+def attend_densely(
+    fast: Any,
+    precise: Any,
+    problem: Problem,
+    limits: Limits,
+    layout: Layout,
+    work: Workspace,
+    buffers: Buffers,
+) -> None:
+    """`fast` and `precise` are the variants for single and double scores, or both the latter.
+
+    A row is NaN if its query or its set has a fault, or if its scores could pass the limit.
+    """
+    warp, part = split(cuda.blockIdx.x, problem.parts)
+    entry, place = split(warp, layout.warps)
+    i, number = min(place * WARP + lane(), layout.n - 1), work.tickets[warp, 0]
+    row, summaries, scaling = entry * layout.n + i, work.summaries[number], buffers.scalings[number]
+    summary = _summarize(summaries, scaling, limits.scaling)
+
+    is_finite = work.query_sizes[row, SIZE] < math.inf
+    query_size = limits.gain * (max(work.query_sizes[row, SIZE], 1.0) if is_finite else 1.0)
+    is_valid = is_finite and query_size * max(summary[SIZE], 1.0) < limits.score
+    # The host's limit is on the greatest sizes of the whole batch. One of them must pass its root.
+    if not max(query_size, summary[SIZE]) < math.sqrt(limits.score):
+        work.alarm[0] = True
+
+    offset, chunk = number * layout.m, part * problem.part_chunks
+    stop = min(layout.m, (place + 1) * WARP + problem.diagonal)
+    first, barred = offset + chunk * layout.chunk_keys, offset + i + problem.diagonal + 1
+    task = Task(row, first, offset + stop, barred, offset + layout.m)
+    tops = summaries[chunk : min(chunk + problem.part_chunks, layout.chunks)].T[TOP]
+    top, partial = max(summary[TOP], LOWEST), buffers.partials[cuda.blockIdx.x].T[lane()]
+    square = warp_max(work.query_sizes[row, SQUARE] if is_valid else 0.0)
+    sees_all, staged = problem.diagonal >= layout.m - 1, work.operands
+    if fast.is_single and _allows_single(square, summary, layout.m, sees_all, limits):
+        single = Operands(
+            work.single_queries, work.single_keys, staged.values, staged.probes, staged.coordinates
+        )
+        _sum_part(fast, single, scaling, task, layout.chunk_keys, tops, top, partial)
+    else:
+        _sum_part(precise, staged, scaling, task, layout.chunk_keys, tops, top, partial)
+
+    if not _is_last(work.tickets[warp], problem.parts) or place * WARP + lane() >= layout.n:
+        return
+    if is_valid:
+        own = buffers.partials[warp * problem.parts : (warp + 1) * problem.parts].T[lane()].T
+        lse = _write_means(own, summary[COLUMNS:], scaling, problem, buffers.output[row])
+    else:
+        lse = math.nan
+        for column in rolled(buffers.output.shape[1]):
+            buffers.output[row, column] = math.nan
+    buffers.lse[row] = lse
