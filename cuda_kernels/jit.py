@@ -4,6 +4,7 @@ Numba's own launcher takes tens of microseconds for each foreign array, waits fo
 has no way to raise the limit on shared memory. Its cache also misses edits to device functions.
 """
 
+import contextvars
 import functools
 import hashlib
 import os
@@ -38,6 +39,29 @@ class Static(NamedTuple):
     """Marks a hashable argument that is compiled in. The kernel may use its attributes."""
 
     value: Any
+
+
+class Symbolic:
+    """The base of what may stand for one of CuPy's arrays while launches go to a `RECORDER`."""
+
+
+class Launch(NamedTuple):
+    #: One of CuPy's kernels, loaded on the current device.
+    function: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+    #: The parameters: scalars, and the `data` of arrays.
+    values: tuple[Any, ...]
+
+
+def _issue(launch: Launch) -> None:
+    function, blocks, threads, shared_bytes, values = launch
+    function((blocks,), (threads,), values, shared_mem=shared_bytes)
+
+
+#: If it is set, it gets each launch instead of the device.
+RECORDER: contextvars.ContextVar[Callable[[Launch], None]] = contextvars.ContextVar("recorder")
 
 
 class Card(NamedTuple):
@@ -95,7 +119,7 @@ class Kernel:
             loaded = cupy.RawModule(path=str(path)).get_function(self.function.__name__)
             loaded.max_dynamic_shared_size_bytes = card().shared_bytes - loaded.shared_size_bytes
             self._loaded[key] = loaded
-        self._loaded[key]((blocks,), (threads,), tuple(values), shared_mem=shared_bytes)
+        RECORDER.get(_issue)(Launch(self._loaded[key], blocks, threads, shared_bytes, (*values,)))
 
     def build(self, signature: tuple[Any, ...], capability: int) -> Path:
         """The file of machine code. The PTX lies beside it, with ".ptx" for both its suffixes."""
@@ -129,9 +153,9 @@ def kernel(threads: int, blocks: int = 1) -> Callable[[Callable[..., None]], Ker
 def _flatten(argument: Any, values: list[Any]) -> Any:
     """Append the parameters that Numba makes of an argument, and return a key to its type."""
     kind = type(argument)
-    if kind is cupy.ndarray or kind is Packed:
+    if kind is cupy.ndarray or kind is Packed or isinstance(argument, Symbolic):
         x = argument.array if kind is Packed else argument
-        values += x.data.ptr, *x.shape, *x.strides
+        values += x.data, *x.shape, *x.strides
         return ViewType, x.dtype, x.ndim, kind is Packed
     if kind is Static:
         return StaticType, argument.value

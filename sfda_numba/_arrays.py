@@ -10,16 +10,27 @@ from ._problems import Array
 
 #: True while a call runs on the GPU.
 IS_ACTIVE = contextvars.ContextVar("is_active", default=False)
+#: What stands for CuPy while such a call is traced.
+TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
 
 
 def is_placed(x: Any) -> bool:
     """Whether this is an array on the GPU, during a call there."""
-    return IS_ACTIVE.get() and type(x) is sys.modules["cupy"].ndarray
+    return IS_ACTIVE.get() and type(x) in (sys.modules["cupy"].ndarray, namespace().ndarray)
 
 
 def namespace() -> Any:
     """The module that makes arrays where the call runs. Most other functions of NumPy dispatch."""
-    return sys.modules["cupy"] if IS_ACTIVE.get() else np
+    return (TRACER.get() or sys.modules["cupy"]) if IS_ACTIVE.get() else np
+
+
+class _Namespace:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(namespace(), name)
+
+
+#: The `namespace` of the moment. A call can be replayed only if it allocates through this.
+xp = _Namespace()
 
 
 def to_host(x: Any) -> Any:
@@ -69,7 +80,7 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
 
     source = compact(x)
     target = namespace().empty(source.shape, dtype)
-    casts.copy[-(-source.size // casts.THREADS), casts.THREADS](source.ravel(), target.ravel())
+    casts.copy[casts.grid(source.size)](source.ravel(), target.ravel())
     return stretched(target, x.shape)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast, get_origin
 
 import numpy as np
@@ -20,13 +20,17 @@ _ON_HOST = frozenset([np.ndarray, type(None), bool, int, float, str])
 _NAMES = {"numpy": "the host", "cupy": "CuPy", "torch": "PyTorch", "numba": "Numba"}
 
 
-def placed(*arrays: str, unmoved: Collection[str] = ()) -> Callable[[_F], _F]:
+def placed(
+    *arrays: str, unmoved: Collection[str] = (), replays: bool = False
+) -> Callable[[_F], _F]:
     """Run a function on the GPU if its `backend` is "cuda", or if any argument lives there.
 
     It then gets ``backend="cuda"``, and CuPy's arrays for those on the GPU. The `arrays` and the
     `unmoved` must all live in one place, and from the host the former are copied. Other arguments
     stay where they are. A function among the results is placed likewise. An argument that is
     annotated as an `Iterable` arrives as a list, unless it is an array or can't be iterated.
+
+    A function that `replays` returns a tuple of arrays, and has the keyword `check_values`.
     """
 
     def decorate(function: _F) -> _F:
@@ -51,9 +55,37 @@ def placed(*arrays: str, unmoved: Collection[str] = ()) -> Callable[[_F], _F]:
                 given["backend"] = "cuda"
             return place.run(lambda inside: function(**inside), given, arrays)
 
-        return cast(_F, wrapper)
+        @functools.wraps(function)
+        def replaying(*positional: Any, **keywords: Any) -> Any:
+            if keywords.get("check_values", True) is not False:
+                return wrapper(*positional, **keywords)
+            values = *positional, *keywords.values()
+
+            def call(inside: list[Any]) -> Any:
+                given = dict(zip([*names[: len(positional)], *keywords], inside, strict=True))
+                return function(**given | {"backend": "cuda"})
+
+            run = functools.partial(wrapper, *positional, **keywords)
+            return tuple(replayed((function, *keywords), values, run, call))
+
+        return cast(_F, replaying if replays else wrapper)
 
     return decorate
+
+
+def replayed(
+    name: Hashable,
+    values: Sequence[Any],
+    run: Callable[[], Sequence[Any]],
+    call: Callable[[list[Any]], Sequence[Any]],
+) -> Sequence[Any]:
+    """`replay.replayed` if the first value is CuPy's or PyTorch's on the GPU, and else `run`."""
+    kind = type(values[0])
+    if hasattr(kind, "is_cuda") and values[0].is_cuda:
+        return _replay().replayed(_tensors(), name, values, run, call)
+    if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return _replay().replayed(_replay().CUPY, name, values, run, call)
+    return run()
 
 
 class Place(NamedTuple):
@@ -133,7 +165,7 @@ class Place(NamedTuple):
             stack.callback(IS_ACTIVE.reset, IS_ACTIVE.set(True))
             stack.enter_context(cuda.Device(self.device))
             if self.library == "torch":
-                stream = sys.modules["torch"].cuda.current_stream(self.device)
+                stream = _tensors().CurrentStream(self.device)
                 allocate = functools.partial(_tensors().allocate, self.device)
                 stack.enter_context(cuda.Stream.from_external(stream))
                 stack.enter_context(cuda.using_allocator(allocate))
@@ -216,7 +248,14 @@ def _mapped(convert: Callable[[Any], Any], value: Any, is_result: bool) -> Any:
 
 
 @functools.cache
+def _replay() -> Any:
+    _cupy()
+    return importlib.import_module(".replay", __package__)
+
+
+@functools.cache
 def _tensors() -> Any:
+    _cupy()
     return importlib.import_module(".tensors", __package__)
 
 

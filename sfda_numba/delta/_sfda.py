@@ -14,7 +14,7 @@ from ._shapes import ARRAYS, Layout, check_overwritable, make_problem
 from ._values import check_gates, check_overflow, with_safe_bounds
 
 
-@placed(unmoved=ARRAYS)
+@placed(unmoved=ARRAYS, replays=True)
 def sfda(
     q: ArrayLike,
     k: ArrayLike,

@@ -121,8 +121,8 @@ class _Backward(torch.autograd.Function):
 class Operator:
     """Call it with a function's arguments by name, for its results, which are at most `results`."""
 
-    def __init__(self, rule: Rule, results: int) -> None:
-        self.passes = passes = Passes(rule)
+    def __init__(self, rule: Rule, results: int, replays: bool = False) -> None:
+        self.passes = passes = Passes(rule, replays)
         self.results, self.defaults = results, dict.fromkeys(passes.names) | rule.defaults
         types = _TYPES | dict.fromkeys(passes.tensors, "Tensor?")
         parameters = ", ".join(f"{types.get(name, 'bool')} {name}" for name in passes.names)

@@ -1,17 +1,19 @@
 """A `Rule`'s two passes on tensors, with no thought of autograd or of tracing."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._arrays import to_device
-from .._differentiable import Buffers, Gradients, Rule, Spec
-from .._gpu.placement import Place
+from .._differentiable import Buffers, Rule, Spec
+from .._gpu.placement import Place, replayed
 from .._problems import Array
 from .._signatures import Arguments
+
+_Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
 
 #: Small arrays, which may stay on the host beside tensors on the GPU.
 MAY_STAY = "cu_seqlens", "bandwidth", "covariance"
@@ -64,18 +66,21 @@ class Passes:
     """Each pass ends with the `values` of the function's arguments, in the order of `names`.
 
     The `tensors` come first, and each is a tensor or None. The `variables` are the first of those.
+    If the rule `replays`, so do its unchecked calls on the GPU.
     """
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, replays: bool) -> None:
         self.rule, self.variables = rule, rule.variables
         self.tensors = (*rule.variables, *rule.constants)
         self.options = tuple(name for name in rule.names if name not in self.tensors)
         self.names = self.tensors + self.options
+        self._replays, self._check_values = replays, self.names.index("check_values")
 
     def forward(self, saves: bool, *values: Any) -> list[Tensor]:
-        outputs = self._run(
-            lambda arguments, buffers: self.rule.forward(arguments, saves, buffers), values, {}
-        )
+        def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
+            return self.rule.forward(arguments, saves, buffers)
+
+        outputs = self._run(call, saves, values)
         return _rounded([_to_tensor(x).contiguous() for x in outputs], values)
 
     def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
@@ -88,12 +93,12 @@ class Passes:
         kept = list(map(_to_array, saved))
         given = [_to_array(x if x.is_cuda else precise(x)) for x in cotangents]
 
-        def call(arguments: Arguments, buffers: Buffers) -> Gradients:
+        def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
             arrays = list(map(to_device, arguments.pop("cotangents")))
-            return self.rule.gradients(arguments, kept, arrays, buffers)
+            return list(self.rule.gradients(arguments, kept, arrays, buffers).values())
 
-        gradients = self._run(call, values, {"cotangents": given})
-        pairs = zip(gradients.values(), self._given_variables(values), strict=True)
+        gradients = self._run(call, "backward", values, given)
+        pairs = zip(gradients, self._given_variables(values), strict=True)
         return [_to_tensor(gradient).to(x.device, x.dtype) for gradient, x in pairs]
 
     def fake_backward(self, _saved: Any, _cotangents: Any, *values: Any) -> list[Tensor]:
@@ -112,22 +117,40 @@ class Passes:
         return arguments
 
     def _run(
-        self, call: Callable[[Arguments, Buffers], Any], values: Sequence[Any], more: Arguments
-    ) -> Any:
-        """Call with arrays where the tensors live, and the dtypes that the first three ask for.
+        self, call: _Call, name: Hashable, values: Sequence[Any], cotangents: Sequence[Any] = ()
+    ) -> Sequence[Any]:
+        """Call with arrays where the tensors live. The `name` tells the passes apart."""
+        if not self._replays or values[self._check_values] is not False:
+            return self._run_afresh(call, values, cotangents)
 
-        Kernels on the GPU write half precision themselves, which saves a pass over the memory.
-        """
+        def trace(inside: list[Any]) -> Sequence[Array]:
+            arguments = self._arguments(inside[: len(values)], lambda x: x)
+            arguments |= {"cotangents": inside[len(values) :]} if cotangents else {}
+            return call(arguments, self._buffers(values, arguments))
+
+        def run() -> Sequence[Any]:
+            return self._run_afresh(call, values, cotangents)
+
+        return replayed((self, name), (*values, *cotangents), run, trace)
+
+    def _run_afresh(
+        self, call: _Call, values: Sequence[Any], cotangents: Sequence[Any]
+    ) -> Sequence[Any]:
+        more = {"cotangents": cotangents} if cotangents else {}
         given = self._arguments(values, _to_array) | more
         on_gpu = [x for x in values[: len(self.tensors)] if x is not None and x.is_cuda]
         if not on_gpu and given["backend"] != "cuda":
             return call(given, {})
-        arrays, main = [name for name in self.tensors if name not in MAY_STAY], self.tensors[:3]
+        arrays = [name for name in self.tensors if name not in MAY_STAY]
         place = Place.of(given, [*arrays, *more], given["backend"])
         assert place is not None
-        keys = (0, *main) if on_gpu and _shared_half(values) else ()
 
-        def call_inside(inside: Arguments) -> Any:
-            return call(inside, dict.fromkeys(keys, inside[main[0]].dtype))
+        def call_inside(inside: Arguments) -> Sequence[Array]:
+            return call(inside, self._buffers(values, inside) if on_gpu else {})
 
-        return place.run(call_inside, given, arrays)
+        return list(place.run(call_inside, given, arrays))
+
+    def _buffers(self, values: Sequence[Any], inside: Arguments) -> Buffers:
+        """Kernels on the GPU write half precision themselves, which saves a pass over memory."""
+        main = self.tensors[:3]
+        return dict.fromkeys((0, *main) if _shared_half(values) else (), inside[main[0]].dtype)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import cupy
 import numpy as np
 
+from ..._arrays import xp as cupy
 from ..._cuda.delta import finish
 from ..._cuda.delta import gradients as kernels
 from ..._cuda.delta.finish import Keys, Values

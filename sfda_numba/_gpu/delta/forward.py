@@ -1,8 +1,7 @@
 """The forward pass."""
 
-import cupy
-
 from ..._arrays import converted
+from ..._arrays import xp as cupy
 from ..._problems import Array, DeltaProblem, DeltaResult
 from . import passes, plan
 from .operands import Operands

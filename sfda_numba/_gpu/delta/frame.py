@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import cupy
 import numpy as np
 
 from ..._arrays import converted, to_device
+from ..._arrays import xp as cupy
 from ..._cuda.delta import frame as kernels
 from ..._cuda.delta.frame import THREADS, WALK_BYTES, Controls, Frames, Vectors
 from ..._cuda.delta.mode import Mode

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._arrays import converted, is_placed, to_device
+from ..._arrays import converted, is_placed, to_device, xp
 from ..._cuda.delta.mode import Mode, Turn
 from ..._cuda.delta.sequences import Sequences, secure_bounds
 from ..._cuda.delta.tokens import Tokens
@@ -85,6 +85,6 @@ def _sequences(problem: DeltaProblem) -> Sequences:
     given = problem.bounds
     if number == batch and isinstance(given, np.ndarray):
         return Sequences(absent(1, np.int64), number, length)
-    bounds = cupy.empty(number + 2, np.int64)
+    bounds = xp.empty(number + 2, np.int64)
     secure_bounds[1, min(number, 1024)](to_device(given), length, bounds)
     return Sequences(bounds, number, length)

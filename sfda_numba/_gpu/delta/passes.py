@@ -2,9 +2,9 @@
 
 import functools
 
-import cupy
 import numpy as np
 
+from ..._arrays import xp as cupy
 from ..._cuda.delta import chunk, scan
 from ..._cuda.delta.chunk import Call, Cut
 from ..._cuda.delta.mode import Mode

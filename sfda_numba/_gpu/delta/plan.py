@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-import cupy
-
+from ..._arrays import xp as cupy
 from ..._cuda.delta import chunk, recurrent
 from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences

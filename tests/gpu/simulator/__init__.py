@@ -25,6 +25,7 @@ def install():
     if "sfda_numba._cuda.jit" in sys.modules:
         raise RuntimeError("the kernels were imported before the simulator was installed")
     cupy.RawModule, cupy.cuda = modules.RawModule, ModuleType("cupy.cuda")
+    cupy.cuda.driver = modules.driver
     for name in runtime.__all__:
         setattr(cupy.cuda, name, getattr(runtime, name))
     sys.modules.update({"cupy": cupy, "cupy.cuda": cupy.cuda, "cupy.linalg": cupy.linalg})
@@ -34,10 +35,11 @@ def install():
 
 def _patch_numba():
     from sfda_numba._cuda import jit
+    from sfda_numba._gpu import replay
 
     from . import device_arrays, runtime
 
-    CACHES.append(jit._card.cache_clear)
+    CACHES.extend([jit._card.cache_clear, replay.forget_plans])
     # Typing a call to a device function asks the driver for the compute capability.
     device = SimpleNamespace(compute_capability=divmod(jit.OLDEST, 10))
     sys.modules["numba.cuda.dispatcher"].get_current_device = lambda: device

@@ -1,8 +1,11 @@
-"""Loading and launching kernels, as ``cupy.RawModule`` does."""
+"""Loading and launching kernels, as ``cupy.RawModule`` and ``cupy.cuda.driver`` do."""
 
+import ctypes
 import functools
 import threading
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from .assembler import assemble
 from .bytecode import WARP, KernelError, Op
 from .hardware import GARBAGE, Launch, current, gpu
 from .ndarray import ndarray
-from .runtime import get_current_stream
+from .runtime import MemoryPointer, get_current_stream
 
 #: What a block may have without asking for more.
 _DEFAULT_SHARED = 48 << 10
@@ -21,6 +24,7 @@ _PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64}
 _STATES = np.zeros(1, machine.STATE)
 _SHARED = np.zeros(machine.MOST_SHARED, np.uint8)
 _LOCK = threading.Lock()
+_LOADED = weakref.WeakValueDictionary()
 
 
 class RawModule:
@@ -41,10 +45,17 @@ class RawKernel:
         self.name, self._ptx, self._program = name, ptx, _program(ptx, name)
         self.shared_size_bytes = self._program.shared_bytes
         self.max_dynamic_shared_size_bytes = _DEFAULT_SHARED - self.shared_size_bytes
+        self._device, _LOADED[id(self)] = current.device, self
+
+    @property
+    def kernel(self):
+        return SimpleNamespace(ptr=id(self), module=self)
 
     def __call__(self, grid, block, args, *, shared_mem=0):
-        (blocks,), (threads,), program = grid, block, self._program
-        values = list(map(_parameter, args))
+        self._run(*grid, *block, shared_mem, get_current_stream().ptr, list(map(_parameter, args)))
+
+    def _run(self, blocks, threads, shared_mem, stream, values):
+        program = self._program
         self._check(blocks, threads, shared_mem, values)
         registers = _registers(program, blocks, threads)
         for (register, _), value in zip(program.parameters, values, strict=True):
@@ -71,7 +82,7 @@ class RawKernel:
             except KernelError as error:
                 raise KernelError(self._report(error, _STATES[0])) from None
             counts = _STATES["instructions"].item(), _STATES["products"].item()
-        place = current.device, get_current_stream().ptr
+        place = current.device, stream
         gpu.launches.append(
             Launch(self.name, self._ptx, blocks, threads, shared_mem, *place, *counts)
         )
@@ -80,7 +91,9 @@ class RawKernel:
         program = self._program
         allowed = min(self.max_dynamic_shared_size_bytes, gpu.shared_bytes - program.shared_bytes)
         given, expected = list(map(len, values)), [size for _, size in program.parameters]
-        if not 0 < blocks < 2**31:
+        if self._device != current.device:
+            problem = f"device {current.device} current; expected {self._device}"
+        elif not 0 < blocks < 2**31:
             problem = f"{blocks} blocks"
         elif not 0 < threads <= program.most_threads:
             problem = f"{threads} threads; expected at most {program.most_threads}"
@@ -104,9 +117,20 @@ class RawKernel:
         )
 
 
+def _launch_kernel(f, blocks, gy, gz, threads, by, bz, shared_bytes, stream, parameters, extra, /):
+    assert (gy, gz, by, bz, extra) == (1, 1, 1, 1, 0)
+    sizes = [size for _, size in _LOADED[f]._program.parameters]
+    addresses = (ctypes.c_void_p * len(sizes)).from_address(parameters)
+    values = list(map(ctypes.string_at, addresses, sizes))
+    _LOADED[f]._run(blocks, threads, shared_bytes, stream, values)
+
+
+driver = SimpleNamespace(launchKernel=_launch_kernel)
+
+
 def _parameter(x):
-    if isinstance(x, ndarray):
-        x = x.data.ptr
+    x = x.data if isinstance(x, ndarray) else x
+    x = x.ptr if isinstance(x, MemoryPointer) else x
     x = _PYTHON_SCALARS[type(x)](x) if type(x) in _PYTHON_SCALARS else x
     if not isinstance(x, np.generic):
         raise TypeError(f"Unsupported type {type(x)}")

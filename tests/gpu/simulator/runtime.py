@@ -21,10 +21,8 @@ class Device:
         self.id, self._outer = current.device if device is None else int(device), []
 
     def __enter__(self):
-        if not 0 <= self.id < gpu.devices:
-            raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
         self._outer.append(current.device)
-        current.device = self.id
+        _set_device(self.id)
         return self
 
     def __exit__(self, *_):
@@ -105,9 +103,16 @@ def using_allocator(allocator=None):
         current.allocator = outer
 
 
+def _set_device(device):
+    if not 0 <= device < gpu.devices:
+        raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+    current.device = device
+
+
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
     getDevice=lambda: current.device,
     getDeviceCount=lambda: gpu.devices,
+    setDevice=_set_device,
 )
 memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)

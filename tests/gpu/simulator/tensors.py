@@ -153,6 +153,10 @@ def _current_stream(device=None):
     return _STREAMS.get(default.device_index, default)
 
 
+def _raw_stream(device, /):
+    return _current_stream(device).cuda_stream
+
+
 @contextlib.contextmanager
 def simulated_cuda():
     """Within this, ``x.cuda()``, ``device="cuda"`` and streams work in a CPU build of PyTorch."""
@@ -177,6 +181,7 @@ def simulated_cuda():
         mock.patch.multiple(torch.Tensor, **tensor),
         mock.patch.multiple(torch, **module),
         mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", _raw_stream, create=True),
         _Marking(),
     ):
         yield
