@@ -28,7 +28,8 @@ def inputs(shape, decay):
     torch = cuda_torch()
     torch.manual_seed(0)
     q, k, v = (torch.randn(shape, device="cuda").bfloat16() for _ in range(3))
-    log_decay = -0.1 * torch.rand(shape if decay == "channel" else shape[:3], device="cuda")
+    gates = torch.randn(shape if decay == "channel" else shape[:3], device="cuda")
+    log_decay = torch.nn.functional.logsigmoid(gates)  # as in FLA's own benchmarks
     return q, k, v, log_decay, torch.rand(shape[:3], device="cuda")
 
 
@@ -124,7 +125,7 @@ class Complex(_AgainstPeer):
         from sfda_numba.torch import sfda
 
         arguments = inputs(shape, decay)
-        phase, scale = 30 * arguments[3], shape[3] ** -0.5
+        phase, scale = 3 * arguments[3], shape[3] ** -0.5
 
         def call(side):
             if side == "ours":
