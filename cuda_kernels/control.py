@@ -47,9 +47,9 @@ def split(number: Any, size: Any) -> Any:
 
 
 class _Unrolled(types.SimpleIteratorType):
-    def __init__(self, count: int) -> None:
-        self.count = count
-        super().__init__(f"Unrolled({count})", types.int64)
+    def __init__(self, count: int, is_wanted: bool) -> None:
+        self.count, self.is_wanted = count, is_wanted
+        super().__init__(f"Unrolled({count}, {is_wanted})", types.int64)
 
 
 @register_model(_Unrolled)
@@ -59,9 +59,11 @@ class _UnrolledModel(PrimitiveModel):
 
 
 @primitive
-def unrolled(count: Any) -> Any:
-    """`range` of a constant, for a loop whose index must be a constant too."""
-    return _Unrolled(count.literal_value), lambda b, _: cgutils.alloca_once_value(b, I64(0))
+def unrolled(count: Any, longest: Any = None) -> Any:
+    """`range` of a constant, for a loop that indexes registers. Above `longest`, it is a loop."""
+    is_wanted = count.literal_value <= (longest.literal_value if longest else _LONGEST_UNROLLED)
+    loop = _Unrolled(count.literal_value, is_wanted)
+    return loop, lambda builder, *_: cgutils.alloca_once_value(builder, I64(0))
 
 
 @cudaimpl.registry.lower("iternext", _Unrolled)
@@ -71,8 +73,10 @@ def _next(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, resu
     builder.store(builder.add(index, I64(1)), values[0])
     result.set_valid(builder.icmp_signed("<", index, I64(count)))
     result.yield_(index)
-    if count <= _LONGEST_UNROLLED:
+    if signature.args[0].is_wanted:
         _ask_to_unroll(builder)
+    else:
+        ptx.keep_rolled(builder)
 
 
 def _ask_to_unroll(builder: ir.IRBuilder) -> None:

@@ -34,7 +34,7 @@ from ..views import View
 from .factors import Factors, build_factors, factors_in
 from .mode import Mode
 from .record import Record, save_norms, saved_in
-from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
+from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
 from .tokens import Tokens, expect, head_of, norms_at, rows_of, weights_at
@@ -56,7 +56,7 @@ class Cut(NamedTuple):
 class Call(NamedTuple):
     sequences: Sequences
     tokens: Tokens
-    #: In reverse, these two are the cotangents of O and of βV.
+    #: In reverse, these two are the cotangents of O and of V.
     values: View
     output: View
     #: By slot.
@@ -151,7 +151,7 @@ def _apply(mode: Mode, state: State, factors: Factors, given: Tile, saved: Stack
         saved[0] = result
     if mode.records and mode.is_reverse:
         saved[1] = conj(x)
-    return conj(result) if mode.is_reverse else result
+    return factors.beta[0] * conj(result) if mode.is_reverse else result
 
 
 @device
@@ -160,7 +160,7 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
     piece, j, chunks = job.piece, job.first_tile + own, chunks_in(job.piece)
     values = rows_of(call.values, piece, job.h)[:, TILE * j :]
     output = rows_of(call.output, piece, job.h)[:, TILE * j :]
-    states = _own_records(call, job, record.states, j, record.shift)
+    states = _own_records(call, job, record.states, j, SEGMENT_SHIFT)
     columns = _own_records(call, job, record.columns, j, CHUNK_SHIFT)
     state = State(registers(blank, mode.slabs), stack(call.errors[job.block, own], coarse(blank)))
     _begin(mode, call, job, TILE * j, state)
@@ -173,8 +173,8 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
             t, given = _start_of(mode, piece, step), upcoming
             upcoming = read(mode, values[max(_start_of(mode, piece, step + 1), 0) :], TILE, TILE)
             edge = t + TILE if mode.is_reverse else t
-            if mode.records and (step == 0 or edge & ((1 << record.shift) - 1) == 0):
-                saved = saved_in(mode, states[t >> record.shift])
+            if mode.records and (step == 0 or edge & ((1 << SEGMENT_SHIFT) - 1) == 0):
+                saved = saved_in(mode, states[t >> SEGMENT_SHIFT])
                 for c in unrolled(mode.slabs):
                     saved[c] = state.values[c]
             factors = _factors(mode, call, memory, buffer, step - first)

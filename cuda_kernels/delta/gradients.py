@@ -1,25 +1,23 @@
 """The gradients of the tokens, from the records of a forward pass and a reverse one.
 
-With the writes U and their cotangent known, the channels no longer interact. So one warp takes one
-slab of one segment: it replays the state onto a tape, and then takes the cotangent back through it.
+A block takes one segment of one head, and each warp one slab of its channels. The warps find the
+cotangents of the factors on a `tape`, share those of the triangles, and then follow the `paths`.
 """
 
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import anew, split, warp_number
+from ..control import anew, rolled, split, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
     Stack,
     Tile,
     conj,
-    dot,
-    like,
+    prefetch,
+    read,
     real_zeros,
-    rounded,
-    row,
     row_sums,
     stack,
     workspace,
@@ -27,12 +25,24 @@ from ..tiles import (
     zeros,
 )
 from ..views import View
-from .decays import Decays, whole_chunk
-from .mode import Mode
-from .paths import Cotangents, follow_paths
+from .decays import whole_chunk
+from .mode import SEGMENT, Mode
+from .paths import Cotangents, slopes_by_channel, slopes_by_head
 from .record import Record, saved_in, saved_norms
-from .sequences import CHUNK_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
-from .tokens import Slab, Tokens, head_of, read_slab, rows_of, weighted, weights_at
+from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
+from .tape import Segment, Tape, store_factors, sum_columns, tape_in, triangle
+from .tokens import (
+    Norms,
+    Slab,
+    Tokens,
+    expect,
+    head_decay_at,
+    head_of,
+    read_slab,
+    rows_of,
+    weighted,
+    weights_at,
+)
 
 WARPS = 8
 
@@ -43,151 +53,140 @@ class Slopes(NamedTuple):
     q: View
     k: View
     erase: View
-    log_decay: View
     angle: View
-    #: Each slab's part in what beta gets through the erase key.
+    #: If the mode `has_head_decay`, these have each slab's part, as beta's always do.
+    log_decay: View
     beta: View
 
 
-class Tape(NamedTuple):
-    """Here a tile of a state has a row for each channel."""
-
-    #: By tile of columns: the cotangent, and then by chunk too, the state on entering.
-    cotangent: Stack
-    states: Stack
-    #: By chunk: Yᵀ, and γ as a column.
-    writers: Stack
-    gammas: Stack
-
-
-def tape_bytes(mode: Mode, tiles: int, chunks: int) -> int:
-    return tiles * mode.tile_bytes + chunks * ((tiles + 1) * mode.rounded_bytes + mode.row_bytes)
+class Call(NamedTuple):
+    sequences: Sequences
+    tokens: Tokens
+    v: View
+    forward: Record
+    reverse: Record
+    slopes: Slopes
+    tape_bytes: int
 
 
-@device
-def _tape_in(mode: Mode, memory: View, tiles: int, chunks: int) -> Tape:
-    blank, states = zeros(mode, TILE, TILE), memory[tiles * mode.tile_bytes :]
-    writers = states[chunks * tiles * mode.rounded_bytes :]
-    return Tape(
-        stack(memory, blank),
-        stack(states, rounded(blank)),
-        stack(writers, rounded(blank)),
-        stack(writers[chunks * mode.rounded_bytes :], real_zeros(mode, TILE, 1)),
-    )
+class Job(NamedTuple):
+    piece: Piece
+    h: int
+    #: The warp's slab.
+    c: int
+
+
+def triangle_bytes(mode: Mode) -> int:
+    """A block's workspace starts with these, and goes on with its tapes."""
+    return 2 * SEGMENT * mode.tile_bytes
 
 
 @device
-def _slab_of(
-    mode: Mode, tokens: Tokens, forward: Record, piece: Piece, h: int, t: int, c: int
-) -> tuple[Slab, Tile]:
-    """Slab c of the chunk at token t, and its beta."""
-    head, norms = head_of(tokens, piece, h), rows_of(forward.norms, piece, h)
-    weights = weights_at(mode, tokens, head, t, saved_norms(mode, norms[t:]))
-    return weighted(mode, read_slab(mode, head, t, TILE * c), weights), weights.beta
+def _norms_at(mode: Mode, call: Call, job: Job, t: int) -> Norms:
+    return saved_norms(mode, rows_of(call.forward.norms, job.piece, job.h)[t:])
 
 
 @device
-def _replay(mode: Mode, tape: Tape, state: Tile, writes: View, j: int, tiles: int) -> None:
-    """Take one tile of the state through the chunks that have these writes."""
-    tape.states[j] = state
-    for i in range(writes.shape[0] - 1):
-        state = dot(tape.writers[i], saved_in(mode, writes[i])[0], state * tape.gammas[i])
-        tape.states[(i + 1) * tiles + j] = state
+def _expect(mode: Mode, call: Call, job: Job, segment: Segment) -> None:
+    """Start to fetch what the block will read."""
+    head, v = head_of(call.tokens, job.piece, job.h), rows_of(call.v, job.piece, job.h)
+    for i in rolled(warp_number(), chunks_in(job.piece), cuda.blockDim.x >> 5):
+        expect(head, v, TILE * i)
+        prefetch(segment.writes[i])
+        prefetch(segment.pulls[i])
+        prefetch(segment.pulls[i, :, mode.rounded_bytes :])
+    prefetch(segment.state[:, job.c * mode.rounded_bytes :])
+    prefetch(segment.cotangent[:, job.c * mode.rounded_bytes :])
 
 
 @device
-def _contract(mode: Mode, tape: Tape, i: int, writes: View, pulls: View) -> Cotangents:
-    """Sum chunk i's products over the value columns."""
-    tiles = writes.shape[0]
-    erasers = queries = writers = erasures = overlaps = carried = zeros(mode, TILE, TILE)
-    for j in range(tiles):
-        u, state = saved_in(mode, writes[j])[0].T, tape.states[i * tiles + j]
-        d_residuals = saved_in(mode, pulls[j])[0].T
-        erasers, erasures = dot(d_residuals, state, erasers), dot(d_residuals, u, erasures)
-        d_outputs = saved_in(mode, pulls[j])[1].T
-        queries, overlaps = dot(d_outputs, state, queries), dot(d_outputs, u, overlaps)
-        cotangent = tape.cotangent[j]
-        writers, carried = dot(u, cotangent, writers), dot(state, cotangent, carried)
-    return Cotangents(-erasers, queries, writers, -erasures, overlaps, carried)
+def _fill_tape(mode: Mode, call: Call, job: Job, tape: Tape, segment: Segment) -> None:
+    head = head_of(call.tokens, job.piece, job.h)
+    for i in rolled(SEGMENT):
+        t = TILE * i
+        weights = weights_at(mode, call.tokens, head, t, _norms_at(mode, call, job, t))
+        x = weighted(mode, read_slab(mode, head, t, TILE * job.c), weights)
+        if mode.has_head_decay:
+            store_factors(tape, i, x, whole_chunk(mode, head_decay_at(mode, head, t)))
+        else:
+            store_factors(tape, i, x, whole_chunk(mode, x.log_decay))
+    sum_columns(mode, tape, segment, job.c)
 
 
 @device
-def _retreat(mode: Mode, tape: Tape, i: int, x: Slab, whole: Decays, pulls: View) -> None:
-    """Take the cotangent back through chunk i."""
-    erasers, queries = rounded(-(x.erase * whole.before)).T, rounded(x.q * whole.before).T
-    for j in range(pulls.shape[0]):
-        pulled = saved_in(mode, pulls[j])
-        cotangent = dot(queries, pulled[1], tape.cotangent[j] * tape.gammas[i])
-        tape.cotangent[j] = dot(erasers, pulled[0], cotangent)
+def _through_values(mode: Mode, call: Call, job: Job, pulls: View, t: int) -> Tile:
+    """A slab's share of the tiles of v, times the cotangent of βV."""
+    v, total = rows_of(call.v, job.piece, job.h)[t:], real_zeros(mode, TILE, TILE)
+    for j in rolled(job.c, pulls.shape[0], call.slopes.beta.shape[3]):
+        total += (saved_in(mode, pulls[j])[0].T * read(mode, v[:, TILE * j :], TILE, TILE)).real
+    return total
 
 
 @device
 def _write_slopes(
-    mode: Mode,
-    slopes: Slopes,
-    rows: Piece,
-    h: int,
-    c: int,
-    key: Tile,
-    found: Slab,
-    beta: Tile,
-    scale: float,
+    mode: Mode, call: Call, job: Job, t: int, found: Slab, key: Tile, beta: Tile, of_beta: Tile
 ) -> None:
     """As PyTorch's gradients, which are the conjugates of these derivatives."""
+    slopes, piece, h, first = call.slopes, job.piece, anew(job.h), TILE * job.c
     k, erase = found.k, conj(found.erase)
-    if slopes.erase.shape[3]:
-        write(rows_of(slopes.erase, rows, h)[:, TILE * c :], erase)
+    if mode.has_erase:
+        write(rows_of(slopes.erase, piece, h)[t:, first:], erase)
     else:
-        k += beta * erase
-        write(rows_of(slopes.beta, rows, h)[:, c:], row_sums((key * erase).real))
-    write(rows_of(slopes.q, rows, h)[:, TILE * c :], conj(found.q) * scale)
-    write(rows_of(slopes.k, rows, h)[:, TILE * c :], k)
-    write(rows_of(slopes.log_decay, rows, h)[:, TILE * c :], found.log_decay.real)
+        k, of_beta = k + beta * erase, of_beta + (key * erase).real
+    write(rows_of(slopes.beta, piece, h)[t:, job.c :], row_sums(of_beta))
+    write(rows_of(slopes.q, piece, h)[t:, first:], conj(found.q) * call.tokens.scale)
+    write(rows_of(slopes.k, piece, h)[t:, first:], k)
+    column = job.c if mode.has_head_decay else first
+    write(rows_of(slopes.log_decay, piece, h)[t:, column:], found.log_decay.real)
     if mode.has_phase or mode.has_rotation:
-        write(rows_of(slopes.angle, rows, h)[:, TILE * c :], found.log_decay.imag)
+        write(rows_of(slopes.angle, piece, h)[t:, first:], found.log_decay.imag)
+
+
+@device
+def _finish_chunk(
+    mode: Mode, call: Call, job: Job, tape: Tape, triangles: Stack, pulls: View, i: int
+) -> None:
+    head, t, sums = head_of(call.tokens, job.piece, job.h), TILE * i, tape.sums
+    norms = _norms_at(mode, call, job, t)
+    weights = weights_at(mode, call.tokens, head, t, norms)
+    x = weighted(mode, read_slab(mode, head, t, TILE * job.c), weights)
+    of_beta = _through_values(mode, call, job, pulls, t)
+    given = Cotangents(
+        -sums.erasers[i], sums.queries[i], sums.writers[i],
+        -triangles[2 * i], triangles[2 * i + 1], sums.carried[i],
+    )  # fmt: skip
+    if mode.has_head_decay:
+        by_head = slopes_by_head(mode, x, head_decay_at(mode, head, t), given)
+        _write_slopes(mode, call, job, t, by_head, x.k, weights.beta, of_beta)
+    else:
+        by_channel = slopes_by_channel(mode, x, norms.is_moderate, given)
+        _write_slopes(mode, call, job, t, by_channel, x.k, weights.beta, of_beta)
 
 
 @kernel(threads=WARP * WARPS)
-def gradients(
-    mode: Mode,
-    sequences: Sequences,
-    tokens: Tokens,
-    forward: Record,
-    reverse: Record,
-    slopes: Slopes,
-    room_bytes: int,
-    rooms: Any,
-    first_block: int,
-) -> None:
-    """Each warp has a tape of `room_bytes`."""
-    (slots, heads, tiles, _), warp = forward.states.shape, warp_number()
-    job = (first_block + cuda.blockIdx.x) * (cuda.blockDim.x >> 5) + warp
-    owner, c = split(job, slopes.beta.shape[3])
+def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
+    (_, _, heads, slabs), warps, warp = call.slopes.beta.shape, cuda.blockDim.x >> 5, warp_number()
+    owner, part = split(first_block + cuda.blockIdx.x, split(slabs + warps - 1, warps)[0])
     slot, h = split(owner, heads)
-    piece = piece_at(sequences, min(slot, slots - 1), forward.shift)
-    if slot >= slots or piece.start >= piece.stop:
+    piece = piece_at(call.sequences, slot, SEGMENT_SHIFT)
+    if piece.start >= piece.stop:
         return
-    first, chunks = slot_of(sequences, piece.sequence, piece.offset, CHUNK_SHIFT), chunks_in(piece)
-    writes, pulls = forward.columns[first : first + chunks, h], reverse.columns[first:, h]
-    tape = _tape_in(mode, workspace(rooms)[warp * room_bytes :], tiles, chunks)
+    job, chunks = Job(piece, h, part * warps + warp), chunks_in(piece)
+    first = slot_of(call.sequences, piece.sequence, piece.offset, CHUNK_SHIFT)
+    segment = Segment(
+        call.forward.states[slot, h],
+        call.reverse.states[slot, h],
+        call.forward.columns[first : first + chunks, h],
+        call.reverse.columns[first : first + chunks, h],
+    )
+    triangles = stack(workspace(rooms), zeros(mode, TILE, TILE))
+    tape = tape_in(mode, workspace(rooms)[2 * SEGMENT * mode.tile_bytes + warp * call.tape_bytes :])
 
-    for i in range(chunks):
-        x, _ = _slab_of(mode, tokens, forward, piece, h, TILE * i, c)
-        decays = whole_chunk(mode, x.log_decay)
-        tape.writers[i] = rounded(x.k * decays.after).T
-        tape.gammas[i] = row(decays.total, 0).T
-    cuda.syncwarp()
-    for j in range(tiles):
-        state = like(mode, saved_in(mode, forward.states[slot, h, j])[c].T)
-        _replay(mode, tape, state, writes[:, j], j, tiles)
-        tape.cotangent[j] = saved_in(mode, reverse.states[slot, h, j])[c].T
-
-    for i in range(chunks - 1, -1, -1):
-        given = _contract(mode, tape, i, writes[i], pulls[i])
-        x, beta = _slab_of(mode, tokens, forward, piece, anew(h), TILE * i, c)
-        whole = whole_chunk(mode, x.log_decay)
-        if i:
-            _retreat(mode, tape, i, x, whole, pulls[i])
-        found = follow_paths(mode, x, whole, given)
-        rows = Piece(0, anew(piece.batch), piece.start + TILE * i, piece.stop, 0, False, False)
-        _write_slopes(mode, slopes, rows, anew(h), c, x.k, found, beta, tokens.scale)
+    _expect(mode, call, job, segment)
+    if job.c < slabs:
+        _fill_tape(mode, call, job, tape, segment)
+    for n in rolled(warp, 2 * chunks, warps):
+        triangles[n] = triangle(mode, segment, n >> 1, n & 1)
+    cuda.syncthreads()
+    for i in rolled(chunks if job.c < slabs else 0):
+        _finish_chunk(mode, call, job, tape, triangles, segment.pulls[i], i)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from ..tiles import TILE
 
+#: The backward pass records a state for each segment of this many chunks.
+SEGMENT = 4
 # A state of this size takes 64 of a warp's registers.
 _SMALL_STATE_BYTES = 8 * 1024
 
@@ -81,6 +83,11 @@ class Mode(NamedTuple):
     def consumers(self) -> int:
         """The most of those that hold a part of the state."""
         return 4 if self.has_large_state else 8
+
+    @property
+    def held_chunks(self) -> int:
+        """How many chunks' sums the gradient kernel has in registers: a segment's, or none."""
+        return SEGMENT if self.is_half and not self.is_complex else 0
 
     @property
     def factor_bytes(self) -> int:

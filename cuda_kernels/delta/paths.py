@@ -3,11 +3,14 @@
 Each gradient is a sum over paths from a source, which is the first state or a write, to a sink,
 which is a read or the last state. A step's decay gets just the paths that cross it. Those all carry
 that decay, so its gradient is right in relative terms, where a running sum would cancel.
+
+In half precision, a running sum over the pairs within a chunk is safe, if the decay is mild or one
+for each head. Both ends of a path use the same rounded factors, so they cancel to float32's error.
 """
 
 from typing import NamedTuple
 
-from ..control import unrolled
+from ..control import rolled, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -15,18 +18,37 @@ from ..tiles import (
     column_numbers,
     column_sums,
     complex_of,
+    conj,
     dot,
+    everywhere,
+    like,
     neighbours,
+    ones_like,
     partners,
-    real_zeros,
+    reciprocal,
     rounded,
     row_numbers,
     row_sums,
     where,
 )
-from .decays import LEVELS, Decays, doubled, is_later, parting, single_tokens
+from .decays import (
+    LEVELS,
+    MILD,
+    Decays,
+    between_tokens,
+    doubled,
+    is_later,
+    parting,
+    single_tokens,
+    whole_chunk,
+)
 from .mode import Mode
 from .tokens import Slab
+
+# This centres mild decays and their reciprocals, which leaves room for cotangents of any size
+# between the two bounds on their squared norm.
+_CENTRE = MILD**-0.5
+_LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-90, 2.0**90
 
 
 class Cotangents(NamedTuple):
@@ -39,6 +61,17 @@ class Cotangents(NamedTuple):
     overlaps: Tile
     #: The first state's channels times those of the last one's cotangent.
     carried: Tile
+
+
+class _Paths(NamedTuple):
+    """Some paths' part in the slopes."""
+
+    q: Tile
+    k: Tile
+    erase: Tile
+    #: Of the logarithms of `Decays.before` and `Decays.after`, as in `_as_slope`.
+    before: Tile
+    after: Tile
 
 
 @device
@@ -58,52 +91,107 @@ def _meeting(mode: Mode, source: Tile, sink: Tile) -> Tile:
 
 
 @device
-def _with_decays(mode: Mode, x: Slab, q: Tile, k: Tile, erase: Tile, size: int) -> Slab:
-    """Some slopes that came through the `Decays` of blocks of this size, and the decays' own.
-
-    This goes back through each `doubled`, with the slopes of the logarithms.
-    """
-    before = _meeting(mode, q, x.q) + _meeting(mode, erase, x.erase)
-    after, blank = _meeting(mode, x.k, k), real_zeros(mode, TILE, TILE)
-    total = complex_of(blank, blank)
+def _crossing(before: Tile, after: Tile, size: int) -> Tile:
+    """The slope of each step, from those of `Decays` in blocks of this size: `doubled` in reverse."""
+    total = where(is_later(0), before, 0)
     for level in unrolled(LEVELS):
         half = TILE // 2 >> level
         if half < size:
             total += partners(total + where(is_later(half), before, after), half)
-    return Slab(q, k, erase, before + total)
+    return before + total
 
 
 @device
-def _through_pairs(mode: Mode, x: Slab, given: Cotangents, decays: Decays, size: int) -> Slab:
-    """The slopes from the pairs of tokens that part into blocks of this size."""
-    overlaps = rounded(where(parting(size), given.overlaps, 0))
-    erasures = rounded(where(parting(size), given.erasures, 0))
-    sources = rounded(x.k * decays.after).T
-    q, erase = decays.before * dot(overlaps, sources), decays.before * dot(erasures, sources)
-    k = dot(overlaps.T, rounded(x.q * decays.before).T)
-    k = decays.after * dot(erasures.T, rounded(x.erase * decays.before).T, k)
-    return _with_decays(mode, x, q, k, erase, size)
+def _with_decays(mode: Mode, x: Slab, q: Tile, k: Tile, erase: Tile) -> _Paths:
+    before = _meeting(mode, q, x.q) + _meeting(mode, erase, x.erase)
+    return _Paths(q, k, erase, before, _meeting(mode, x.k, k))
 
 
 @device
-def _through_states(mode: Mode, x: Slab, whole: Decays, given: Cotangents) -> Slab:
-    """The slopes from the paths that start at the first state, or end at the last."""
-    apart = row_numbers() ^ column_numbers()
+def _through_states(mode: Mode, x: Slab, whole: Decays, given: Cotangents) -> _Paths:
+    """Those that start at the first state, or end at the last, and those within one token."""
     q, erase = whole.before * given.queries, whole.before * given.erasers
-    found = _with_decays(mode, x, q, whole.after * given.writers, erase, TILE)
-    straight = column_sums(where(apart == 0, given.carried, 0))
-    carried = _as_slope(mode, straight, column_sums(where(apart == 1, given.carried, 0)))
-    return Slab(q, found.k, erase, found.log_decay + whole.total * carried)
+    paths = _with_decays(mode, x, q, whole.after * given.writers, erase)
+    own = row_sums(where(row_numbers() == column_numbers(), given.overlaps, 0))
+    return _Paths(q + own * x.k, paths.k + own * x.q, erase, paths.before, paths.after)
 
 
 @device
-def follow_paths(mode: Mode, x: Slab, whole: Decays, given: Cotangents) -> Slab:
+def _carried(mode: Mode, whole: Decays, given: Cotangents) -> Tile:
+    """Every step's slope from the paths that go right through the chunk."""
+    apart = row_numbers() ^ column_numbers()
+    straight = column_sums(where(apart == 0, given.carried, 0))
+    across = column_sums(where(apart == 1, given.carried, 0))
+    return whole.total * _as_slope(mode, straight, across)
+
+
+@device
+def _through_pairs(
+    mode: Mode, x: Slab, erasures: Tile, overlaps: Tile, sinks: Tile, sources: Tile
+) -> _Paths:
+    """Those from s to t, with these cotangents and the decay ``sources[s] * sinks[t]``."""
+    q, k, erase = rounded(x.q * sinks), rounded(x.k * sources), rounded(x.erase * sinks)
+    keys, of_erase, of_q = k.T, rounded(erasures), rounded(overlaps)
+    d_q, d_erase = dot(of_q, keys), dot(of_erase, keys)
+    d_k = dot(of_erase.T, erase.T, dot(of_q.T, q.T))
+    factors = Slab(like(mode, q), like(mode, k), like(mode, erase), x.log_decay)
+    paths = _with_decays(mode, factors, d_q, d_k, d_erase)
+    return _Paths(sinks * d_q, sources * d_k, sinks * d_erase, paths.before, paths.after)
+
+
+@device
+def _with_all_pairs(
+    mode: Mode, paths: _Paths, x: Slab, given: Cotangents, between: Tile, sinks: Tile, sources: Tile
+) -> _Paths:
+    """Add every pair, whose decay has the further factor `between`, for a running sum."""
+    is_pair = row_numbers() > column_numbers()
+    erasures = where(is_pair, between * given.erasures, 0)
+    overlaps = where(is_pair, between * given.overlaps, 0)
+    more = _through_pairs(mode, x, erasures, overlaps, sinks, sources)
+    before = paths.before + (more.before - more.after)
+    return _Paths(paths.q + more.q, paths.k + more.k, paths.erase + more.erase, before, paths.after)
+
+
+@device
+def _is_mild(whole: Decays, is_moderate: Tile, given: Cotangents) -> bool:
+    entries = given.overlaps * conj(given.overlaps) + given.erasures * conj(given.erasures)
+    squares = column_sums(row_sums(entries.real))
+    has_room = (squares > _LEAST_SQUARE) & (squares < _GREATEST_SQUARE)
+    return everywhere(has_room & (is_moderate > 0) & (whole.total > MILD))
+
+
+@device
+def slopes_by_channel(mode: Mode, x: Slab, is_moderate: Tile, given: Cotangents) -> Slab:
     """The slopes of the slab. That of `log_decay` is as in `_as_slope`."""
-    q, k, erase, log_decay = _through_states(mode, x, whole, given)
-    own = row_sums(where(row_numbers() == column_numbers(), given.overlaps, 0))
-    q, k, decays = q + own * x.k, k + own * x.q, single_tokens(mode, x.log_decay)
-    for level in unrolled(LEVELS):
-        more = _through_pairs(mode, x, given, decays, 1 << level)
-        q, k, erase = q + more.q, k + more.k, erase + more.erase
-        log_decay, decays = log_decay + more.log_decay, doubled(decays, 1 << level)
+    whole = whole_chunk(mode, x.log_decay)
+    paths, carried = _through_states(mode, x, whole, given), _carried(mode, whole, given)
+    is_mild = mode.is_half and _is_mild(whole, is_moderate, given)
+    if is_mild:
+        sinks = _CENTRE * whole.before
+        paths = _with_all_pairs(mode, paths, x, given, ones_like(sinks), sinks, reciprocal(sinks))
+    q, k, erase, before, after = paths
+    log_decay = _crossing(before, after, TILE) + carried
+    if not is_mild:
+        decays = single_tokens(mode, x.log_decay)
+        for level in rolled(LEVELS):
+            pairs = parting(1 << level)
+            erasures, overlaps = where(pairs, given.erasures, 0), where(pairs, given.overlaps, 0)
+            more = _through_pairs(mode, x, erasures, overlaps, decays.before, decays.after)
+            q, k, erase = q + more.q, k + more.k, erase + more.erase
+            log_decay += _crossing(more.before, more.after, 1 << level)
+            decays = doubled(decays, 1 << level)
     return Slab(q, k, erase, log_decay)
+
+
+@device
+def slopes_by_head(mode: Mode, x: Slab, log_decay: Tile, given: Cotangents) -> Slab:
+    """The same in half precision, for a column of log decays. Their slope is a column too."""
+    whole, between, ones = (
+        whole_chunk(mode, log_decay),
+        between_tokens(mode, log_decay),
+        ones_like(log_decay),
+    )
+    paths = _through_states(mode, x, whole, given)
+    q, k, erase, before, after = _with_all_pairs(mode, paths, x, given, between, ones, ones)
+    carried = row_sums(_carried(mode, whole, given))
+    return Slab(q, k, erase, _crossing(row_sums(before), row_sums(after), TILE) + carried)

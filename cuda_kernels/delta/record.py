@@ -12,9 +12,8 @@ from .tokens import Norms
 class Record(NamedTuple):
     """Of one pass, as rounded tiles."""
 
-    #: (slots, heads, tiles, bytes): the state on entering each segment of 2^shift tokens.
+    #: (slots, heads, tiles, bytes): the state on entering each segment.
     states: View
-    shift: int
     #: (slots, heads, tiles, bytes), by chunk: U, or in reverse the cotangents of βV and of O.
     columns: View
     #: (B, T, heads, 3): `Norms`.

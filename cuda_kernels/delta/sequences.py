@@ -14,8 +14,8 @@ from ..views import View
 
 #: With this shift, each sequence is one piece.
 WHOLE = 62
-#: A chunk is a piece with this shift.
-CHUNK_SHIFT = 4
+#: A chunk and a segment are pieces with these shifts.
+CHUNK_SHIFT, SEGMENT_SHIFT = 4, 6
 
 
 class Sequences(NamedTuple):

@@ -39,7 +39,7 @@ from .movement import (
     row_sums,
 )
 from .products import coarse, dot, rounded
-from .stacks import Stack, registers, stack, workspace
+from .stacks import Stack, in_registers, registers, stack, workspace
 
 __all__ = [
     "TILE",
@@ -55,6 +55,7 @@ __all__ = [
     "everywhere",
     "exp",
     "expm1",
+    "in_registers",
     "is_finite",
     "like",
     "neighbours",

@@ -37,17 +37,27 @@ class _StackModel(PrimitiveModel):
         super().__init__(manager, tiles, kind)
 
 
-@primitive
-def registers(like: TileType, count: Any) -> Any:
-    """A stack of so many tiles of this form, for loops that are unrolled."""
-    size = count.literal_value * math.prod(like.form.grid)
-
+def _in_registers(form: Form, count: int) -> Any:
     def emit(builder: ir.IRBuilder, *_: ir.Value) -> ir.Value:
         with builder.goto_entry_block():
-            room = builder.alloca(ir.ArrayType(like.form.element, size))
+            room = builder.alloca(ir.ArrayType(form.element, count * math.prod(form.grid)))
         return builder.gep(room, [I32(0), I32(0)])
 
-    return StackType(like.form, None), emit
+    return StackType(form, None), emit
+
+
+@primitive
+def registers(like: TileType, count: Any) -> Any:
+    """A stack of `count` tiles of this form, for loops that are unrolled."""
+    return _in_registers(like.form, count.literal_value)
+
+
+@primitive
+def in_registers(tiles: StackType, count: Any) -> Any:
+    """A new stack of `count` such tiles in registers, or if that is 0, the given stack itself."""
+    if not count.literal_value:
+        return tiles, lambda _, start, __: start
+    return _in_registers(tiles.form, count.literal_value)
 
 
 @primitive

@@ -7,22 +7,27 @@ import numpy as np
 from ..._arrays import xp as cupy
 from ..._cuda.delta import finish
 from ..._cuda.delta import gradients as kernels
-from ..._cuda.delta.finish import Keys, Values
+from ..._cuda.delta.finish import Gate, Keys
 from ..._cuda.delta.frame import Vectors
+from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.record import Record
-from ..._cuda.delta.sequences import CHUNK_SHIFT
+from ..._cuda.delta.sequences import CHUNK_SHIFT, SEGMENT_SHIFT
+from ..._cuda.delta.tape import tape_bytes
+from ..._cuda.delta.tokens import Norms
 from ..._cuda.jit import WARP, Static
+from ..._cuda.views import Packed
 from ..._problems import Array, DeltaGradients, DeltaProblem
 from . import passes, plan
 from .forward import initial_of
-from .operands import Operands, in_packets, readable
+from .operands import Operands, in_packets, packed_like, readable
 
 
 def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -> None:
     """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
     operands, tokens, d = Operands.of(problem), problem.beta.shape, problem.k.shape[3]
     forward, reverse = _records(problem, operands, readable(cotangent, problem.dtype), result)
-    real = forward.norms.dtype
+    real, slabs, mode = forward.norms.dtype, plan.tiles_in(d), operands.mode
+    by_head = mode.has_head_decay and mode.is_half and result.log_decay.shape[3] <= 1
 
     def unsummed(gradient: Array, size: int) -> Array:
         """Room for the slopes of each value head and channel, if they have to be summed."""
@@ -30,7 +35,7 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
         dtype = np.promote_types(real, gradient.dtype) if gradient.dtype.kind == "c" else real
         return gradient if is_final else cupy.empty((*tokens, size), dtype)
 
-    log_decay = unsummed(result.log_decay, problem.log_decay.shape[3])
+    log_decay = unsummed(result.log_decay, slabs if by_head else problem.log_decay.shape[3])
     slopes = Vectors(
         unsummed(result.q, d), unsummed(result.k, d), result.erase, log_decay, result.angle
     )
@@ -41,33 +46,31 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
         inner = Vectors(
             *(cupy.empty((*tokens, n), dtype) for n, dtype in zip(sizes, dtypes, strict=True))
         )
-    beta_slopes = cupy.empty((*tokens, plan.tiles_in(d)), real)
-    _find_slopes(operands, forward, reverse, inner, beta_slopes)
+    beta = Gate(cupy.empty((*tokens, slabs), real), result.beta)
+    _find_slopes(operands, mode._replace(has_head_decay=by_head), forward, reverse, inner, beta)
     if operands.frame:
         operands.frame.move(inner, slopes, is_reverse=True)
-    if log_decay is not result.log_decay:
-        log_decay.sum(axis=3, keepdims=True, out=result.log_decay)
-    _finish(operands, slopes, beta_slopes, forward.norms, result)
+    _finish(operands, slopes, beta, forward.norms, result)
 
 
 def _records(
     problem: DeltaProblem, operands: Operands, cotangent: Array, result: DeltaGradients
 ) -> tuple[Record, Record]:
-    """Run both ways. That gives the gradient of the initial state, and in `result.v` that of βV."""
+    """Run both ways. That gives the gradients of the initial state and of v."""
     (_, heads, d, dv), batch = problem.state_shape, len(problem.beta)
-    shift, size = plan.segment_shift(d), operands.mode.rounded_bytes
+
+    def tiles(shift: int, count: int) -> Packed:
+        slots, size = plan.slots(operands.sequences, batch, shift), operands.mode.rounded_bytes
+        return Packed(cupy.empty((slots, heads, plan.tiles_in(dv), count * size), np.uint8))
 
     def record(vectors: int, norms: int) -> Record:
-        def tiles(shift: int, count: int) -> Array:
-            slots = plan.slots(operands.sequences, batch, shift)
-            return cupy.empty((slots, heads, plan.tiles_in(dv), count * size), np.uint8)
-
-        weights = cupy.empty((*problem.beta.shape, norms), problem.dtype.char.lower())
+        states, columns = tiles(SEGMENT_SHIFT, plan.chunk_slabs(d)), tiles(CHUNK_SHIFT, vectors)
         return Record(
-            tiles(shift, plan.chunk_slabs(d)), shift, tiles(CHUNK_SHIFT, vectors), weights
+            states, columns, cupy.empty((*problem.beta.shape, norms), problem.dtype.char.lower())
         )
 
-    forward, reverse, spare = record(1, 3), record(2, 0), cupy.empty_like(result.initial_state)
+    forward, reverse = record(1, len(Norms._fields)), record(2, 0)
+    spare = cupy.empty_like(result.initial_state)
     initial = initial_of(problem, spare)
     passes.by_chunks(operands, operands.v, cotangent[..., :0], initial, spare, forward)
     d_state = result.initial_state
@@ -79,32 +82,34 @@ def _records(
 
 
 def _find_slopes(
-    operands: Operands, forward: Record, reverse: Record, slopes: Vectors, beta_slopes: Array
+    operands: Operands, mode: Mode, forward: Record, reverse: Record, slopes: Vectors, beta: Gate
 ) -> None:
-    slots, heads, tiles, _ = forward.states.shape
-    size = kernels.tape_bytes(operands.mode, tiles, 1 << forward.shift - CHUNK_SHIFT)
-    warps = plan.sharing_warps(size, kernels.WARPS)
-    grid = -(-slots * heads * beta_slopes.shape[3] // warps), WARP * warps, warps * size
-    tokens, *targets = operands.with_others(*slopes)
-    plan.launch_with_rooms(
-        kernels.gradients, *grid, Static(operands.mode), operands.sequences, tokens,
-        forward, reverse, kernels.Slopes(*targets, beta_slopes), size,
-    )  # fmt: skip
+    (slots, heads, _, _), slabs = forward.states.array.shape, beta.slopes.shape[3]
+    common, size = kernels.triangle_bytes(mode), tape_bytes(mode)
+    parts = -(-slabs // plan.sharing_warps(size, kernels.WARPS, common))
+    warps = -(-slabs // parts)
+    tokens, v, q, k, erase, angle = operands.with_others(
+        operands.v, slopes.q, slopes.k, slopes.erase, slopes.angle
+    )
+    log_decay = slopes.log_decay if mode.has_head_decay else packed_like(q, slopes.log_decay)
+    targets = kernels.Slopes(q, k, erase, angle, log_decay, beta.slopes)
+    call = kernels.Call(operands.sequences, tokens, v, forward, reverse, targets, size)
+    grid = slots * heads * parts, WARP * warps, common + warps * size
+    plan.launch_with_rooms(kernels.gradients, *grid, Static(mode), call)
 
 
 def _finish(
-    operands: Operands, slopes: Vectors, beta_slopes: Array, norms: Array, result: DeltaGradients
+    operands: Operands, slopes: Vectors, beta: Gate, norms: Array, result: DeltaGradients
 ) -> None:
     given, (batch, length, heads, _) = operands.given, result.k.shape
-    wanted: Any = slice(0 if slopes.k is result.k and not given.normalize else None)
+    keys: Any = slice(0 if slopes.k is result.k and not given.normalize else None)
+    decays: Any = slice(0 if slopes.log_decay is result.log_decay else None)
     arrays = in_packets(
-        *(given.q, slopes.q, result.q[..., wanted]),
-        *(given.k, slopes.k, result.k[..., wanted]),
-        *(operands.v, result.v),
+        *(given.q, slopes.q, result.q[..., keys]), *(given.k, slopes.k, result.k[..., keys])
     )
+    mode = Mode(operands.mode.precision, operands.mode.is_complex)
     blocks = -(-batch * plan.tiles_in(length) * heads // finish.WARPS)
     finish.finish[blocks, WARP * finish.WARPS](
-        Static(operands.mode), Keys(*arrays[:3]), Keys(*arrays[3:6]),
-        Values(*arrays[6:], given.beta, beta_slopes, result.beta),
-        norms, given.normalize, bool(given.erase.shape[3]),
+        Static(mode), Keys(*arrays[:3]), Keys(*arrays[3:]),
+        beta, Gate(slopes.log_decay, result.log_decay[..., decays]), norms, given.normalize,
     )  # fmt: skip

@@ -35,6 +35,11 @@ def in_packets(*arrays: Array) -> list[Any]:
     return list(map(Packed, arrays)) if all(map(is_packed, arrays)) else list(arrays)
 
 
+def packed_like(model: Any, x: Array) -> Any:
+    """`Packed` if it can be, and the model is."""
+    return in_packets(x)[0] if type(model) is Packed else x
+
+
 class Operands(NamedTuple):
     mode: Mode
     sequences: Sequences
@@ -77,8 +82,7 @@ class Operands(NamedTuple):
         """The tokens and these arrays, `in_packets`. A decay for each head never is."""
         tokens = self.tokens
         q, k, erase, *others = in_packets(tokens.q, tokens.k, tokens.erase, *arrays)
-        log_decay = in_packets(tokens.log_decay)[0] if type(q) is Packed else tokens.log_decay
-        return [Tokens(q, k, erase, log_decay, *tokens[4:]), *others]
+        return [Tokens(q, k, erase, packed_like(q, tokens.log_decay), *tokens[4:]), *others]
 
 
 def _sequences(problem: DeltaProblem) -> Sequences:

@@ -44,7 +44,7 @@ def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
 @functools.cache
 def _no_record() -> Record:
     nothing = absent(4, np.float32)
-    return Record(nothing, 0, nothing, nothing)
+    return Record(nothing, nothing, nothing)
 
 
 def by_chunks(

@@ -14,7 +14,8 @@ from ..._cuda.tiles import TILE
 _SHORTEST_CHUNKED = 5
 # A sequence in pieces is taken twice, once with more columns, so they must be at least this many.
 _FEWEST_PIECES = 3
-# A piece has at least 2 to this power of tokens, to outweigh the loading of its state.
+# A piece has at least 2 to this power of tokens, to outweigh the loading of its state. It is
+# then made of whole segments.
 _LEAST_PIECE_SHIFT = 8
 # A step of the scan over the pieces takes about as long as this many tokens of one.
 _SCAN_STEP_TOKENS = 16
@@ -48,11 +49,6 @@ def chunk_slabs(d: int) -> int:
     return tiles_in(d) + tiles_in(d) % 2
 
 
-def segment_shift(d: int) -> int:
-    """The backward pass keeps a state for every 2^shift tokens, which is d/2 or more."""
-    return max(6, (d - 1).bit_length() - 1)
-
-
 def scan_bytes(exact: Mode, d: int) -> int:
     return 2 * tiles_in(d) * exact.tile_bytes
 
@@ -64,7 +60,7 @@ def piece_shift(mode: Mode, shape: tuple[int, ...], tokens: int, longest: int) -
     if room < _FEWEST_PIECES * sequences or scan_bytes(exact, d) > card().shared_bytes:
         return WHOLE
     size = max(-(-tokens // room), math.isqrt(longest * _SCAN_STEP_TOKENS))
-    shift = max((size - 1).bit_length(), _LEAST_PIECE_SHIFT, segment_shift(d))
+    shift = max((size - 1).bit_length(), _LEAST_PIECE_SHIFT)
     return shift if longest > (_FEWEST_PIECES - 1) << shift else WHOLE
 
 
@@ -75,9 +71,9 @@ def consumers(mode: Mode, states: int, dv: int) -> int:
     return -(-tiles // parts)
 
 
-def sharing_warps(size: int, wanted: int) -> int:
-    """How many warps of a block get `size` bytes of scratch space each."""
-    fitting = card().shared_bytes // size
+def sharing_warps(size: int, wanted: int, common: int = 0) -> int:
+    """How many warps of a block get `size` bytes of scratch space each, beside `common` bytes."""
+    fitting = (card().shared_bytes - common) // size
     return min(wanted, fitting) if fitting >= _FEWEST_SHARING else wanted
 
 
