@@ -172,6 +172,19 @@ def _setitem(view: ViewType, index: Any, scalar: Any) -> Any:
     return None if result.ndim else (types.none, emit)
 
 
+@primitive
+def window(view: ViewType, start: Any, size: Any) -> Any:
+    """``view[start : start + size]``, unclipped. Several views then share their bounds checks."""
+    locate = _indexed(view, start)[1]
+
+    def emit(builder: ir.IRBuilder, value: ir.Value, first: ir.Value, count: ir.Value) -> ir.Value:
+        _, (_, *shape), strides = Parts.of(builder, view, value)
+        shape.insert(0, cast(builder, count, size, types.int64))
+        return Parts(locate(builder, value, first).address, shape, strides).value(builder)
+
+    return view, emit
+
+
 @attributes(ViewType)
 def _attribute(view: ViewType, name: str) -> Any:
     def transpose(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:

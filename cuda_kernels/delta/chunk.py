@@ -14,7 +14,6 @@ from ..control import rolled, split, unrolled, warp_number
 from ..jit import WARP, Kernel, device, kernel
 from ..tiles import (
     TILE,
-    Stack,
     Tile,
     coarse,
     column_numbers,
@@ -32,12 +31,12 @@ from ..tiles import (
 )
 from ..views import View
 from .factors import Factors, build_factors, factors_in
-from .mode import Mode
-from .record import Record, save_norms, saved_in
+from .mode import SEGMENT, Mode
+from .record import Record, save_weights, saved_in
 from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
-from .tokens import Tokens, expect, head_of, norms_at, rows_of, weights_at
+from .tokens import Tokens, expect, head_of, rows_of, weights_at
 
 BUFFERS = 2
 
@@ -74,12 +73,20 @@ class Job(NamedTuple):
     piece: Piece
     h: int
     first_tile: int
+    #: The slot of the piece's first segment.
+    segment: int
+
+
+@device
+def _steps(mode: Mode, piece: Piece) -> int:
+    """How many chunks are taken."""
+    return (chunks_in(piece) + SEGMENT - 1) & -SEGMENT if mode.records else chunks_in(piece)
 
 
 @device
 def _start_of(mode: Mode, piece: Piece, step: int) -> int:
     """The first token of the chunk that is taken at this step."""
-    return TILE * (chunks_in(piece) - 1 - step if mode.is_reverse else step)
+    return TILE * (_steps(mode, piece) - 1 - step if mode.is_reverse else step)
 
 
 @device
@@ -89,7 +96,8 @@ def _job(call: Call, first_block: int) -> Job:
     owner, part = split(block, split(dv + width - 1, width)[0])
     slot, h = split(owner, heads)
     piece = piece_at(call.sequences, slot, call.cut.shift)
-    return Job(block, slot, piece, h, part * call.cut.consumers)
+    segment = slot_of(call.sequences, piece.sequence, piece.offset, SEGMENT_SHIFT)
+    return Job(block, slot, piece, h, part * call.cut.consumers, segment)
 
 
 @device
@@ -103,20 +111,21 @@ def _build(mode: Mode, call: Call, job: Job, step: int, factors: Factors) -> Non
     """Build the factors of the chunk that is taken at this step."""
     piece, t = job.piece, _start_of(mode, job.piece, step)
     head, first = head_of(call.tokens, piece, job.h), TILE * job.first_tile
-    if step + call.cut.producers < chunks_in(piece):
+    if step + call.cut.producers < _steps(mode, piece):
         v = rows_of(call.values, piece, job.h)[:, first : first + TILE * call.cut.consumers]
         expect(head, v, _start_of(mode, piece, step + call.cut.producers))
-    norms = norms_at(mode, call.tokens, head, t)
+    weights = weights_at(mode, head, t)
     if mode.records and not mode.is_reverse and first == 0:
-        save_norms(rows_of(call.record.norms, piece, job.h)[t:], norms)
-    build_factors(mode, head, norms, weights_at(mode, call.tokens, head, t, norms), t, factors)
+        saved = call.record.weights[job.segment + (t >> SEGMENT_SHIFT), job.h]
+        save_weights(mode, saved, t >> CHUNK_SHIFT & SEGMENT - 1, weights)
+    build_factors(mode, head, weights, t, factors)
 
 
 @device
 def _produce(mode: Mode, call: Call, memory: View, first_block: int, i: int) -> None:
     job, buffer = _job(call, first_block), 0
-    for first in rolled(0, chunks_in(job.piece), call.cut.producers):
-        if first + i < chunks_in(job.piece):
+    for first in rolled(0, _steps(mode, job.piece), call.cut.producers):
+        if first + i < _steps(mode, job.piece):
             _build(mode, call, job, first + i, _factors(mode, call, memory, buffer, i))
         cuda.syncthreads()
         buffer ^= 1
@@ -133,35 +142,31 @@ def _begin(mode: Mode, call: Call, job: Job, column: int, state: State) -> None:
 
 
 @device
-def _own_records(call: Call, job: Job, saved: View, j: int, shift: int) -> View:
-    """(·, bytes): a consumer's part of a record, from the start of the piece on."""
-    slot = slot_of(call.sequences, job.piece.sequence, job.piece.offset, shift)
-    return saved[slot:, job.h, j]
-
-
-@device
-def _apply(mode: Mode, state: State, factors: Factors, given: Tile, saved: Stack) -> Tile:
-    """Take the state through a chunk, whose values have a row for each token."""
-    x = like(mode, given.T)
-    if not mode.is_reverse:
-        result = advance(mode, state, factors, factors.beta[0] * x)
+def _apply(mode: Mode, state: State, factors: Factors, given: Tile, record: View, t: int) -> Tile:
+    """Take the state through the chunk at token t, whose values have a row for each token."""
+    saved, i = saved_in(mode, record[t >> SEGMENT_SHIFT]), t >> CHUNK_SHIFT & SEGMENT - 1
+    if mode.records and i == (SEGMENT - 1) * mode.is_reverse:
+        for c in unrolled(mode.slabs):
+            saved.state[c] = state.values[c]
+    if mode.is_reverse:
+        d_outputs = conj(like(mode, given.T))
+        if mode.records:
+            saved.given[i] = d_outputs
+        result = retreat(mode, state, factors, d_outputs)
     else:
-        result = retreat(mode, state, factors, conj(x))
+        result = advance(mode, state, factors, factors.beta[0] * like(mode, given.T))
     if mode.records:
-        saved[0] = result
-    if mode.records and mode.is_reverse:
-        saved[1] = conj(x)
+        saved.results[i] = result
     return factors.beta[0] * conj(result) if mode.is_reverse else result
 
 
 @device
 def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -> None:
-    job, blank, record, buffer = _job(call, first_block), zeros(mode, TILE, TILE), call.record, 0
-    piece, j, chunks = job.piece, job.first_tile + own, chunks_in(job.piece)
+    job, blank, buffer = _job(call, first_block), zeros(mode, TILE, TILE), 0
+    piece, j, chunks = job.piece, job.first_tile + own, _steps(mode, job.piece)
     values = rows_of(call.values, piece, job.h)[:, TILE * j :]
     output = rows_of(call.output, piece, job.h)[:, TILE * j :]
-    states = _own_records(call, job, record.states, j, SEGMENT_SHIFT)
-    columns = _own_records(call, job, record.columns, j, CHUNK_SHIFT)
+    record = call.record.tiles[job.segment :, job.h, j]
     state = State(registers(blank, mode.slabs), stack(call.errors[job.block, own], coarse(blank)))
     _begin(mode, call, job, TILE * j, state)
 
@@ -172,13 +177,8 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
         for step in rolled(first, last):
             t, given = _start_of(mode, piece, step), upcoming
             upcoming = read(mode, values[max(_start_of(mode, piece, step + 1), 0) :], TILE, TILE)
-            edge = t + TILE if mode.is_reverse else t
-            if mode.records and (step == 0 or edge & ((1 << SEGMENT_SHIFT) - 1) == 0):
-                saved = saved_in(mode, states[t >> SEGMENT_SHIFT])
-                for c in unrolled(mode.slabs):
-                    saved[c] = state.values[c]
             factors = _factors(mode, call, memory, buffer, step - first)
-            result = _apply(mode, state, factors, given, saved_in(mode, columns[t >> CHUNK_SHIFT]))
+            result = _apply(mode, state, factors, given, record, t)
             if mode.is_reverse or not mode.records:
                 write(output[t:], rounded_for(output, result).T)
         buffer ^= 1

@@ -47,7 +47,7 @@ from .decays import (
 )
 from .mode import Mode
 from .state import Fade, fade_of
-from .tokens import Head, Norms, Slab, Weights, head_decay_at, read_slab, weighted
+from .tokens import Head, Slab, Weights, head_decay_at, read_slab, weighted
 
 _STEPS = TILE - 1
 
@@ -73,7 +73,7 @@ class Factors(NamedTuple):
 
 
 class Overlaps(NamedTuple):
-    """e_t·y_ts and q_t·y_ts at (t, s). Entries above the diagonal mean nothing."""
+    """−e_t·y_ts and q_t·y_ts at (t, s). Entries above the diagonal mean nothing."""
 
     erase: Tile
     q: Tile
@@ -108,10 +108,10 @@ def _oriented(x: Tile, is_transposed: bool) -> Tile:
 
 @device
 def _inverse(lower: Tile) -> Tile:
-    """(I + L)⁻¹ − I for a strict triangle L, by substitution, which keeps to causality."""
-    t, result = row_numbers(), -lower
+    """(I − L)⁻¹ − I for a strict triangle L, by substitution, which keeps to causality."""
+    t, result = row_numbers(), lower
     for s in unrolled(_STEPS):
-        result = where(t > s, result - column(lower, s) * row(result, s), result)
+        result = where(t > s, result + column(lower, s) * row(result, s), result)
     return result
 
 
@@ -135,7 +135,7 @@ def _store_slab(
 def _added(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
     """With the slab's products, if the decay from s to t is ``sources[s] * sinks[t]``."""
     keys = rounded(x.k * sources)
-    return Overlaps(dot(x.erase * sinks, keys, sums.erase), dot(x.q * sinks, keys, sums.q))
+    return Overlaps(dot(-(x.erase * sinks), keys, sums.erase), dot(x.q * sinks, keys, sums.q))
 
 
 @device
@@ -156,15 +156,17 @@ def _added_by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> Overla
 
 
 @device
-def _by_channel(
-    mode: Mode, head: Head, weights: Weights, is_moderate: Tile, t: int, factors: Factors
-) -> Overlaps:
+def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
     """Each row is rounded in a way that only earlier tokens decide, so it is causal to the bit."""
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
-    least = where(running_products(is_moderate) > 0, MILD * is_moderate, math.inf)
+    ones = ones_like(weights.k)
+    least = where(running_products(weights.is_moderate) > 0, MILD * ones, math.inf)
     upcoming = read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, upcoming = weighted(mode, upcoming, weights), read_slab(mode, head, t, TILE * (c + 1))
+        x, upcoming = (
+            weighted(mode, head, upcoming, weights),
+            read_slab(mode, head, t, TILE * (c + 1)),
+        )
         decays = whole_chunk(mode, x.log_decay)
         _store_slab(mode, factors, c, x, decays, x.log_decay)
         divided, is_mild = (
@@ -174,9 +176,9 @@ def _by_channel(
         if everywhere(is_mild):
             sums = divided
         else:
-            is_steep = row_sums(where(is_mild, 0, ones_like(least))) > 0
+            is_steep = row_sums(where(is_mild, 0, ones)) > 0
             sums = _where(is_steep, sums, divided)
-            x = weighted(mode, read_slab(mode, head, anew(t), TILE * c), weights)
+            x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
             sums = _added_by_halving(mode, sums, x, is_steep)
             upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))  # not to hold its registers
     return sums
@@ -189,7 +191,10 @@ def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors)
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
     upcoming = read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, upcoming = weighted(mode, upcoming, weights), read_slab(mode, head, t, TILE * (c + 1))
+        x, upcoming = (
+            weighted(mode, head, upcoming, weights),
+            read_slab(mode, head, t, TILE * (c + 1)),
+        )
         _store_slab(mode, factors, c, x, decays, log_decay)
         sums = _added(sums, x, ones, ones)
     between = between_tokens(mode, log_decay)
@@ -197,15 +202,13 @@ def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors)
 
 
 @device
-def build_factors(
-    mode: Mode, head: Head, norms: Norms, weights: Weights, t: int, factors: Factors
-) -> None:
+def build_factors(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> None:
     """For the chunk that starts at token t."""
     factors.beta[0] = weights.beta.T
     if mode.has_head_decay:
         overlaps = _by_head(mode, head, weights, t, factors)
     else:
-        overlaps = _by_channel(mode, head, weights, norms.is_moderate, t, factors)
+        overlaps = _by_channel(mode, head, weights, t, factors)
     lower = where(row_numbers() > column_numbers(), overlaps.erase, 0)
     factors.triangles[0] = _oriented(_inverse(lower), mode.is_reverse)
     lower = where(row_numbers() >= column_numbers(), overlaps.q, 0)

@@ -1,16 +1,18 @@
 """The gradients of the tokens, from the records of a forward pass and a reverse one.
 
-A block takes one segment of one head, and each warp one slab of its channels. The warps find the
-cotangents of the factors on a `tape`, share those of the triangles, and then follow the `paths`.
+A block takes one segment of one head. Its warps share the cotangents of the triangles. Each then
+takes a slab of channels at a time: it finds the other factors' cotangents on a `tape`, and follows
+the `paths`. Last come the steps that need whole `rows`.
 """
 
 from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import anew, rolled, split, warp_number
+from ..control import rolled, split, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
+    PREFETCHED,
     TILE,
     Stack,
     Tile,
@@ -25,14 +27,14 @@ from ..tiles import (
     zeros,
 )
 from ..views import View
-from .decays import whole_chunk
+from .decays import between_tokens, whole_chunk
 from .mode import SEGMENT, Mode
 from .paths import Cotangents, slopes_by_channel, slopes_by_head
-from .record import Record, saved_in, saved_norms
-from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
+from .record import Record, saved_in, saved_weights
+from .rows import sum_slabs, through_norms
+from .sequences import SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at
 from .tape import Segment, Tape, store_factors, sum_columns, tape_in, triangle
 from .tokens import (
-    Norms,
     Slab,
     Tokens,
     expect,
@@ -41,22 +43,23 @@ from .tokens import (
     read_slab,
     rows_of,
     weighted,
-    weights_at,
 )
 
 WARPS = 8
 
 
 class Slopes(NamedTuple):
-    """(B, T, HV, ·), for the normalised queries and keys. What isn't wanted has no columns."""
+    """(B, T, HV, ·): the gradients for each value head. What isn't wanted has no columns."""
 
     q: View
     k: View
     erase: View
     angle: View
-    #: If the mode `has_head_decay`, these have each slab's part, as beta's always do.
     log_decay: View
     beta: View
+    #: Room for each slab's part in the last two. That of the decay is if the mode `has_head_decay`.
+    decay_parts: View
+    beta_parts: View
 
 
 class Call(NamedTuple):
@@ -72,8 +75,7 @@ class Call(NamedTuple):
 class Job(NamedTuple):
     piece: Piece
     h: int
-    #: The warp's slab.
-    c: int
+    segment: Segment
 
 
 def triangle_bytes(mode: Mode) -> int:
@@ -82,111 +84,136 @@ def triangle_bytes(mode: Mode) -> int:
 
 
 @device
-def _norms_at(mode: Mode, call: Call, job: Job, t: int) -> Norms:
-    return saved_norms(mode, rows_of(call.forward.norms, job.piece, job.h)[t:])
-
-
-@device
-def _expect(mode: Mode, call: Call, job: Job, segment: Segment) -> None:
+def _expect(mode: Mode, call: Call, job: Job) -> None:
     """Start to fetch what the block will read."""
     head, v = head_of(call.tokens, job.piece, job.h), rows_of(call.v, job.piece, job.h)
-    for i in rolled(warp_number(), chunks_in(job.piece), cuda.blockDim.x >> 5):
+    warp, warps, segment = warp_number(), cuda.blockDim.x >> 5, job.segment
+    for first in rolled(warp * PREFETCHED, segment.reverse.shape[1], warps * PREFETCHED):
+        prefetch(segment.forward[:, first:])
+        prefetch(segment.reverse[:, first:])
+    for i in rolled(warp, chunks_in(job.piece), warps):
         expect(head, v, TILE * i)
-        prefetch(segment.writes[i])
-        prefetch(segment.pulls[i])
-        prefetch(segment.pulls[i, :, mode.rounded_bytes :])
-    prefetch(segment.state[:, job.c * mode.rounded_bytes :])
-    prefetch(segment.cotangent[:, job.c * mode.rounded_bytes :])
 
 
 @device
-def _fill_tape(mode: Mode, call: Call, job: Job, tape: Tape, segment: Segment) -> None:
+def _fill_tape(mode: Mode, call: Call, job: Job, tape: Tape, c: int) -> None:
     head = head_of(call.tokens, job.piece, job.h)
     for i in rolled(SEGMENT):
-        t = TILE * i
-        weights = weights_at(mode, call.tokens, head, t, _norms_at(mode, call, job, t))
-        x = weighted(mode, read_slab(mode, head, t, TILE * job.c), weights)
+        weights = saved_weights(mode, job.segment.weights, i)
+        x = weighted(mode, head, read_slab(mode, head, TILE * i, TILE * c), weights)
         if mode.has_head_decay:
-            store_factors(tape, i, x, whole_chunk(mode, head_decay_at(mode, head, t)))
+            store_factors(tape, i, x, whole_chunk(mode, head_decay_at(mode, head, TILE * i)))
         else:
             store_factors(tape, i, x, whole_chunk(mode, x.log_decay))
-    sum_columns(mode, tape, segment, job.c)
+    sum_columns(mode, tape, job.segment, c)
 
 
 @device
-def _through_values(mode: Mode, call: Call, job: Job, pulls: View, t: int) -> Tile:
-    """A slab's share of the tiles of v, times the cotangent of βV."""
-    v, total = rows_of(call.v, job.piece, job.h)[t:], real_zeros(mode, TILE, TILE)
-    for j in rolled(job.c, pulls.shape[0], call.slopes.beta.shape[3]):
-        total += (saved_in(mode, pulls[j])[0].T * read(mode, v[:, TILE * j :], TILE, TILE)).real
+def _through_values(mode: Mode, call: Call, job: Job, i: int, c: int) -> Tile:
+    """Slab c's share of the tiles of v, times the cotangent of βV."""
+    v, total = rows_of(call.v, job.piece, job.h)[TILE * i :], real_zeros(mode, TILE, TILE)
+    for j in rolled(c, job.segment.reverse.shape[0], call.slopes.beta_parts.shape[3]):
+        d_residuals = saved_in(mode, job.segment.reverse[j]).results[i].T
+        total += (d_residuals * read(mode, v[:, TILE * j :], TILE, TILE)).real
     return total
 
 
 @device
 def _write_slopes(
-    mode: Mode, call: Call, job: Job, t: int, found: Slab, key: Tile, beta: Tile, of_beta: Tile
+    mode: Mode, call: Call, job: Job, i: int, c: int, found: Slab, key: Tile, beta: Tile
 ) -> None:
     """As PyTorch's gradients, which are the conjugates of these derivatives."""
-    slopes, piece, h, first = call.slopes, job.piece, anew(job.h), TILE * job.c
-    k, erase = found.k, conj(found.erase)
+    slopes, piece, h, t, first = call.slopes, job.piece, job.h, TILE * i, TILE * c
+    k, erase, of_beta = found.k, conj(found.erase), _through_values(mode, call, job, i, c)
     if mode.has_erase:
         write(rows_of(slopes.erase, piece, h)[t:, first:], erase)
     else:
         k, of_beta = k + beta * erase, of_beta + (key * erase).real
-    write(rows_of(slopes.beta, piece, h)[t:, job.c :], row_sums(of_beta))
+    write(rows_of(slopes.beta_parts, piece, h)[t:, c:], row_sums(of_beta))
     write(rows_of(slopes.q, piece, h)[t:, first:], conj(found.q) * call.tokens.scale)
     write(rows_of(slopes.k, piece, h)[t:, first:], k)
-    column = job.c if mode.has_head_decay else first
-    write(rows_of(slopes.log_decay, piece, h)[t:, column:], found.log_decay.real)
+    if mode.has_head_decay:
+        write(rows_of(slopes.decay_parts, piece, h)[t:, c:], found.log_decay.real)
+    else:
+        write(rows_of(slopes.log_decay, piece, h)[t:, first:], found.log_decay.real)
     if mode.has_phase or mode.has_rotation:
         write(rows_of(slopes.angle, piece, h)[t:, first:], found.log_decay.imag)
 
 
 @device
-def _finish_chunk(
-    mode: Mode, call: Call, job: Job, tape: Tape, triangles: Stack, pulls: View, i: int
+def _follow_paths(
+    mode: Mode, call: Call, job: Job, tape: Tape, triangles: Stack, i: int, c: int
 ) -> None:
-    head, t, sums = head_of(call.tokens, job.piece, job.h), TILE * i, tape.sums
-    norms = _norms_at(mode, call, job, t)
-    weights = weights_at(mode, call.tokens, head, t, norms)
-    x = weighted(mode, read_slab(mode, head, t, TILE * job.c), weights)
-    of_beta = _through_values(mode, call, job, pulls, t)
+    head, sums = head_of(call.tokens, job.piece, job.h), tape.sums
+    weights = saved_weights(mode, job.segment.weights, i)
+    x = weighted(mode, head, read_slab(mode, head, TILE * i, TILE * c), weights)
     given = Cotangents(
         -sums.erasers[i], sums.queries[i], sums.writers[i],
         -triangles[2 * i], triangles[2 * i + 1], sums.carried[i],
     )  # fmt: skip
     if mode.has_head_decay:
-        by_head = slopes_by_head(mode, x, head_decay_at(mode, head, t), given)
-        _write_slopes(mode, call, job, t, by_head, x.k, weights.beta, of_beta)
+        by_head = slopes_by_head(mode, x, head_decay_at(mode, head, TILE * i), given)
+        _write_slopes(mode, call, job, i, c, by_head, x.k, weights.beta)
     else:
-        by_channel = slopes_by_channel(mode, x, norms.is_moderate, given)
-        _write_slopes(mode, call, job, t, by_channel, x.k, weights.beta, of_beta)
+        by_channel = slopes_by_channel(mode, x, weights.is_moderate, given)
+        _write_slopes(mode, call, job, i, c, by_channel, x.k, weights.beta)
+
+
+@device
+def _share_triangle(mode: Mode, call: Call, job: Job, triangles: Stack, n: int) -> None:
+    found = triangle(mode, job.segment, n >> 1, n & 1)
+    if mode.has_head_decay:
+        log_decay = head_decay_at(mode, head_of(call.tokens, job.piece, job.h), TILE * (n >> 1))
+        found *= between_tokens(mode, log_decay)
+    triangles[n] = found
+
+
+@device
+def _finish_rows(mode: Mode, call: Call, job: Job, i: int, is_for_keys: bool) -> None:
+    """Half of the work on chunk i."""
+    head, slopes = head_of(call.tokens, job.piece, job.h), call.slopes
+    weights, piece, h, t = saved_weights(mode, job.segment.weights, i), job.piece, job.h, TILE * i
+    if is_for_keys:
+        sum_slabs(
+            mode, rows_of(slopes.beta_parts, piece, h)[t:], rows_of(slopes.beta, piece, h)[t:]
+        )
+        if head.normalize:
+            through_norms(mode, head.k[t:], weights.k, rows_of(slopes.k, piece, h)[t:])
+    else:
+        if mode.has_head_decay:
+            parts = rows_of(slopes.decay_parts, piece, h)[t:]
+            sum_slabs(mode, parts, rows_of(slopes.log_decay, piece, h)[t:])
+        if head.normalize:
+            through_norms(mode, head.q[t:], weights.q, rows_of(slopes.q, piece, h)[t:])
 
 
 @kernel(threads=WARP * WARPS)
 def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    (_, _, heads, slabs), warps, warp = call.slopes.beta.shape, cuda.blockDim.x >> 5, warp_number()
-    owner, part = split(first_block + cuda.blockIdx.x, split(slabs + warps - 1, warps)[0])
-    slot, h = split(owner, heads)
+    (_, _, heads, slabs), warps, warp = (
+        call.slopes.beta_parts.shape,
+        cuda.blockDim.x >> 5,
+        warp_number(),
+    )
+    slot, h = split(first_block + cuda.blockIdx.x, heads)
     piece = piece_at(call.sequences, slot, SEGMENT_SHIFT)
     if piece.start >= piece.stop:
         return
-    job, chunks = Job(piece, h, part * warps + warp), chunks_in(piece)
-    first = slot_of(call.sequences, piece.sequence, piece.offset, CHUNK_SHIFT)
-    segment = Segment(
-        call.forward.states[slot, h],
-        call.reverse.states[slot, h],
-        call.forward.columns[first : first + chunks, h],
-        call.reverse.columns[first : first + chunks, h],
+    forward, reverse, chunks = call.forward, call.reverse, chunks_in(piece)
+    job = Job(
+        piece, h, Segment(forward.tiles[slot, h], reverse.tiles[slot, h], forward.weights[slot, h])
     )
     triangles = stack(workspace(rooms), zeros(mode, TILE, TILE))
     tape = tape_in(mode, workspace(rooms)[2 * SEGMENT * mode.tile_bytes + warp * call.tape_bytes :])
 
-    _expect(mode, call, job, segment)
-    if job.c < slabs:
-        _fill_tape(mode, call, job, tape, segment)
+    _expect(mode, call, job)
     for n in rolled(warp, 2 * chunks, warps):
-        triangles[n] = triangle(mode, segment, n >> 1, n & 1)
+        _share_triangle(mode, call, job, triangles, n)
     cuda.syncthreads()
-    for i in rolled(chunks if job.c < slabs else 0):
-        _finish_chunk(mode, call, job, tape, triangles, segment.pulls[i], i)
+    for c in rolled(warp, slabs, warps):
+        _fill_tape(mode, call, job, tape, c)
+        for i in rolled(chunks):
+            _follow_paths(mode, call, job, tape, triangles, i, c)
+        cuda.syncwarp()
+    cuda.syncthreads()
+    for n in rolled(warp, 2 * chunks, warps):
+        _finish_rows(mode, call, job, n >> 1, n & 1 == 1)

@@ -35,7 +35,6 @@ from .decays import (
     LEVELS,
     MILD,
     Decays,
-    between_tokens,
     doubled,
     is_later,
     parting,
@@ -92,7 +91,7 @@ def _meeting(mode: Mode, source: Tile, sink: Tile) -> Tile:
 
 @device
 def _crossing(before: Tile, after: Tile, size: int) -> Tile:
-    """The slope of each step, from those of `Decays` in blocks of this size: `doubled` in reverse."""
+    """Each step's slope, from those of `Decays` in blocks of this size: `doubled` in reverse."""
     total = where(is_later(0), before, 0)
     for level in unrolled(LEVELS):
         half = TILE // 2 >> level
@@ -141,12 +140,11 @@ def _through_pairs(
 
 @device
 def _with_all_pairs(
-    mode: Mode, paths: _Paths, x: Slab, given: Cotangents, between: Tile, sinks: Tile, sources: Tile
+    mode: Mode, paths: _Paths, x: Slab, given: Cotangents, sinks: Tile, sources: Tile
 ) -> _Paths:
-    """Add every pair, whose decay has the further factor `between`, for a running sum."""
+    """Add every pair, for a running sum."""
     is_pair = row_numbers() > column_numbers()
-    erasures = where(is_pair, between * given.erasures, 0)
-    overlaps = where(is_pair, between * given.overlaps, 0)
+    erasures, overlaps = where(is_pair, given.erasures, 0), where(is_pair, given.overlaps, 0)
     more = _through_pairs(mode, x, erasures, overlaps, sinks, sources)
     before = paths.before + (more.before - more.after)
     return _Paths(paths.q + more.q, paths.k + more.k, paths.erase + more.erase, before, paths.after)
@@ -168,7 +166,7 @@ def slopes_by_channel(mode: Mode, x: Slab, is_moderate: Tile, given: Cotangents)
     is_mild = mode.is_half and _is_mild(whole, is_moderate, given)
     if is_mild:
         sinks = _CENTRE * whole.before
-        paths = _with_all_pairs(mode, paths, x, given, ones_like(sinks), sinks, reciprocal(sinks))
+        paths = _with_all_pairs(mode, paths, x, given, sinks, reciprocal(sinks))
     q, k, erase, before, after = paths
     log_decay = _crossing(before, after, TILE) + carried
     if not is_mild:
@@ -185,13 +183,13 @@ def slopes_by_channel(mode: Mode, x: Slab, is_moderate: Tile, given: Cotangents)
 
 @device
 def slopes_by_head(mode: Mode, x: Slab, log_decay: Tile, given: Cotangents) -> Slab:
-    """The same in half precision, for a column of log decays. Their slope is a column too."""
-    whole, between, ones = (
-        whole_chunk(mode, log_decay),
-        between_tokens(mode, log_decay),
-        ones_like(log_decay),
-    )
+    """The same in half precision, for a column of log decays. Their slope is a column too.
+
+    The triangles' cotangents come multiplied by the decays `between_tokens`.
+    """
+    whole, ones = whole_chunk(mode, log_decay), ones_like(log_decay)
     paths = _through_states(mode, x, whole, given)
-    q, k, erase, before, after = _with_all_pairs(mode, paths, x, given, between, ones, ones)
-    carried = row_sums(_carried(mode, whole, given))
+    q, k, erase, before, after = _with_all_pairs(mode, paths, x, given, ones, ones)
+    diagonal = where(row_numbers() == column_numbers(), given.carried.real, 0)
+    carried = whole.total * column_sums(row_sums(diagonal))
     return Slab(q, k, erase, _crossing(row_sums(before), row_sums(after), TILE) + carried)

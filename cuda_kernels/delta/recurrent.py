@@ -29,7 +29,7 @@ from .state import (
     start_update,
     store_state,
 )
-from .tokens import Tokens, head_of, norms_at, read_slab, rows_of, weighted, weights_at
+from .tokens import Tokens, head_of, read_slab, rows_of, weighted, weights_at
 
 #: The most warps that share the channels of a state.
 WARPS = 8
@@ -74,10 +74,10 @@ def recurrent(
 
     load_state(mode, state, initial[n, h, first:, columns])
     for t in range(piece.stop - piece.start):
-        weights = weights_at(mode, tokens, head, t, norms_at(mode, tokens, head, t))
+        weights = weights_at(mode, head, t)
         value, erased = read(mode, v[t:].T, TILE, 1), blank
         for c in unrolled(mode.slabs):
-            x = weighted(mode, read_slab(mode, head, t, first + TILE * c), weights)
+            x = weighted(mode, head, read_slab(mode, head, t, first + TILE * c), weights)
             fade = fade_of(mode, x.log_decay)
             queries[c], keys[c], wholes[c], rests[c] = x.q, x.k, fade.whole, fade.rest
             erased += state.values[c] * (x.erase * (fade.whole + fade.rest))

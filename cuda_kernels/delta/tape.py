@@ -33,12 +33,10 @@ from .tokens import Slab
 class Segment(NamedTuple):
     """A head's part of the two `Record`s."""
 
-    #: (tiles, bytes): the state on entering, and its cotangent on leaving.
-    state: View
-    cotangent: View
-    #: (chunks, tiles, bytes): U, and the cotangents of βV and of O.
-    writes: View
-    pulls: View
+    #: (tiles of value columns, bytes).
+    forward: View
+    reverse: View
+    weights: View
 
 
 class Sums(NamedTuple):
@@ -101,29 +99,21 @@ def store_factors(tape: Tape, i: int, x: Slab, whole: Decays) -> None:
 
 
 @device
-def _saved(mode: Mode, record: View, i: int, j: int) -> Stack:
-    """A chunk past the end has factors that do nothing, so the last one may stand for it."""
-    return saved_in(mode, record[min(i, record.shape[0] - 1), j])
-
-
-@device
 def _add_tile(mode: Mode, tape: Tape, sums: Sums, segment: Segment, j: int, c: int) -> None:
     """Add the products over the j-th tile of value columns."""
     states = in_registers(tape.states, mode.held_chunks)
-    state = like(mode, saved_in(mode, segment.state[j])[c].T)
-    cotangent = like(mode, saved_in(mode, segment.cotangent[j])[c].T)
+    forward, reverse = saved_in(mode, segment.forward[j]), saved_in(mode, segment.reverse[j])
+    state, cotangent = like(mode, forward.state[c].T), like(mode, reverse.state[c].T)
     for i in unrolled(SEGMENT, mode.held_chunks):
         states[i] = state
         if i < SEGMENT - 1:
-            u = _saved(mode, segment.writes, i, j)[0]
-            state = dot(tape.writers[i], u, state * tape.gammas[i])
+            state = dot(tape.writers[i], forward.results[i], state * tape.gammas[i])
     for step in unrolled(SEGMENT, mode.held_chunks):
         i = SEGMENT - 1 - step
-        u, pulls = _saved(mode, segment.writes, i, j)[0], _saved(mode, segment.pulls, i, j)
-        d_residuals, d_outputs, leaving = pulls[0], pulls[1], rounded(cotangent)
+        d_residuals, d_outputs, leaving = reverse.results[i], reverse.given[i], rounded(cotangent)
         sums.erasers[i] = dot(d_residuals.T, states[i], sums.erasers[i])
         sums.queries[i] = dot(d_outputs.T, states[i], sums.queries[i])
-        sums.writers[i] = dot(u.T, leaving, sums.writers[i])
+        sums.writers[i] = dot(forward.results[i].T, leaving, sums.writers[i])
         sums.carried[i] = dot(states[i], leaving, sums.carried[i])
         if i:
             cotangent = dot(tape.queries[i], d_outputs, cotangent * tape.gammas[i])
@@ -143,7 +133,7 @@ def sum_columns(mode: Mode, tape: Tape, segment: Segment, c: int) -> None:
     for i in unrolled(SEGMENT):
         sums.erasers[i] = sums.queries[i] = sums.writers[i] = sums.carried[i] = blank
     cuda.syncwarp()
-    for j in rolled(segment.state.shape[0]):
+    for j in rolled(segment.forward.shape[0]):
         _add_tile(mode, tape, sums, segment, j, c)
     for i in unrolled(held):
         kept.erasers[i], kept.queries[i] = sums.erasers[i], sums.queries[i]
@@ -154,7 +144,10 @@ def sum_columns(mode: Mode, tape: Tape, segment: Segment, c: int) -> None:
 def triangle(mode: Mode, segment: Segment, i: int, which: int) -> Tile:
     """Chunk i's cotangent of βV (0) or of O (1), times U, over all the value columns."""
     total = zeros(mode, TILE, TILE)
-    for j in rolled(segment.state.shape[0]):
-        u = saved_in(mode, segment.writes[i, j])[0]
-        total = dot(saved_in(mode, segment.pulls[i, j])[which].T, u.T, total)
+    for j in rolled(segment.forward.shape[0]):
+        u, reverse = (
+            saved_in(mode, segment.forward[j]).results[i],
+            saved_in(mode, segment.reverse[j]),
+        )
+        total = dot((reverse.given if which else reverse.results)[i].T, u.T, total)
     return total

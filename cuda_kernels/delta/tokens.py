@@ -26,12 +26,12 @@ from ..tiles import (
     sqrt,
     where,
 )
-from ..views import View
+from ..views import View, window
 from .mode import Mode
 from .sequences import Piece
 
-# So many tiles of a row are read at a time, for its norm.
-_LOADS = 4
+#: The tiles of a row that are read at a time, so that their loads overlap.
+LOADS = 4
 # The range of a moderate row's squared norm.
 _LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-32, 2.0**32
 
@@ -56,24 +56,20 @@ class Head(NamedTuple):
     erase: View
     log_decay: View
     beta: View
+    scale: float
+    normalize: bool
     is_spoilt: bool
 
 
-class Norms(NamedTuple):
-    """For each token, what `normalize` multiplies its query and its key by."""
-
-    q: Tile
-    k: Tile
-    #: 1 if the sizes of both are then far from the limits of float32, and otherwise 0.
-    is_moderate: Tile
-
-
 class Weights(NamedTuple):
-    """A factor for each token."""
+    """Columns with an entry for each token."""
 
+    #: What `normalize` multiplies the query and the key by.
     q: Tile
     k: Tile
     beta: Tile
+    #: 1 if the sizes of both are then far from the limits of float32, and otherwise 0.
+    is_moderate: Tile
 
 
 class Slab(NamedTuple):
@@ -87,7 +83,7 @@ class Slab(NamedTuple):
 
 @device
 def rows_of(array: View, piece: Piece, h: int) -> View:
-    return array[piece.batch, piece.start : piece.stop, h]
+    return window(array[piece.batch, :, h], piece.start, piece.stop - piece.start)
 
 
 @device
@@ -99,6 +95,8 @@ def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
         rows_of(tokens.erase, piece, h),
         rows_of(tokens.log_decay, piece, h),
         rows_of(tokens.beta, piece, h),
+        tokens.scale,
+        tokens.normalize,
         piece.is_spoilt,
     )
 
@@ -117,8 +115,8 @@ def expect(head: Head, v: View, t: int) -> None:
 def _squares(mode: Mode, q: View, k: View, factor: float) -> tuple[Tile, Tile]:
     """The squared norms of rows, once they are multiplied by the factor."""
     of_q = of_k = real_zeros(mode, mode.tokens, TILE)
-    for first in rolled(0, k.shape[1], TILE * _LOADS):
-        for c in unrolled(_LOADS):  # two slices, so that the second is a constant offset
+    for first in rolled(0, k.shape[1], TILE * LOADS):
+        for c in unrolled(LOADS):  # two slices, so that the second is a constant offset
             x = read(mode, q[:, first:][:, TILE * c :], mode.tokens, TILE) * factor
             y = read(mode, k[:, first:][:, TILE * c :], mode.tokens, TILE) * factor
             of_q, of_k = of_q + (x * conj(x)).real, of_k + (y * conj(y)).real
@@ -126,30 +124,26 @@ def _squares(mode: Mode, q: View, k: View, factor: float) -> tuple[Tile, Tile]:
 
 
 @device
-def norms_at(mode: Mode, tokens: Tokens, head: Head, t: int) -> Norms:
+def weights_at(mode: Mode, head: Head, t: int) -> Weights:
+    beta = read(mode, head.beta[t:], mode.tokens, 1)
     q_squares, k_squares = _squares(mode, head.q[t:], head.k[t:], 1.0)
     q = k = ones_like(k_squares)
-    if tokens.normalize:
+    if head.normalize:
         q, k = 1 / sqrt(q_squares + 1e-6), 1 / sqrt(k_squares + 1e-6)
         if not everywhere(is_finite(q_squares + k_squares)):
             small = mode.shrinkage
             small_q, small_k = _squares(mode, head.q[t:], head.k[t:], small)
             q = where(is_finite(q_squares), q, small / sqrt(small_q))
             k = where(is_finite(k_squares), k, small / sqrt(small_k))
-    q_squares, k_squares = q_squares * q * q * tokens.scale * tokens.scale, k_squares * k * k
+    q_squares, k_squares = q_squares * q * q * head.scale * head.scale, k_squares * k * k
     is_large = (q_squares > _LEAST_SQUARE) & (k_squares > _LEAST_SQUARE)
     is_moderate = is_large & (q_squares + k_squares < _GREATEST_SQUARE)
-    return Norms(q, k, where(is_moderate, ones_like(k), 0))
+    beta += math.nan if head.is_spoilt else 0.0
+    return Weights(q, k, beta, where(is_moderate, ones_like(k), 0))
 
 
 @device
-def weights_at(mode: Mode, tokens: Tokens, head: Head, t: int, norms: Norms) -> Weights:
-    beta = read(mode, head.beta[t:], mode.tokens, 1)
-    return Weights(norms.q * tokens.scale, norms.k, beta + (math.nan if head.is_spoilt else 0.0))
-
-
-@device
-def valid(log_decay: Tile) -> Tile:
+def _valid(log_decay: Tile) -> Tile:
     """A positive log decay becomes NaN, which reaches the results and so gets it reported."""
     return where(log_decay > 0, math.nan, log_decay)
 
@@ -157,7 +151,7 @@ def valid(log_decay: Tile) -> Tile:
 @device
 def head_decay_at(mode: Mode, head: Head, t: int) -> Tile:
     """The log decays as a column, if the mode `has_head_decay`."""
-    return valid(read(mode, head.log_decay[t:], mode.tokens, 1))
+    return _valid(read(mode, head.log_decay[t:], mode.tokens, 1))
 
 
 @device
@@ -172,7 +166,7 @@ def read_slab(mode: Mode, head: Head, t: int, c: int) -> Slab:
 
 
 @device
-def weighted(mode: Mode, x: Slab, weights: Weights) -> Slab:
+def weighted(mode: Mode, head: Head, x: Slab, weights: Weights) -> Slab:
     k = like(mode, x.k * weights.k)
     erase = like(mode, x.erase) if mode.has_erase else k * weights.beta
-    return Slab(like(mode, x.q * weights.q), conj(k), erase, valid(x.log_decay))
+    return Slab(like(mode, x.q * (weights.q * head.scale)), conj(k), erase, _valid(x.log_decay))

@@ -26,7 +26,7 @@ from .arithmetic import (
     zeros,
 )
 from .layout import TILE, Tile
-from .memory import prefetch, read, rounded_for, write
+from .memory import PREFETCHED, prefetch, read, rounded_for, write
 from .movement import (
     column,
     column_numbers,
@@ -42,6 +42,7 @@ from .products import coarse, dot, rounded
 from .stacks import Stack, in_registers, registers, stack, workspace
 
 __all__ = [
+    "PREFETCHED",
     "TILE",
     "Stack",
     "Tile",

@@ -31,6 +31,8 @@ from .layout import (
 )
 
 _CACHE_LINE = 128
+#: The bytes of each row that `prefetch` asks for.
+PREFETCHED = 4 * _CACHE_LINE
 
 
 def _runs(
@@ -139,7 +141,7 @@ def write(matrix: ViewType, tile: TileType) -> Any:
 
 @primitive
 def prefetch(matrix: ViewType) -> Any:
-    """Start to bring up to 16 rows and 512 bytes of each into the second-level cache, if packed."""
+    """Start to bring the corner of a matrix into the second-level cache, if it is packed."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> None:
         address, (rows, columns), (stride, size) = Parts.of(builder, matrix, value)

@@ -1,41 +1,39 @@
 """The backward pass. It starts from the arguments alone, so the forward pass saves nothing."""
 
-from typing import Any
 
 import numpy as np
 
 from ..._arrays import xp as cupy
-from ..._cuda.delta import finish
 from ..._cuda.delta import gradients as kernels
-from ..._cuda.delta.finish import Gate, Keys
+from ..._cuda.delta import sums
 from ..._cuda.delta.frame import Vectors
 from ..._cuda.delta.mode import Mode
-from ..._cuda.delta.record import Record
-from ..._cuda.delta.sequences import CHUNK_SHIFT, SEGMENT_SHIFT
+from ..._cuda.delta.record import Record, record_bytes
+from ..._cuda.delta.sequences import SEGMENT_SHIFT
 from ..._cuda.delta.tape import tape_bytes
-from ..._cuda.delta.tokens import Norms
 from ..._cuda.jit import WARP, Static
 from ..._cuda.views import Packed
 from ..._problems import Array, DeltaGradients, DeltaProblem
 from . import passes, plan
 from .forward import initial_of
-from .operands import Operands, in_packets, packed_like, readable
+from .operands import Operands, packed_like, readable
 
 
 def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -> None:
     """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
     operands, tokens, d = Operands.of(problem), problem.beta.shape, problem.k.shape[3]
-    forward, reverse = _records(problem, operands, readable(cotangent, problem.dtype), result)
-    real, slabs, mode = forward.norms.dtype, plan.tiles_in(d), operands.mode
+    records = _records(problem, operands, readable(cotangent, problem.dtype), result)
+    real, mode = np.finfo(problem.dtype).dtype, operands.mode
     by_head = mode.has_head_decay and mode.is_half and result.log_decay.shape[3] <= 1
+    mode = mode._replace(slabs=plan.chunk_slabs(d), has_head_decay=by_head)
 
     def unsummed(gradient: Array, size: int) -> Array:
         """Room for the slopes of each value head and channel, if they have to be summed."""
         is_final = gradient.shape[2:] == (tokens[2], size) or not gradient.shape[3]
-        dtype = np.promote_types(real, gradient.dtype) if gradient.dtype.kind == "c" else real
+        dtype = problem.dtype if gradient.dtype.kind == "c" else real
         return gradient if is_final else cupy.empty((*tokens, size), dtype)
 
-    log_decay = unsummed(result.log_decay, slabs if by_head else problem.log_decay.shape[3])
+    log_decay = unsummed(result.log_decay, 1 if by_head else problem.log_decay.shape[3])
     slopes = Vectors(
         unsummed(result.q, d), unsummed(result.k, d), result.erase, log_decay, result.angle
     )
@@ -46,31 +44,31 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
         inner = Vectors(
             *(cupy.empty((*tokens, n), dtype) for n, dtype in zip(sizes, dtypes, strict=True))
         )
-    beta = Gate(cupy.empty((*tokens, slabs), real), result.beta)
-    _find_slopes(operands, mode._replace(has_head_decay=by_head), forward, reverse, inner, beta)
+    _find_slopes(operands, mode, records, inner, result.beta)
     if operands.frame:
         operands.frame.move(inner, slopes, is_reverse=True)
-    _finish(operands, slopes, beta, forward.norms, result)
+    for found, gradient in (
+        (slopes.q, result.q),
+        (slopes.k, result.k),
+        (log_decay, result.log_decay),
+    ):
+        if found is not gradient and gradient.size:
+            _sum_groups(found, gradient)
 
 
 def _records(
     problem: DeltaProblem, operands: Operands, cotangent: Array, result: DeltaGradients
 ) -> tuple[Record, Record]:
     """Run both ways. That gives the gradients of the initial state and of v."""
-    (_, heads, d, dv), batch = problem.state_shape, len(problem.beta)
+    _, heads, d, dv = problem.state_shape
+    segments = plan.slots(operands.sequences, len(problem.beta), SEGMENT_SHIFT), heads
 
-    def tiles(shift: int, count: int) -> Packed:
-        slots, size = plan.slots(operands.sequences, batch, shift), operands.mode.rounded_bytes
-        return Packed(cupy.empty((slots, heads, plan.tiles_in(dv), count * size), np.uint8))
+    def record(is_reverse: bool) -> Record:
+        tile_bytes, weight_bytes = record_bytes(passes.chunk_mode(operands.mode, d, is_reverse))
+        tiles = cupy.empty((*segments, plan.tiles_in(dv), tile_bytes), np.uint8)
+        return Record(Packed(tiles), Packed(cupy.empty((*segments, weight_bytes), np.uint8)))
 
-    def record(vectors: int, norms: int) -> Record:
-        states, columns = tiles(SEGMENT_SHIFT, plan.chunk_slabs(d)), tiles(CHUNK_SHIFT, vectors)
-        return Record(
-            states, columns, cupy.empty((*problem.beta.shape, norms), problem.dtype.char.lower())
-        )
-
-    forward, reverse = record(1, len(Norms._fields)), record(2, 0)
-    spare = cupy.empty_like(result.initial_state)
+    forward, reverse, spare = record(False), record(True), cupy.empty_like(result.initial_state)
     initial = initial_of(problem, spare)
     passes.by_chunks(operands, operands.v, cotangent[..., :0], initial, spare, forward)
     d_state = result.initial_state
@@ -82,34 +80,31 @@ def _records(
 
 
 def _find_slopes(
-    operands: Operands, mode: Mode, forward: Record, reverse: Record, slopes: Vectors, beta: Gate
+    operands: Operands, mode: Mode, records: tuple[Record, Record], slopes: Vectors, beta: Array
 ) -> None:
-    (slots, heads, _, _), slabs = forward.states.array.shape, beta.slopes.shape[3]
-    common, size = kernels.triangle_bytes(mode), tape_bytes(mode)
-    parts = -(-slabs // plan.sharing_warps(size, kernels.WARPS, common))
-    warps = -(-slabs // parts)
+    slots, heads, _, _ = records[0].tiles.array.shape
+    slabs, common, size = (
+        plan.tiles_in(slopes.k.shape[3]),
+        kernels.triangle_bytes(mode),
+        tape_bytes(mode),
+    )
+    turns = -(-slabs // plan.sharing_warps(size, kernels.WARPS, common))
+    warps = -(-slabs // turns)
     tokens, v, q, k, erase, angle = operands.with_others(
         operands.v, slopes.q, slopes.k, slopes.erase, slopes.angle
     )
     log_decay = slopes.log_decay if mode.has_head_decay else packed_like(q, slopes.log_decay)
-    targets = kernels.Slopes(q, k, erase, angle, log_decay, beta.slopes)
-    call = kernels.Call(operands.sequences, tokens, v, forward, reverse, targets, size)
-    grid = slots * heads * parts, WARP * warps, common + warps * size
+    parts = [
+        cupy.empty((*beta.shape[:3], n), beta.dtype) for n in (slabs * mode.has_head_decay, slabs)
+    ]
+    targets = kernels.Slopes(q, k, erase, angle, log_decay, beta, *parts)
+    call = kernels.Call(operands.sequences, tokens, v, *records, targets, size)
+    grid = slots * heads, WARP * warps, common + warps * size
     plan.launch_with_rooms(kernels.gradients, *grid, Static(mode), call)
 
 
-def _finish(
-    operands: Operands, slopes: Vectors, beta: Gate, norms: Array, result: DeltaGradients
-) -> None:
-    given, (batch, length, heads, _) = operands.given, result.k.shape
-    keys: Any = slice(0 if slopes.k is result.k and not given.normalize else None)
-    decays: Any = slice(0 if slopes.log_decay is result.log_decay else None)
-    arrays = in_packets(
-        *(given.q, slopes.q, result.q[..., keys]), *(given.k, slopes.k, result.k[..., keys])
-    )
-    mode = Mode(operands.mode.precision, operands.mode.is_complex)
-    blocks = -(-batch * plan.tiles_in(length) * heads // finish.WARPS)
-    finish.finish[blocks, WARP * finish.WARPS](
-        Static(mode), Keys(*arrays[:3]), Keys(*arrays[3:]),
-        beta, Gate(slopes.log_decay, result.log_decay[..., decays]), norms, given.normalize,
-    )  # fmt: skip
+def _sum_groups(slopes: Array, gradient: Array) -> None:
+    """Both are contiguous, and each row of the gradient is the sum of some adjacent slopes."""
+    total = gradient.reshape(-1, gradient.shape[3])
+    blocks = -(-len(total) * WARP // sums.THREADS)
+    sums.sum_groups[blocks, sums.THREADS](slopes.reshape(len(total), -1, total.shape[1]), total)

@@ -43,8 +43,7 @@ def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
 
 @functools.cache
 def _no_record() -> Record:
-    nothing = absent(4, np.float32)
-    return Record(nothing, nothing, nothing)
+    return Record(absent(4, np.uint8), absent(3, np.uint8))
 
 
 def by_chunks(
