@@ -64,7 +64,8 @@ class Given(NamedTuple):
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
-        problem = GaussianProblem(queries, points, values, bias, gain, leave_one_out, eps, dtype)
+        skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
+        problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
         # Large integers must be subtracted before they are rounded.
         return cls(problem, factor, is_simple and points.dtype.kind == "f" and not fault, fault)
 
