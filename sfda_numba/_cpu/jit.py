@@ -5,11 +5,10 @@ every caller. Here a `kernel` and its steps are optimised once, as a whole progr
 third of the time and lets LLVM drop the fields of a named tuple that a step doesn't use.
 """
 
-import contextlib
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -29,6 +28,15 @@ from .simd.views import Erased, ViewType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Signature = tuple[types.Type, ...]
+
+#: The variants of kernels that are compiled for each dtype of a set.
+REAL_DTYPES = np.dtype(np.float32), np.dtype(np.float64)
+ALL_DTYPES = *REAL_DTYPES, np.dtype(np.complex64), np.dtype(np.complex128)
+
+#: The name of every variant of the kernels that have been imported.
+DECLARED: set[str] = set()
+#: Those that this process has run, and whether each is in the cache on disk.
+LOADED: dict[str, bool] = {}
 
 
 class Constant(int):
@@ -53,27 +61,33 @@ def complex_step(function: _F) -> _F:
     return _register(function, "noinline", lambda view: isinstance(view.dtype, types.Complex))
 
 
-def kernel(key: Callable[..., Any]) -> Callable[[_F], _F]:
+def kernel(key: Callable[..., Any], variants: Iterable[Hashable] = (None,)) -> Callable[[_F], _F]:
     """Compile an entry point that releases the GIL and is cached on disk.
 
     It takes scalars, arrays and named tuples of them. Arrays arrive as views, and unless they
     are annotated as `Erased` their last axis must be contiguous. It is compiled once for each value
     of `key`, a cheap function of the arguments that must determine all of their types; with
-    ``NUMBA_BOUNDSCHECK=1`` that is checked.
+    ``NUMBA_BOUNDSCHECK=1`` that is checked. `variants` lists all the values of `key`, so that
+    ``python -m sfda_numba`` knows when it has compiled them all.
     """
 
     def decorate(function: _F) -> _F:
-        variants: dict[Any, Any] = {}
+        name = f"{function.__module__}.{function.__name__}"
+        names = {x: name if x is None else f"{name}[{x}]" for x in variants}
+        DECLARED.update(names.values())
+        programs: dict[Any, Any] = {}
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             variant = key(*arguments)
-            if variant not in variants:
+            if variant not in programs:
+                assert variant in names, f"{variant} is not among the variants of {name}"
                 with global_compiler_lock:
-                    variants[variant] = _program(function, _types_of(arguments, function))
+                    signature = _types_of(arguments, function)
+                    programs[variant], LOADED[names[variant]] = _program(function, signature)
             if numba.config.BOUNDSCHECK:
-                assert variants[variant].signature.args == _types_of(arguments, function)
-            return variants[variant].entry_point(*arguments)
+                assert programs[variant].signature.args == _types_of(arguments, function)
+            return programs[variant].entry_point(*arguments)
 
         return cast(_F, call)
 
@@ -129,17 +143,20 @@ def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None
 
 
 @functools.cache
-def _program(function: Callable[..., Any], signature: _Signature) -> Any:
+def _program(function: Callable[..., Any], signature: _Signature) -> tuple[Any, bool]:
+    """The compiled kernel, and whether it is in the cache on disk."""
     try:
         cache = _SourceCache(function, signature)
     except RuntimeError:  # there is no folder to write to
-        return _compile(function, signature, _Program)
+        return _compile(function, signature, _Program), False
     result = cache.load_overload(signature, cpu_target.target_context)
     if result is None:
         result = _compile(function, signature, _Program)
-        with contextlib.suppress(OSError):
+        try:
             cache.save_overload(signature, result)
-    return result
+        except OSError:
+            return result, False
+    return result, True
 
 
 def _compile(function: Callable[..., Any], signature: _Signature, library_type: Any) -> Any:

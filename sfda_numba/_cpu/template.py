@@ -12,7 +12,7 @@ import numpy as np
 from .._problems import Array, DeltaProblem
 from . import threads
 from .delta.staging import normalize_rows
-from .jit import inline, kernel, step
+from .jit import ALL_DTYPES, inline, kernel, step
 from .machine import VECTOR_BYTES, flush_denormals, restore_mode
 from .scratch import aligned, padded
 from .simd import Erased, View, conj, fma, lane_sum, lanes, span, spans, zeros
@@ -95,7 +95,7 @@ def _room(dtype: np.dtype[Any], _d: int, width: int, rows: int) -> Room:
     )
 
 
-@kernel(key=lambda tokens, *_: tokens.output.dtype)
+@kernel(key=lambda tokens, *_: tokens.output.dtype, variants=ALL_DTYPES)
 def _template(
     whole: Tokens,
     transposes: View,

@@ -15,7 +15,8 @@ from .cells import Planner
 from .gaussian_taps import stencil, step_for
 from .splines import AXES
 
-_ORDERS = 4, 6, 8, 10, 12
+#: Those of the splines that are tried.
+ORDERS = 4, 6, 8, 10, 12
 # The step is set so that rows pass down to one of these fractions of the greatest density. Beside
 # each is a factor on its time, for the rows that it is likely to leave to the tree.
 _CONTRASTS = (1 / 7, 2.0), (1 / 16, 1.25), (1 / 1000, 1.0)
@@ -73,7 +74,7 @@ def _options(
     if not max(widths) < costs.convolution_bytes:
         return []
     options = []
-    for order in _ORDERS[is_probed:]:  # the lowest needs steps too fine for a derivative
+    for order in ORDERS[is_probed:]:  # the lowest needs steps too fine for a derivative
         for contrast, penalty in _CONTRASTS:
             if step := step_for(order, allowed * contrast / d):
                 # The margin is for the rounding of the box.

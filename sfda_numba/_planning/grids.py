@@ -12,6 +12,8 @@ from .._problems import Array
 from .costs import CHANNELS, Costs
 from .splines import AXES
 
+#: The orders of spline that are worth trying, for errors above each of these.
+ORDERS = {1e-7: (4, 6, 8), 1e-10: (8, 12), -math.inf: (12, 16)}
 #: The fewest nodes on an axis of the queries' grid, so that a transform can work in tiles.
 FEWEST_NODES = 8
 #: A box of queries is widened to this, as a derivative across a narrower one would cancel.
@@ -38,7 +40,7 @@ class Grids(NamedTuple):
 def _steps(d: int, error: float) -> list[tuple[int, float]]:
     """The orders worth trying, each with the greatest change of score across a step."""
     share = math.expm1(math.log1p(error) / (2 * d))
-    orders = (4, 6, 8) if error > 1e-7 else (8, 12) if error > 1e-10 else (12, 16)
+    orders = next(orders for least, orders in ORDERS.items() if error > least)
     return [(order, min(spline_step(order, share), _GREATEST_STEP)) for order in orders]
 
 

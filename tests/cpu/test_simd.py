@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from sfda_numba._cpu.elementary import exp, sincos
-from sfda_numba._cpu.jit import kernel
+from sfda_numba._cpu.jit import REAL_DTYPES, kernel
 from sfda_numba._cpu.simd import clip, lanes, spans
 from tests.processes import python
 
 
-@kernel(key=lambda x, _: x.dtype)
+@kernel(key=lambda x, _: x.dtype, variants=REAL_DTYPES)
 def exponentials(x, out):
     for strip in spans(x.shape[0], lanes(x, 1)):
         c = clip(strip, x.shape[0])
         out[c] = exp(x[c])
 
 
-@kernel(key=lambda _, out: out.dtype)
+@kernel(key=lambda _, out: out.dtype, variants=REAL_DTYPES)
 def sines_and_cosines(x, out):
     for strip in spans(x.shape[0], lanes(out, 1)):
         c = clip(strip, x.shape[0])
@@ -48,7 +48,7 @@ def test_sincos(dtype):
 def test_checked_mode_catches_a_vector_that_overhangs(tmp_path):
     (tmp_path / "overhang.py").write_text("""
 import numpy as np, pytest
-from sfda_numba._cpu.jit import kernel
+from sfda_numba._cpu.jit import REAL_DTYPES, kernel
 from sfda_numba._cpu.simd import span
 
 @kernel(key=lambda *_: None)

@@ -9,7 +9,7 @@ segments for the cotangent alone, by the same arithmetic, so the cut doesn't aff
 
 from typing import NamedTuple
 
-from ..jit import inline, kernel, step
+from ..jit import ALL_DTYPES, inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import Erased, View, each
 from ..threads import Shift, claim, hand_over, report
@@ -48,7 +48,7 @@ class Segment(NamedTuple):
     is_own: bool
 
 
-@kernel(key=lambda operands, states, *_: states.cotangent.dtype)
+@kernel(key=lambda operands, states, *_: states.cotangent.dtype, variants=ALL_DTYPES)
 def backward(
     operands: Operands, states: States, targets: Targets, options: Options, tape: Tape, shift: Shift
 ) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..jit import inline, kernel, step
+from ..jit import ALL_DTYPES, inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..simd import Erased, View, clip, each, lanes, spans, typed
 from ..threads import Shift, claim, complain, hand_over, report
@@ -52,7 +52,7 @@ def checkpoint(checkpoints: View, token: int, segment: int) -> View:
     return checkpoints[token // segment - 1]
 
 
-@kernel(key=lambda operands, *_: operands.output.dtype)
+@kernel(key=lambda operands, *_: operands.output.dtype, variants=ALL_DTYPES)
 def forward(
     operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
 ) -> None:

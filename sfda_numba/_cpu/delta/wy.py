@@ -29,6 +29,8 @@ from .workspace import CHUNK, Controls, Frame, Tokens
 _STRIP = 4
 # A rough time for one entry of Y or M to take part in one token's step.
 _ENTRY_SECONDS = 1e-10
+# The factors are always built in double precision.
+_DTYPES = np.dtype(np.float64), np.dtype(np.complex128)
 
 
 class _Room(NamedTuple):
@@ -68,7 +70,7 @@ def _room(dtype: np.dtype[Any], d: int, length: int) -> _Room:
     )
 
 
-@kernel(key=lambda operands, normalize, result, *_: result.Y.dtype)
+@kernel(key=lambda operands, normalize, result, *_: result.Y.dtype, variants=_DTYPES)
 def _factorize(
     operands: Operands, normalize: bool, result: FactorArrays, room: _Room, shift: threads.Shift
 ) -> None:

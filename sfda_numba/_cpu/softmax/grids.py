@@ -57,9 +57,8 @@ def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
     bins = Lattice(
         nodes.centre, nodes.density * counts / steps, counts, _strides(counts), nodes.pieces
     )
-    index = np.int32 if len(points) < 2**31 else np.int64
     corners, order = np.empty(len(points), np.int32), np.empty(len(points), np.intp)
-    ends = np.zeros(counts.astype(int), index)
+    ends = np.zeros(counts.astype(int), np.intp)
     splines.sort_by_node(points, bins, ends.reshape(-1), corners, order)
     return order, ends
 

@@ -9,7 +9,7 @@ from ..._planning.cells import pairs_spared
 from ..._planning.costs import CHANNELS
 from ..._problems import Array
 from ..elementary import LOG2_E
-from ..jit import inline, kernel, step
+from ..jit import REAL_DTYPES, inline, kernel, step
 from ..machine import flush_denormals, restore_mode
 from ..scratch import reused
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, transposed, zeros
@@ -50,7 +50,7 @@ def solve(
     _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
 
 
-@kernel(key=lambda *arguments: arguments[-1].weights.dtype)
+@kernel(key=lambda *arguments: arguments[-1].weights.dtype, variants=REAL_DTYPES)
 def _descend(
     queries: View,
     values: View,

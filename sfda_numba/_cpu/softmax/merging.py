@@ -18,6 +18,8 @@ from ..team import Team, pieces
 _ROWS = VECTOR_BYTES // 4
 # The parts are stacked in pieces of this many entries, which stay in the cache.
 _PIECE = 2**17
+# The dtypes of the parts and of the result. The dense method has parts in double precision.
+_DTYPES = "ff", "dd", "df"
 
 
 def merge(
@@ -46,7 +48,9 @@ def merge_stacked(outputs: Array, lses: Array, output: Array, lse: Array) -> Non
     _merge(outputs, lses, output, lse, np.empty((len(lses), _ROWS)))
 
 
-@kernel(key=lambda outputs, lses, output, *_: (outputs.dtype, output.dtype))
+@kernel(
+    key=lambda outputs, lses, output, *_: outputs.dtype.char + output.dtype.char, variants=_DTYPES
+)
 def _merge(outputs: View, lses: View, output: View, lse: View, shares: View) -> None:
     (n, dv), wide, narrow = output.shape, lanes(shares, 4), lanes(shares, 1)
     whole = dv // wide * wide

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._planning import convolution, grids
 from ..._planning.costs import CHANNELS
 from ..._planning.grids import FEWEST_NODES
 from ..._planning.splines import AXES
@@ -37,6 +38,8 @@ from .boxes import Scores
 
 #: Points whose spline weights are found together.
 BLOCK = 64
+# Every order that a plan can have.
+_ORDERS = set(convolution.ORDERS).union(*grids.ORDERS.values())
 
 
 class Lattice(NamedTuple):
@@ -104,7 +107,7 @@ def _locate(
         stencils.corners[c] = corner
 
 
-@kernel(key=lambda points, lattice, starts, *_: starts.dtype)
+@kernel(key=lambda *_: None)
 def sort_by_node(
     points: Erased, lattice: Lattice, starts: View, corners: View, order: View
 ) -> None:
@@ -132,7 +135,7 @@ def _extents(lattice: Lattice) -> tuple[int, int, int]:
     return order if d > 3 else 1, order if d > 2 else 1, order if d > 1 else 1
 
 
-@kernel(key=lambda order, *_: order)
+@kernel(key=lambda order, *_: order, variants=_ORDERS)
 def spread(
     order: int,
     keys: View,
@@ -195,7 +198,7 @@ def transform(matrix: View, source: View, target: View) -> None:
     restore_mode(mode)
 
 
-@kernel(key=lambda order, *_: order)
+@kernel(key=lambda order, *_: order, variants=_ORDERS)
 def interpolate(
     order: int,
     queries: View,

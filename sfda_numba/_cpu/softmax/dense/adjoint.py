@@ -12,7 +12,7 @@ import numpy as np
 from ...._budget import GradientSizes
 from ... import threads
 from ...elementary import LOG2_E, exp2
-from ...jit import inline, kernel, step
+from ...jit import REAL_DTYPES, inline, kernel, step
 from ...machine import CACHE_LINE, REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
 from ...scratch import aligned, padded
 from ...simd import (
@@ -100,7 +100,7 @@ def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Room:
     return Room(*(aligned(dtype, *x) for x in (*of_keys, *of_queries, *[(rows, width)] * 2)))
 
 
-@kernel(key=lambda inputs, outputs, *_: outputs.q.dtype)
+@kernel(key=lambda inputs, outputs, *_: outputs.q.dtype, variants=REAL_DTYPES)
 def solve(
     inputs: Inputs,
     outputs: Outputs,

@@ -12,7 +12,7 @@ import numpy as np
 from ...._budget import RUN
 from ... import threads
 from ...elementary import LOG2_E
-from ...jit import inline, kernel, step
+from ...jit import REAL_DTYPES, inline, kernel, step
 from ...machine import flush_denormals, restore_mode
 from ...scratch import aligned
 from ...simd import (
@@ -70,7 +70,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool) -> Room:
     return Room(sums, *columns, *(aligned(np.float64, length) for length in lengths))
 
 
-@kernel(key=lambda head, which, options, room, shift: room.sizes.dtype)
+@kernel(key=lambda head, which, options, room, shift: room.sizes.dtype, variants=REAL_DTYPES)
 def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> None:
     """Do jobs until there are none left, and complain unless all their values were plain."""
     if threads.hand_over(shift.desk):
