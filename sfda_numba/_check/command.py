@@ -14,7 +14,7 @@ import scipy
 from tqdm import tqdm
 
 from .._arguments import worker_count
-from . import cuda
+from . import cpu, cuda
 from .runner import Outcome, run_all
 
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     parser = _parser()
     options = parser.parse_args(argv)
-    suite = cuda
+    suite = cuda if options.backend == "cuda" else cpu
     checks = [check for check in suite.CHECKS if options.k in check.name]
     if not checks:
         names = "\n  ".join(check.name for check in suite.CHECKS)
@@ -52,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
             sys.stdout.flush()
             bar.update()
-    return _print_verdict(outcomes, time.perf_counter() - start)
+    is_every_kernel = suite is cpu and len(checks) == len(cpu.CHECKS)
+    return _print_verdict(outcomes, time.perf_counter() - start, is_every_kernel)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -94,14 +95,27 @@ def _versions() -> dict[str, str]:
     }
 
 
-def _print_verdict(outcomes: Sequence[Outcome], seconds: float) -> int:
-    """Return the exit status."""
+def _print_verdict(outcomes: Sequence[Outcome], seconds: float, is_every_kernel: bool) -> int:
+    """Return the exit status. `is_every_kernel` says that the checks should reach all the CPU's."""
     passed = sum(x.status == "ok" for x in outcomes)
     failed = [x.name for x in outcomes if x.status == "FAILED"]
-    verdict = f"{passed} of {len(outcomes)} checks passed in {seconds:.0f} s."
+    is_cached = {name: found for x in outcomes for name, found in x.kernels.items()}
+    # A check that fails may stop short of its kernels.
+    missed = sorted(cpu.kernels() - is_cached.keys()) if is_every_kernel and not failed else []
+
+    status = "FAILED" if failed or missed else "OK"
+    print(f"\n{status}: {passed} of {len(outcomes)} checks passed in {seconds:.0f} s.")
     if unsupported := len(outcomes) - passed - len(failed):
-        verdict += f" Not supported on this card: {unsupported}."
-    print(f"\n{'FAILED' if failed else 'OK'}: {verdict}")
+        print(f"Not supported on this card: {unsupported} of the checks.")
     if failed:
         print("These failed:", *failed, sep="\n  ")
-    return int(bool(failed))
+    if missed:
+        print("No check reached these kernels, so a later call may compile:", *missed, sep="\n  ")
+    if not all(is_cached.values()):
+        print(
+            "The cache could not be written, so each process will compile for itself. Set "
+            "NUMBA_CACHE_DIR to a writable folder, and run this again."
+        )
+    elif is_every_kernel and status == "OK":
+        print(f"All {len(is_cached)} kernels are cached, so no later call will compile.")
+    return int(status != "OK")

@@ -8,6 +8,9 @@ import numpy as np
 from .._arguments import Backend
 from .._problems import Array
 
+# The kernels that pass work between threads are reached even on one core.
+_THREADS = 2
+
 
 class Comparison(NamedTuple):
     """The error of one result."""
@@ -36,7 +39,8 @@ class Check(Protocol):
 
 def sent(arguments: dict[str, Any], backend: Backend) -> dict[str, Any]:
     """The keyword arguments of a call on this backend, with the arrays where it runs."""
-    return {name: send(x, backend) for name, x in arguments.items()} | {"backend": backend}
+    how = {"backend": backend, "workers": _THREADS}
+    return {name: send(x, backend) for name, x in arguments.items()} | how
 
 
 def send(x: Any, backend: Backend) -> Any:

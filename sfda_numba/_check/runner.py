@@ -3,14 +3,18 @@
 import multiprocessing
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Literal, NamedTuple
 
 from .._arguments import Backend
+from .._cpu import jit
 from . import cuda
 from .comparison import Check
+
+# An exception is shown with this many of its innermost frames.
+_FRAMES = 4
 
 
 class Outcome(NamedTuple):
@@ -19,6 +23,8 @@ class Outcome(NamedTuple):
     #: The result that is nearest its tolerance, those that are beyond it, or an exception.
     detail: str
     seconds: float = 0
+    #: The CPU kernels that its process had run by then, and whether each is cached on disk.
+    kernels: Mapping[str, bool] = {}
 
 
 def run_all(checks: Sequence[Check], backend: Backend, processes: int) -> Iterator[Outcome]:
@@ -44,7 +50,8 @@ def run(check: Check, backend: Backend) -> Outcome:
     start = time.perf_counter()
     if backend == "cuda":
         cuda.require()  # in a new process, it also teaches NumPy the name "bfloat16"
-    return _judge(check, backend)._replace(seconds=time.perf_counter() - start)
+    outcome = _judge(check, backend)
+    return outcome._replace(seconds=time.perf_counter() - start, kernels=jit.LOADED.copy())
 
 
 def _judge(check: Check, backend: Backend) -> Outcome:
@@ -54,7 +61,7 @@ def _judge(check: Check, backend: Backend) -> Outcome:
         is_refused = isinstance(error, NotImplementedError) and backend == "cuda"
         if is_refused and not cuda.is_fully_supported():
             return Outcome(check.name, "not supported on this card", str(error))
-        return Outcome(check.name, "FAILED", traceback.format_exc().rstrip())
+        return Outcome(check.name, "FAILED", traceback.format_exc(-_FRAMES).rstrip())
     if beyond := [x for x in comparisons if x.share > 1]:
         return Outcome(check.name, "FAILED", "; ".join(map(str, beyond)))
     return Outcome(check.name, "ok", str(max(comparisons, key=lambda x: x.share)))
