@@ -40,11 +40,13 @@ def fit(request):
 def kernels(request, fit, monkeypatch):
     """The package of the backend under test.
 
-    A GPU would sum all of these inputs pair by pair, so it is given costs under which it takes the
-    paths that a CPU with AVX2 does, whatever the host has.
+    A GPU would sum most tests' inputs pair by pair, so it is given costs under which it takes the
+    paths that a CPU with AVX2 does, whatever the host has. Tests for hardware keep its own costs.
     """
     if not request.node.get_closest_marker("gpu"):
         return "sfda_numba._cpu.softmax"
+    if request.node.get_closest_marker("hardware"):
+        return "sfda_numba._gpu.softmax"
     once = "grids", "small_cell", "tree", "small_gaussian", "pairs_per_visit"
     costs = COSTS._replace(
         term=COSTS.term * VECTOR_BYTES / 32 * fit.shrink,
