@@ -79,8 +79,8 @@ class Task(NamedTuple):
 
 class _Tile(NamedTuple):
     first: int
-    #: Of its places, so many hold a key.
-    filled: int
+    #: Where the task's keys end, which may be within the tile.
+    last: int
     size: int
 
 
@@ -91,8 +91,20 @@ def shared_bytes(packets: int) -> int:
 
 @device
 def _fetch(source: View, tile: _Tile) -> Any:
-    """The packet of this lane's key. The last key fills the tile up."""
-    return packet(source[tile.first + min(lane(), tile.filled - 1)], 0)
+    """The packet of this lane's key. The last key fills the tile up.
+
+    Each is fetched a step before it is used, as few warps are resident to hide the latency.
+    """
+    return packet(source[min(tile.first + lane(), tile.last - 1)], 0)
+
+
+@device
+def _fetch_columns(operands: Operands, number: int, axes: int, tile: _Tile) -> Any:
+    """The values or the coordinates that a packet of the partial sums."""
+    axis = number - operands.values.shape[0]
+    if not axes or axis < 0:
+        return _fetch(operands.values[number], tile)
+    return _fetch(operands.coordinates[axis - axes if axis >= axes else axis], tile)
 
 
 @device
@@ -106,25 +118,34 @@ def _share(own: Any, source: View) -> View:
 
 
 @device
-def _products(sums: Any, left: View, i: int, right: View, tile: _Tile) -> None:
-    """The dot products of one entry on the left with a tile of those on the right."""
+def _products(sums: Any, left: View, i: int, right: View, own: Any, tile: _Tile) -> None:
+    """The dot products of one entry on the left with a tile of those on the right.
+
+    `own` is this lane's first packet of those.
+    """
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        x, packets = packet(left[p, i], 0), _share(_fetch(right[p], tile), right)
+        x, packets = packet(left[p, i], 0), _share(own, right)
+        if p + 1 < left.shape[0]:
+            own = _fetch(right[p + 1], tile)
         for j in range(tile.size):
             y = packet(packets[j], 0)
             sums[j] = sums[j] + x[0] * y[0] + x[1] * y[1] + x[2] * y[2] + x[3] * y[3]
 
 
 @device
-def _distances(sums: Any, left: View, i: int, right: View, tile: _Tile, gain: View) -> None:
+def _distances(
+    sums: Any, left: View, i: int, right: View, own: Any, tile: _Tile, gain: View
+) -> None:
     """Gaussian scores from differences, so that nothing cancels."""
     d = gain.shape[0]
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        packets = _share(_fetch(right[p], tile), right)
+        packets = _share(own, right)
+        if p + 1 < left.shape[0]:
+            own = _fetch(right[p + 1], tile)
         for c in rolled(min(PACKET, d - p * PACKET)):
             x, factor = left[p, i, c], -0.5 * gain[p * PACKET + c]
             for j in range(tile.size):
@@ -139,7 +160,8 @@ def _distances(sums: Any, left: View, i: int, right: View, tile: _Tile, gain: Vi
 def _exclude(scores: Any, start: int, stop: int, tile: _Tile) -> None:
     """Take the weight from the places from `start` up to `stop`, and from those with no key."""
     low, high = min(max(start, 0), tile.size), min(max(stop, 0), tile.size)
-    places = np.uint32(max((1 << high) - (1 << low), 0) | (1 << tile.size) - (1 << tile.filled))
+    filled = min(tile.last - tile.first, tile.size)
+    places = np.uint32(max((1 << high) - (1 << low), 0) | (1 << tile.size) - (1 << filled))
     if places:
         for j in range(tile.size):
             if places >> j & 1:
@@ -204,13 +226,17 @@ def add_keys(
     real = scalar_type(operands.values)
     logs = cuda.local.array(variant.keys, scalar_type(operands.keys))
     weights, tilts = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
+    key = _fetch(operands.keys[0], _Tile(task.first, task.last, size))
     for first in rolled(task.first, task.last, size):
-        tile = _Tile(first, min(size, task.last - first), size)
+        tile = _Tile(first, task.last, size)
+        own = _fetch_columns(operands, start, axes, tile)
         if variant.by_differences:
-            _distances(logs, operands.queries, task.query, operands.keys, tile, gain)
+            _distances(logs, operands.queries, task.query, operands.keys, key, tile, gain)
         else:
-            _products(logs, operands.queries, task.query, operands.keys, tile)
-        _exclude(logs, task.barred - first, task.resumed - first, tile)
+            _products(logs, operands.queries, task.query, operands.keys, key, tile)
+        key = _fetch(operands.keys[0], _Tile(first + size, task.last, size))
+        if first + size > min(task.barred, task.last):
+            _exclude(logs, task.barred - first, task.resumed - first, tile)
 
         if not variant.is_single:
             top = _raise_top(logs, top, sums, size)
@@ -220,16 +246,16 @@ def add_keys(
 
         for p in rolled(start, stop):
             if variant.is_probed and p == max(start, valued + axes):
-                _products(tilts, operands.probes, task.query, operands.values, tile)
+                value = _fetch(operands.values[0], tile)
+                _products(tilts, operands.probes, task.query, operands.values, value, tile)
                 for j in range(size):
                     weights[j] *= tilts[j]
-            axis = p - valued - (axes if p >= valued + axes else 0)
-            is_value = not axes or axis < 0
-            own = _fetch(operands.values[p] if is_value else operands.coordinates[axis], tile)
-            if variant.needs_scaling and is_value:
+            if variant.needs_scaling and p < valued:
                 x = packet(scaling.columns[p], 0)
                 own = x[0] * own[0], x[1] * own[1], x[2] * own[2], x[3] * own[3]
             packets = _share(own, operands.values)
+            if p + 1 < stop:
+                own = _fetch_columns(operands, p + 1, axes, tile)
             _absorb(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)
     return top
 

@@ -103,7 +103,7 @@ def _workspace(
     arrays: Arrays, entries: int, sets: int, layout: Layout, real: np.dtype[Any]
 ) -> Workspace:
     d, dv, is_probed = arrays.k.shape[-1], arrays.v.shape[-1], arrays.probes is not None
-    terms = d + (arrays.bias is not None or arrays.mask is not None)
+    terms = max(d + (arrays.bias is not None or arrays.mask is not None), 1)
     queries, keys, single_terms = entries * layout.n, sets * layout.m, terms * (real == np.float32)
     operands = Operands(
         packets_for(queries, terms, float),
