@@ -20,16 +20,21 @@ import numba_cuda
 import numpy as np
 from cuda.pathfinder import find_nvidia_binary_utility
 from filelock import FileLock
+from llvmlite import ir
 from numba.core.caching import FunctionCache
 from numba.cuda import types
+from numba.cuda.cudadrv import nvvm
 
 from .extending import StaticType
+from .ptx import without_paired_conversions
 from .views import Packed, ViewType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-#: The oldest compute capability with the matrix instructions. One PTX serves all later ones.
-OLDEST = 80
+#: The oldest compute capability that is served. It has a PTX of its own.
+OLDEST = 75
+#: The oldest with tensor cores for bfloat16 and float64. One PTX serves it and all later ones.
+AMPERE = 80
 WARP = 32
 
 _SCALARS = {int: types.int64, float: types.float64, np.float32: types.float32}
@@ -72,6 +77,11 @@ class Card(NamedTuple):
     #: The most shared memory for one block.
     shared_bytes: int
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether its tensor cores do. Without them, no kernel that multiplies tiles assembles."""
+        return self.capability >= AMPERE
+
 
 def card() -> Card:
     """The current device's."""
@@ -104,7 +114,6 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], bounds: tuple[int, int]) -> None:
         self.function, self.bounds = function, bounds
-        self._loaded: dict[Any, Any] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return functools.partial(self._launch, *(*grid, 0)[:3])
@@ -113,18 +122,13 @@ class Kernel:
         if not blocks:
             return
         values: list[Any] = []
-        key = cupy.cuda.runtime.getDevice(), _flatten(arguments, values)
-        if key not in self._loaded:
-            path = self.build(tuple(_numba_type(key[1])), card().capability)
-            loaded = cupy.RawModule(path=str(path)).get_function(self.function.__name__)
-            loaded.max_dynamic_shared_size_bytes = card().shared_bytes - loaded.shared_size_bytes
-            self._loaded[key] = loaded
-        RECORDER.get(_issue)(Launch(self._loaded[key], blocks, threads, shared_bytes, (*values,)))
+        loaded = _load(self, _flatten(arguments, values), cupy.cuda.runtime.getDevice())
+        RECORDER.get(_issue)(Launch(loaded, blocks, threads, shared_bytes, tuple(values)))
 
     def build(self, signature: tuple[Any, ...], capability: int) -> Path:
         """The file of machine code. The PTX lies beside it, with ".ptx" for both its suffixes."""
-        name = self.function.__name__
-        variant = self.function.__module__, signature, self.bounds, _source_digest()
+        name, virtual = self.function.__name__, min(capability, AMPERE)
+        variant = self.function.__module__, signature, self.bounds, virtual, _build_digest()
         stem = f"{name}-{hashlib.sha256(str(variant).encode()).hexdigest()[:24]}"
         source = _cache_folder() / f"{stem}.ptx"
         target = source.with_suffix(f".sm_{capability}.cubin")
@@ -133,8 +137,9 @@ class Kernel:
         with FileLock(source.with_suffix(".lock")):  # so that only one process compiles it
             if not source.exists():
                 text, _ = numba.cuda.compile_ptx(
-                    self.function, signature, cc=divmod(OLDEST, 10), launch_bounds=self.bounds
+                    self.function, signature, cc=divmod(virtual, 10), launch_bounds=self.bounds
                 )
+                text = text if virtual == AMPERE else without_paired_conversions(text)
                 mangled = text.partition(".entry ")[2].partition("(")[0]
                 _publish(source, text.replace(mangled, name).encode())
             if not target.exists():
@@ -148,6 +153,15 @@ def kernel(threads: int, blocks: int = 1) -> Callable[[Callable[..., None]], Ker
     It is compiled when first launched with each mix of types, and cached on disk.
     """
     return lambda function: Kernel(function, (threads, blocks))
+
+
+@functools.cache
+def _load(kernel: Kernel, key: Any, number: int) -> Any:
+    """The variant with this key from `_flatten`, on the current device, which has this number."""
+    path = kernel.build(tuple(_numba_type(key)), _card(number).capability)
+    loaded = cupy.RawModule(path=str(path)).get_function(kernel.function.__name__)
+    loaded.max_dynamic_shared_size_bytes = _card(number).shared_bytes - loaded.shared_size_bytes
+    return loaded
 
 
 def _flatten(argument: Any, values: list[Any]) -> Any:
@@ -183,14 +197,20 @@ def assemble(source: Path, capability: int) -> tuple[bytes, str]:
 
     Numba's linker would make it relocatable, and then each call of a slow path spills registers.
     """
-    program = find_nvidia_binary_utility("ptxas") or "ptxas"
+    program = _assembler()
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "kernel.cubin")
-        command = [program, "--verbose", f"--gpu-name=sm_{capability}", source, "-o", target]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        options = "--verbose", f"--gpu-name=sm_{capability}", "-o", str(target)
+        done = subprocess.run(
+            [program, *options, source], capture_output=True, text=True, check=False
+        )
         if done.returncode:
             raise RuntimeError(f"{program} failed on {source}: {done.stderr}")
         return target.read_bytes(), done.stderr
+
+
+def _assembler() -> str:
+    return find_nvidia_binary_utility("ptxas") or "ptxas"
 
 
 def _publish(path: Path, content: bytes) -> None:
@@ -210,6 +230,17 @@ def _cache_folder() -> Path:
 
 
 @functools.cache
-def _source_digest() -> str:
+def _build_digest() -> str:
+    """Of the sources and the tools. An older ptxas refuses newer PTX, and a driver newer code."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(sources + numba_cuda.__version__.encode()).hexdigest()
+    return hashlib.sha256(sources + " ".join(_tool_versions()).encode()).hexdigest()
+
+
+def _tool_versions() -> list[str]:
+    """NVVM names its release only at the head of its output, so it compiles an empty module."""
+    module = ir.Module()
+    module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    nvvm.add_ir_version(module)
+    head = nvvm.compile_ir(str(module), arch=f"compute_{AMPERE}").decode()
+    assembler = subprocess.check_output([_assembler(), "--version"], text=True)
+    return [numba_cuda.__version__, head, assembler]

@@ -1,5 +1,6 @@
 """Every PTX instruction that is written out by hand, as a function that emits it."""
 
+import re
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -81,6 +82,30 @@ def mma(
 def to_halves(builder: ir.IRBuilder, kind: str, low: ir.Value, high: ir.Value) -> ir.Value:
     """Two floats as a pair in "bf16" or "f16"."""
     return _instruction(builder, f"cvt.rn.{kind}x2.f32 $0, $2, $1;", [I32], [low, high])
+
+
+def without_paired_conversions(text: str) -> str:
+    """PTX in which those of `to_halves`, which sm_75 lacks, are spelt out with the same results."""
+
+    def narrow(kind: str, half: str, source: str) -> str:
+        if kind == "f16":
+            return f"cvt.rn.f16.f32 {half}, {source};"
+        # Adding just under half a unit, and the last bit that is kept, rounds ties to even.
+        return (
+            f"mov.b32 bits, {source}; bfe.u32 odd, bits, 16, 1; add.u32 bits, bits, odd; "
+            f"add.u32 bits, bits, 0x7fff; setp.nan.f32 is_nan, {source}, {source}; "
+            f"selp.b32 bits, 0x7fff0000, bits, is_nan; mov.b32 {{rest, {half}}}, bits;"
+        )
+
+    def spell_out(match: re.Match[str]) -> str:
+        kind, pair, high, low = match.groups()
+        return (
+            "{.reg .b16 low, high, rest; .reg .b32 bits, odd; .reg .pred is_nan; "
+            f"{narrow(kind, 'low', low)} {narrow(kind, 'high', high)} "
+            f"mov.b32 {pair}, {{low, high}};}}"
+        )
+
+    return re.sub(r"cvt\.rn\.(b?f16)x2\.f32\s+(\S+), (\S+), (\S+);", spell_out, text)
 
 
 def from_half(builder: ir.IRBuilder, kind: str, bits: ir.Value) -> ir.Value:

@@ -160,7 +160,7 @@ class Place(NamedTuple):
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
         """Work on the caller's device and stream, and for PyTorch, with its pool of memory."""
-        cuda = _cupy().cuda
+        cuda, is_nested = _cupy().cuda, IS_ACTIVE.get()
         with contextlib.ExitStack() as stack:
             stack.callback(IS_ACTIVE.reset, IS_ACTIVE.set(True))
             stack.enter_context(cuda.Device(self.device))
@@ -176,8 +176,12 @@ class Place(NamedTuple):
                 )
             try:
                 yield
-            except cuda.memory.OutOfMemoryError as error:
-                raise MemoryError(
+            except MemoryError as error:
+                # A sort raises the plain one. NumPy's, for the host's memory, is another subclass.
+                if is_nested or type(error) not in (MemoryError, cuda.memory.OutOfMemoryError):
+                    raise
+                is_torch = self.library == "torch"
+                raise (sys.modules["torch"].OutOfMemoryError if is_torch else MemoryError)(
                     f"the GPU has too little free memory for this call ({error}); pass less at a "
                     "time, or use backend='cpu'"
                 ) from None
@@ -269,13 +273,14 @@ def _cupy() -> Any:
     except ImportError as error:
         raise ImportError(
             f"backend='cuda' needs {error.name}, which isn't installed. In sfda_numba's folder, "
-            'run: pip install ".[cuda]"'
+            'run: pip install ".[cuda]", or ".[cuda12]" if the driver is for CUDA 12'
         ) from error
     try:
         cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise RuntimeError(
             f"backend='cuda' found no GPU ({error}). It needs an NVIDIA GPU and a driver for CUDA "
-            "13, from https://www.nvidia.com/drivers; or use backend='cpu'"
+            "13 (or for 12, with the extra cuda12), from https://www.nvidia.com/drivers; or use "
+            "backend='cpu'"
         ) from None
     return cupy

@@ -38,8 +38,11 @@ def _pointer(x: torch.Tensor) -> Any:
 
 
 def allocate(device: int, size: int) -> Any:
-    """An allocator for CuPy."""
-    return _pointer(torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device)))
+    """An allocator for CuPy, whose sorts can pass on a `MemoryError` but would print any other."""
+    try:
+        return _pointer(torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", device)))
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(error) from None
 
 
 def borrow(x: torch.Tensor) -> Any:

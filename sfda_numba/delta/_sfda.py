@@ -91,7 +91,7 @@ def sfda(
         may be empty.
     method : {'auto', 'chunk', 'recurrent'}, optional
         The chunk-WY algorithm, or one token at a time. 'auto' takes the latter for sequences of a
-        few tokens, and for tiny heads.
+        few tokens, for tiny heads, and on a GPU of compute capability 7.5, which has no other.
     backend : {'auto', 'cpu', 'cuda', 'reference'}, optional
         'auto' runs where the arrays live. 'cuda' copies NumPy arrays in and out, and takes those of
         CuPy, PyTorch and Numba as they are. 'reference' is plain NumPy in double precision.
@@ -192,9 +192,10 @@ def solve(
     else:
         if how.is_cuda:
             from .._gpu import delta as gpu
+            from .._gpu.capability import delta_method
 
             in_place = overwrite_state and is_placed(initial_state) and not check_values
-            result = gpu.solve(problem, method, in_place, output, check_values)
+            result = gpu.solve(problem, delta_method(method), in_place, output, check_values)
         elif how.is_reference:
             in_place, result = False, reference.solve(problem, method, output, progress)
         else:

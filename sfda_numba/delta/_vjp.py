@@ -128,7 +128,9 @@ def _backward(
             gradient[...] = 0
     elif how.is_cuda:
         from .._gpu import delta as gpu
+        from .._gpu.capability import require_bfloat16
 
+        require_bfloat16("delta attention's backward pass", "arrays on the host with backend='cpu'")
         gpu.gradients(problem, d_output, result)
     elif how.is_reference:
         reference.gradients(problem, d_output, result)

@@ -10,7 +10,7 @@ from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
 from ._operators import Operator
 
-_sfda, _attention = Operator(DELTA, results=2, replays=True), Operator(ATTENTION, results=2)
+_sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
 _regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, results=1)
 
 

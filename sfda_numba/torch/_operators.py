@@ -1,4 +1,4 @@
-"""A `Rule` as a pair of ``torch.library`` operators, and the ways to call them.
+"""A `Rule` as pairs of ``torch.library`` operators, and the ways to call them.
 
 The dispatcher takes longer than a step of decoding, so only a call that is being compiled, traced
 or transformed goes through it.
@@ -121,29 +121,46 @@ class _Backward(torch.autograd.Function):
 class Operator:
     """Call it with a function's arguments by name, for its results, which are at most `results`."""
 
-    def __init__(self, rule: Rule, results: int, replays: bool = False) -> None:
-        self.passes = passes = Passes(rule, replays)
+    def __init__(self, rule: Rule, results: int, is_asynchronous: bool = False) -> None:
+        self.passes = passes = Passes(rule, is_asynchronous)
         self.results, self.defaults = results, dict.fromkeys(passes.names) | rule.defaults
         types = _TYPES | dict.fromkeys(passes.tensors, "Tensor?")
         parameters = ", ".join(f"{types.get(name, 'bool')} {name}" for name in passes.names)
 
-        def define(suffix: str, run: Any, fake: Any, first: str) -> Any:
-            name, schema = rule.function.__name__ + suffix, f"({first}, {parameters}) -> Tensor[]"
+        def define(name: str, run: Any, fake: Any, first: str, tags: list[torch.Tag]) -> Any:
+            schema = f"({first}, {parameters}) -> Tensor[]"
             operator = torch.library.custom_op(
-                f"sfda_numba::{name}", run, mutates_args=(), schema=schema
+                f"sfda_numba::{name}", run, mutates_args=(), schema=schema, tags=tags
             )
             operator.register_fake(fake)
             operator.register_vmap(functools.partial(_one_by_one, operator))
             return operator
 
-        self.forward = define("", passes.forward, passes.fake_forward, "bool saves")
-        self.backward = define(
-            "_backward",
-            passes.backward,
-            passes.fake_backward,
-            "Tensor[] saved, Tensor[] cotangents",
+        def define_both(name: str, *tags: torch.Tag) -> tuple[Any, Any]:
+            forward = define(name, passes.forward, passes.fake_forward, "bool saves", [*tags])
+            forward.register_autograd(self.pull_back, setup_context=self.remember)
+            first = "Tensor[] saved, Tensor[] cotangents"
+            return forward, define(
+                f"{name}_backward", passes.backward, passes.fake_backward, first, [*tags]
+            )
+
+        # A tag holds for all calls of an operator, so those that can be captured have their own.
+        name = rule.function.__name__
+        self._waiting = define_both(name, torch.Tag.cudagraph_unsafe)
+        self._capturable = define_both(f"{name}_async") if is_asynchronous else self._waiting
+
+    def forward(self, saves: bool, *values: Any) -> Any:
+        return self._operators(values)[0](saves, *values)
+
+    def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> Any:
+        return self._operators(values)[1](saved, cotangents, *values)
+
+    def _operators(self, values: Sequence[Any]) -> tuple[Any, Any]:
+        """A tensor on the host would have to be copied, which a graph can't capture either."""
+        on_gpu = [x.is_cuda for x in values[: len(self.passes.tensors)] if x is not None]
+        return (
+            self._waiting if self.passes.may_wait(values) or False in on_gpu else self._capturable
         )
-        self.forward.register_autograd(self.pull_back, setup_context=self.remember)
 
     def __call__(self, given: Arguments) -> Sequence[Tensor]:
         values, tensors = self._values(given)

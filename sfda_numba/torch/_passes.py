@@ -66,15 +66,18 @@ class Passes:
     """Each pass ends with the `values` of the function's arguments, in the order of `names`.
 
     The `tensors` come first, and each is a tensor or None. The `variables` are the first of those.
-    If the rule `replays`, so do its unchecked calls on the GPU.
+    If the rule `is_asynchronous`, its unchecked calls never wait for the GPU, and are replayed.
     """
 
-    def __init__(self, rule: Rule, replays: bool) -> None:
+    def __init__(self, rule: Rule, is_asynchronous: bool) -> None:
         self.rule, self.variables = rule, rule.variables
         self.tensors = (*rule.variables, *rule.constants)
         self.options = tuple(name for name in rule.names if name not in self.tensors)
         self.names = self.tensors + self.options
-        self._replays, self._check_values = replays, self.names.index("check_values")
+        self.is_asynchronous, self._check_values = is_asynchronous, self.names.index("check_values")
+
+    def may_wait(self, values: Sequence[Any]) -> bool:
+        return not self.is_asynchronous or values[self._check_values] is not False
 
     def forward(self, saves: bool, *values: Any) -> list[Tensor]:
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
@@ -120,7 +123,7 @@ class Passes:
         self, call: _Call, name: Hashable, values: Sequence[Any], cotangents: Sequence[Any] = ()
     ) -> Sequence[Any]:
         """Call with arrays where the tensors live. The `name` tells the passes apart."""
-        if not self._replays or values[self._check_values] is not False:
+        if self.may_wait(values):
             return self._run_afresh(call, values, cotangents)
 
         def trace(inside: list[Any]) -> Sequence[Array]:

@@ -132,7 +132,17 @@ class TestLaunch:
         with pytest.raises(MemoryError, match=r"too little free memory .* use backend='cpu'"):
             add(X, X, backend="cuda")
 
+    @pytest.mark.parametrize("call", [lambda x: x + x, lambda x: x.sort()], ids=["sum", "sort"])
+    def test_each_library_has_its_error_for_memory(self, gpu, torch_cuda, monkeypatch, call):
+        array, tensor = cupy.asarray(X), torch_cuda.ones(8, device="cuda")
+        monkeypatch.setattr(gpu, "memory_limit", 0)
+        nested = placed("x")(lambda x: placed("x")(call)(x))
+        for x, error in (array, MemoryError), (tensor, torch_cuda.OutOfMemoryError):
+            with pytest.raises(error, match="too little free memory") as caught:
+                nested(x)
+            assert str(caught.value).count("too little") == 1
+
     def test_old_gpu(self, gpu, monkeypatch):
-        monkeypatch.setattr(gpu, "capability", "75")
-        with pytest.raises(RuntimeError, match=r"capability 7\.5; expected 8\.0 or later"):
+        monkeypatch.setattr(gpu, "capability", "70")
+        with pytest.raises(RuntimeError, match=r"capability 7\.0; expected 7\.5 or later"):
             kernel(32)(_add.function)[1, 8](*cupy.zeros((3, 8)))

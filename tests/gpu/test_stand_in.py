@@ -65,6 +65,14 @@ def test_computed(call):
         np.testing.assert_allclose(found.get(), np.asarray(call(X)), strict=True)
 
 
+@pytest.mark.parametrize(
+    "make", [lambda x: cupy.empty(x.shape), cupy.empty_like, cupy.zeros_like, lambda x: x + 1]
+)
+def test_new_empty_arrays_have_strides_of_zero(make):
+    view = cupy.asarray(X)[:, :0]
+    assert (view.strides, make(view).strides) == ((24, 8), (0, 0))
+
+
 def test_views_share_memory():
     x = cupy.zeros((2, 3))
     np.moveaxis(x, 0, 1)[1:] += 1

@@ -108,6 +108,37 @@ def test_tensors_in_two_places(torch_cuda):
         ours.sfda(x.cuda(), x.cuda(), x, None, 0.5)
 
 
+def test_operators_that_wait_are_kept_out_of_graphs(torch_cuda, monkeypatch):
+    torch, called, call = torch_cuda, [], torch_cuda.library.CustomOpDef.__call__
+    monkeypatch.setattr(ours._operators, "_is_unobserved", lambda _: False)
+    monkeypatch.setattr(
+        torch.library.CustomOpDef, "__call__", lambda *x: called.append(x[0]) or call(*x)
+    )
+    variables = dict.fromkeys("qkv", torch.randn(1, 20, 2, 6, device="cuda"))
+
+    def are_unsafe(function, **others):
+        called.clear()
+        _both_passes(torch, function, variables, others)
+        return [torch.Tag.cudagraph_unsafe in x._opoverload.tags for x in called]
+
+    delta = {"log_decay": None, "beta": 0.5, "normalize": True}
+    assert are_unsafe(ours.sfda, **delta, check_values=False) == [False, False]
+    assert are_unsafe(ours.sfda, **delta) == [True, True]
+    assert are_unsafe(ours.sfda, **delta, check_values=False, cu_seqlens=[0, 20]) == [True, True]
+    assert are_unsafe(ours.attention) == [True, True]
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("check_values", [False, True])
+def test_compilation_to_cuda_graphs(torch_cuda, check_values):
+    def call(q, k, v):
+        return 2 * ours.sfda(q + 1, k, v, None, 0.5, normalize=True, check_values=check_values)[0]
+
+    compiled = torch_cuda.compile(call, mode="reduce-overhead")
+    for tensors in torch_cuda.randn(4, 3, 1, 20, 2, 6, device="cuda"):
+        torch_cuda.testing.assert_close(compiled(*tensors), call(*tensors))
+
+
 @pytest.mark.hardware
 def test_compilation_and_capture(torch_cuda):
     torch = torch_cuda

@@ -39,9 +39,9 @@ def _patch_numba():
 
     from . import device_arrays, runtime
 
-    CACHES.extend([jit._card.cache_clear, replay.forget_plans])
+    CACHES.extend([jit._card.cache_clear, jit._load.cache_clear, replay.forget_plans])
     # Typing a call to a device function asks the driver for the compute capability.
-    device = SimpleNamespace(compute_capability=divmod(jit.OLDEST, 10))
+    device = SimpleNamespace(compute_capability=divmod(jit.AMPERE, 10))
     sys.modules["numba.cuda.dispatcher"].get_current_device = lambda: device
     cuda = sys.modules["numba.cuda"]
     cuda.as_cuda_array, cuda.to_device = device_arrays.as_cuda_array, device_arrays.to_device

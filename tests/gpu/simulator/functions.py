@@ -6,10 +6,12 @@ import inspect
 import operator
 import re
 import types
+import warnings
 
 import cupy as real
 import numpy as np
 
+from . import runtime
 from .hardware import GARBAGE, current, gpu
 from .ndarray import adopt, borrow, flushed, ndarray, on_host
 
@@ -17,6 +19,8 @@ from .ndarray import adopt, borrow, flushed, ndarray, on_host
 _WAITING = {"nonzero", "flatnonzero", "argwhere", "compress", "extract", "place", "trim_zeros"}
 _WAITING |= {"unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"}
 _WAITING |= {"bincount", "histogram", "setdiff1d", "setxor1d", "intersect1d", "union1d"}
+#: These call Thrust, which allocates scratch space of its own.
+_SORTING = {"sort", "argsort", "lexsort"}
 #: Parameters that are needed on the host. An array there makes the call wait, or fail.
 _FETCHED = {"start", "stop", "step", "num", "repeats", "indices_or_sections"}
 _SIZES = {"shape", "newshape", "axis", "reps", "N", "k", "pad_width"}
@@ -63,10 +67,22 @@ def _wrap(name, operands, x):
     return x
 
 
+def _allocate_for_thrust(size):
+    """An error can't pass through C++. CuPy prints one that isn't a `MemoryError`."""
+    try:
+        runtime.alloc(size)
+    except Exception as error:
+        if not isinstance(error, MemoryError):
+            warnings.warn(f"Exception ignored in cupy_malloc: {error!r}", stacklevel=1)
+        raise MemoryError("std::bad_alloc") from None
+
+
 def _run(name, compute, arguments, keywords):
     operands = []
     arguments = _unwrap(name, operands, arguments)
     keywords = {key: _unwrap(name, operands, x) for key, x in keywords.items()}
+    if name in _SORTING:
+        _allocate_for_thrust(operands[0].nbytes)
     with np.errstate(all="ignore"):
         if name == "astype":
             arguments = (

@@ -23,6 +23,8 @@ class ndarray:
             raise ValueError(f"Unsupported dtype {dtype}")
         if min(shape, default=0) < 0:
             raise ValueError("Negative dimensions are not allowed")
+        if strides is None and 0 in shape:
+            strides = (0,) * len(shape)
         memptr = memptr or runtime.alloc(math.prod(shape) * dtype.itemsize)
         self._memory = memptr.mem
         buffer = bytes_at(memptr.mem.ptr, memptr.mem.size, memptr.mem)
