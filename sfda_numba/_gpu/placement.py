@@ -30,7 +30,7 @@ def placed(
     stay where they are. A function among the results is placed likewise. An argument that is
     annotated as an `Iterable` arrives as a list, unless it is an array or can't be iterated.
 
-    A function that `replays` returns a tuple of arrays, and has the keyword `check_values`.
+    A function that `replays` gives a tuple of arrays, and is `replayed` unless it checks values.
     """
 
     def decorate(function: _F) -> _F:
@@ -38,37 +38,35 @@ def placed(
         names = [name for name, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
         series = [name for name, x in parameters.items() if get_origin(x.annotation) is Iterable]
 
-        @functools.wraps(function)
-        def wrapper(*positional: Any, **keywords: Any) -> Any:
-            backend = keywords.get("backend", "auto")
-            is_asked = isinstance(backend, str) and backend == "cuda"
-            if not is_asked and _ON_HOST.issuperset(map(type, (*positional, *keywords.values()))):
-                return function(*positional, **keywords)
+        def run(positional: Sequence[Any], keywords: Arguments) -> Any:
             given = dict(zip(names, positional, strict=False)) | keywords
             if len(given) < len(positional) + len(keywords):  # the call raises its own TypeError
                 return function(*positional, **keywords)
             given |= {name: _listed(given[name]) for name in series if name in given}
-            place = Place.of(given, (*arrays, *unmoved), backend)
+            place = Place.of(given, (*arrays, *unmoved), keywords.get("backend", "auto"))
             if place is None:
                 return function(**given) if series else function(*positional, **keywords)
             if "backend" in parameters or "keywords" in parameters:
                 given["backend"] = "cuda"
             return place.run(lambda inside: function(**inside), given, arrays)
 
+        def trace(count: int, keywords: Iterable[str], inside: list[Any]) -> Any:
+            given = dict(zip([*names[:count], *keywords], inside, strict=True))
+            return function(**given | {"backend": "cuda"})
+
         @functools.wraps(function)
-        def replaying(*positional: Any, **keywords: Any) -> Any:
-            if keywords.get("check_values", True) is not False:
-                return wrapper(*positional, **keywords)
-            values = *positional, *keywords.values()
+        def wrapper(*positional: Any, **keywords: Any) -> Any:
+            backend, values = keywords.get("backend"), (*positional, *keywords.values())
+            is_asked = isinstance(backend, str) and backend == "cuda"
+            if not is_asked and _ON_HOST.issuperset(map(type, values)):
+                return function(*positional, **keywords)
+            if not replays or keywords.get("check_values") is not False:
+                return run(positional, keywords)
+            afresh = functools.partial(run, positional, keywords)
+            traced = functools.partial(trace, len(positional), keywords)
+            return tuple(replayed((function, *keywords), values, afresh, traced))
 
-            def call(inside: list[Any]) -> Any:
-                given = dict(zip([*names[: len(positional)], *keywords], inside, strict=True))
-                return function(**given | {"backend": "cuda"})
-
-            run = functools.partial(wrapper, *positional, **keywords)
-            return tuple(replayed((function, *keywords), values, run, call))
-
-        return cast(_F, replaying if replays else wrapper)
+        return cast(_F, wrapper)
 
     return decorate
 

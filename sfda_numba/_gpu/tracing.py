@@ -1,8 +1,8 @@
 """Running a call on arrays that have no data, to learn what it allocates and launches.
 
-A `Placeholder` has only views and copies, and CuPy refuses it as an operand. So a call that reads
-a value, or has CuPy compute one, can't be traced: it raises, or else it passes one of CuPy's arrays
-to a kernel or returns it, and that raises. No work can be left out of a trace unnoticed.
+A `Placeholder` has only views, and copies by this package's kernels. CuPy refuses it as an operand,
+and one of CuPy's own arrays may neither go to a kernel nor be a result. So a call that reads a
+value, or has CuPy compute one, fails to be traced: no work can be left out unnoticed.
 """
 
 import contextvars
@@ -96,6 +96,9 @@ class Placeholder(jit.Symbolic):
     def swapaxes(self, first: int, second: int) -> "Placeholder":
         return Placeholder(self._buffer, self._layout.swapaxes(first, second))
 
+    def view(self, dtype: Any) -> "Placeholder":
+        return Placeholder(self._buffer, self._layout.view(dtype))
+
     def reshape(self, *shape: Any) -> "Placeholder":
         return Placeholder(self._buffer, self._layout.reshape(*shape, copy=False))
 
@@ -163,10 +166,13 @@ class Tracer:
 
     def full(self, shape: Any, value: Any, dtype: Any) -> Placeholder:
         target = self.empty(shape, dtype)
-        if target.dtype.char not in "fd":
+        if value != 0 and target.dtype.char not in "fd":  # the kernel takes a float64
             _refuse()
         casts.fill[casts.grid(target.size)](float(value), target.reshape(-1))
         return target
+
+    def zeros(self, shape: Any, dtype: Any = float) -> Placeholder:
+        return self.full(shape, 0, dtype)
 
     def asarray(self, x: Any, dtype: Any, order: str) -> Placeholder:
         return x.astype(dtype, order, copy=False) if type(x) is Placeholder else _refuse()

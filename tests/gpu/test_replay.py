@@ -79,6 +79,19 @@ def test_scratch_space_is_shared_only_once_free(afresh):
     assert len(afresh) == 1
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.complex64])
+def test_views_copies_and_zeros(afresh, dtype):
+    def body(x):
+        turned = np.broadcast_to(x.view(dtype).reshape(2, -1).swapaxes(0, 1)[:, None], shape)
+        return turned.astype(dtype, order="C"), xp.zeros(3, dtype)
+
+    function, shape = unchecked(body), (3, 16 // np.dtype(dtype).itemsize, 5, 2)
+    for shift in range(3):
+        x = cupy.asarray(X + shift)
+        assert_equal(function(x), placed("x")(body)(x))
+    assert len(afresh) == 1 + 3
+
+
 def _assign(x):
     target = copied(x)
     target[:2] = 0
@@ -108,7 +121,7 @@ def _foreign_scratch(x):
         lambda x: (np.sort(copied(x)),),
         lambda x: (copied(x[[1, 0]]),),
         lambda x: (copied(x.astype(float)),),
-        lambda x: (copied(xp.zeros(8, np.float32)),),
+        lambda x: (copied(xp.ones(8, np.float32)),),
         lambda x: (copied(x if x[0] else x[::-1]),),
         lambda x: (copied(x if x[0] == 0 else x[::-1]),),
         lambda x: (cupy.zeros_like(x),),
@@ -136,9 +149,10 @@ def test_the_plans_are_bounded(afresh):
 def test_threads(afresh):
     function = unchecked(lambda x: (copied(copied(x)),))
     arrays = [cupy.asarray(X + shift) for shift in range(200)]
-    function(arrays[0])
+    function(arrays[0]), function(arrays[0])
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert_equal([x for (x,) in pool.map(function, arrays)], arrays)
+    assert len(afresh) == 1
 
 
 @pytest.mark.simulated
