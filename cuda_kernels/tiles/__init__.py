@@ -18,13 +18,15 @@ from .arithmetic import (
     expm1,
     is_finite,
     like,
+    ones_like,
     real_zeros,
+    reciprocal,
     sqrt,
     where,
     zeros,
 )
 from .layout import TILE, Tile
-from .memory import prefetch, read, write
+from .memory import prefetch, read, rounded_for, write
 from .movement import (
     column,
     column_numbers,
@@ -37,7 +39,7 @@ from .movement import (
     row_sums,
 )
 from .products import coarse, dot, rounded
-from .stacks import Stack, registers, stack, workspace
+from .stacks import Stack, in_registers, registers, stack, workspace
 
 __all__ = [
     "TILE",
@@ -53,15 +55,19 @@ __all__ = [
     "everywhere",
     "exp",
     "expm1",
+    "in_registers",
     "is_finite",
     "like",
     "neighbours",
+    "ones_like",
     "partners",
     "prefetch",
     "read",
     "real_zeros",
+    "reciprocal",
     "registers",
     "rounded",
+    "rounded_for",
     "row",
     "row_numbers",
     "row_sums",

@@ -35,6 +35,11 @@ def in_packets(*arrays: Array) -> list[Any]:
     return list(map(Packed, arrays)) if all(map(is_packed, arrays)) else list(arrays)
 
 
+def packed_like(model: Any, x: Array) -> Any:
+    """`Packed` if it can be, and the model is."""
+    return in_packets(x)[0] if type(model) is Packed else x
+
+
 class Operands(NamedTuple):
     mode: Mode
     sequences: Sequences
@@ -54,10 +59,10 @@ class Operands(NamedTuple):
         if precision == "single" and all(x.dtype.char in _HALF for x in (q, k, v)):
             precision = "half"
         turn = Turn((problem.phase is not None) + 2 * (problem.rotation is not None))
-        mode = Mode(precision, dtype.kind == "c", turn=turn)
+        mode = Mode(precision, dtype.kind == "c", turn=turn, has_erase=problem.erase is not None)
 
         with np.errstate(over="ignore"):
-            scale = problem.scale if precision == "double" else np.float32(problem.scale)
+            scale: Any = problem.scale if precision == "double" else np.float32(problem.scale)
         given = Tokens(
             q,
             k,
@@ -70,14 +75,14 @@ class Operands(NamedTuple):
         sequences = _sequences(problem)
         frame = Frame.of(problem, mode, sequences, frame_shift)
         tokens = frame.enter(given, dtype) if frame else given
+        mode = mode._replace(has_head_decay=not tokens.log_decay.strides[3])
         return cls(mode, sequences, given, tokens, v, frame, problem.longest)
 
     def with_others(self, *arrays: Array) -> list[Any]:
         """The tokens and these arrays, `in_packets`. A decay for each head never is."""
         tokens = self.tokens
         q, k, erase, *others = in_packets(tokens.q, tokens.k, tokens.erase, *arrays)
-        log_decay = in_packets(tokens.log_decay)[0] if type(q) is Packed else tokens.log_decay
-        return [Tokens(q, k, erase, log_decay, *tokens[4:]), *others]
+        return [Tokens(q, k, erase, packed_like(q, tokens.log_decay), *tokens[4:]), *others]
 
 
 def _sequences(problem: DeltaProblem) -> Sequences:

@@ -111,8 +111,10 @@ def _set_device(device):
 
 runtime = SimpleNamespace(
     CUDARuntimeError=CUDARuntimeError,
+    driverGetVersion=lambda: 13000,
     getDevice=lambda: current.device,
     getDeviceCount=lambda: gpu.devices,
+    getDeviceProperties=lambda device: {"name": b"Simulated GPU"},
     setDevice=_set_device,
 )
 memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
