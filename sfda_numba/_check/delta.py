@@ -17,6 +17,8 @@ _SINGLE, _DOUBLE = (1e-5, 1e-4), (1e-12, 1e-11)
 # That of half precision on the GPU, as a relative RMS error. The gates' gradients have their own.
 _HALF, _HALF_GATES = (0.005, 0.008), 0.02
 _GATES = "log_decay", "beta", "phase", "rotation"
+# A GPU runs the first call as usual, traces the second, and replays the third.
+_REPEATS = 3
 
 
 class Delta(NamedTuple):
@@ -36,11 +38,14 @@ class Delta(NamedTuple):
     #: Three sequences in a batch of one. The second is empty.
     packed: bool = False
     gradients: bool = False
+    #: The forward call is made several times with no check of values, as in decoding.
+    repeated: bool = False
 
     @property
     def name(self) -> str:
         words = self.method, self.dtype, f"d{self.d}", f"T{self.length}", self.decay, self.control
-        return name_of("delta", *words, packed=self.packed, gradients=self.gradients)
+        flags = {"packed": self.packed, "gradients": self.gradients, "repeated": self.repeated}
+        return name_of("delta", *words, **flags)
 
     def arguments(self) -> dict[str, Any]:
         """Stable inputs, with an initial state."""
@@ -72,7 +77,11 @@ class Delta(NamedTuple):
         arguments = self.arguments()
         on_backend = sent(arguments | {"method": self.method}, backend)
         if not self.gradients:
-            yield from self.compare(sfda(**on_backend), sfda(**arguments, backend="reference"))
+            expected = sfda(**arguments, backend="reference")
+            for _ in range(_REPEATS if self.repeated else 1):
+                yield from self.compare(
+                    sfda(**on_backend, check_values=not self.repeated), expected
+                )
             return
         results, pullback = sfda_vjp(**on_backend)
         expected, exact_pullback = sfda_vjp(**arguments, backend="reference")

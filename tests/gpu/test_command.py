@@ -10,7 +10,7 @@ pytestmark = pytest.mark.simulated
 
 OPTIONS = ["--backend", "cuda", "--workers", "1"]
 # The other checks launch the same kernels for more dtypes and widths, which take long to compile.
-SAMPLE = "gaussian", "wy", "T601", "packed-gradients", "recurrent-bfloat16-d128"
+SAMPLE = "gaussian", "wy", "T601", "packed-gradients", "repeated", "dense-bfloat16"
 
 
 def test_the_checks_launch_every_kernel(gpu, monkeypatch, capsys):
@@ -19,7 +19,7 @@ def test_the_checks_launch_every_kernel(gpu, monkeypatch, capsys):
     assert main(OPTIONS) == 0
     assert "Simulated GPU, compute capability 9.0" in capsys.readouterr().out
     launched = {launch.name for launch in gpu.launches}
-    assert launched == kernel_names("delta") | kernel_names("softmax") | {"copy"}
+    assert launched == kernel_names("delta") | kernel_names("softmax") | {"chunked", "copy"}
 
 
 @pytest.mark.parametrize(
