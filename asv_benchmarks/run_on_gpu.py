@@ -88,7 +88,10 @@ def cases(gpu):
         yield folder, functools.partial(run_program, [*pytest, folder])
     for tool in SANITIZERS * (gpu == "real"):
         sanitizer = ["compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"]
-        yield f"sanitizer {tool}", functools.partial(run_program, [*sanitizer, *CHECK])
+        yield (
+            f"sanitizer {tool}",
+            functools.partial(run_program, [*sanitizer, *CHECK, "--workers=1"]),
+        )
     yield from benchmarks(LONG_SUITES)
 
 

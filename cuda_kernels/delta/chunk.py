@@ -5,13 +5,12 @@ in shared memory. Meanwhile each consumer applies all those of the round before 
 of the state, which are in its registers. So the factors have two buffers, and a round one barrier.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 from numba import cuda
 
 from ..control import rolled, split, unrolled, warp_number
-from ..jit import WARP, Kernel, device, kernel
+from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
     Tile,
@@ -175,7 +174,9 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
         cuda.syncthreads()
         last = min(first + call.cut.producers, chunks) if TILE * j < call.final.shape[3] else 0
         for step in rolled(first, last):
-            t, given = _start_of(mode, piece, step), upcoming
+            t = _start_of(mode, piece, step)
+            # Only in half precision is a step too short to hide the wait for its values.
+            given = upcoming if mode.is_half else read(mode, values[t:], TILE, TILE)
             upcoming = read(mode, values[max(_start_of(mode, piece, step + 1), 0) :], TILE, TILE)
             factors = _factors(mode, call, memory, buffer, step - first)
             result = _apply(mode, state, factors, given, record, t)
@@ -193,7 +194,5 @@ def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
         _produce(mode, call, memory, first_block, warp - call.cut.consumers)
 
 
-@functools.cache
-def chunked_for(warps: int) -> Kernel:
-    """The kernel for `Mode.warps`."""
-    return kernel(threads=WARP * warps)(chunked)
+#: By `Mode.warps`.
+KERNELS = {warps: kernel(threads=WARP * warps)(chunked) for warps in (8, 12, 16)}

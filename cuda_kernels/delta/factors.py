@@ -17,6 +17,7 @@ from ..tiles import (
     TILE,
     Stack,
     Tile,
+    any_row,
     column,
     column_numbers,
     column_sums,
@@ -37,7 +38,6 @@ from ..views import View
 from .decays import (
     LEVELS,
     MILD,
-    Decays,
     between_tokens,
     doubled,
     parting,
@@ -116,17 +116,31 @@ def _inverse(lower: Tile) -> Tile:
 
 
 @device
-def _store_slab(
-    mode: Mode, factors: Factors, c: int, x: Slab, decays: Decays, log_decay: Tile
-) -> None:
-    erasers, writers = -(x.erase * decays.before), x.k * decays.after
-    factors.erasers[c] = _oriented(erasers, mode.is_reverse)
-    factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
-    factors.writers[c] = _oriented(writers, not mode.is_reverse)
+def _store_remainder(mode: Mode, factors: Factors, c: int, exact: Tile) -> None:
     if mode.is_half:
-        exact = erasers if mode.is_reverse else writers
         factors.remainders[c] = rounded(exact - rounded(exact)).T
-        factors.fades[2 * c + 1] = row(decays.total, 0)
+
+
+@device
+def _store_readers(mode: Mode, factors: Factors, c: int, x: Slab, before: Tile) -> None:
+    erasers = -(x.erase * before)
+    factors.erasers[c] = _oriented(erasers, mode.is_reverse)
+    factors.queries[c] = _oriented(x.q * before, mode.is_reverse)
+    if mode.is_reverse:
+        _store_remainder(mode, factors, c, erasers)
+
+
+@device
+def _store_writers(mode: Mode, factors: Factors, c: int, writers: Tile) -> None:
+    factors.writers[c] = _oriented(writers, not mode.is_reverse)
+    if not mode.is_reverse:
+        _store_remainder(mode, factors, c, writers)
+
+
+@device
+def _store_fade(mode: Mode, factors: Factors, c: int, total: Tile, log_decay: Tile) -> None:
+    if mode.is_half:
+        factors.fades[2 * c + 1] = any_row(total)
     else:
         factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(log_decay))
 
@@ -144,15 +158,15 @@ def _where(condition: Tile, x: Overlaps, y: Overlaps) -> Overlaps:
 
 
 @device
-def _added_by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> Overlaps:
-    """The same for any decay, in only these rows."""
+def _by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> tuple[Overlaps, Tile]:
+    """The same for any decay, in only these rows; and the slab of Y."""
     decays, is_own = single_tokens(mode, x.log_decay), row_numbers() == column_numbers()
     sums = Overlaps(sums.erase, where(rows & is_own, sums.q + row_sums(x.q * x.k), sums.q))
     for level in rolled(LEVELS):
         pairs = rows & parting(1 << level)
         sums = _where(pairs, _added(sums, x, decays.before, decays.after), sums)
         decays = doubled(decays, 1 << level)
-    return sums
+    return sums, x.k * decays.after
 
 
 @device
@@ -167,20 +181,19 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
             weighted(mode, head, upcoming, weights),
             read_slab(mode, head, t, TILE * (c + 1)),
         )
-        decays = whole_chunk(mode, x.log_decay)
-        _store_slab(mode, factors, c, x, decays, x.log_decay)
-        divided, is_mild = (
-            _added(sums, x, decays.before, reciprocal(decays.before)),
-            decays.before > least,
-        )
+        before, _, total = whole_chunk(mode, x.log_decay)
+        _store_readers(mode, factors, c, x, before)
+        _store_fade(mode, factors, c, total, x.log_decay)
+        inverse, is_mild = reciprocal(before), before > least
+        divided = _added(sums, x, before, inverse)
         if everywhere(is_mild):
-            sums = divided
+            sums, writers = divided, x.k * inverse * total
         else:
             is_steep = row_sums(where(is_mild, 0, ones)) > 0
-            sums = _where(is_steep, sums, divided)
             x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
-            sums = _added_by_halving(mode, sums, x, is_steep)
+            sums, writers = _by_halving(mode, _where(is_steep, sums, divided), x, is_steep)
             upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))  # not to hold its registers
+        _store_writers(mode, factors, c, writers)
     return sums
 
 
@@ -195,7 +208,9 @@ def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors)
             weighted(mode, head, upcoming, weights),
             read_slab(mode, head, t, TILE * (c + 1)),
         )
-        _store_slab(mode, factors, c, x, decays, log_decay)
+        _store_readers(mode, factors, c, x, decays.before)
+        _store_writers(mode, factors, c, x.k * decays.after)
+        _store_fade(mode, factors, c, decays.total, log_decay)
         sums = _added(sums, x, ones, ones)
     between = between_tokens(mode, log_decay)
     return Overlaps(between * sums.erase, between * sums.q)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import rolled, split, warp_number
+from ..control import anew, rolled, split, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     PREFETCHED,
@@ -187,33 +187,41 @@ def _finish_rows(mode: Mode, call: Call, job: Job, i: int, is_for_keys: bool) ->
             through_norms(mode, head.q[t:], weights.q, rows_of(slopes.q, piece, h)[t:])
 
 
+@device
+def _job(call: Call, first_block: int) -> Job:
+    """Each phase asks anew, so that nothing of the others takes up its registers."""
+    slot, h = split(anew(first_block + cuda.blockIdx.x), call.slopes.beta.shape[2])
+    forward, reverse = call.forward, call.reverse
+    segment = Segment(forward.tiles[slot, h], reverse.tiles[slot, h], forward.weights[slot, h])
+    return Job(piece_at(call.sequences, slot, SEGMENT_SHIFT), h, segment)
+
+
+@device
+def _own_tape(mode: Mode, call: Call, rooms: Any) -> Tape:
+    start = 2 * SEGMENT * mode.tile_bytes + warp_number() * call.tape_bytes
+    return tape_in(mode, workspace(rooms)[start:])
+
+
 @kernel(threads=WARP * WARPS)
 def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    (_, _, heads, slabs), warps, warp = (
-        call.slopes.beta_parts.shape,
-        cuda.blockDim.x >> 5,
-        warp_number(),
-    )
-    slot, h = split(first_block + cuda.blockIdx.x, heads)
-    piece = piece_at(call.sequences, slot, SEGMENT_SHIFT)
-    if piece.start >= piece.stop:
+    job, warps, warp = _job(call, first_block), cuda.blockDim.x >> 5, warp_number()
+    if job.piece.start >= job.piece.stop:
         return
-    forward, reverse, chunks = call.forward, call.reverse, chunks_in(piece)
-    job = Job(
-        piece, h, Segment(forward.tiles[slot, h], reverse.tiles[slot, h], forward.weights[slot, h])
-    )
     triangles = stack(workspace(rooms), zeros(mode, TILE, TILE))
-    tape = tape_in(mode, workspace(rooms)[2 * SEGMENT * mode.tile_bytes + warp * call.tape_bytes :])
 
     _expect(mode, call, job)
-    for n in rolled(warp, 2 * chunks, warps):
+    for n in rolled(warp, 2 * chunks_in(job.piece), warps):
         _share_triangle(mode, call, job, triangles, n)
     cuda.syncthreads()
-    for c in rolled(warp, slabs, warps):
-        _fill_tape(mode, call, job, tape, c)
-        for i in rolled(chunks):
+
+    for c in rolled(warp, call.slopes.beta_parts.shape[3], cuda.blockDim.x >> 5):
+        _fill_tape(mode, call, _job(call, first_block), _own_tape(mode, call, rooms), c)
+        job, tape = _job(call, first_block), _own_tape(mode, call, rooms)
+        for i in rolled(chunks_in(job.piece)):
             _follow_paths(mode, call, job, tape, triangles, i, c)
         cuda.syncwarp()
     cuda.syncthreads()
-    for n in rolled(warp, 2 * chunks, warps):
+
+    job = _job(call, first_block)
+    for n in rolled(warp_number(), 2 * chunks_in(job.piece), cuda.blockDim.x >> 5):
         _finish_rows(mode, call, job, n >> 1, n & 1 == 1)

@@ -14,12 +14,12 @@ from ..tiles import (
     TILE,
     Stack,
     Tile,
+    any_row,
     dot,
     in_registers,
     like,
     real_zeros,
     rounded,
-    row,
     stack,
     zeros,
 )
@@ -95,7 +95,7 @@ def store_factors(tape: Tape, i: int, x: Slab, whole: Decays) -> None:
     tape.erasers[i] = rounded(-(x.erase * whole.before)).T
     tape.queries[i] = rounded(x.q * whole.before).T
     tape.writers[i] = rounded(x.k * whole.after).T
-    tape.gammas[i] = row(whole.total, 0).T
+    tape.gammas[i] = any_row(whole.total).T
 
 
 @device

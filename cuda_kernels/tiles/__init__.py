@@ -28,6 +28,7 @@ from .arithmetic import (
 from .layout import TILE, Tile
 from .memory import PREFETCHED, prefetch, read, rounded_for, write
 from .movement import (
+    any_row,
     column,
     column_numbers,
     column_sums,
@@ -46,6 +47,7 @@ __all__ = [
     "TILE",
     "Stack",
     "Tile",
+    "any_row",
     "coarse",
     "column",
     "column_numbers",

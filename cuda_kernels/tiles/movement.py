@@ -71,6 +71,12 @@ def row(tile: TileType, index: Any) -> Any:
 
 
 @primitive
+def any_row(tile: TileType) -> Any:
+    """Of a tile whose rows are all the same."""
+    return _moved(tile, lambda _, x: x[:, :1], rows=1)
+
+
+@primitive
 def column(tile: TileType, index: Any) -> Any:
     def compute(builder: ir.IRBuilder, x: Grid, j: ir.Value) -> Grid:
         for bit in 0, 1:

@@ -41,6 +41,7 @@ def kernel_names(package):
     package = importlib.import_module(f"sfda_numba._cuda.{package}")
     modules = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
     members = (x for module in modules for x in vars(importlib.import_module(module.name)).values())
+    members = (y for x in members for y in (x.values() if isinstance(x, dict) else [x]))
     return {x.function.__name__ for x in members if isinstance(x, Kernel)}
 
 

@@ -1,6 +1,5 @@
 """The backward pass. It starts from the arguments alone, so the forward pass saves nothing."""
 
-
 import numpy as np
 
 from ..._arrays import xp as cupy
@@ -93,7 +92,7 @@ def _find_slopes(
     tokens, v, q, k, erase, angle = operands.with_others(
         operands.v, slopes.q, slopes.k, slopes.erase, slopes.angle
     )
-    log_decay = slopes.log_decay if mode.has_head_decay else packed_like(q, slopes.log_decay)
+    (log_decay,) = packed_like(q, slopes.log_decay)
     parts = [
         cupy.empty((*beta.shape[:3], n), beta.dtype) for n in (slabs * mode.has_head_decay, slabs)
     ]

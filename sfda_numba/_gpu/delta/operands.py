@@ -35,9 +35,9 @@ def in_packets(*arrays: Array) -> list[Any]:
     return list(map(Packed, arrays)) if all(map(is_packed, arrays)) else list(arrays)
 
 
-def packed_like(model: Any, x: Array) -> Any:
-    """`Packed` if it can be, and the model is."""
-    return in_packets(x)[0] if type(model) is Packed else x
+def packed_like(model: Any, *arrays: Array) -> list[Any]:
+    """The arrays `in_packets`, if the model is. They have no effect on how it is read."""
+    return in_packets(*arrays) if type(model) is Packed else list(arrays)
 
 
 class Operands(NamedTuple):
@@ -82,7 +82,8 @@ class Operands(NamedTuple):
         """The tokens and these arrays, `in_packets`. A decay for each head never is."""
         tokens = self.tokens
         q, k, erase, *others = in_packets(tokens.q, tokens.k, tokens.erase, *arrays)
-        return [Tokens(q, k, erase, packed_like(q, tokens.log_decay), *tokens[4:]), *others]
+        (log_decay,) = packed_like(q, tokens.log_decay)
+        return [tokens._replace(q=q, k=k, erase=erase, log_decay=log_decay), *others]
 
 
 def _sequences(problem: DeltaProblem) -> Sequences:

@@ -15,7 +15,7 @@ from ..._cuda.jit import WARP, Static
 from ..._cuda.tiles import TILE
 from ..._problems import Array
 from . import plan
-from .operands import Operands, absent, in_packets
+from .operands import Operands, absent, packed_like
 
 _NO_IDENTITY = 2**30
 
@@ -29,8 +29,9 @@ def by_tokens(operands: Operands, output: Array, initial: Array, final: Array) -
     mode = mode._replace(slabs=plan.recurrent_slabs(mode, d))
     warps = -(-plan.tiles_in(d) // mode.slabs)
     grid = number * heads * plan.tiles_in(dv), warps * WARP, warps * mode.tile_bytes // TILE
-    arrays = *operands.with_others(operands.v, output), *in_packets(initial, final)
-    recurrent[grid](Static(mode), operands.sequences, *arrays)
+    tokens, *rows = operands.with_others(operands.v, output)
+    states = packed_like(tokens.q, initial, final)
+    recurrent[grid](Static(mode), operands.sequences, tokens, *rows, *states)
 
 
 def chunk_mode(mode: Mode, d: int, is_reverse: bool) -> Mode:
@@ -72,14 +73,15 @@ def by_chunks(
         producers = plan.sharing_warps(size, min(mode.warps - consumers, chunks))
         room = mode.slabs * mode.error_bytes
         errors = cupy.empty((jobs, consumers, room), np.uint8) if room else absent(3, np.uint8)
-        tokens, *rows = operands.with_others(values, output)
+        tokens, given, results = operands.with_others(values, output)
+        first, last = packed_like(tokens.q, initial, final)
         cut = Cut(shift, consumers, producers, identity)
-        call = Call._make(
-            (sequences, tokens, *rows, initial, final, cut, kept or _no_record(), errors)
+        call = Call(
+            sequences, tokens, given, results, first, last, cut, kept or _no_record(), errors
         )
         grid = jobs, WARP * (consumers + producers), producers * size
         static = Static(mode._replace(records=bool(kept)))
-        plan.launch_with_rooms(chunk.chunked_for(mode.warps), *grid, static, call)
+        plan.launch_with_rooms(chunk.KERNELS[mode.warps], *grid, static, call)
 
     if shift == WHOLE:
         return run(output, initial, final, _NO_IDENTITY, record)
