@@ -119,9 +119,9 @@ def exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _instruction(builder, "ex2.approx.ftz.f32 $0, $1;", [F32], [x])
 
 
-def reciprocal(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """To within a unit in the last place, with denormals flushed to zero."""
-    return _instruction(builder, "rcp.approx.ftz.f32 $0, $1;", [F32], [x])
+def approximate(builder: ir.IRBuilder, name: str, x: ir.Value) -> ir.Value:
+    """The function "rcp" or "rsqrt", as accurate as `exp2`."""
+    return _instruction(builder, f"{name}.approx.ftz.f32 $0, $1;", [F32], [x])
 
 
 def opaque(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:

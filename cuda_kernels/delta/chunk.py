@@ -35,7 +35,7 @@ from .record import Record, save_weights, saved_in
 from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
-from .tokens import Tokens, expect, head_of, rows_of, weights_at
+from .tokens import Head, Tokens, expect, head_of, rows_of, weights_at
 
 BUFFERS = 2
 
@@ -106,13 +106,12 @@ def _factors(mode: Mode, call: Call, memory: View, buffer: int, i: int) -> Facto
 
 
 @device
-def _build(mode: Mode, call: Call, job: Job, step: int, factors: Factors) -> None:
+def _build(mode: Mode, call: Call, job: Job, head: Head, step: int, factors: Factors) -> None:
     """Build the factors of the chunk that is taken at this step."""
-    piece, t = job.piece, _start_of(mode, job.piece, step)
-    head, first = head_of(call.tokens, piece, job.h), TILE * job.first_tile
+    piece, t, first = job.piece, _start_of(mode, job.piece, step), TILE * job.first_tile
     if step + call.cut.producers < _steps(mode, piece):
         v = rows_of(call.values, piece, job.h)[:, first : first + TILE * call.cut.consumers]
-        expect(head, v, _start_of(mode, piece, step + call.cut.producers))
+        expect(mode, head, v, _start_of(mode, piece, step + call.cut.producers))
     weights = weights_at(mode, head, t)
     if mode.records and not mode.is_reverse and first == 0:
         saved = call.record.weights[job.segment + (t >> SEGMENT_SHIFT), job.h]
@@ -123,9 +122,10 @@ def _build(mode: Mode, call: Call, job: Job, step: int, factors: Factors) -> Non
 @device
 def _produce(mode: Mode, call: Call, memory: View, first_block: int, i: int) -> None:
     job, buffer = _job(call, first_block), 0
+    head = head_of(call.tokens, job.piece, job.h)
     for first in rolled(0, _steps(mode, job.piece), call.cut.producers):
         if first + i < _steps(mode, job.piece):
-            _build(mode, call, job, first + i, _factors(mode, call, memory, buffer, i))
+            _build(mode, call, job, head, first + i, _factors(mode, call, memory, buffer, i))
         cuda.syncthreads()
         buffer ^= 1
 

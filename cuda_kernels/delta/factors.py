@@ -8,7 +8,6 @@ V, U and O, the chunk is
     U = (βV − X Eᵀ) Mᵀ;    O = X Qᵀ + U Aᵀ;    X ← X γ + U Y
 """
 
-import math
 from typing import NamedTuple
 
 from ..control import anew, rolled, unrolled
@@ -123,7 +122,7 @@ def _store_remainder(mode: Mode, factors: Factors, c: int, exact: Tile) -> None:
 
 @device
 def _store_readers(mode: Mode, factors: Factors, c: int, x: Slab, before: Tile) -> None:
-    erasers = -(x.erase * before)
+    erasers = -x.erase * before
     factors.erasers[c] = _oriented(erasers, mode.is_reverse)
     factors.queries[c] = _oriented(x.q * before, mode.is_reverse)
     if mode.is_reverse:
@@ -146,10 +145,14 @@ def _store_fade(mode: Mode, factors: Factors, c: int, total: Tile, log_decay: Ti
 
 
 @device
-def _added(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
+def _added(sums: Overlaps, erase: Tile, q: Tile, k: Tile) -> Overlaps:
+    return Overlaps(dot(erase, rounded(k), sums.erase), dot(q, rounded(k), sums.q))
+
+
+@device
+def _decayed(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
     """With the slab's products, if the decay from s to t is ``sources[s] * sinks[t]``."""
-    keys = rounded(x.k * sources)
-    return Overlaps(dot(-(x.erase * sinks), keys, sums.erase), dot(x.q * sinks, keys, sums.q))
+    return _added(sums, -x.erase * sinks, x.q * sinks, x.k * sources)
 
 
 @device
@@ -164,7 +167,7 @@ def _by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> tuple[Overla
     sums = Overlaps(sums.erase, where(rows & is_own, sums.q + row_sums(x.q * x.k), sums.q))
     for level in rolled(LEVELS):
         pairs = rows & parting(1 << level)
-        sums = _where(pairs, _added(sums, x, decays.before, decays.after), sums)
+        sums = _where(pairs, _decayed(sums, x, decays.before, decays.after), sums)
         decays = doubled(decays, 1 << level)
     return sums, x.k * decays.after
 
@@ -173,26 +176,23 @@ def _by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> tuple[Overla
 def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
     """Each row is rounded in a way that only earlier tokens decide, so it is causal to the bit."""
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
-    ones = ones_like(weights.k)
-    least = where(running_products(weights.is_moderate) > 0, MILD * ones, math.inf)
+    are_moderate = everywhere(weights.is_moderate > 0)
     upcoming = read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, upcoming = (
-            weighted(mode, head, upcoming, weights),
-            read_slab(mode, head, t, TILE * (c + 1)),
-        )
+        x = weighted(mode, head, upcoming, weights)
+        upcoming = read_slab(mode, head, t, TILE * (c + 1))
         before, _, total = whole_chunk(mode, x.log_decay)
         _store_readers(mode, factors, c, x, before)
         _store_fade(mode, factors, c, total, x.log_decay)
-        inverse, is_mild = reciprocal(before), before > least
-        divided = _added(sums, x, before, inverse)
-        if everywhere(is_mild):
-            sums, writers = divided, x.k * inverse * total
+        inverse = reciprocal(before)
+        if everywhere(total > MILD) & are_moderate:
+            sums, writers = _decayed(sums, x, before, inverse), x.k * inverse * total
         else:
-            is_steep = row_sums(where(is_mild, 0, ones)) > 0
+            is_mild = (before > MILD) & (running_products(weights.is_moderate) > 0)
+            is_steep = row_sums(where(is_mild, 0, ones_like(before))) > 0
+            sums = _where(is_steep, sums, _decayed(sums, x, before, inverse))
             x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
-            sums, writers = _by_halving(mode, _where(is_steep, sums, divided), x, is_steep)
-            upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))  # not to hold its registers
+            sums, writers = _by_halving(mode, sums, x, is_steep)
         _store_writers(mode, factors, c, writers)
     return sums
 
@@ -200,20 +200,18 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
 @device
 def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
     log_decay = head_decay_at(mode, head, t)
-    decays, ones = whole_chunk(mode, log_decay), ones_like(log_decay)
+    decays = whole_chunk(mode, log_decay)
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
     upcoming = read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, upcoming = (
-            weighted(mode, head, upcoming, weights),
-            read_slab(mode, head, t, TILE * (c + 1)),
-        )
+        x = weighted(mode, head, upcoming, weights)
+        upcoming = read_slab(mode, head, t, TILE * (c + 1))
         _store_readers(mode, factors, c, x, decays.before)
         _store_writers(mode, factors, c, x.k * decays.after)
         _store_fade(mode, factors, c, decays.total, log_decay)
-        sums = _added(sums, x, ones, ones)
+        sums = _added(sums, x.erase, x.q, x.k)
     between = between_tokens(mode, log_decay)
-    return Overlaps(between * sums.erase, between * sums.q)
+    return Overlaps(-between * sums.erase, between * sums.q)
 
 
 @device

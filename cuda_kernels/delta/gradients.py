@@ -92,7 +92,7 @@ def _expect(mode: Mode, call: Call, job: Job) -> None:
         prefetch(segment.forward[:, first:])
         prefetch(segment.reverse[:, first:])
     for i in rolled(warp, chunks_in(job.piece), warps):
-        expect(head, v, TILE * i)
+        expect(mode, head, v, TILE * i)
 
 
 @device

@@ -92,7 +92,7 @@ def tape_in(mode: Mode, memory: View) -> Tape:
 
 @device
 def store_factors(tape: Tape, i: int, x: Slab, whole: Decays) -> None:
-    tape.erasers[i] = rounded(-(x.erase * whole.before)).T
+    tape.erasers[i] = rounded(-x.erase * whole.before).T
     tape.queries[i] = rounded(x.q * whole.before).T
     tape.writers[i] = rounded(x.k * whole.after).T
     tape.gammas[i] = any_row(whole.total).T

@@ -23,7 +23,7 @@ from ..tiles import (
     read,
     real_zeros,
     row_sums,
-    sqrt,
+    rsqrt,
     where,
 )
 from ..views import View, window
@@ -102,13 +102,14 @@ def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
 
 
 @device
-def expect(head: Head, v: View, t: int) -> None:
+def expect(mode: Mode, head: Head, v: View, t: int) -> None:
     """Start to fetch the chunk at token t."""
     prefetch(v[t:])
     prefetch(head.q[t:])
     prefetch(head.k[t:])
-    prefetch(head.erase[t:])
     prefetch(head.log_decay[t:])
+    if mode.has_erase:
+        prefetch(head.erase[t:])
 
 
 @device
@@ -129,12 +130,12 @@ def weights_at(mode: Mode, head: Head, t: int) -> Weights:
     q_squares, k_squares = _squares(mode, head.q[t:], head.k[t:], 1.0)
     q = k = ones_like(k_squares)
     if head.normalize:
-        q, k = 1 / sqrt(q_squares + 1e-6), 1 / sqrt(k_squares + 1e-6)
+        q, k = rsqrt(q_squares + 1e-6), rsqrt(k_squares + 1e-6)
         if not everywhere(is_finite(q_squares + k_squares)):
             small = mode.shrinkage
             small_q, small_k = _squares(mode, head.q[t:], head.k[t:], small)
-            q = where(is_finite(q_squares), q, small / sqrt(small_q))
-            k = where(is_finite(k_squares), k, small / sqrt(small_k))
+            q = where(is_finite(q_squares), q, small * rsqrt(small_q))
+            k = where(is_finite(k_squares), k, small * rsqrt(small_k))
     q_squares, k_squares = q_squares * q * q * head.scale * head.scale, k_squares * k * k
     is_large = (q_squares > _LEAST_SQUARE) & (k_squares > _LEAST_SQUARE)
     is_moderate = is_large & (q_squares + k_squares < _GREATEST_SQUARE)

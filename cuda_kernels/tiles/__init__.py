@@ -21,7 +21,7 @@ from .arithmetic import (
     ones_like,
     real_zeros,
     reciprocal,
-    sqrt,
+    rsqrt,
     where,
     zeros,
 )
@@ -74,7 +74,7 @@ __all__ = [
     "row",
     "row_numbers",
     "row_sums",
-    "sqrt",
+    "rsqrt",
     "stack",
     "where",
     "workspace",

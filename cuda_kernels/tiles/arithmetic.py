@@ -162,7 +162,7 @@ def reciprocal(tile: TileType) -> Any:
 
     def compute(builder: ir.IRBuilder, x: Grid) -> Grid:
         if tile.form.element == F32:
-            return each(functools.partial(ptx.reciprocal, builder), x)
+            return each(functools.partial(ptx.approximate, builder, "rcp"), x)
         return each(lambda entry: builder.fdiv(entry.type(1), entry), x)
 
     return _entrywise((tile,), compute)
@@ -179,8 +179,15 @@ def expm1(tile: TileType) -> Any:
 
 
 @primitive
-def sqrt(tile: TileType) -> Any:
-    return _entrywise((tile,), functools.partial(_library, "sqrt"))
+def rsqrt(tile: TileType) -> Any:
+    """``1 / sqrt(tile)``. In half precision it is one instruction, and may be off by two units."""
+
+    def compute(builder: ir.IRBuilder, x: Grid) -> Grid:
+        if tile.form.precision == "half":
+            return each(functools.partial(ptx.approximate, builder, "rsqrt"), x)
+        return each(lambda root: builder.fdiv(root.type(1), root), _library("sqrt", builder, x))
+
+    return _entrywise((tile,), compute)
 
 
 @primitive

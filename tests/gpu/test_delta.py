@@ -39,39 +39,91 @@ def assert_gradients_match(arguments):
 
 
 def relative_rms(got, want):
-    return np.linalg.norm((got.get().astype(want.dtype) - want).ravel()) / np.linalg.norm(
-        want.ravel()
-    )
+    want = want.astype(np.promote_types(want.dtype, float)).ravel()
+    return np.linalg.norm(got.get().astype(want.dtype).ravel() - want) / np.linalg.norm(want)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "controls", "decay"),
-    [
-        *itertools.product(["bfloat16", "float16"], [()], [0, 1e-3, 0.1, 5, 40]),
-        *itertools.product(["bfloat16"], [("phase", "permutation"), ("rotation", "erase")], [0]),
-    ],
-)
-def test_half_precision_is_within_the_tolerances_of_fla(dtype, controls, decay):
-    arguments = problem(700, 128, 32, H=1, controls=controls, decay=decay) | {"normalize": True}
-    arguments |= {name: arguments[name].astype(dtype) for name in "qkv"}
+def in_half(arguments, dtype="bfloat16"):
+    return arguments | {name: arguments[name].astype(dtype) for name in "qkv"}
+
+
+def assert_within_the_tolerances_of_fla(arguments, size=1.0):
+    """With cotangents of this size."""
     expected, exact = sfda_vjp(**arguments, backend="reference")
     results, pullback = sfda_vjp(**sent(arguments))
     for got, want in zip(
         [*results, *sfda(**sent(arguments), method="recurrent")], expected * 2, strict=True
     ):
         assert got.dtype == want.dtype
-        assert relative_rms(got if got.dtype.kind == "c" else got.astype(dtype), want) <= 0.005
-    cotangents = cotangents_for(expected)
+        rounded = got if got.dtype.kind == "c" else got.astype(arguments["v"].dtype)
+        assert relative_rms(rounded, want) <= 0.005
+    cotangents = [size * x for x in cotangents_for(expected)]
     gradients = pullback(*map(cupy.asarray, cotangents))
     for name, want in exact(*cotangents).items():
         is_gate = name in ("log_decay", "beta", "phase", "rotation")
         assert relative_rms(gradients[name], want) <= (0.02 if is_gate else 0.008), name
 
 
+DECAYS = [0, 1e-3, 0.1, 5, 40]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "controls", "decay"),
+    [
+        *itertools.product(["bfloat16", "float16"], [()], DECAYS),
+        *itertools.product(["bfloat16"], [("phase", "permutation"), ("rotation", "erase")], [0]),
+    ],
+)
+def test_half_precision_is_within_the_tolerances_of_fla(dtype, controls, decay):
+    arguments = problem(700, 128, 32, H=1, controls=controls, decay=decay) | {"normalize": True}
+    assert_within_the_tolerances_of_fla(in_half(arguments, dtype))
+
+
+@pytest.mark.parametrize("decay", DECAYS)
+def test_half_precision_with_a_decay_for_each_head(decay):
+    arguments = problem(700, 128, 32, H=1, decay=decay) | {"normalize": True}
+    arguments["log_decay"] = arguments["log_decay"][..., 0]
+    assert_within_the_tolerances_of_fla(in_half(arguments))
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+def test_half_precision_with_grouped_heads_resets_and_packed_sequences(by_head):
+    arguments = problem(150, 120, 36, H=1, HV=2, N=3, decay=1) | {"normalize": True}
+    arguments["log_decay"][:, 30::41, 1, ::7] = -np.inf
+    arguments["log_decay"] = arguments["log_decay"][..., 0 if by_head else slice(None)]
+    assert_within_the_tolerances_of_fla(in_half(arguments) | {"cu_seqlens": [0, 67, 67, 150]})
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-13, 1e11, 1e30])
+def test_half_precision_takes_cotangents_of_any_size(size):
+    arguments = problem(64, 128, 32, H=1) | {"normalize": True}
+    arguments["log_decay"] -= 3.3  # all but as steep as a decay that is divided by can be
+    assert_within_the_tolerances_of_fla(in_half(arguments), size)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "scale"])
+def test_rows_near_the_limits_of_float32_beside_a_strong_decay(name):
+    arguments = problem(48, 32, 32, H=1) | {"scale": 1.0}
+    arguments["log_decay"][:, ::16] = -50
+    if name == "k":
+        arguments["k"][:, 5::8], arguments["beta"][:, 5::8] = 1e30, 0
+    else:
+        arguments[name] *= 1e-30
+    assert_matches_reference(arguments, backend="cuda")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("name", "value"), [("log_decay", -100), ("q", 0), ("k", 1e-20)])
+def test_a_token_that_needs_other_arithmetic_changes_no_earlier_bit(dtype, name, value):
+    arguments = in_half(problem(40, 128, 32, H=1, decay=1), dtype)
+    clean = sfda(**sent(arguments))[0].get()
+    arguments[name][0, 27] = value
+    assert_identical([sfda(**sent(arguments))[0].get()[:, :27]], [clean[:, :27]])
+
+
 @each_method
 def test_a_nan_in_half_precision_reaches_no_earlier_token(way):
-    arguments = problem(40, 8, 8)
-    arguments |= {name: arguments[name].astype("bfloat16") for name in "qkv"}
+    arguments = in_half(problem(40, 8, 8))
     clean = sfda(**sent(arguments), **way)[0].get()
     for name in "k", "v", "log_decay", "beta":
         changed = arguments[name].copy()

@@ -57,3 +57,24 @@ def test_double_precision(gpu, dtype):
     recurrent, chunked = (reports(x) for x in gpu.launches if x.name != "copy")
     assert all(x.stack_bytes == x.spill_bytes == 0 for x in recurrent.values())
     assert all(x.count("DMMA") for x in chunked.values())
+
+
+@pytest.mark.parametrize("method", ["chunk", "recurrent"])
+def test_a_strided_state_leaves_the_tokens_loads_wide(gpu, method):
+    arguments = _arguments("bfloat16", 128, 20)
+    for state in arguments["initial_state"], arguments["initial_state"].swapaxes(2, 3):
+        sfda(**arguments | {"initial_state": state}, method=method)
+    plain, strided = (reports(launch)[90] for launch in gpu.launches)
+    assert strided.count("LDG.E.U16") == plain.count("LDG.E.U16") == 0
+    assert strided.count("LDG.E.64") > 0
+
+
+def test_common_decays_take_fewer_products(gpu):
+    arguments = _arguments("bfloat16", 128, 64)
+    arguments["v"], arguments["initial_state"] = arguments["v"][..., :16], None
+    mild = arguments["log_decay"]
+    for log_decay in mild[..., 0], mild, 1000 * mild:
+        sfda(**arguments | {"log_decay": log_decay})
+    by_head, divided, halved = gpu.launches
+    assert by_head.products == divided.products == halved.products - 4 * 128
+    assert by_head.instructions < 0.8 * divided.instructions < 0.4 * halved.instructions

@@ -142,6 +142,8 @@ def _floating(op, kind, flags, mode, x, y, z):
             return encode(v if u != u else u, kind, flags)
         is_less = u < v or (u == v and x & sign != 0)
         return encode(u if is_less == (op == Op.FMIN) else v, kind, flags)
+    if op == Op.FRSQRT:
+        op, u = Op.FRCP.value, np.sqrt(u)
     if op == Op.FRCP:
         op, u, v = Op.FDIV.value, 1.0, u
     if flags & b.APPROX:

@@ -72,7 +72,7 @@ def _lanewise(out, m, *operands):
     op = Op.SELP if m.name == "selp" else _operation(m.name, m.kind)
     if m.flags & b.SAT and not m.kind & b.FLOAT:
         raise NotImplementedError("the modifier .sat")
-    if m.flags & b.APPROX and op not in (Op.FEX2, Op.FRCP):
+    if m.flags & b.APPROX and op not in (Op.FEX2, Op.FRCP, Op.FRSQRT):
         raise NotImplementedError("the modifier .approx")
     out.emit(op, operands[:1], operands[1:], m.kind, flags=m.flags)
 
