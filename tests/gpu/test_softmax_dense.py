@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from sfda_numba import attention
+from sfda_numba._gpu.softmax import dense
 from tests.softmax.cases import arrays, assert_within, oracle
 
 simulated, hardware = pytest.mark.simulated, pytest.mark.hardware
@@ -85,6 +86,20 @@ def test_two_launches_and_at_most_one_wait(gpu, operations, dtype, batch, method
         attention(**arguments, method=method, check_values=check_values)
         assert [launch.name for launch in gpu.launches] == ["stage_inputs", "attend_densely"]
         assert (len(gpu.waits), gpu.bytes_to_device, operations) == (check_values, 0, [])
+
+
+def test_a_repeated_call_is_replayed_on_its_own_values(monkeypatch):
+    planned, launch = [], dense._launch
+    monkeypatch.setattr(dense, "_launch", lambda *given: planned.append(1) or launch(*given))
+    q, k, v = arrays("normal", 70, 1300, 2, np.float32)
+    mask, options = np.arange(len(k)) > 5, {"scale": 0.5, "return_lse": True, "backend": "cuda"}
+    for factor in 1, 2, 100, 0.5:
+        expected = oracle(factor * q, k[mask], v[mask], 0.5)
+        assert_within(attention(factor * q, k, v, mask=mask, **options), expected, v, 1e-5)
+    k[9, 0] = np.nan
+    with pytest.raises(ValueError, match=r"k isn't finite at key \[9\]"):
+        attention(q, k, v, mask=mask, **options)
+    assert len(planned) == 2
 
 
 @simulated

@@ -1,12 +1,12 @@
 """The dense method, in two launches. It takes unchecked values, and never waits or copies."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cupy
 import numpy as np
 
-from ..._arrays import stretched
+from ..._arrays import stretched, xp
 from ..._budget import GREATEST_SCORE, LARGEST_SINGLE_SCORE, Budget
 from ..._cuda.jit import WARP, Static
 from ..._cuda.softmax.dense import Buffers, Limits, Problem, attend_densely
@@ -14,6 +14,7 @@ from ..._cuda.softmax.pairs import Operands, Variant, shared_bytes
 from ..._cuda.softmax.staging import COLUMNS, Inputs, Layout, Workspace, stage_inputs
 from ..._cuda.views import PACKET
 from ..._problems import Array
+from ..replay import CUPY, replayed
 from .pairs import MOST_PARTS, packets_for, part_keys, single_rates
 
 # A warp stages at least this many keys, which outweigh their summary.
@@ -53,6 +54,22 @@ def solve(
     dtype: np.dtype[Any],
 ) -> Results:
     """The output has this dtype. There must be a query and a key."""
+
+    def call(values: Sequence[Any]) -> Results:
+        return _launch(Arrays._make(values), batch, scale, diagonal, budget, dtype)
+
+    name = _launch, batch, scale, diagonal, budget, dtype
+    return Results._make(replayed(CUPY, name, arrays, lambda: call(arrays), call))
+
+
+def _launch(
+    arrays: Arrays,
+    batch: tuple[int, ...],
+    scale: float,
+    diagonal: int,
+    budget: Budget,
+    dtype: np.dtype[Any],
+) -> Results:
     (n, d), (m, dv) = arrays.q.shape[-2:], arrays.v.shape[-2:]
     batch = (1,) * (_BATCH_AXES - len(batch)) + batch
     inputs, sets = _broadcast(arrays, batch)
@@ -69,10 +86,10 @@ def solve(
     is_probed, rows = arrays.probes is not None, len(work.query_sizes)
     packets, jobs = len(staged.values) + 2 * len(staged.coordinates), warps * problem.parts
     buffers = Buffers(
-        cupy.empty((len(work.summaries), len(staged.values), PACKET), budget.dtype),
-        cupy.empty((jobs, packets * PACKET + 1, WARP)),
-        cupy.empty((rows, dv + 2 * d * is_probed), dtype),
-        cupy.empty(rows),
+        xp.empty((len(work.summaries), len(staged.values), PACKET), budget.dtype),
+        xp.empty((jobs, packets * PACKET + 1, WARP)),
+        xp.empty((rows, dv + 2 * d * is_probed), dtype),
+        xp.empty(rows),
     )
     fast = Variant(budget.dtype == np.float32, False, is_probed, needs_scaling=True)
     variants = Static(fast), Static(fast._replace(is_single=False))
@@ -91,7 +108,7 @@ def _broadcast(arrays: Arrays, batch: tuple[int, ...]) -> tuple[Inputs, tuple[in
 
     def view(x: Array | None, axes: tuple[int, ...], rank: int, dtype: Any = float) -> Array:
         if x is None:
-            return cupy.empty((0,) * (len(axes) + rank), dtype)
+            return xp.empty((0,) * (len(axes) + rank), dtype)
         return stretched(x, axes + x.shape[-rank:])
 
     matrices = view(q, batch, 2), view(k, sets, 2), view(v, sets, 2)
@@ -116,10 +133,10 @@ def _workspace(
         operands,
         packets_for(queries, single_terms, np.float32),
         packets_for(keys, single_terms, np.float32),
-        cupy.empty((queries, 2)),
-        cupy.empty((sets, layout.chunks + 1, COLUMNS + len(operands.values) * PACKET)),
-        cupy.empty((entries * layout.warps, 2), int),
-        cupy.empty(1, bool),
+        xp.empty((queries, 2)),
+        xp.empty((sets, layout.chunks + 1, COLUMNS + len(operands.values) * PACKET)),
+        xp.empty((entries * layout.warps, 2), int),
+        xp.empty(1, bool),
     )
 
 

@@ -3,6 +3,7 @@
 import cupy
 import numpy as np
 
+from ..._arrays import xp
 from ..._budget import Budget, SingleScores, allows_single, relevant_bias
 from ..._cuda.jit import WARP, Static, card
 from ..._cuda.softmax import leaves, operands
@@ -34,7 +35,7 @@ def part_keys(visits: int) -> int:
 
 def packets_for(entries: int, columns: int, dtype: object) -> Array:
     """Room for one of the `Operands`."""
-    return cupy.empty((-(-columns // PACKET), entries, PACKET), dtype)
+    return xp.empty((-(-columns // PACKET), entries, PACKET), dtype)
 
 
 def solve(total: Sum, cells: Cells) -> None:
