@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..._arrays import xp as cupy
+from ..._arrays import xp
 from ..._cuda.delta import gradients as kernels
 from ..._cuda.delta import sums
 from ..._cuda.delta.frame import Vectors
@@ -30,7 +30,7 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
         """Room for the slopes of each value head and channel, if they have to be summed."""
         is_final = gradient.shape[2:] == (tokens[2], size) or not gradient.shape[3]
         dtype = problem.dtype if gradient.dtype.kind == "c" else real
-        return gradient if is_final else cupy.empty((*tokens, size), dtype)
+        return gradient if is_final else xp.empty((*tokens, size), dtype)
 
     log_decay = unsummed(result.log_decay, 1 if by_head else problem.log_decay.shape[3])
     slopes = Vectors(
@@ -41,7 +41,7 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
         dtypes = [problem.dtype] * 3 + [real] * 2
         sizes = [d * bool(x.shape[3]) for x in slopes]
         inner = Vectors(
-            *(cupy.empty((*tokens, n), dtype) for n, dtype in zip(sizes, dtypes, strict=True))
+            *(xp.empty((*tokens, n), dtype) for n, dtype in zip(sizes, dtypes, strict=True))
         )
     _find_slopes(operands, mode, records, inner, result.beta)
     if operands.frame:
@@ -64,10 +64,10 @@ def _records(
 
     def record(is_reverse: bool) -> Record:
         tile_bytes, weight_bytes = record_bytes(passes.chunk_mode(operands.mode, d, is_reverse))
-        tiles = cupy.empty((*segments, plan.tiles_in(dv), tile_bytes), np.uint8)
-        return Record(Packed(tiles), Packed(cupy.empty((*segments, weight_bytes), np.uint8)))
+        tiles = xp.empty((*segments, plan.tiles_in(dv), tile_bytes), np.uint8)
+        return Record(Packed(tiles), Packed(xp.empty((*segments, weight_bytes), np.uint8)))
 
-    forward, reverse, spare = record(False), record(True), cupy.empty_like(result.initial_state)
+    forward, reverse, spare = record(False), record(True), xp.empty_like(result.initial_state)
     initial = initial_of(problem, spare)
     passes.by_chunks(operands, operands.v, cotangent[..., :0], initial, spare, forward)
     d_state = result.initial_state
@@ -94,7 +94,7 @@ def _find_slopes(
     )
     (log_decay,) = packed_like(q, slopes.log_decay)
     parts = [
-        cupy.empty((*beta.shape[:3], n), beta.dtype) for n in (slabs * mode.has_head_decay, slabs)
+        xp.empty((*beta.shape[:3], n), beta.dtype) for n in (slabs * mode.has_head_decay, slabs)
     ]
     targets = kernels.Slopes(q, k, erase, angle, log_decay, beta, *parts)
     call = kernels.Call(operands.sequences, tokens, v, *records, targets, size)

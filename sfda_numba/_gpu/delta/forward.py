@@ -1,7 +1,6 @@
 """The forward pass."""
 
-from ..._arrays import converted
-from ..._arrays import xp as cupy
+from ..._arrays import converted, xp
 from ..._problems import Array, DeltaProblem, DeltaResult
 from . import passes, plan
 from .operands import Operands
@@ -19,14 +18,14 @@ def solve(
     if not output.shape[3]:  # a summary's queries are a stand-in, and this one is as quick to read
         problem = problem._replace(q=problem.k)
     operands, (batch, length, _) = Operands.of(problem), problem.beta.shape
-    final = problem.initial_state if in_place else cupy.empty(problem.state_shape, problem.dtype)
+    final = problem.initial_state if in_place else xp.empty(problem.state_shape, problem.dtype)
     assert final is not None
-    inner = cupy.empty_like(final) if operands.frame else final
+    inner = xp.empty_like(final) if operands.frame else final
     if plan.is_recurrent(method, batch * length, len(final)):
         passes.by_tokens(operands, output, initial_of(problem, final), inner)
     else:
         passes.by_chunks(operands, operands.v, output, initial_of(problem, final), inner)
     if operands.frame:
         operands.frame.turn(operands.frame.ends, inner, final, is_reverse=False)
-    is_finite = may_wait and bool(cupy.isfinite(output).all() & cupy.isfinite(final).all())
+    is_finite = may_wait and bool(xp.isfinite(output).all() & xp.isfinite(final).all())
     return DeltaResult(output, final, is_finite)

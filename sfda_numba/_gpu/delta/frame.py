@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._arrays import converted, to_device
-from ..._arrays import xp as cupy
+from ..._arrays import converted, to_device, xp
 from ..._cuda.delta import frame as kernels
 from ..._cuda.delta.frame import THREADS, WALK_BYTES, Controls, Frames, Vectors
 from ..._cuda.delta.mode import Mode
@@ -20,7 +19,7 @@ _LONGEST_WHOLE = 64
 
 
 def _frames(count: int, heads: int, d: int) -> Frames:
-    return Frames(*(cupy.empty((count, heads, d), dtype) for dtype in (np.int32, np.int64)))
+    return Frames(*(xp.empty((count, heads, d), dtype) for dtype in (np.int32, np.int64)))
 
 
 class Frame(NamedTuple):
@@ -51,9 +50,9 @@ class Frame(NamedTuple):
             shift = WHOLE if is_short else problem.longest.bit_length() // 2
         absent = *problem.beta.shape, 0
         if angle is None:
-            angle = cupy.empty(absent, np.float32)
+            angle = xp.empty(absent, np.float32)
         if permutation is None:
-            permutation = cupy.empty(absent, np.int64)
+            permutation = xp.empty(absent, np.int64)
         controls = Controls(
             to_device(angle) if angle.dtype.char in "eEf" else converted(angle, np.dtype(float)),
             converted(permutation, np.dtype(np.int32 if permutation.dtype == "i4" else np.int64)),
@@ -78,8 +77,8 @@ class Frame(NamedTuple):
     def enter(self, given: Tokens, dtype: np.dtype[Any]) -> Tokens:
         """The tokens in the frame, where each value head has its own."""
         tokens, d, real = given.beta.shape[:3], given.k.shape[3], np.finfo(dtype).dtype
-        q, k, erase = (cupy.empty((*tokens, x.shape[3]), dtype) for x in given[:3])
-        log_decay, no_angle = cupy.empty((*tokens, d), real), cupy.empty((*tokens, 0), real)
+        q, k, erase = (xp.empty((*tokens, x.shape[3]), dtype) for x in given[:3])
+        log_decay, no_angle = xp.empty((*tokens, d), real), xp.empty((*tokens, 0), real)
         self.move(Vectors(*given[:4], no_angle), Vectors(q, k, erase, log_decay, no_angle), False)
         return Tokens(q, k, erase, log_decay, *given[4:])
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ..._arrays import xp as cupy
+from ..._arrays import xp
 from ..._cuda.delta import chunk, scan
 from ..._cuda.delta.chunk import Call, Cut
 from ..._cuda.delta.mode import Mode, Turn
@@ -72,7 +72,7 @@ def by_chunks(
         size = chunk.BUFFERS * mode.factor_bytes
         producers = plan.sharing_warps(size, min(mode.warps - consumers, chunks))
         room = mode.slabs * mode.error_bytes
-        errors = cupy.empty((jobs, consumers, room), np.uint8) if room else absent(3, np.uint8)
+        errors = xp.empty((jobs, consumers, room), np.uint8) if room else absent(3, np.uint8)
         tokens, given, results = operands.with_others(values, output)
         first, last = packed_like(tokens.q, initial, final)
         cut = Cut(shift, consumers, producers, identity)
@@ -86,7 +86,7 @@ def by_chunks(
     if shift == WHOLE:
         return run(output, initial, final, _NO_IDENTITY, record)
     pieces = plan.slots(sequences, batch, shift), heads, d
-    summaries, starts = (cupy.empty((*pieces, size), final.dtype) for size in (dv + d, dv))
+    summaries, starts = (xp.empty((*pieces, size), final.dtype) for size in (dv + d, dv))
     run(output[..., :0], summaries[..., :0], summaries, dv, None)
     grid = number * heads * plan.tiles_in(dv), WARP * scan.WARPS, plan.scan_bytes(exact, d)
     scan.scan_summaries[grid](Static(exact), sequences, shift, summaries, initial, starts, final)

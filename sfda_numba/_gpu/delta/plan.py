@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..._arrays import xp as cupy
+from ..._arrays import xp
 from ..._cuda.delta import recurrent
 from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences
@@ -87,7 +87,7 @@ def launch_with_rooms(
     if size <= card().shared_bytes:
         return kernel[blocks, threads, size](*arguments, Static(None), 0)
     wave = min(blocks, card().multiprocessors)
-    rooms = cupy.empty((wave, size), cupy.uint8)
+    rooms = xp.empty((wave, size), xp.uint8)
     for first in range(0, blocks, max(wave, 1)):
         kernel[min(wave, blocks - first), threads](*arguments, rooms, first)
     return None
