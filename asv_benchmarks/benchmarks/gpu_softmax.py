@@ -125,9 +125,10 @@ class Gaussian:
 
     param_names = ("d", "bandwidth")
     params = ([1, 2, 3], [0.02, 0.2])
+    n = 10**6
 
     def setup(self, d, bandwidth):
-        q, k, v = inputs("normal", 10**6, d)
+        q, k, v = inputs("normal", self.n, d)
         self.ours = partial(kernel_regression, q, k, v, bandwidth)
         scores = -0.5 * cuda_torch().cdist(q[:16].double(), k.double()).div(bandwidth).square()
         assert (self.ours()[:16] - scores.softmax(dim=1) @ v.double()).abs().max() <= 1e-5
