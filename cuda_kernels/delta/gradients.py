@@ -125,7 +125,7 @@ def _write_slopes(
     """As PyTorch's gradients, which are the conjugates of these derivatives."""
     slopes, piece, h, t, first = call.slopes, job.piece, job.h, TILE * i, TILE * c
     k, erase, of_beta = found.k, conj(found.erase), _through_values(mode, call, job, i, c)
-    if mode.has_erase:
+    if mode.may_erase and slopes.erase.shape[3]:
         write(rows_of(slopes.erase, piece, h)[t:, first:], erase)
     else:
         k, of_beta = k + beta * erase, of_beta + (key * erase).real

@@ -34,9 +34,10 @@ class Mode(NamedTuple):
     #: Whether a pass leaves a record for the gradients.
     records: bool = False
     turn: Turn = Turn.NONE
-    #: Whether all channels have the same decay, and whether there is an erase key.
+    #: Whether all channels have the same decay, and whether there may be an erase key. Only half
+    #: precision gains enough from these to be compiled for each case.
     has_head_decay: bool = False
-    has_erase: bool = False
+    may_erase: bool = True
 
     @property
     def is_half(self) -> bool:

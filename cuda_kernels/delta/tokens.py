@@ -102,13 +102,18 @@ def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
 
 
 @device
+def has_erase(mode: Mode, head: Head) -> bool:
+    return mode.may_erase and head.erase.shape[1] > 0
+
+
+@device
 def expect(mode: Mode, head: Head, v: View, t: int) -> None:
     """Start to fetch the chunk at token t."""
     prefetch(v[t:])
     prefetch(head.q[t:])
     prefetch(head.k[t:])
     prefetch(head.log_decay[t:])
-    if mode.has_erase:
+    if mode.may_erase:
         prefetch(head.erase[t:])
 
 
@@ -169,5 +174,5 @@ def read_slab(mode: Mode, head: Head, t: int, c: int) -> Slab:
 @device
 def weighted(mode: Mode, head: Head, x: Slab, weights: Weights) -> Slab:
     k = like(mode, x.k * weights.k)
-    erase = like(mode, x.erase) if mode.has_erase else k * weights.beta
+    erase = like(mode, x.erase) if has_erase(mode, head) else k * weights.beta
     return Slab(like(mode, x.q * (weights.q * head.scale)), conj(k), erase, _valid(x.log_decay))

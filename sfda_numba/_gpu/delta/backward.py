@@ -23,7 +23,7 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
     operands, tokens, d = Operands.of(problem), problem.beta.shape, problem.k.shape[3]
     records = _records(problem, operands, readable(cotangent, problem.dtype), result)
     real, mode = np.finfo(problem.dtype).dtype, operands.mode
-    by_head = mode.has_head_decay and mode.is_half and result.log_decay.shape[3] <= 1
+    by_head = mode.has_head_decay and result.log_decay.shape[3] <= 1
     mode = mode._replace(slabs=plan.chunk_slabs(d), has_head_decay=by_head)
 
     def unsummed(gradient: Array, size: int) -> Array:

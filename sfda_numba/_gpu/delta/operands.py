@@ -59,7 +59,7 @@ class Operands(NamedTuple):
         if precision == "single" and all(x.dtype.char in _HALF for x in (q, k, v)):
             precision = "half"
         turn = Turn((problem.phase is not None) + 2 * (problem.rotation is not None))
-        mode = Mode(precision, dtype.kind == "c", turn=turn, has_erase=problem.erase is not None)
+        mode = Mode(precision, dtype.kind == "c", turn=turn)
 
         with np.errstate(over="ignore"):
             scale: Any = problem.scale if precision == "double" else np.float32(problem.scale)
@@ -75,7 +75,9 @@ class Operands(NamedTuple):
         sequences = _sequences(problem)
         frame = Frame.of(problem, mode, sequences, frame_shift)
         tokens = frame.enter(given, dtype) if frame else given
-        mode = mode._replace(has_head_decay=not tokens.log_decay.strides[3])
+        if mode.is_half:
+            has_head_decay, may_erase = not tokens.log_decay.strides[3], problem.erase is not None
+            mode = mode._replace(has_head_decay=has_head_decay, may_erase=may_erase)
         return cls(mode, sequences, given, tokens, v, frame, problem.longest)
 
     def with_others(self, *arrays: Array) -> list[Any]:
