@@ -158,10 +158,10 @@ def exp(tile: TileType) -> Any:
 
 @primitive
 def reciprocal(tile: TileType) -> Any:
-    """Of a real tile. In float32 it may be off by a unit, and takes no denormal number."""
+    """Of a real tile. In half precision it is one instruction, and may be off by a unit."""
 
     def compute(builder: ir.IRBuilder, x: Grid) -> Grid:
-        if tile.form.element == F32:
+        if tile.form.precision == "half":
             return each(functools.partial(ptx.approximate, builder, "rcp"), x)
         return each(lambda entry: builder.fdiv(entry.type(1), entry), x)
 
