@@ -13,6 +13,8 @@ IS_ACTIVE = contextvars.ContextVar("is_active", default=False)
 #: What stands for CuPy while such a call is traced.
 TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
 
+_IMMUTABLE = frozenset([type(None), bool, int, float, str])
+
 
 def is_placed(x: Any) -> bool:
     """Whether this is an array on the GPU, during a call there."""
@@ -87,6 +89,25 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
 def compact(x: Any) -> Any:
     """The entries of an array on the GPU, contiguous and less the repeats of broadcasting."""
     return _unstretched(x).astype(x.dtype, order="C", copy=False)
+
+
+def snapshot(x: Any) -> Any:
+    """An argument as it is now, whatever the caller does next. A broadcast axis stays so."""
+    if type(x) is np.ndarray or is_placed(x):
+        if 0 in x.strides:
+            return stretched(_unstretched(x).copy("K"), x.shape)
+        return x.copy("K")
+    if isinstance(x, str | np.generic) or not (hasattr(x, "__len__") or hasattr(x, "__array__")):
+        return x
+    # NumPy's view of a table would lose its time zones and its missing values.
+    return x.copy() if hasattr(x, "iloc") else np.asarray(x).copy("K")
+
+
+def snapshots(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each one's `snapshot`. An array that is given twice is copied once."""
+    distinct = {id(x): x for x in arguments.values() if type(x) not in _IMMUTABLE}
+    copies = {key: snapshot(x) for key, x in distinct.items()}
+    return {name: copies.get(id(x), x) for name, x in arguments.items()}
 
 
 def stretched(x: Any, shape: tuple[int, ...]) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._arguments import NUMERIC, REAL, as_array
-from ._arrays import namespace, stretched, to_device
+from ._arrays import namespace, snapshots, stretched, to_device
 from ._problems import Array
 from ._signatures import Arguments, bind, signature
 
@@ -68,9 +68,15 @@ class Rule(NamedTuple):
         with np.errstate(over="ignore", under="ignore"):
             return {name: fitted(found[name], as_array(name, x)) for name, x in given.items()}
 
-    def vjp(self, arguments: Arguments, names: Sequence[str]) -> tuple[Any, Pullback]:
-        """Call the function, whose results have these names."""
+    def vjp(
+        self, arguments: Arguments, names: Sequence[str], **overwritten: Array
+    ) -> tuple[Any, Pullback]:
+        """Call the function, whose results have these names, and keep copies of its arguments.
+
+        The caller copies those that the function overwrites.
+        """
         outputs = self.forward(arguments, True, {})
+        kept = snapshots(arguments | dict.fromkeys(overwritten)) | overwritten
         results, saved = outputs[: len(names)], outputs[len(names) :]
         specs = [Spec(x.shape, x.dtype) for x in results]
 
@@ -81,7 +87,7 @@ class Rule(NamedTuple):
                     f"{', '.join(names)}, of which all but the first are optional"
                 )
             padded = [*cotangents, *[None] * (len(names) - len(cotangents))]
-            return self.gradients(arguments, saved, list(map(_cotangent, names, specs, padded)), {})
+            return self.gradients(kept, saved, list(map(_cotangent, names, specs, padded)), {})
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
 

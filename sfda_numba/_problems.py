@@ -9,6 +9,8 @@ Array: TypeAlias = NDArray[Any]
 
 #: The largest step of a phase or rotation, in radians, that float64 reduces modulo 2π exactly.
 LARGEST_ANGLE = 1e12
+#: A positive log decay up to this is taken for a rounding error, and counts as 0.
+LARGEST_LOG_DECAY = 2.0**-16
 #: The `which` of an `AttentionProblem` with one batch entry.
 ONLY_ENTRY = np.zeros((1, 4), np.intp)
 
@@ -41,6 +43,9 @@ class DeltaProblem(NamedTuple):
     #: (N, HV, d, dv). A summary's state has more columns, for which the values are zero, and its
     #: output has none.
     state_shape: tuple[int, int, int, int]
+    #: Whether packed sequences may end before T. The tokens after them are padding, whose outputs
+    #: and gradients are zero.
+    allows_padding: bool = False
 
 
 class DeltaResult(NamedTuple):

@@ -15,9 +15,11 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from ._arguments import as_array
+from ._arrays import snapshots
 from ._cpu.scratch import aligned, ask_for_huge_pages
 from ._differentiable import Rule, Spec
 from ._problems import Array
+from ._rounding import check_fits
 from ._signatures import Arguments, same_signature
 from .delta._vjp import RULE as _DELTA
 from .softmax._attention_vjp import RULE as _ATTENTION
@@ -67,7 +69,14 @@ def _as_words(spec: Spec) -> Any:
     return _struct(Spec((*shape, last * spec.dtype.itemsize // 4), np.dtype(np.uint32)))
 
 
-def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
+def _shared_half(arguments: Arguments, *names: str) -> Any:
+    """The dtype of half precision that these all have, if there is one. NumPy's arrays count."""
+    dtypes = [getattr(arguments[name], "dtype", None) for name in names]
+    return dtypes[0] if dtypes[0] in _HALVES and len(set(dtypes)) == 1 else None
+
+
+def _apply(rule: Rule, arguments: Arguments, half: Any = None) -> list[jax.Array]:
+    """The results. The first is rounded to any dtype of `half` precision, if it is real."""
     arrays, specs = {}, dict(arguments)
     for name, x in arguments.items():
         if name not in rule.variables + rule.constants:
@@ -87,6 +96,7 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
         )
         raise
     results, saved = list(map(_struct, result_specs)), list(map(_as_words, saved_specs))
+    half = half if results[0].dtype == np.float32 else None
 
     def unpacked(words: Sequence[Array]) -> list[Array]:
         return [x.view(spec.dtype) for x, spec in zip(words, saved_specs, strict=False)]
@@ -96,11 +106,14 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
             count = len(results)
             typed = dict(enumerate(buffers[:count] + unpacked(buffers[count:])))
             outputs = rule.forward(static | arrays, saves, typed)
+            if half is not None and arguments["check_values"]:
+                check_fits(outputs[0], jnp.finfo(half))
             return [*outputs[:count], *(x.view(np.uint32) for x in outputs[count:])]
 
         return list(_on_host(run, results + saved * saves, arrays))
 
     def forward_and_save(arrays: _Arrays) -> tuple[list[jax.Array], Any]:
+        arrays = jax.tree.map(jnp.asarray, arrays)  # a Python number arrives here as it was given
         outputs = forward(arrays, True)
         return outputs[: len(results)], (arrays, outputs[len(results) :])
 
@@ -124,18 +137,14 @@ def _apply(rule: Rule, arguments: Arguments) -> list[jax.Array]:
         gradients = _on_host(run, wanted, arrays, saved, cotangents)
         return ({name: gradients.get(name) for name in arrays},)
 
-    if not _is_traced(arrays):  # nothing can ask for a gradient, and `custom_vjp` is slow
-        return forward(arrays, False)
-    function = jax.custom_vjp(lambda arrays: forward(arrays, False))
-    function.defvjp(forward_and_save, backward)
-    return function(arrays)
-
-
-def _rounded(output: jax.Array, arguments: Arguments, *names: str) -> jax.Array:
-    """A real output in half precision, if these inputs all have the same one."""
-    dtype, *others = {getattr(arguments[name], "dtype", np.dtype(float)) for name in names}
-    is_half = not others and dtype in _HALVES and not jnp.iscomplexobj(output)
-    return output.astype(dtype) if is_half else output
+    if _is_traced(arrays):
+        static = snapshots(static)  # both passes may run long after this call
+        function = jax.custom_vjp(lambda arrays: forward(arrays, False))
+        function.defvjp(forward_and_save, backward)
+        output, *others = function(arrays)
+    else:  # nothing can ask for a gradient, and `custom_vjp` is slow
+        output, *others = forward(arrays, False)
+    return [output if half is None else output.astype(half), *others]
 
 
 @same_signature(_DELTA.function)
@@ -155,16 +164,15 @@ def sfda(*positional: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
     arguments = _DELTA.bind(*positional, **keywords)
     if arguments["overwrite_state"]:
         raise ValueError("overwrite_state is True, but JAX arrays are immutable; expected False")
-    output, state = _apply(_DELTA, arguments)
-    return _rounded(output, arguments, "q", "k", "v"), state
+    output, state = _apply(_DELTA, arguments, _shared_half(arguments, "q", "k", "v"))
+    return output, state
 
 
 @same_signature(_ATTENTION.function)
 def attention(*positional: Any, **keywords: Any) -> Any:
     """`sfda_numba.attention` on JAX arrays. Without x64 mode, `lse` is float32."""
     arguments = _ATTENTION.bind(*positional, **keywords)
-    output, *lse = _apply(_ATTENTION, arguments)
-    output = _rounded(output, arguments, "q", "k", "v")
+    output, *lse = _apply(_ATTENTION, arguments, _shared_half(arguments, "q", "k", "v"))
     return (output, *lse) if lse else output
 
 
@@ -172,7 +180,7 @@ def attention(*positional: Any, **keywords: Any) -> Any:
 def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_regression` on JAX arrays."""
     arguments = _REGRESSION.bind(*positional, **keywords)
-    return _rounded(_apply(_REGRESSION, arguments)[0], arguments, "queries", "points", "values")
+    return _apply(_REGRESSION, arguments, _shared_half(arguments, "queries", "points", "values"))[0]
 
 
 @same_signature(_DENSITY.function)

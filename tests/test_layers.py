@@ -11,7 +11,7 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 # A part imports only from itself and from the rows above its own.
 LAYERS = [
     ["_problems", "_progress", "_cuda"],
-    ["reference", "_arrays", "_budget"],
+    ["reference", "_arrays", "_budget", "_overlap", "_rounding"],
     ["_arguments", "_merging", "_norms", "_planning"],
     ["_signatures", "_symbols", "_cpu"],
     ["_differentiable", "_gpu"],

@@ -85,13 +85,34 @@ def chunks_in(piece: Piece) -> int:
     return (piece.stop - piece.start + (1 << CHUNK_SHIFT) - 1) >> CHUNK_SHIFT
 
 
+@device
+def _clear_from(first: int, rows: View) -> None:
+    for t in range(first + cuda.blockIdx.x, rows.shape[0], cuda.gridDim.x):
+        for i in range(cuda.threadIdx.x, rows.shape[1], cuda.blockDim.x):
+            rows[t, i] = 0
+
+
 @kernel(threads=1024)
-def secure_bounds(given: View, length: int, bounds: View) -> None:
-    """Make `Sequences.bounds` with one block. Bad ones give all tokens to the first sequence."""
-    last, is_bad = given.shape[0] - 1, False
+def clear_padding(sequences: Sequences, rows: View) -> None:
+    """Zero the tokens' rows that come after the last sequence."""
+    _clear_from(sequences.bounds[sequences.number], rows)
+
+
+@kernel(threads=1024)
+def secure_bounds(given: View, least_end: int, length: int, bounds: View, rows: View) -> None:
+    """Make `Sequences.bounds`. Bad ones give all tokens to the first sequence.
+
+    It also does the work of `clear_padding`, which saves a step of decoding a launch.
+    """
+    last = given.shape[0] - 1
+    is_bad = given[0] != 0 or given[last] < least_end or given[last] > length
+    if not is_bad:
+        _clear_from(given[last], rows)
+    if cuda.blockIdx.x:
+        return
     for n in range(cuda.threadIdx.x, last, cuda.blockDim.x):
         is_bad |= given[n + 1] < given[n]
-    is_bad = cuda.syncthreads_or(int(is_bad or given[0] != 0 or given[last] != length)) != 0
+    is_bad = cuda.syncthreads_or(int(is_bad)) != 0
     for n in range(cuda.threadIdx.x, last + 1, cuda.blockDim.x):
         bounds[n] = min(n, 1) * length if is_bad else given[n]
     if cuda.threadIdx.x == 0:

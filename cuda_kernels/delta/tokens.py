@@ -34,6 +34,8 @@ from .sequences import Piece
 LOADS = 4
 # The range of a moderate row's squared norm.
 _LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-32, 2.0**32
+# As in `sfda_numba._problems`, which the kernels can't import.
+_LARGEST_LOG_DECAY = 2.0**-16
 
 
 class Tokens(NamedTuple):
@@ -144,8 +146,8 @@ def weights_at(mode: Mode, head: Head, t: int) -> Weights:
 
 @device
 def _valid(log_decay: Tile) -> Tile:
-    """A positive log decay becomes NaN, which reaches the results and so gets it reported."""
-    return where(log_decay > 0, math.nan, log_decay)
+    """Positive entries as 0 if rounding explains them, and else as NaN, which gets reported."""
+    return where(log_decay > _LARGEST_LOG_DECAY, math.nan, where(log_decay > 0, 0, log_decay))
 
 
 @device

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple, Protocol
 
 import cupy
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from .._cuda.jit import Launch
+from .._overlap import layout_of
 from .tracing import ALIGNMENT, Placeholder, Pointer, Tracer, UntraceableError
 
 # The most signatures that are remembered. A plan takes some kilobytes, and none on the GPU.
@@ -115,6 +117,14 @@ class Plan:
                     raise UntraceableError("a result shares its memory")
                 places[x.data.buffer] = add_base(x.shape, x.dtype), 0
         self._results = [places[x.data.buffer][0] for x in results]
+        # An argument that is also a result may be overwritten, and was traced apart from the rest.
+        #: For each such pair of bases, the gaps between their addresses at which they may overlap.
+        self.hazards = [
+            (written, other, _overlapping_gaps(given[written], x))
+            for written in self._results
+            for other, x in enumerate(given)
+            if other != written < len(given) and x.size and given[written].size
+        ]
 
         ends: dict[int, int] = {}
         for number, (size, live) in tracer.allocations.items():
@@ -146,6 +156,14 @@ class Plan:
             if outer != self._device:
                 runtime.setDevice(outer)
         return [arrays[base] for base in self._results]
+
+
+def _overlapping_gaps(x: Placeholder, y: Placeholder) -> range:
+    """The values of x's address less y's at which their extents meet."""
+    (x_low, x_high), (y_low, y_high) = (
+        (end - z.data.ptr for end in byte_bounds(layout_of(z))) for z in (x, y)
+    )
+    return range(y_low - x_high + 1, y_high - x_low)
 
 
 def _is_whole(x: Placeholder, tracer: Tracer) -> bool:
@@ -220,8 +238,11 @@ def replayed(
     entry = _entry(*signature)
     if entry.has_run and not entry.is_traced:
         entry.plan, entry.is_traced = _trace(library, values, call), True
-    if entry.plan:
-        return entry.plan(arrays, addresses)
+    if plan := entry.plan:
+        for written, other, gaps in plan.hazards:
+            if addresses[written] - addresses[other] in gaps:
+                return run()
+        return plan(arrays, addresses)
     results = run()
     entry.has_run = True
     return results

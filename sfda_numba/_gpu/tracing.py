@@ -22,6 +22,8 @@ from .._cuda import casts, jit
 ALIGNMENT = 16
 # Placeholders' addresses start here, where no memory is, and no size or stride reaches.
 _ORIGIN = 2**60
+# No buffer is this long, so none seems to overlap the next.
+_SPACING = 2**40
 _VIEWS = np.broadcast_to, np.moveaxis, np.swapaxes, np.squeeze, np.expand_dims
 _BASIC_INDICES = int, slice, type(None), type(...)
 
@@ -149,7 +151,7 @@ class Tracer:
 
     def placeholder(self, shape: Any, dtype: Any, strides: Any, address: int) -> Placeholder:
         """For a new buffer. It seems no better aligned than `ALIGNMENT` can promise."""
-        start = _ORIGIN + ALIGNMENT + address % ALIGNMENT
+        start = _ORIGIN + _SPACING * len(self._buffers) + ALIGNMENT + address % ALIGNMENT
         interface = {"shape": tuple(shape), "strides": strides, "data": (start, False)}
         buffer = _Buffer(len(self._buffers), interface | {"typestr": f"|V{dtype.itemsize}"})
         self._buffers.append(weakref.ref(buffer))

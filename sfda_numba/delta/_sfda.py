@@ -11,7 +11,7 @@ from .._gpu.placement import placed
 from .._problems import Array, DeltaProblem
 from ..reference import delta as reference
 from ._shapes import ARRAYS, Layout, check_overwritable, make_problem
-from ._values import check_gates, check_overflow, with_safe_bounds
+from ._values import check_gates, check_overflow, clear_padding, with_safe_bounds
 
 
 @placed(unmoved=ARRAYS, replays=True)
@@ -60,9 +60,9 @@ def sfda(
     v : array_like, shape (B, T, HV, dv)
         Values. ``HV`` is a multiple of ``H``; value head ``h`` uses key head ``h // (HV // H)``.
     log_decay : array_like, shape (B, T, HV, d) or (B, T, HV), or None
-        The logarithm of the decay, in ``[-inf, 0]``; ``-inf`` resets a row of the state. Beside
-        `rotation`, the last axis is ``d / 2``. Here and in the next five arguments, axes of
-        size 1 broadcast.
+        The logarithm of the decay, in ``[-inf, 0]``; ``-inf`` resets a row of the state. A positive
+        entry up to ``2 ** -16``, as rounding may leave, counts as 0. Beside `rotation`, the last
+        axis is ``d / 2``. Here and in the next five arguments, axes of size 1 broadcast.
     beta : array_like, shape (B, T, HV), or scalar
         The real strength of each write.
     phase : array_like, shape (B, T, HV, d), optional
@@ -85,7 +85,7 @@ def sfda(
         sequences.
     overwrite_state : bool, optional
         Update `initial_state` in place and return it. It must be a writable array with the dtype of
-        the results.
+        the results, and overlap neither itself nor another argument.
     cu_seqlens : array_like of int, shape (N + 1,), optional
         Where each of ``N`` packed sequences starts, and then ``T``. It needs ``B = 1``. Sequences
         may be empty.
@@ -178,8 +178,10 @@ def solve(
     check_choice("method", method, ("auto", "chunk", "recurrent"))
     check_flags(overwrite_state=overwrite_state)
     _, workers, progress, check_values = how
+    padded = output
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
+        output = clear_padding(padded, problem)
     if overwrite_state:
         check_overwritable(initial_state, problem)
 
@@ -208,7 +210,7 @@ def solve(
             check_overflow(problem, result)
         state = result.state
 
-    output, state = layout.as_given(output, state)
+    output, state = layout.as_given(padded, state)
     if not overwrite_state:
         return output, state
     if not in_place:

@@ -1,6 +1,7 @@
 """Checks of delta attention's shapes and dtypes, which turn arguments into a problem."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,14 @@ from .._arguments import (
     finite_scalar,
     result_dtype,
 )
-from .._arrays import is_placed, stretched
+from .._arrays import IS_ACTIVE, is_placed, stretched
+from .._overlap import layout_of, overlaps_itself
 from .._problems import Array, DeltaProblem
 
+#: The arrays of a problem that have a token axis.
+TOKEN_ARRAYS = "q", "k", "v", "log_decay", "beta", "phase", "rotation", "permutation", "erase"
 #: For `placed`: the arrays that must live in one place. The backend copies any from the host.
-ARRAYS = (
-    *("q", "k", "v", "log_decay", "beta"),
-    *("phase", "rotation", "permutation", "erase", "initial_state"),
-)
+ARRAYS = *TOKEN_ARRAYS, "initial_state"
 
 _NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
 
@@ -117,6 +118,7 @@ def make_problem(
     cu_seqlens: ArrayLike | None,
     first: str = "q",
     is_chunked: bool = False,
+    allows_padding: bool = False,
 ) -> tuple[DeltaProblem, Layout]:
     """Check everything about the arguments of `sfda` except the values in its arrays.
 
@@ -175,6 +177,7 @@ def make_problem(
         bool(normalize),
         dtype,
         state_shape,
+        allows_padding,
     )
     return problem, layout
 
@@ -213,5 +216,26 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
         )
     if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
-    if 0 in state.strides and state.size and 0 in state.squeeze().strides:
-        raise ValueError("initial_state is a broadcast view; overwrite_state needs a copy of it")
+    others: Any = zip(TOKEN_ARRAYS, problem, strict=False)
+    if is_placed(state):
+        state, others = (
+            layout_of(state),
+            [(name, layout_of(x)) for name, x in others if is_placed(x)],
+        )
+    elif IS_ACTIVE.get():
+        others = [(name, x) for name, x in others if not is_placed(x)]
+    check_no_overlap(state, others)
+
+
+def check_no_overlap(state: Array, others: Iterable[tuple[str, Array | None]]) -> None:
+    """Raise if writing an entry of the state would change another, or one of these arguments."""
+    if overlaps_itself(state):
+        raise ValueError(
+            "initial_state overlaps itself, as a broadcast view does; overwrite_state needs a copy "
+            "of it"
+        )
+    for name, x in others:
+        if x is not None and np.shares_memory(state, x):
+            raise ValueError(
+                f"initial_state shares memory with {name}; overwrite_state needs a copy of it"
+            )

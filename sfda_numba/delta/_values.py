@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from .._arrays import IS_ACTIVE, is_placed, to_host
-from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
-from ._shapes import longest_of
+from .._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
+from ._shapes import TOKEN_ARRAYS, longest_of
 
 
 def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
     """Check the bounds of packed sequences, or else replace bad ones with a problem of NaN.
 
-    Bounds on the GPU that mustn't be waited for are left to the backend, which does the same.
+    Any padding is cut off. Bounds on the GPU that mustn't be waited for are left to the backend.
     """
     bounds, length = problem.bounds, problem.v.shape[1]
     if is_placed(bounds):
@@ -25,8 +25,13 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
         bounds = to_host(bounds).astype(np.int64)
         problem = problem._replace(bounds=bounds, longest=longest_of(bounds, length))
     falls = np.flatnonzero(bounds[1:] < bounds[:-1])
-    if bounds[0] == 0 and bounds[-1] == length and not len(falls):
-        return problem
+    if bounds[0] == 0 and not len(falls):
+        if bounds[-1] == length:
+            return problem
+        if bounds[-1] < length and problem.allows_padding:
+            arrays = {name: getattr(problem, name) for name in TOKEN_ARRAYS}
+            cut = {name: x if x is None else x[:, : bounds[-1]] for name, x in arrays.items()}
+            return problem._replace(**cut)
     if not check_values and len(bounds) > 1:
         return problem._replace(
             bounds=np.arange(len(bounds), dtype=np.int64) * length // (len(bounds) - 1),
@@ -41,12 +46,21 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
     )
 
 
+def clear_padding(array: Array, problem: DeltaProblem) -> Array:
+    """Zero a result's tokens that `with_safe_bounds` has cut off, and return the others."""
+    length = problem.v.shape[1]
+    if length == array.shape[1]:
+        return array
+    array[:, length:] = 0
+    return array[:, :length]
+
+
 def check_gates(problem: DeltaProblem) -> None:
     """Raise if a gate or control is out of range."""
     if IS_ACTIVE.get():
         gates = "log_decay", "phase", "rotation", "permutation"
         problem = problem._replace(**{name: to_host(getattr(problem, name)) for name in gates})
-    if (largest := np.fmax.reduce(problem.log_decay, axis=None, initial=0)) > 0:
+    if (largest := np.fmax.reduce(problem.log_decay, axis=None, initial=0)) > LARGEST_LOG_DECAY:
         raise ValueError(
             f"log_decay has the positive entry {largest}; expected values in [-inf, 0]. "
             "Was a decay passed for its logarithm?"

@@ -1,5 +1,6 @@
 """The backward pass of delta attention."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arguments import as_array, result_dtype
-from .._arrays import namespace
+from .._arrays import namespace, snapshot
 from .._cpu import delta as cpu
 from .._differentiable import Buffers, Gradients, Pullback, Rule, Spec, room_for
 from .._gpu.placement import placed
@@ -16,12 +17,15 @@ from .._signatures import Arguments, execution, same_signature
 from ..reference import delta_gradients as reference
 from ._sfda import sfda, solve
 from ._shapes import ARRAYS, Layout, make_problem
-from ._values import with_safe_bounds
+from ._values import clear_padding, with_safe_bounds
 
 _OF_THE_PROBLEM = (
     *("q", "k", "v", "log_decay", "beta", "phase", "rotation", "permutation", "erase"),
     *("scale", "normalize", "initial_state", "cu_seqlens"),
 )
+# The checkpoints are saved as a vector with this many entries to spare. PyTorch traces sizes of 0
+# and 1 as special cases, so no one exported program could serve a size that may be either.
+_SPARE = 2
 
 
 @placed(unmoved=ARRAYS)
@@ -32,7 +36,7 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
     Parameters
     ----------
     q, k, v, log_decay, beta, ...
-        As in `sfda`. The pullback reads the arrays again, so don't change them before it runs.
+        As in `sfda`. The pullback keeps copies of the arrays, so they may change before it runs.
 
     Returns
     -------
@@ -68,30 +72,36 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
     """
     arguments = RULE.bind(*positional, **keywords)
     initial = arguments["initial_state"]
-    kept = initial.copy() if arguments["overwrite_state"] and hasattr(initial, "copy") else initial
-    answer = RULE.vjp(arguments, ("output", "state"))
-    arguments["initial_state"] = kept
-    return answer
+    overwritten = {"initial_state": snapshot(initial)} if arguments["overwrite_state"] else {}
+    return RULE.vjp(arguments, ("output", "state"), **overwritten)
 
 
-def _problem(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
-    return make_problem(*(arguments[name] for name in _OF_THE_PROBLEM))
+def _problem(arguments: Arguments, allows_padding: bool) -> tuple[DeltaProblem, Layout]:
+    values: Any = [arguments[name] for name in _OF_THE_PROBLEM]
+    return make_problem(*values, allows_padding=allows_padding)
 
 
 def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...]:
     return tokens // cpu.segment_length(d), heads, d, dv
 
 
-def _forward(arguments: Arguments, saves: bool, buffers: Buffers) -> Sequence[Array]:
-    (problem, layout), how = _problem(arguments), execution(arguments)
-    output, checkpoints = room_for(buffers, 0, problem.v.shape, problem.dtype), None
+def _saved_shape(checkpoints: tuple[int, ...]) -> tuple[int]:
+    return (math.prod(checkpoints) + _SPARE,)
+
+
+def _forward(
+    arguments: Arguments, saves: bool, buffers: Buffers, allows_padding: bool = False
+) -> Sequence[Array]:
+    (problem, layout), how = _problem(arguments, allows_padding), execution(arguments)
+    output, saved, checkpoints = room_for(buffers, 0, problem.v.shape, problem.dtype), [], None
     if saves and not how.is_cuda:
         shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
         # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
-        checkpoints = room_for(buffers, 2, shape, problem.dtype, zeroed=True)
+        saved = [room_for(buffers, 2, _saved_shape(shape), problem.dtype, zeroed=True)]
+        checkpoints = saved[0][:-_SPARE].reshape(shape)
     target = arguments["initial_state"], arguments["overwrite_state"]
     results = solve(problem, layout, arguments["method"], *target, output, checkpoints, how)
-    return results if checkpoints is None else (*results, checkpoints)
+    return *results, *saved
 
 
 def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
@@ -104,25 +114,32 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
     sequences = (bounds.shape[0] - 1,) if bounds is not None else () if is_bare else v.shape[:1]
     tokens = math.prod(v.shape[: 2 - is_bare])
     checkpoints = _checkpoints_shape(tokens, *(1, *sizes)[-3:])
-    saved = [] if arguments["backend"] == "cuda" else [Spec(checkpoints, dtype)]
+    saved = [] if arguments["backend"] == "cuda" else [Spec(_saved_shape(checkpoints), dtype)]
     return [Spec(v.shape, dtype), Spec((*sequences, *sizes), dtype)], saved
 
 
 def _backward(
-    arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array], buffers: Buffers
+    arguments: Arguments,
+    saved: Sequence[Array],
+    cotangents: Sequence[Array],
+    buffers: Buffers,
+    allows_padding: bool = False,
 ) -> Gradients:
-    (problem, layout), how = _problem(arguments), execution(arguments)
-    if layout.is_packed:
-        problem = with_safe_bounds(problem, how.check_values)
+    (problem, layout), how = _problem(arguments, allows_padding), execution(arguments)
     d_output, d_state = layout.full(cotangents[0]), cotangents[1].reshape(problem.state_shape)
     log_decay = arguments["log_decay"]
     decays = 0 if log_decay is None else problem.log_decay.shape[3]
     is_per_head = log_decay is not None and as_array("log_decay", log_decay).ndim in (1, 3)
-    result = _allocate(problem, 1 if is_per_head else decays, d_state, buffers)
+    result = padded = _allocate(problem, 1 if is_per_head else decays, d_state, buffers)
+    if layout.is_packed:
+        problem = with_safe_bounds(problem, how.check_values)
+        d_output = d_output[:, : problem.v.shape[1]]
+        by_token = (clear_padding(x, problem) for x in padded[:-1])
+        result = DeltaGradients._make([*by_token, padded.initial_state])
     shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
-    is_saved = [(x.shape, x.dtype) for x in saved] == [(shape, problem.dtype)]
+    is_saved = [(x.shape, x.dtype) for x in saved] == [(_saved_shape(shape), problem.dtype)]
     if not (is_saved or how.is_cuda):
-        saved = _forward(arguments | {"overwrite_state": False}, True, {})[2:]
+        saved = _forward(arguments | {"overwrite_state": False}, True, {}, allows_padding)[2:]
     if 0 in problem.state_shape:
         for gradient in result:
             gradient[...] = 0
@@ -135,12 +152,13 @@ def _backward(
     elif how.is_reference:
         reference.gradients(problem, d_output, result)
     else:
-        cpu.gradients(problem, saved[0], d_output, result, how.workers, how.progress)
+        checkpoints = saved[0][:-_SPARE].reshape(shape)
+        cpu.gradients(problem, checkpoints, d_output, result, how.workers, how.progress)
 
-    found = {**result._asdict(), "phase": result.angle, "rotation": result.angle}
-    found["beta"] = result.beta[..., 0]
+    found = {**padded._asdict(), "phase": padded.angle, "rotation": padded.angle}
+    found["beta"] = padded.beta[..., 0]
     if is_per_head:
-        found["log_decay"] = result.log_decay[..., 0]
+        found["log_decay"] = padded.log_decay[..., 0]
     if layout.is_bare:
         found |= {name: x[0, :, 0] for name, x in found.items() if name != "initial_state"}
     return found
@@ -178,4 +196,9 @@ RULE = Rule(
     _forward,
     _specs,
     _backward,
+)
+#: With flash-linear-attention's meaning of `cu_seqlens`, which may end before T.
+PADDED_RULE = RULE._replace(
+    forward=functools.partial(_forward, allows_padding=True),
+    backward=functools.partial(_backward, allows_padding=True),
 )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
+from .._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from .progress import counted
 
 CHUNK = 16
@@ -120,7 +120,7 @@ def token_at(problem: DeltaProblem, b: int, t: int) -> Token:
     erase = beta * k if problem.erase is None else column(problem.erase)
 
     log_decay = column(problem.log_decay)
-    diagonal = np.where(log_decay > 0, np.nan, np.exp(log_decay))
+    diagonal = np.where(log_decay > LARGEST_LOG_DECAY, np.nan, np.exp(np.minimum(log_decay, 0)))
     rotation = permutation = None
     if problem.phase is not None:
         diagonal = diagonal * np.exp(1j * angles(problem.phase))

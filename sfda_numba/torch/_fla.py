@@ -3,33 +3,40 @@
 As in FLA, a call on the GPU never waits for it, so bad values there give NaN and no error.
 """
 
+import math
 import warnings
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._functions import sfda
+from ._functions import padded_sfda, sfda
 from ._passes import precise
+from ._rounding import rounded
 
 Results = tuple[Tensor, Tensor | None]
 
 # What FLA reads from ``**kwargs``, to the same effect as here.
 _UNDECLARED = "use_gate_in_kernel", "A_log", "dt_bias", "transpose_state_layout"
-# These have no effect on FLA's results: they tune its kernels, or transformers passes them through.
-_HARMLESS = (
-    *("chunk_size", "chunk_indices", "cu_seqlens_cpu", "disable_recompute", "max_num_seqs"),
-    *("use_cache", "position_ids", "is_causal", "num_items_in_batch", "cu_seq_lens_k"),
+# These tune FLA's kernels, and have no effect on its results.
+_TUNING = "chunk_size", "chunk_indices", "disable_recompute", "max_num_seqs"
+# A model of transformers passes these to every layer.
+_OF_TRANSFORMERS = (
+    *("use_cache", "position_ids", "is_causal", "num_items_in_batch"),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
-    *("max_length_q", "max_length_k"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 )
 _UNSUPPORTED = (
     *("gv", "cp_context", "return_intermediate_states", "use_graph", "head_first"),
     *("ssm_state_indices", "num_accepted_tokens", "inplace_final_state"),
 )
-# How transformers names the bounds of packed sequences. Passing over them would join the sequences.
-_OTHER_BOUNDS = "cu_seq_lens_q", "seq_idx"
-_KNOWN = frozenset(_UNDECLARED + _HARMLESS + _UNSUPPORTED + _OTHER_BOUNDS)
+# Other names for the bounds of packed sequences. Passing over them would join the sequences.
+_OTHER_BOUNDS = "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"
+_KNOWN = frozenset(_UNDECLARED + _TUNING + _OF_TRANSFORMERS + _UNSUPPORTED + _OTHER_BOUNDS)
+
+# At a rate of e to this power, either softplus is the exponential or the decay is 0.
+_SATURATING_LOG_RATE = 40.0
 
 
 def _checked(declared: dict[str, Any]) -> dict[str, Any]:
@@ -46,11 +53,27 @@ def _checked(declared: dict[str, Any]) -> dict[str, Any]:
         if options.get(name) is not None and options[name] is not False:
             hint = "; pass cu_seqlens" if name in _OTHER_BOUNDS else ""
             raise NotImplementedError(f"{name} is given, but isn't supported{hint}")
+    if options.get("is_causal") is False:
+        raise NotImplementedError("is_causal is False, but the delta rule is always causal")
+    if declared["kwargs"] and options["cu_seqlens"] is not None:
+        _check_packing(options)
     if options["allow_neg_eigval"] and not options["use_beta_sigmoid_in_kernel"]:
         raise ValueError("allow_neg_eigval is True; it needs use_beta_sigmoid_in_kernel=True")
     if options["state_v_first"] and "transpose_state_layout" in options:
         raise ValueError("state_v_first and transpose_state_layout are both given; expected one")
     return options
+
+
+def _check_packing(options: dict[str, Any]) -> None:
+    """A model of transformers runs a short convolution first, which only `seq_idx` can split."""
+    if options.get("seq_idx") is None and len(options["cu_seqlens"]) > 2:
+        for name in _OF_TRANSFORMERS:
+            if options.get(name) is not None:
+                raise ValueError(
+                    f"cu_seqlens comes with transformers' keyword {name!r} but no seq_idx, so the "
+                    "model's convolution has mixed the packed sequences; pad the batch instead, or "
+                    "pass seq_idx too (the collator's return_seq_idx=True)"
+                )
 
 
 def _log_decay(g: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -59,11 +82,22 @@ def _log_decay(g: Tensor | None, options: dict[str, Any]) -> Tensor:
     if g is None or (a_log is None and g.ndim == 3):
         missing = "g" if g is None else "A_log"
         raise ValueError(f"use_gate_in_kernel is True, but {missing} is None; expected a tensor")
-    g = precise(g)
     if dt_bias is not None:
-        g = g + dt_bias.reshape(g.shape[2:])
-    rate = 1.0 if a_log is None else precise(a_log).exp().reshape(-1, *[1] * (g.ndim - 3))
-    return -rate * functional.softplus(g) if bound is None else (rate * g).sigmoid().mul(bound)
+        dt_bias = precise(dt_bias).reshape(g.shape[2:])
+    if a_log is None:
+        g = precise(g) if dt_bias is None else g + dt_bias
+        return -functional.softplus(g) if bound is None else g.sigmoid().mul(bound)
+
+    # An infinite rate would give NaN wherever it met a zero, in either pass.
+    a_log = precise(a_log).reshape(-1, *[1] * (g.ndim - 3))
+    if bound is not None:
+        rate = a_log.clamp(max=math.floor(math.log(torch.finfo(a_log.dtype).max))).exp()
+        return (rate * (g if dt_bias is None else g + dt_bias)).sigmoid().mul(bound)
+    log_rate = a_log.clamp(max=_SATURATING_LOG_RATE)
+    shift = a_log - log_rate  # the rest of the rate, which the gate carries with no loss
+    return -log_rate.exp() * functional.softplus(
+        g + (shift if dt_bias is None else shift + dt_bias)
+    )
 
 
 def _delta_rule(declared: dict[str, Any]) -> Results:
@@ -79,19 +113,22 @@ def _delta_rule(declared: dict[str, Any]) -> Results:
     if beta is None:
         beta = v.new_ones(v.shape[:3])
     if options["use_beta_sigmoid_in_kernel"]:
-        beta = precise(beta).sigmoid() * (1 + options["allow_neg_eigval"])
+        beta = precise(beta).sigmoid()
+    if options["allow_neg_eigval"]:
+        beta = 2 * beta
     is_transposed = options["state_v_first"] or options.get("transpose_state_layout")
     if is_transposed and initial is not None:
         initial = initial.mT
 
-    output, state = sfda(
+    output, state = (sfda if bounds is None else padded_sfda)(
         q, k, v, g, beta,
         scale=options["scale"], normalize=options["use_qk_l2norm_in_kernel"],
         initial_state=initial, cu_seqlens=bounds, check_values=not q.is_cuda,
     )  # fmt: skip
+    output = rounded(output, v.dtype)
     if not options["output_final_state"]:
-        return output.to(v.dtype), None
-    return output.to(v.dtype), state.mT.contiguous() if is_transposed else state
+        return output, None
+    return output, state.mT.contiguous() if is_transposed else state
 
 
 def chunk_kda(

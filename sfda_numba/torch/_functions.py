@@ -1,10 +1,15 @@
 """The four differentiable functions on tensors."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._overlap import layout_at
+from .._problems import Array
+from ..delta._shapes import TOKEN_ARRAYS, check_no_overlap
+from ..delta._vjp import PADDED_RULE
 from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
@@ -12,6 +17,24 @@ from ._operators import Operator
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
 _regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, results=1)
+_padded_sfda = Operator(PADDED_RULE, results=2, is_asynchronous=True, suffix="_padded")
+
+
+def _layout(x: Tensor) -> Array:
+    return layout_at(x.data_ptr(), x.shape, [n * x.itemsize for n in x.stride()], x.itemsize)
+
+
+def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
+    """Most calls are settled by where the storages lie, which is quicker to find than layouts."""
+    start = (storage := state.untyped_storage()).data_ptr()
+    end, near = start + storage.nbytes(), []
+    for name in TOKEN_ARRAYS:
+        if isinstance(x := given.get(name), Tensor):
+            other = (storage := x.untyped_storage()).data_ptr()
+            if other < end and start < other + storage.nbytes() and x.numel():
+                near.append((name, _layout(x)))
+    if (near or not state.is_contiguous()) and state.numel():
+        check_no_overlap(_layout(state), near)
 
 
 def sfda(
@@ -39,14 +62,15 @@ def sfda(
     >>> phase.grad.shape
     torch.Size([1, 100, 4, 32])
     """
-    initial = keywords.get("initial_state")
+    given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
+    initial, check = keywords.get("initial_state"), None
     if overwrite_state:
         if not isinstance(initial, Tensor):
             raise TypeError("overwrite_state is True, but initial_state isn't a tensor")
         if torch.is_grad_enabled():  # the backward pass reads it
-            keywords["initial_state"] = initial.clone()
-    given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
-    output, state = _sfda(given)
+            given["initial_state"] = initial.clone()
+        check = functools.partial(_check_no_overlap, initial, given)
+    output, state = _sfda(given, check)
     if overwrite_state and initial is not None:
         if initial.dtype != state.dtype:
             raise TypeError(
@@ -54,6 +78,15 @@ def sfda(
                 f"{state.dtype}"
             )
         state = initial.copy_(state)
+    return output, state
+
+
+def padded_sfda(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None, beta: Tensor, **keywords: Any
+) -> tuple[Tensor, Tensor]:
+    """`sfda`, but `cu_seqlens` may end before T. Later tokens get outputs and gradients of zero."""
+    given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
+    output, state = _padded_sfda(given)
     return output, state
 
 

@@ -10,9 +10,19 @@ from torch.nn import functional
 from .._arguments import check_choice
 from ._functions import sfda
 from ._passes import precise
+from ._rounding import rounded
 
 # At the start, the channels of a head remember between so many tokens.
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 4, 1000
+
+
+class _Decay(nn.Linear):
+    """The map to the decays. It sets its own bias, as modules may be reset in any order."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        # Where softplus is small it is the exponential, so this spreads the memories evenly in log.
+        nn.init.uniform_(self.bias, -math.log(_LONGEST_MEMORY), -math.log(_SHORTEST_MEMORY))
 
 
 class SFDALayer(nn.Module):
@@ -70,12 +80,10 @@ class SFDALayer(nn.Module):
 
         self.query, self.key = to_heads(parts * d, False), to_heads(parts * d, False)
         self.value, self.gate = to_heads(parts * dv, False), to_heads(parts * dv, True)
-        self.decay, self.beta = to_heads(decays, True), to_heads(1, True)
+        self.decay, self.beta = _Decay(hidden_size, num_heads * decays), to_heads(1, True)
         self.angle = None if control == "none" else to_heads(decays, True)
         self.norm = nn.RMSNorm(parts * dv, eps=1e-5)
         self.output = nn.Linear(num_heads * parts * dv, hidden_size, bias=False)
-        # Where softplus is small it is the exponential, so this spreads the memories evenly in log.
-        nn.init.uniform_(self.decay.bias, -math.log(_LONGEST_MEMORY), -math.log(_SHORTEST_MEMORY))
 
     def forward(
         self, x: Tensor, state: Tensor | None = None, cu_seqlens: Tensor | None = None
@@ -109,5 +117,5 @@ class SFDALayer(nn.Module):
         )  # fmt: skip
         if self.control == "phase":
             mixed = torch.view_as_real(mixed).flatten(3)
-        mixed = self.norm(mixed.to(self.norm.weight.dtype)).flatten(2)
+        mixed = self.norm(rounded(mixed, self.norm.weight.dtype)).flatten(2)
         return self.output(mixed * self.gate(x).sigmoid()), state

@@ -5,7 +5,7 @@ or transformed goes through it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,9 @@ class _Backward(torch.autograd.Function):
 class Operator:
     """Call it with a function's arguments by name, for its results, which are at most `results`."""
 
-    def __init__(self, rule: Rule, results: int, is_asynchronous: bool = False) -> None:
+    def __init__(
+        self, rule: Rule, results: int, is_asynchronous: bool = False, suffix: str = ""
+    ) -> None:
         self.passes = passes = Passes(rule, is_asynchronous)
         self.results, self.defaults = results, dict.fromkeys(passes.names) | rule.defaults
         types = _TYPES | dict.fromkeys(passes.tensors, "Tensor?")
@@ -145,7 +147,7 @@ class Operator:
             )
 
         # A tag holds for all calls of an operator, so those that can be captured have their own.
-        name = rule.function.__name__
+        name = rule.function.__name__ + suffix
         self._waiting = define_both(name, torch.Tag.cudagraph_unsafe)
         self._capturable = define_both(f"{name}_async") if is_asynchronous else self._waiting
 
@@ -162,7 +164,10 @@ class Operator:
             self._waiting if self.passes.may_wait(values) or False in on_gpu else self._capturable
         )
 
-    def __call__(self, given: Arguments) -> Sequence[Tensor]:
+    def __call__(
+        self, given: Arguments, check: Callable[[], None] | None = None
+    ) -> Sequence[Tensor]:
+        """The `check` runs first if the tensors have memory of their own to look at."""
         values, tensors = self._values(given)
         saves = torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
         outputs: Sequence[Tensor]
@@ -170,10 +175,11 @@ class Operator:
             outputs = self.forward(saves, *values)
         elif not _is_unobserved(tensors):
             outputs = _Forward.apply(self, saves, *values)
-        elif saves:
-            outputs = _Direct.apply(self, saves, *values)
         else:
-            outputs = self.passes.forward(False, *values)
+            if check:
+                check()
+            run = functools.partial(_Direct.apply, self) if saves else self.passes.forward
+            outputs = run(saves, *values)
         return outputs[: self.results]
 
     def _values(self, given: Arguments) -> tuple[list[Any], list[Tensor]]:

@@ -11,6 +11,7 @@ from .._arrays import to_device
 from .._differentiable import Buffers, Rule, Spec
 from .._gpu.placement import Place, replayed
 from .._problems import Array
+from .._rounding import check_fits
 from .._signatures import Arguments
 
 _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
@@ -29,7 +30,7 @@ _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
 
 def precise(x: Tensor) -> Tensor:
     """`x` in at least single precision."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype == torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _shared_half(values: Sequence[Any]) -> torch.dtype | None:
@@ -84,6 +85,10 @@ class Passes:
             return self.rule.forward(arguments, saves, buffers)
 
         outputs = self._run(call, saves, values)
+        # On the GPU, the delta kernels write half precision, so the rule has checked it.
+        if values[self._check_values] and isinstance(output := outputs[0], np.ndarray):
+            if (half := _shared_half(values)) and output.dtype == np.float32:
+                check_fits(output, torch.finfo(half))
         return _rounded([_to_tensor(x).contiguous() for x in outputs], values)
 
     def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from ..._problems import LARGEST_ANGLE
+from ..._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY
 from ..elementary import PI_LOW, exp, sincos
 from ..jit import complex_step, inline, step
 from ..simd import (
@@ -50,8 +50,8 @@ def reset(frame: Frame, permutes: bool) -> None:
 
 @inline
 def checked(log_decay: Tile) -> Tile:
-    """Positive entries as NaN, which reaches the results and so gets them reported."""
-    return where(log_decay > 0.0, math.nan, log_decay)
+    """Positive entries as 0 if rounding explains them, and else as NaN, which gets reported."""
+    return where(log_decay > LARGEST_LOG_DECAY, math.nan, where(log_decay > 0.0, 0.0, log_decay))
 
 
 @inline

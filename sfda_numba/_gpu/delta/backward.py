@@ -1,6 +1,5 @@
 """The backward pass. It starts from the arguments alone, so the forward pass saves nothing."""
 
-
 import numpy as np
 
 from ..._arrays import xp as cupy
@@ -16,7 +15,7 @@ from ..._cuda.views import Packed
 from ..._problems import Array, DeltaGradients, DeltaProblem
 from . import passes, plan
 from .forward import initial_of
-from .operands import Operands, packed_like, readable
+from .operands import Operands, packed_like, readable, zero_padding
 
 
 def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -> None:
@@ -54,6 +53,7 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
     ):
         if found is not gradient and gradient.size:
             _sum_groups(found, gradient)
+    zero_padding(problem, operands.sequences, result[:-1])
 
 
 def _records(

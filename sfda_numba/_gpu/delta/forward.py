@@ -18,7 +18,7 @@ def solve(
     """Run a problem whose state isn't empty. It can tell what is finite only if it `may_wait`."""
     if not output.shape[3]:  # a summary's queries are a stand-in, and this one is as quick to read
         problem = problem._replace(q=problem.k)
-    operands, (batch, length, _) = Operands.of(problem), problem.beta.shape
+    operands, (batch, length, _) = Operands.of(problem, output=output), problem.beta.shape
     final = problem.initial_state if in_place else cupy.empty(problem.state_shape, problem.dtype)
     assert final is not None
     inner = cupy.empty_like(final) if operands.frame else final

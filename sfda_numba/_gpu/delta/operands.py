@@ -1,6 +1,7 @@
 """A problem in the form that the kernels take."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import cupy
@@ -8,13 +9,15 @@ import numpy as np
 
 from ..._arrays import converted, is_placed, to_device, xp
 from ..._cuda.delta.mode import Mode, Turn
-from ..._cuda.delta.sequences import Sequences, secure_bounds
+from ..._cuda.delta.sequences import Sequences, clear_padding, secure_bounds
 from ..._cuda.delta.tokens import Tokens
+from ..._cuda.jit import card
 from ..._cuda.views import Packed, is_packed
 from ..._problems import Array, DeltaProblem
 from .frame import Frame
 
 _HALF = "eE"
+_BOUNDS_THREADS = 256
 
 
 def readable(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -52,7 +55,10 @@ class Operands(NamedTuple):
     longest: int
 
     @classmethod
-    def of(cls, problem: DeltaProblem, frame_shift: int | None = None) -> "Operands":
+    def of(
+        cls, problem: DeltaProblem, frame_shift: int | None = None, output: Array | None = None
+    ) -> "Operands":
+        """Any padding in the `output` is zeroed on the way."""
         dtype = problem.dtype
         q, k, v = (readable(x, dtype) for x in problem[:3])
         precision = "single" if dtype.char in "fF" else "double"
@@ -72,7 +78,7 @@ class Operands(NamedTuple):
             scale,
             problem.normalize,
         )
-        sequences = _sequences(problem)
+        sequences = _sequences(problem, output)
         frame = Frame.of(problem, mode, sequences, frame_shift)
         tokens = frame.enter(given, dtype) if frame else given
         mode = mode._replace(has_head_decay=not tokens.log_decay.strides[3])
@@ -85,11 +91,35 @@ class Operands(NamedTuple):
         return [Tokens(q, k, erase, packed_like(q, tokens.log_decay), *tokens[4:]), *others]
 
 
-def _sequences(problem: DeltaProblem) -> Sequences:
+def _may_have_padding(problem: DeltaProblem) -> bool:
+    """If the host knows the bounds, it has cut the padding off."""
+    return problem.allows_padding and is_placed(problem.bounds)
+
+
+def _as_rows(x: Array) -> Array:
+    """A contiguous (1, T, heads, ·) as (T, ·), in one dtype so that one kernel serves."""
+    return x.reshape(x.shape[1], -1).view(np.uint16) if x.size else absent(2, np.uint16)
+
+
+def _grid_over(rows: Array) -> tuple[int, int]:
+    return min(max(len(rows), 1), card().multiprocessors), _BOUNDS_THREADS
+
+
+def zero_padding(problem: DeltaProblem, sequences: Sequences, arrays: Iterable[Array]) -> None:
+    """Zero the tokens that come after the last sequence."""
+    if _may_have_padding(problem):
+        for rows in (_as_rows(x) for x in arrays if x.size):
+            clear_padding[_grid_over(rows)](sequences, rows)
+
+
+def _sequences(problem: DeltaProblem, output: Array | None) -> Sequences:
     number, (batch, length, _) = problem.state_shape[0], problem.beta.shape
     given = problem.bounds
     if number == batch and isinstance(given, np.ndarray):
         return Sequences(absent(1, np.int64), number, length)
     bounds = xp.empty(number + 2, np.int64)
-    secure_bounds[1, min(number, 1024)](to_device(given), length, bounds)
+    least_end, rows = length, absent(2, np.uint16)
+    if _may_have_padding(problem):
+        least_end, rows = 0, rows if output is None else _as_rows(output)
+    secure_bounds[_grid_over(rows)](to_device(given), least_end, length, bounds, rows)
     return Sequences(bounds, number, length)

@@ -9,7 +9,7 @@ from ..._cuda.delta import wy as kernels
 from ..._cuda.delta.frame import Frames
 from ..._cuda.jit import WARP, Static
 from ..._norms import unit_rows
-from ..._problems import DeltaProblem, FactorArrays
+from ..._problems import LARGEST_LOG_DECAY, DeltaProblem, FactorArrays
 from .operands import Operands
 from .plan import tiles_in
 
@@ -27,8 +27,8 @@ def factorize(problem: DeltaProblem, result: FactorArrays) -> None:
         writers, erasers = tokens.beta.astype(float) * k, k
     else:
         writers, erasers = k, tokens.erase.astype(problem.dtype)
-    decays = cupy.exp(tokens.log_decay.astype(float))
-    decays = cupy.where(tokens.log_decay > 0, np.nan, decays)
+    decays = cupy.exp(cupy.minimum(tokens.log_decay.astype(float), 0))
+    decays = cupy.where(tokens.log_decay > LARGEST_LOG_DECAY, np.nan, decays)
     gammas = decays.cumprod(axis=1)
     result.W[...] = (gammas * erasers).transpose(0, 2, 3, 1)
 

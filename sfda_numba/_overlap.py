@@ -1,0 +1,28 @@
+"""Whether arrays share memory. NumPy can tell from a layout, with no data to read."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ._problems import Array
+
+
+def layout_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Array:
+    """An array whose entries must never be read. The strides are in bytes."""
+    interface = {"shape": tuple(shape), "strides": tuple(strides), "typestr": f"|V{itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (address, True)}))
+
+
+def layout_of(x: Any) -> Array:
+    """That of an array on the GPU."""
+    return layout_at(x.data.ptr, x.shape, x.strides, x.itemsize) if x.size else np.empty(0)
+
+
+def overlaps_itself(x: Array) -> bool:
+    """Two such entries first differ along some axis, and a shift moves one of them to 0 there."""
+    if x.flags.c_contiguous:
+        return False
+    parts = (x[(0,) * axis] for axis in range(x.ndim))
+    return any(np.shares_memory(part[:1], part[1:]) for part in parts)
