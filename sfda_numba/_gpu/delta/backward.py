@@ -93,7 +93,7 @@ def _find_slopes(
     tokens, v, q, k, erase, angle = operands.with_others(
         operands.v, slopes.q, slopes.k, slopes.erase, slopes.angle
     )
-    log_decay = slopes.log_decay if mode.has_head_decay else packed_like(q, slopes.log_decay)
+    (log_decay,) = packed_like(q, slopes.log_decay)
     parts = [
         cupy.empty((*beta.shape[:3], n), beta.dtype) for n in (slabs * mode.has_head_decay, slabs)
     ]
