@@ -100,7 +100,8 @@ def snapshot(x: Any) -> Any:
     if isinstance(x, str | np.generic) or not (hasattr(x, "__len__") or hasattr(x, "__array__")):
         return x
     # NumPy's view of a table would lose its time zones and its missing values.
-    return x.copy() if hasattr(x, "iloc") else np.asarray(x).copy("K")
+    is_table = hasattr(x, "to_numpy") and hasattr(x, "copy")
+    return x.copy() if is_table else np.asarray(x).copy("K")
 
 
 def snapshots(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -216,7 +216,8 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
         )
     if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
-    others: Any = zip(TOKEN_ARRAYS, problem, strict=False)
+    state = problem.initial_state
+    others = [(name, getattr(problem, name)) for name in TOKEN_ARRAYS]
     if is_placed(state):
         state, others = (
             layout_of(state),

@@ -36,7 +36,7 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
     Parameters
     ----------
     q, k, v, log_decay, beta, ...
-        As in `sfda`. The pullback keeps copies of the arrays, so they may change before it runs.
+        As in `sfda`. The pullback keeps copies of the arrays, so they may change afterwards.
 
     Returns
     -------

@@ -37,7 +37,7 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     Parameters
     ----------
     q, k, v, ...
-        As in `attention`. The pullback keeps copies of the arrays, so they may change before it runs.
+        As in `attention`. The pullback keeps copies of the arrays, so they may change afterwards.
 
     Returns
     -------

@@ -44,8 +44,8 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     Parameters
     ----------
     queries, points, values, bandwidth, ...
-        As in `kernel_regression`. The pullback reads the arrays again, so don't change them before
-        it runs.
+        As in `kernel_regression`. The pullback keeps copies of the arrays, so they may change
+        afterwards.
 
     Returns
     -------

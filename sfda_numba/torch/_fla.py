@@ -66,9 +66,9 @@ def _checked(declared: dict[str, Any]) -> dict[str, Any]:
 
 def _check_packing(options: dict[str, Any]) -> None:
     """A model of transformers runs a short convolution first, which only `seq_idx` can split."""
-    if options.get("seq_idx") is None and len(options["cu_seqlens"]) > 2:
+    if options.get("seq_idx") is None:
         for name in _OF_TRANSFORMERS:
-            if options.get(name) is not None:
+            if options.get(name) is not None and len(options["cu_seqlens"]) > 2:
                 raise ValueError(
                     f"cu_seqlens comes with transformers' keyword {name!r} but no seq_idx, so the "
                     "model's convolution has mixed the packed sequences; pad the batch instead, or "

@@ -86,9 +86,9 @@ class Passes:
 
         outputs = self._run(call, saves, values)
         # On the GPU, the delta kernels write half precision, so the rule has checked it.
-        if values[self._check_values] and isinstance(output := outputs[0], np.ndarray):
-            if (half := _shared_half(values)) and output.dtype == np.float32:
-                check_fits(output, torch.finfo(half))
+        needs_check = values[self._check_values] and isinstance(outputs[0], np.ndarray)
+        if needs_check and (half := _shared_half(values)) and outputs[0].dtype == np.float32:
+            check_fits(outputs[0], torch.finfo(half))
         return _rounded([_to_tensor(x).contiguous() for x in outputs], values)
 
     def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:

@@ -31,7 +31,7 @@ def _(info: Any, axes: Any, output: Tensor, dtype: torch.dtype) -> tuple[Tensor,
 
 
 def rounded(output: Tensor, dtype: torch.dtype) -> Tensor:
-    """The output in this dtype. On the CPU it raises if that overflows; the GPU isn't waited for."""
+    """The output in this dtype. An overflow raises, but only on the CPU, so as not to wait."""
     if output.dtype == dtype:
         return output
     is_narrower = dtype.is_floating_point and dtype.itemsize < output.itemsize

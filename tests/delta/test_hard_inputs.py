@@ -1,16 +1,19 @@
 """Inputs of the kinds that break delta-rule kernels."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 
-from sfda_numba import sfda
+from sfda_numba import chunk_summary, sfda, sfda_vjp, wy_factors
 from tests.delta.cases import (
     DTYPES,
     assert_close,
     assert_identical,
     assert_matches_reference,
+    each_backend,
     each_control,
     each_cpu_kernel,
     each_device,
@@ -202,3 +205,70 @@ def test_scratch_memory_does_not_grow_with_length(way, controls):
     finally:
         tracemalloc.stop()
     assert peak - output.nbytes < 200_000
+
+
+@every_way
+@pytest.mark.parametrize("controls", [(), ("rotation",)])
+@pytest.mark.parametrize("T", [2, 40])
+def test_a_log_decay_that_rounding_made_positive_counts_as_zero(way, controls, T):
+    arguments = problem(T, controls=controls)
+    is_rounded = arguments["log_decay"] > -0.05
+
+    def run(value):
+        log_decay = np.where(is_rounded, np.float32(value), arguments["log_decay"])
+        given = arguments | {"log_decay": log_decay} | way
+        results, pullback = sfda_vjp(**given)
+        in_place = sfda(**given | {"initial_state": results[1].copy()}, overwrite_state=True)
+        return *results, *in_place, *pullback(1, 1).values()
+
+    for value in 1e-6, 2**-16:
+        assert_identical(run(value), run(0))
+    with pytest.raises(ValueError, match="Was a decay passed"):
+        run(2**-15)
+
+
+@each_backend
+def test_such_a_log_decay_in_the_other_functions(backend):
+    arguments = problem(B=37) | {"initial_state": None, "backend": backend}
+
+    def run(value):
+        log_decay = np.full((37, 20, 2), value, np.float32)
+        if backend == "cpu":  # many tiny heads have a kernel of their own
+            yield from sfda(**arguments | {"log_decay": log_decay})
+        k, v, beta = (arguments[name][:1] for name in ("k", "v", "beta"))
+        yield wy_factors(k, log_decay[:1], beta, backend=backend).Y
+        yield chunk_summary(k, v, log_decay[:1], beta, backend=backend).writes
+
+    assert_identical(list(run(1e-6)), list(run(0)))
+
+
+@each_backend
+@pytest.mark.parametrize("check_values", [False, True])
+@pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "erase"])
+def test_an_overwritten_state_may_overlap_no_argument(backend, check_values, name):
+    arguments = problem(4, 4, 4, H=1, controls=("erase",), dtype="float64")
+    arguments["initial_state"] = arguments[name].reshape(1, 1, 4, 4)[:, :, ::-1]
+    before = arguments[name].copy()
+    with pytest.raises(ValueError, match=f"initial_state shares memory with {name};"):
+        sfda(**arguments, overwrite_state=True, backend=backend, check_values=check_values)
+    np.testing.assert_array_equal(arguments[name], before)
+
+
+def test_an_overwritten_state_is_refused_only_if_it_overlaps_itself():
+    arguments = problem(2, 3, 2, H=1, dtype="float64") | {"backend": "reference"}
+    for strides in itertools.product(range(-3, 4), repeat=2):
+        state = as_strided(np.ones(40)[20:], (1, 1, 3, 2), (0, 0, *np.multiply(strides, 8)))
+        given = arguments | {"initial_state": state}
+        if len({np.dot(strides, index) for index in np.ndindex(3, 2)}) == 6:
+            expected = sfda(**given)
+            assert_identical(sfda(**given, overwrite_state=True), expected)
+        else:
+            with pytest.raises(ValueError, match="initial_state overlaps itself"):
+                sfda(**given, overwrite_state=True)
+
+
+def test_an_overwritten_state_may_be_interleaved_with_an_argument():
+    arguments, both = problem(4, 4, 4, H=1), np.empty((4, 8), np.float32)
+    both[:, :4], both[:, 4:] = arguments["v"][0, :, 0], arguments["initial_state"][0, 0]
+    views = {"v": both[None, :, None, :4], "initial_state": both[None, None, :, 4:]}
+    assert_close(sfda(**arguments | views, overwrite_state=True), sfda(**arguments))

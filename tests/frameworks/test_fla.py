@@ -175,3 +175,141 @@ def test_in_a_transformers_model(name):
     assert spy.call_count == 9
     for got, want in zip(results, expected, strict=True):
         assert (got - want).abs().max() <= 1e-4 * want.abs().max()
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("dropped", [(), ("cu_seq_lens_k", "max_length_q", "max_length_k")])
+def test_a_packed_batch_in_a_transformers_model_is_refused(name, dropped):
+    from transformers import DataCollatorWithFlattening
+
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7]}])
+    batch = {key: x for key, x in batch.items() if key not in dropped}
+    with plugged_in(name), pytest.raises((ValueError, NotImplementedError), match="cu_seq"):
+        small_model(name, heads=2, d=16)(**batch, use_cache=False)
+
+
+def activated(name, batch=1):
+    q, k, v, g, beta = inputs(name, batch)
+    return {"q": q, "k": normalize(k, dim=3), "v": v, "g": -softplus(g), "beta": beta.sigmoid()}
+
+
+@each_function
+def test_the_packing_keywords_of_transformers(name):
+    function, given = getattr(ours, name), activated(name)
+    one, two = torch.tensor([0, 70]), torch.tensor([0, 9, 70])
+    with pytest.raises(ValueError, match="convolution has mixed"):
+        function(**given, cu_seqlens=two, cu_seq_lens_k=two)
+    for bounds, seq_idx in (one, None), (two, (torch.arange(70) >= 9).int()[None]):
+        output, _ = function(**given, cu_seqlens=bounds, cu_seq_lens_k=bounds, seq_idx=seq_idx)
+        assert torch.equal(output, function(**given, cu_seqlens=bounds)[0])
+
+
+@each_function
+def test_keywords_that_would_change_the_result_are_refused(name):
+    function, given, bounds = getattr(ours, name), activated(name), torch.tensor([0, 9, 70])
+    for keyword in "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k":
+        with pytest.raises(NotImplementedError, match=f"{keyword} is given.*pass cu_seqlens"):
+            function(**given, **{keyword: bounds})
+    with pytest.raises(NotImplementedError, match="is_causal is False"):
+        function(**given, is_causal=False)
+    output, _ = function(**given, cu_seqlens=bounds, cu_seqlens_cpu=bounds)
+    assert torch.equal(output, function(**given, cu_seqlens=bounds)[0])
+    assert torch.equal(function(**given, is_causal=True)[0], function(**given)[0])
+
+
+def assert_padding_is_passed_over(name, bounds, length, move=torch.clone, move_bounds=torch.clone):
+    """The results and gradients are those without the padding, and then zeros."""
+    end, whole = bounds[-1], activated(name)
+    initial = torch.randn(len(bounds) - 1, 4, 8, 6)
+
+    def run(length):
+        given = {key: x[:, :length].clone() for key, x in whole.items()}
+        for x in given.values():
+            x[:, end:] = torch.nan
+        given = {
+            key: move(x).requires_grad_() for key, x in (given | {"initial_state": initial}).items()
+        }
+        results = getattr(ours, name)(
+            **given, cu_seqlens=move_bounds(torch.tensor(bounds)), output_final_state=True
+        )
+        cotangents = [torch.ones_like(x) for x in results]
+        *by_token, d_initial = torch.autograd.grad(results, [*given.values()], cotangents)
+        return [x.cpu() for x in (results[0], *by_token)], [results[1].cpu(), d_initial.cpu()]
+
+    (found, states), (expected, expected_states) = run(length), run(end)
+    torch.testing.assert_close(([x[:, :end] for x in found], states), (expected, expected_states))
+    assert all(x.shape[1] == length and not x[:, end:].any() for x in found)
+
+
+@each_function
+@pytest.mark.parametrize(
+    ("bounds", "length"), [([0, 3, 6], 8), ([0, 40], 70), ([0, 0, 33, 66], 70), ([0, 0], 8)]
+)
+def test_bounds_that_end_before_the_last_token(name, bounds, length):
+    assert_padding_is_passed_over(name, bounds, length)
+
+
+def test_bounds_that_end_after_it():
+    with pytest.raises(ValueError, match="cu_seqlens runs from 0 to 71"):
+        ours.chunk_kda(**activated("kda"), cu_seqlens=torch.tensor([0, 71]))
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_a_rate_that_overflows(lower_bound):
+    given, a_log = activated("kda"), torch.tensor([0.0, 50, 90, 200])
+    g = torch.randn(1, 70, 4, 8)
+    if lower_bound is None:  # decays that are neither 0 nor 1
+        g[:, ::2] -= a_log[:, None]
+
+    def run(dtype, is_fused):
+        leaves = gate, log_rate = [x.to(dtype, copy=True).requires_grad_() for x in (g, a_log)]
+        options = {"use_gate_in_kernel": True, "A_log": log_rate, "lower_bound": lower_bound}
+        if not is_fused:
+            rate, options = log_rate.exp()[:, None], {}
+            gate = lower_bound * (rate * gate).sigmoid() if lower_bound else -rate * softplus(gate)
+        output, _ = ours.chunk_kda(**given | {"g": gate}, **options)
+        return output, *torch.autograd.grad(output.sum(), leaves)
+
+    found = run(torch.float32, True)
+    for got, want in zip(found, run(torch.float64, False), strict=True):
+        assert (got - want).abs().max() <= 1e-4 * want.abs().max()
+    assert not found[1][:, 1::2, 1:].any()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda function: function,
+        lambda function: torch.compile(function, fullgraph=True, backend="aot_eager"),
+        lambda function: lambda v: torch.vmap(function)(v[None])[0],
+    ],
+    ids=["eager", "compiled", "vmap"],
+)
+def test_an_output_that_overflows_the_dtype_of_v(wrap):
+    k = torch.ones(1, 1, 1, 1)
+    function = wrap(lambda v: ours.chunk_kda(2 * k, k, v, -k, k[0])[0])
+    assert function(30_000 * k.half()).item() == 60_000
+    with pytest.raises(OverflowError, match="overflows float16"):
+        function(40_000 * k.half())
+
+
+@each_function
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_one_exported_program_serves_every_length(name, is_packed):
+    class Model(torch.nn.Module):
+        def forward(self, given, bounds):
+            return getattr(ours, name)(**given, cu_seqlens=bounds)[0]
+
+    def arguments(length):
+        given = {key: x[:, :length].clone().requires_grad_() for key, x in activated(name).items()}
+        return given, torch.tensor([0, 1, length]) if is_packed else None
+
+    shapes = {key: {1: torch.export.Dim("T")} for key in activated(name)}, None
+    exported = torch.export.export(Model(), arguments(50), dynamic_shapes=shapes).module()
+    for given in map(arguments, [1, 20, 70]):
+        found, expected = (
+            (y, *torch.autograd.grad(y.sum(), [*given[0].values()]))
+            for y in (exported(*given), Model()(*given))
+        )
+        torch.testing.assert_close(found, expected)

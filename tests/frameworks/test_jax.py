@@ -109,3 +109,30 @@ def test_the_numpy_functions_take_arrays_on_the_cpu():
     x = np.eye(2, dtype=np.float32)
     given = [jnp.asarray(x)] * 3
     np.testing.assert_array_equal(sfda_numba.attention(*given), sfda_numba.attention(x, x, x))
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+@pytest.mark.parametrize(("name", "last"), [("kernel_log_density", "bandwidth"), ("sfda", "beta")])
+def test_the_gradient_of_a_python_float(name, last, wrap):
+    x = np.random.default_rng(0).random((20, 2), np.float32)
+    given = (x, x, x, None) if name == "sfda" else (x, x)
+    gradient = jax.grad(lambda value: as_tuple(getattr(ours, name)(*given, value))[0].sum())
+    expected = getattr(sfda_numba, f"{name}_vjp")(*given, 0.25)[1](1)[last]
+    np.testing.assert_allclose(wrap(gradient)(0.25), expected, rtol=1e-6)
+
+
+def test_a_numpy_argument_may_change_before_the_pullback():
+    q, k, v = np.random.default_rng(0).random((3, 5, 2), np.float32)
+    output, pullback = jax.vjp(lambda q: ours.sfda(q, k, v, None, 0.5)[0], jnp.array(q))
+    expected = np.array(pullback(output)[0])
+    v += 1
+    np.testing.assert_array_equal(pullback(output)[0], expected)
+
+
+def test_an_output_that_overflows_float16():
+    x = jnp.full((1, 1), 41, jnp.float16)  # its cube is 68,921
+    with pytest.raises(OverflowError, match="68921, which overflows float16"):
+        ours.sfda(x, x, x, None, 1)
+    with pytest.raises(Exception, match="overflows float16"):
+        jax.block_until_ready(jax.jit(lambda x: ours.sfda(x, x, x, None, 1))(x))
+    assert ours.sfda(x, x, x, None, 1, check_values=False)[0].item() == np.inf

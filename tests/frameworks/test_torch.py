@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sfda_numba
@@ -234,3 +237,74 @@ def test_the_layer_decodes_packs_and_runs_in_half_precision(control):
     torch.testing.assert_close(
         layer.bfloat16()(x.bfloat16())[0], whole.bfloat16(), rtol=0, atol=0.05
     )
+
+
+@each_control
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_layer_that_is_built_on_meta(control, order):
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        layer = SFDALayer(64, 4, control=control)
+    for module in order([*layer.to_empty(device="cpu").modules()]):
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+    memories = 1 / torch.nn.functional.softplus(layer.decay.bias)
+    assert 4 <= memories.min() < 10
+    assert 400 < memories.max() <= 1001
+
+
+@each_control
+def test_stored_layers_still_load(control):
+    stored = torch.load(Path(__file__).with_name("stored_layers.pt"))[control]
+    layer = SFDALayer(16, 2, control=control)
+    assert list(layer.state_dict()) == list(stored["state_dict"])
+    layer.load_state_dict(stored["state_dict"])
+    torch.testing.assert_close(layer(stored["x"], stored["state"])[0], stored["y"])
+
+
+@each_control
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_exported_layer_serves_every_length(control, strict):
+    torch.manual_seed(0)
+    layer, shapes = SFDALayer(8, 2, control=control), [{0: Dim("B"), 1: Dim("T")}]
+    program = torch.export.export(
+        layer, (torch.randn(2, 150, 8),), dynamic_shapes=shapes, strict=strict
+    )
+    for shape in (1, 1), (3, 40), (1, 200):
+        x = [torch.randn(*shape, 8, requires_grad=True)]
+        torch.testing.assert_close(gradients(program.module(), x), gradients(layer, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_output_that_overflows_half_precision(dtype, sign):
+    largest, eps = torch.finfo(dtype).max, torch.finfo(dtype).eps
+    k = torch.ones(1, 1, 2, 1, dtype=dtype)
+    v = torch.tensor([torch.nan, sign * largest], dtype=dtype).view(k.shape)
+
+    def run(scale, function=ours.sfda, **options):
+        return function(k, k, v, None, 1, scale=scale, **options)[0][0, 0, 1].item()
+
+    assert run(1 + eps / 5) == sign * largest
+    assert run(1 + eps / 3, check_values=False) == sign * torch.inf
+    torch.compiler.reset()
+    for function in ours.sfda, torch.compile(ours.sfda, fullgraph=True, backend="aot_eager"):
+        with pytest.raises(OverflowError, match=f"overflows {torch.finfo(dtype).dtype}"):
+            run(1 + eps / 3, function)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_an_overwritten_state_may_not_overlap(mode):
+    k, both = torch.eye(4), torch.arange(32.0).view(4, 8)
+
+    @mode()
+    def run(state):
+        return ours.sfda(k, k, both[:, :4], None, 0.5, initial_state=state, overwrite_state=True)
+
+    for state in both[:, 3:7], torch.from_numpy(both.numpy()[:, 3:7]):
+        with pytest.raises(ValueError, match="initial_state shares memory with v"):
+            run(state)
+    with pytest.raises(ValueError, match="initial_state overlaps itself"):
+        run(torch.ones(7).unfold(0, 4, 1))
+    expected = run(both[:, 4:].clone())
+    torch.testing.assert_close(run(both[:, 4:]), expected)

@@ -243,3 +243,13 @@ class TestLaunches:
         monkeypatch.setattr(gpu, "shared_bytes", 280)
         with pytest.raises(ValueError, match="d is 11; expected at most 10"):
             sfda(**problem(d=11, controls=("phase",)), backend="cuda")
+
+
+def test_arrays_on_the_device_may_change_before_the_pullback():
+    given = sent(problem())
+    given["beta"] = cupy.broadcast_to(beta := given["beta"][:, :1], given["beta"].shape)
+    (output, _), pullback = sfda_vjp(**given, check_values=False)
+    expected = fetched(pullback(1).values())
+    given["v"] += output
+    beta[...] = 0
+    assert_identical(fetched(pullback(1).values()), expected)

@@ -199,6 +199,23 @@ def test_decoding(afresh, kind, options):
     assert len(afresh) == 3 + 1
 
 
+def test_an_overwritten_state_may_not_come_to_overlap(afresh):
+    given = {name: cupy.asarray(x) for name, x in problem(1, 4, 4).items()}
+    memory = cupy.zeros(48, np.float32)
+    given["initial_state"] = memory[8:40].reshape(1, 2, 4, 4)
+
+    def run(start):
+        v = memory[start : start + 8].reshape(1, 1, 2, 4)
+        sfda(**given | {"v": v}, overwrite_state=True, check_values=False)
+
+    for start in 0, 0, 40:
+        run(start)
+    assert len(afresh) == 1
+    for start in 4, 8, 36:
+        with pytest.raises(ValueError, match="initial_state shares memory with v"):
+            run(start)
+
+
 def test_errors_are_raised_every_time():
     given = {name: cupy.asarray(x) for name, x in problem(1).items()}
     for _ in range(3):
@@ -230,7 +247,7 @@ def test_decoding_drop_ins(torch_cuda, afresh, name):
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_training(torch_cuda, afresh, is_packed):
     torch = torch_cuda
-    bounds = torch.tensor([0, 40], device="cuda") if is_packed else None
+    bounds = torch.tensor([0, 37], device="cuda") if is_packed else None
 
     def both_passes(variables):
         leaves = [x.requires_grad_() for x in variables.values()]

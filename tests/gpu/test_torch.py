@@ -4,7 +4,12 @@ import pytest
 
 import sfda_numba.torch as ours
 from tests.frameworks.cases import as_tuple, each_call, split
-from tests.frameworks.test_fla import each_function, inputs
+from tests.frameworks.test_fla import (
+    activated,
+    assert_padding_is_passed_over,
+    each_function,
+    inputs,
+)
 
 _OPTIONS = {
     "use_qk_l2norm_in_kernel": True,
@@ -151,3 +156,30 @@ def test_compilation_and_capture(torch_cuda):
         results = function(**variables, **others)
     graph.replay()
     torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("name", ["chunk_kda", "chunk_gated_delta_rule"])
+@pytest.mark.parametrize("where", ["cuda", "cpu"])
+def test_bounds_that_end_before_the_last_token(torch_cuda, name, where):
+    # The later calls with a length are replayed.
+    for bounds, length in [
+        *(([0, 3, 6], 8), ([0, 1, 2], 8), ([0, 0, 0], 8)),
+        *(([0, 20, 37], 70), ([0, 18], 70)),
+    ]:
+        assert_padding_is_passed_over(
+            name, bounds, length, lambda x: x.cuda(), lambda x: x.to(where)
+        )
+
+
+def test_only_the_drop_ins_allow_padding(torch_cuda):
+    given = [x[:, :8].cuda() for x in activated("kda").values()]
+    short, long = (torch_cuda.tensor([0, 3, end], device="cuda") for end in (6, 9))
+    assert ours.sfda(*given, cu_seqlens=short, check_values=False)[0].isnan().all()
+    assert ours.chunk_kda(*given, cu_seqlens=long)[0].isnan().all()
+
+
+def test_an_output_that_overflows_float16(torch_cuda):
+    x = torch_cuda.full((1, 1), 41.0, device="cuda").half()  # its cube is 68,921
+    with pytest.raises(OverflowError, match="float16"):
+        ours.sfda(x, x, x, None, 1)
+    assert ours.sfda(x, x, x, None, 1, check_values=False)[0].isinf().all()
