@@ -161,7 +161,7 @@ class Plan:
 def _overlapping_gaps(x: Placeholder, y: Placeholder) -> range:
     """The values of x's address less y's at which their extents meet."""
     (x_low, x_high), (y_low, y_high) = (
-        (end - z.data.ptr for end in byte_bounds(layout_of(z))) for z in (x, y)
+        [end - z.data.ptr for end in byte_bounds(layout_of(z))] for z in (x, y)
     )
     return range(y_low - x_high + 1, y_high - x_low)
 
