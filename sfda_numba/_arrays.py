@@ -106,9 +106,13 @@ def snapshot(x: Any) -> Any:
 
 def snapshots(arguments: dict[str, Any]) -> dict[str, Any]:
     """Each one's `snapshot`. An array that is given twice is copied once."""
-    distinct = {id(x): x for x in arguments.values() if type(x) not in _IMMUTABLE}
-    copies = {key: snapshot(x) for key, x in distinct.items()}
-    return {name: copies.get(id(x), x) for name, x in arguments.items()}
+    kept, copies = dict(arguments), {}
+    for name, x in arguments.items():
+        if type(x) not in _IMMUTABLE:
+            if id(x) not in copies:
+                copies[id(x)] = snapshot(x)
+            kept[name] = copies[id(x)]
+    return kept
 
 
 def stretched(x: Any, shape: tuple[int, ...]) -> Array:

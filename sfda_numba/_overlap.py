@@ -26,3 +26,18 @@ def overlaps_itself(x: Array) -> bool:
         return False
     parts = (x[(0,) * axis] for axis in range(x.ndim))
     return any(np.shares_memory(part[:1], part[1:]) for part in parts)
+
+
+def first_overlapping(x: Array, others: Sequence[Array | None]) -> int | None:
+    """The position of the first that shares memory with x. Most are settled by their owners."""
+    owner = x if x.base is None else x.base
+    is_owned = type(owner) is np.ndarray and owner.base is None
+    for position, y in enumerate(others):
+        if y is not None:
+            other = y if y.base is None else y.base
+            is_apart = (
+                is_owned and other is not owner and type(other) is np.ndarray and other.base is None
+            )
+            if not is_apart and np.shares_memory(x, y):
+                return position
+    return None

@@ -107,7 +107,7 @@ def _apply(rule: Rule, arguments: Arguments, half: Any = None) -> list[jax.Array
             typed = dict(enumerate(buffers[:count] + unpacked(buffers[count:])))
             outputs = rule.forward(static | arrays, saves, typed)
             if half is not None and arguments["check_values"]:
-                check_fits(outputs[0], jnp.finfo(half))
+                check_fits(outputs[0], half, jnp.finfo)
             return [*outputs[:count], *(x.view(np.uint32) for x in outputs[count:])]
 
         return list(_on_host(run, results + saved * saves, arrays))

@@ -1,7 +1,8 @@
 """Checks of delta attention's shapes and dtypes, which turn arguments into a problem."""
 
 import functools
-from collections.abc import Iterable
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from .._arguments import (
     result_dtype,
 )
 from .._arrays import IS_ACTIVE, is_placed, stretched
-from .._overlap import layout_of, overlaps_itself
+from .._overlap import first_overlapping, layout_of, overlaps_itself
 from .._problems import Array, DeltaProblem
 
 #: The arrays of a problem that have a token axis.
@@ -26,6 +27,7 @@ TOKEN_ARRAYS = "q", "k", "v", "log_decay", "beta", "phase", "rotation", "permuta
 #: For `placed`: the arrays that must live in one place. The backend copies any from the host.
 ARRAYS = *TOKEN_ARRAYS, "initial_state"
 
+_token_arrays = operator.attrgetter(*TOKEN_ARRAYS)
 _NO_DECAY = np.zeros((1, 1, 1, 1), np.float32)
 
 
@@ -155,8 +157,10 @@ def make_problem(
     if initial_state is not None:
         initial_state = layout.full_state(as_array("initial_state", initial_state), state_shape)
 
-    kinds = [x.dtype.kind for x in (q, k, v, erase, initial_state) if x is not None]
-    dtype = result_dtype((q, k, v), phase is not None or "c" in kinds)
+    is_complex = phase is not None
+    for x in q, k, v, erase, initial_state:
+        is_complex = is_complex or (x is not None and x.dtype.kind == "c")
+    dtype = result_dtype((q, k, v), is_complex)
     if not is_chunked:
         check_room("the output", v.shape, dtype)
         check_room("the state", state_shape, dtype)
@@ -216,27 +220,26 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
         )
     if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
-    state = problem.initial_state
-    others = [(name, getattr(problem, name)) for name in TOKEN_ARRAYS]
-    if is_placed(state):
-        state, others = (
-            layout_of(state),
-            [(name, layout_of(x)) for name, x in others if is_placed(x)],
-        )
-    elif IS_ACTIVE.get():
-        others = [(name, x) for name, x in others if not is_placed(x)]
+    state, others = problem.initial_state, _token_arrays(problem)
+    if IS_ACTIVE.get():  # only arrays in the same place can overlap
+        layout = layout_of if is_placed(state) else np.asarray
+        others = [
+            layout(x) if x is not None and is_placed(x) == is_placed(state) else None
+            for x in others
+        ]
+        state = layout(state)
     check_no_overlap(state, others)
 
 
-def check_no_overlap(state: Array, others: Iterable[tuple[str, Array | None]]) -> None:
-    """Raise if writing an entry of the state would change another, or one of these arguments."""
+def check_no_overlap(state: Array, others: Sequence[Array | None]) -> None:
+    """Raise if writing an entry of the state would change another, or one of the `TOKEN_ARRAYS`."""
     if overlaps_itself(state):
         raise ValueError(
             "initial_state overlaps itself, as a broadcast view does; overwrite_state needs a copy "
             "of it"
         )
-    for name, x in others:
-        if x is not None and np.shares_memory(state, x):
-            raise ValueError(
-                f"initial_state shares memory with {name}; overwrite_state needs a copy of it"
-            )
+    if (position := first_overlapping(state, others)) is not None:
+        raise ValueError(
+            f"initial_state shares memory with {TOKEN_ARRAYS[position]}; overwrite_state needs a "
+            "copy of it"
+        )

@@ -60,7 +60,10 @@ def check_gates(problem: DeltaProblem) -> None:
     if IS_ACTIVE.get():
         gates = "log_decay", "phase", "rotation", "permutation"
         problem = problem._replace(**{name: to_host(getattr(problem, name)) for name in gates})
-    if (largest := np.fmax.reduce(problem.log_decay, axis=None, initial=0)) > LARGEST_LOG_DECAY:
+    gate = problem.log_decay
+    # For a step of decoding, `argmax` is much the quicker. But it stops at a NaN, and may copy.
+    is_good = gate.size and gate.flags.c_contiguous and gate.item(gate.argmax()) <= 0
+    if not is_good and (largest := np.fmax.reduce(gate, axis=None, initial=0)) > LARGEST_LOG_DECAY:
         raise ValueError(
             f"log_decay has the positive entry {largest}; expected values in [-inf, 0]. "
             "Was a decay passed for its logarithm?"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from ._sfda import sfda, solve
 from ._shapes import ARRAYS, Layout, make_problem
 from ._values import clear_padding, with_safe_bounds
 
-_OF_THE_PROBLEM = (
+_OF_THE_PROBLEM = operator.itemgetter(
     *("q", "k", "v", "log_decay", "beta", "phase", "rotation", "permutation", "erase"),
     *("scale", "normalize", "initial_state", "cu_seqlens"),
 )
@@ -77,8 +78,7 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
 
 
 def _problem(arguments: Arguments, allows_padding: bool) -> tuple[DeltaProblem, Layout]:
-    values: Any = [arguments[name] for name in _OF_THE_PROBLEM]
-    return make_problem(*values, allows_padding=allows_padding)
+    return make_problem(*_OF_THE_PROBLEM(arguments), allows_padding=allows_padding)
 
 
 def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...]:

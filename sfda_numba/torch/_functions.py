@@ -20,21 +20,22 @@ _regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, resul
 _padded_sfda = Operator(PADDED_RULE, results=2, is_asynchronous=True, suffix="_padded")
 
 
-def _layout(x: Tensor) -> Array:
+def _layout(x: Any) -> Array | None:
+    if not isinstance(x, Tensor) or not x.numel():
+        return None
     return layout_at(x.data_ptr(), x.shape, [n * x.itemsize for n in x.stride()], x.itemsize)
 
 
 def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
     """Most calls are settled by where the storages lie, which is quicker to find than layouts."""
     start = (storage := state.untyped_storage()).data_ptr()
-    end, near = start + storage.nbytes(), []
+    end, is_near = start + storage.nbytes(), not state.is_contiguous()
     for name in TOKEN_ARRAYS:
-        if isinstance(x := given.get(name), Tensor):
+        if (x := given.get(name)) is not None and isinstance(x, Tensor):
             other = (storage := x.untyped_storage()).data_ptr()
-            if other < end and start < other + storage.nbytes() and x.numel():
-                near.append((name, _layout(x)))
-    if (near or not state.is_contiguous()) and state.numel():
-        check_no_overlap(_layout(state), near)
+            is_near = is_near or (other < end and start < other + storage.nbytes())
+    if is_near and (layout := _layout(state)) is not None:
+        check_no_overlap(layout, [_layout(given.get(name)) for name in TOKEN_ARRAYS])
 
 
 def sfda(

@@ -178,8 +178,9 @@ class Operator:
         else:
             if check:
                 check()
-            run = functools.partial(_Direct.apply, self) if saves else self.passes.forward
-            outputs = run(saves, *values)
+            outputs = (
+                _Direct.apply(self, True, *values) if saves else self.passes.forward(False, *values)
+            )
         return outputs[: self.results]
 
     def _values(self, given: Arguments) -> tuple[list[Any], list[Tensor]]:

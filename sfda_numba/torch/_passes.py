@@ -36,14 +36,16 @@ def precise(x: Tensor) -> Tensor:
 def _shared_half(values: Sequence[Any]) -> torch.dtype | None:
     """The dtype of half precision that the first three all have, if there is one."""
     dtype = getattr(values[0], "dtype", None)
-    is_shared = dtype in _HALVES and all(x is not None and x.dtype == dtype for x in values[1:3])
-    return dtype if is_shared else None
+    if dtype not in _HALVES:
+        return None
+    second, third = getattr(values[1], "dtype", None), getattr(values[2], "dtype", None)
+    return dtype if dtype == second == third else None
 
 
-def _rounded(outputs: list[Tensor], values: Sequence[Any]) -> list[Tensor]:
+def _rounded(outputs: list[Tensor], half: torch.dtype | None) -> list[Tensor]:
     """With the first in the inputs' half precision, if it is real and single."""
-    if (half := _shared_half(values)) and outputs[0].dtype == torch.float32:
-        outputs[0] = outputs[0].to(half)
+    if half and outputs[0].dtype == torch.float32:
+        outputs[0] = outputs[0].to(dtype=half)
     return outputs
 
 
@@ -84,18 +86,18 @@ class Passes:
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
             return self.rule.forward(arguments, saves, buffers)
 
-        outputs = self._run(call, saves, values)
+        outputs, half = self._run(call, saves, values), _shared_half(values)
         # On the GPU, the delta kernels write half precision, so the rule has checked it.
-        needs_check = values[self._check_values] and isinstance(outputs[0], np.ndarray)
-        if needs_check and (half := _shared_half(values)) and outputs[0].dtype == np.float32:
-            check_fits(outputs[0], torch.finfo(half))
-        return _rounded([_to_tensor(x).contiguous() for x in outputs], values)
+        is_on_host = isinstance(output := outputs[0], np.ndarray)
+        if half and is_on_host and values[self._check_values] and output.dtype.char == "f":
+            check_fits(output, half, torch.finfo)
+        return _rounded([_to_tensor(x).contiguous() for x in outputs], half)
 
     def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
         results, saved = self.rule.specs(self._arguments(values, _to_spec))
         specs = results + saved if saves else results
         outputs = [values[0].new_empty(x.shape, dtype=_RESULT_TYPES[x.dtype]) for x in specs]
-        return _rounded(outputs, values)
+        return _rounded(outputs, _shared_half(values))
 
     def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> list[Tensor]:
         kept = list(map(_to_array, saved))

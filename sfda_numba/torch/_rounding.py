@@ -10,7 +10,7 @@ from ._operators import _is_unobserved
 
 
 def _check(output: Tensor, dtype: torch.dtype) -> None:
-    check_fits(output.numpy(force=True), torch.finfo(dtype))
+    check_fits(output.numpy(force=True), dtype, torch.finfo)
 
 
 @torch.library.custom_op("sfda_numba::one_if_fits", mutates_args=())
