@@ -1,8 +1,11 @@
 """Checks of the arguments that all public functions share."""
 
+import collections
+import itertools
 import math
 import operator
 import os
+import sys
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -18,6 +21,7 @@ _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or comple
 _SURELY_FITS = 2**28
 _MOST_WORKERS = 1024
 _FLAGS = int, np.bool_
+_NESTED = list, tuple, collections.deque
 _SINGLE = frozenset("EefF")  # E is bfloat16
 _SINGLES, _DOUBLES = (tuple(map(np.dtype, pair)) for pair in ("fF", "dD"))
 
@@ -31,11 +35,11 @@ def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
         return value
     if value is None:
         raise TypeError(f"{name} is None; expected {_EXPECTED[kinds]}")
-    array = cast(Array, value) if is_placed(value) else _convert(name, value)
+    array = cast(Array, value) if is_placed(value) else convert(name, value)
     if is_placed(array) and str(array.dtype.char) == "E" and "f" in kinds:
         return array
     if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
-        array = _convert(name, array.tolist()).reshape(array.shape)
+        array = _from_objects(name, array)
     elif array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # such as bfloat16
         array = array.astype(np.float32)
     if array.dtype.kind in kinds:
@@ -45,15 +49,36 @@ def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
     raise TypeError(f"{name} has dtype {array.dtype}; expected {_EXPECTED[kinds]}")
 
 
-def _convert(name: str, value: Any) -> Array:
-    if isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
-        raise ValueError(f"{name} has masked entries; fill them first, with `{name}.filled(...)`")
+def convert(name: str, value: Any) -> Array:
+    """`np.asarray`, which by itself would drop the mask of a masked array."""
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from error
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} can't be read as a NumPy array: {error}") from error
+    if _has_masked_entries(value, array.ndim):
+        raise ValueError(f"{name} has masked entries; fill them first, with `{name}.filled(...)`")
+    return array
+
+
+def _has_masked_entries(value: Any, ndim: int) -> bool:
+    """In an array or in nested lists of arrays. NumPy makes a masked scalar in a list NaN."""
+    if isinstance(value, np.ndarray):
+        return bool(np.any(getattr(value, "mask", False)))
+    if ndim < 2 or not isinstance(value, _NESTED):
+        return False
+    if (kinds := set(map(type, value))) <= {*_NESTED}:
+        return ndim > 2 and _has_masked_entries([*itertools.chain.from_iterable(value)], ndim - 1)
+    return kinds != {np.ndarray} and any(_has_masked_entries(x, ndim - 1) for x in value)
+
+
+def _from_objects(name: str, array: Array) -> Array:
+    """With NaN for pandas' missing value."""
+    numbers = convert(name, array.tolist())
+    if numbers.dtype.kind == "O" and (pandas := sys.modules.get("pandas")):
+        numbers = convert(name, [np.nan if x is pandas.NA else x for x in array.flat])
+    return numbers.reshape(array.shape)
 
 
 def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dtype[Any]:

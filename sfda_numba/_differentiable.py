@@ -113,7 +113,7 @@ def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
     return stretched(to_device(array), spec.shape)
 
 
-def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:
+def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
     """The sum over the axes that broadcasting an array of this shape would add or stretch."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
@@ -125,7 +125,7 @@ def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:
 def fitted(gradient: Array, argument: Array) -> Array:
     """A gradient that has its argument's entries, or those of a broadcast copy."""
     if gradient.size != argument.size or not argument.size:
-        gradient = _summed_to(gradient, argument.shape)
+        gradient = summed_to(gradient, argument.shape)
     if argument.dtype.kind != "c":
         gradient = gradient.real
     dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype

@@ -23,6 +23,7 @@ from .delta._vjp import RULE as _DELTA
 from .softmax._attention_vjp import RULE as _ATTENTION
 from .softmax._gaussian_vjp import DENSITY as _DENSITY
 from .softmax._gaussian_vjp import REGRESSION as _REGRESSION
+from .softmax._times import accepts_times
 
 __all__ = ["attention", "kernel_log_density", "kernel_regression", "sfda"]
 
@@ -164,10 +165,11 @@ def attention(*positional: Any, **keywords: Any) -> Any:
     """`sfda_numba.attention` on JAX arrays. Without x64 mode, `lse` is float32."""
     arguments = _ATTENTION.bind(*positional, **keywords)
     output, *lse = _apply(_ATTENTION, arguments)
-    output = _rounded(output, arguments, "q", "k", "v")
-    return (output, *lse) if lse else output
+    rounded = None if arguments["v"] is None else _rounded(output, arguments, "q", "k", "v")
+    return (rounded, *lse) if lse else rounded
 
 
+@accepts_times
 @same_signature(_REGRESSION.function)
 def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_regression` on JAX arrays."""
@@ -175,6 +177,7 @@ def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
     return _rounded(_apply(_REGRESSION, arguments)[0], arguments, "queries", "points", "values")
 
 
+@accepts_times
 @same_signature(_DENSITY.function)
 def kernel_log_density(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_log_density` on JAX arrays. Without x64 mode, it is float32."""

@@ -5,6 +5,8 @@ Algorithms and Hardness for Attention with Any Temperature", arXiv:2505.14840. T
 outputs of `attention`, never its `lse`, and rely only on its guarantee.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

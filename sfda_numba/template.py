@@ -4,6 +4,8 @@ This is the unrestricted template of T. Zhang, "Semidirect Fourier Delta Attenti
 Phase-Controlled Delta Memory with Constructive Chunk-WY Kernels", arXiv:2607.11897.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

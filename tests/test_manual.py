@@ -1,6 +1,7 @@
 """The manual's pictures at a tiny size, its list of names, and its code that isn't a doctest."""
 
 import importlib
+import inspect
 import re
 
 import pytest
@@ -42,6 +43,15 @@ def test_the_reference_lists_every_public_name(name):
     if module is not sfda_numba:
         public -= {x for x in public if getattr(module, x) is getattr(sfda_numba, x, None)}
     assert set(re.findall(r"^   (\w+)$", section, re.MULTILINE)) == public
+
+
+@pytest.mark.parametrize("name", [f"sfda_numba{suffix}" for suffix in MODULES])
+def test_help_does_not_expand_type_aliases(name):
+    module = importlib.import_module(name)
+    for public in (getattr(module, x) for x in module.__all__):
+        for _, x in inspect.getmembers(public) if inspect.isclass(public) else [(name, public)]:
+            if inspect.isfunction(x) and x.__module__.startswith("sfda_numba"):
+                assert "numpy." not in str(inspect.signature(x)), x
 
 
 def plain_blocks():

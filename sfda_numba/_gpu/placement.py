@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar, cast, get_origin
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def placed(
     def decorate(function: _F) -> _F:
         parameters = signature(function).parameters
         names = [name for name, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD]
-        series = [name for name, x in parameters.items() if get_origin(x.annotation) is Iterable]
+        series = [name for name, x in parameters.items() if "Iterable[" in str(x.annotation)]
 
         def run(positional: Sequence[Any], keywords: Arguments) -> Any:
             given = dict(zip(names, positional, strict=False)) | keywords

@@ -1,5 +1,6 @@
 """Arguments that may be Dask arrays, and how they are cut into blocks that line up."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, cast
@@ -8,7 +9,7 @@ import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
 
-from .._arguments import as_array
+from .._arguments import as_array, convert
 from .._problems import Array
 from .._signatures import Arguments
 
@@ -37,6 +38,8 @@ def _operand(name: str, x: Any) -> Operand:
             f"{name} has chunks of type {type(x._meta).__name__} and dtype {x.dtype}; expected "
             "NumPy arrays of numbers"
         )
+    if isinstance(x._meta, np.ma.MaskedArray):
+        x = x.map_blocks(functools.partial(convert, name), meta=np.asarray(x._meta))
     return x.astype(as_array(name, np.zeros(1, x.dtype)).dtype)
 
 

@@ -1,5 +1,7 @@
 """Delta attention over blocks: summarise each, scan the summaries, then run all blocks at once."""
 
+from __future__ import annotations
+
 import bisect
 import itertools
 from collections.abc import Iterator
@@ -143,7 +145,7 @@ class _Grid(NamedTuple):
     @classmethod
     def of(
         cls, arrays: dict[str, Operand], initial: Operand, problem: DeltaProblem, layout: Layout
-    ) -> "_Grid":
+    ) -> _Grid:
         entries = [] if layout.is_packed else cuts_of(initial, 0)
         batch = common_cuts(layout.batch, entries, *(cuts_of(x, 0) for x in arrays.values()))
         time = common_cuts(layout.length, *(cuts_of(x, 1) for x in arrays.values()))

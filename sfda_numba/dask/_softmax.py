@@ -1,5 +1,7 @@
 """Softmax attention over blocks: every block of queries meets every block of keys, then a merge."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +12,9 @@ from numpy.typing import ArrayLike
 from .. import softmax
 from .._arguments import finite_scalar, result_dtype
 from .._signatures import Arguments, bind
-from ..softmax._attention_problem import batch_shape, check_per_key, diagonal_of
-from ..softmax._checks import as_matrices, as_reals, tolerance
+from ..softmax._attention_problem import diagonal_of
+from ..softmax._attention_shapes import aligned, check_has_result, no_values
+from ..softmax._checks import as_reals, tolerance
 from ._chunks import Cuts, Operand, common_cuts, cut, cuts_of, operands, stand_ins, with_whole_rows
 from ._graph import Graph, Index, Key, block, task_options
 from ._softmax_tasks import attend_block, merge_parts, part_precision
@@ -22,7 +25,7 @@ _FAN_IN = 4
 
 
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, workers: int = 1, **keywords: Any
+    q: ArrayLike, k: ArrayLike, v: ArrayLike | None, *, workers: int = 1, **keywords: Any
 ) -> Any:
     """`sfda_numba.attention` on arrays that are chunked along batch axes, queries or keys.
 
@@ -61,12 +64,17 @@ def attention(
     if arguments["scale"] is not None:  # a lazy one mustn't be computed in every task
         arguments["scale"] = finite_scalar("scale", arguments["scale"])
     options |= {name: arguments[name] for name in ("scale", "method")}
-    batch, diagonal, dtype = _checked(arguments | stand_ins(arrays))
+    diagonal, dtype = _checked(arguments | stand_ins(arrays))
 
-    is_column = arrays["v"].ndim == 1
-    for name in _MATRICES:
-        x = arrays[name]
-        arrays[name] = x[:, None] if x.ndim == 1 else with_whole_rows(x, x.ndim - 2)
+    values = no_values(arrays["k"]) if v is None else arrays["v"]
+    *views, batch, shape = aligned(
+        arrays["q"], arrays["k"], values, *map(arrays.get, _PER_KEY), arguments["enable_gqa"]
+    )
+    arrays = {
+        name: with_whole_rows(x, x.ndim - 2) if name in _MATRICES else x
+        for name, x in zip(_MATRICES + _PER_KEY, views, strict=True)
+        if x is not None
+    }
     entries, rows, keys = _grid(arrays, batch)
     kept = _kept_blocks(arrays.get("mask"), keys)
     leading = {name: x.ndim - 1 - (name in _MATRICES) for name, x in arrays.items()}
@@ -96,24 +104,32 @@ def attention(
         results[index] = _merged(graph, index, [part(entry, i, j) for j in seen], dtype)
 
     output = graph.array("output", results, 0, [*entries, rows, [0, arrays["v"].shape[-1]]], dtype)
-    output = output[..., 0] if is_column else output
+    output = output.reshape((*shape, output.shape[-1]))
+    output = output[..., 0] if values.ndim == 1 else output
     if not arguments["return_lse"]:
         return output
-    return output, graph.array("lse", results, 1, [*entries, rows], np.dtype(float))
+    lse = graph.array("lse", results, 1, [*entries, rows], np.dtype(float))
+    return None if v is None else output, lse.reshape(shape)
 
 
-def _checked(arguments: Arguments) -> tuple[tuple[int, ...], int, np.dtype[Any]]:
-    """The batch's shape, the causal diagonal and the output's dtype, with no array read.
+def _checked(arguments: Arguments) -> tuple[int, np.dtype[Any]]:
+    """The causal diagonal and the output's dtype, with no array read.
 
     An empty call checks the options that have no check of their own to call.
     """
-    q, k, v = (as_matrices(name, arguments[name]) for name in _MATRICES)
-    batch, n, m = batch_shape(q, k, v), q.shape[-2], k.shape[-2]
-    softmax.attention([], [], [], method=arguments["method"], return_lse=arguments["return_lse"])
-    for name in _PER_KEY:
-        if (x := arguments[name]) is not None:
-            check_per_key(name, as_reals(name, x), batch, m)
-    return batch, diagonal_of(arguments["causal"], n, m), result_dtype((q, k, v))
+    softmax.attention(
+        [], [], [], **{x: arguments[x] for x in ("method", "return_lse", "enable_gqa")}
+    )
+    check_has_result(arguments["v"], arguments["return_lse"])
+    q, k = (as_reals(name, arguments[name]) for name in "qk")
+    v, bias, mask = (
+        None if arguments[name] is None else as_reals(name, arguments[name])
+        for name in ("v", *_PER_KEY)
+    )
+    q, k, v, *_ = aligned(
+        q, k, no_values(k) if v is None else v, bias, mask, arguments["enable_gqa"]
+    )
+    return diagonal_of(arguments["causal"], q.shape[-2], k.shape[-2]), result_dtype((q, k, v))
 
 
 def _grid(arrays: dict[str, Operand], batch: tuple[int, ...]) -> tuple[list[Cuts], Cuts, Cuts]:

@@ -3,6 +3,8 @@
 Every array here has the batch and head axes first, or neither.
 """
 
+from __future__ import annotations
+
 import abc
 from dataclasses import dataclass
 from typing import cast
@@ -56,7 +58,7 @@ class Operator(abc.ABC):
         return self._times(np.broadcast_to(identity, self.shape))
 
     @_placed
-    def __matmul__(self, earlier: "Operator") -> "Operator":
+    def __matmul__(self, earlier: Operator) -> Operator:
         if not isinstance(earlier, Operator):
             return NotImplemented
         if earlier.shape != self.shape:
@@ -65,7 +67,7 @@ class Operator(abc.ABC):
             )
         return self._after(earlier) or DenseOperator(self._times(earlier.dense()))
 
-    def _after(self, earlier: "Operator") -> "Operator | None":
+    def _after(self, earlier: Operator) -> Operator | None:
         """The composition, if it keeps any structure."""
         return None
 
@@ -236,7 +238,7 @@ class ChunkSummary:
         return self.transition.apply(array) + self.writes
 
     @_placed
-    def __matmul__(self, earlier: "ChunkSummary") -> "ChunkSummary":
+    def __matmul__(self, earlier: ChunkSummary) -> ChunkSummary:
         if not isinstance(earlier, ChunkSummary):
             return NotImplemented
         if earlier.writes.shape != self.writes.shape:

@@ -1,5 +1,7 @@
 """The forward pass of delta attention."""
 
+from __future__ import annotations
+
 from typing import Any, Literal
 
 from numpy.typing import ArrayLike, NDArray

@@ -1,5 +1,7 @@
 """The constructive WY factors of a chunk, and its summary."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

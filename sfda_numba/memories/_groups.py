@@ -1,5 +1,7 @@
 """Memories that only move their state: counters, dihedral groups and permutation automata."""
 
+from __future__ import annotations
+
 import math
 
 import numpy as np

@@ -1,5 +1,7 @@
 """What all memories share: from a table of gates to the arguments of `sfda`, and back."""
 
+from __future__ import annotations
+
 from typing import Any, ClassVar, Literal
 
 import numpy as np

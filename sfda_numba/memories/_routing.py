@@ -1,5 +1,7 @@
 """Writing in any direction of a key's orbit, with that one key."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Memories that hold values in rows of the state: registers and a stack."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from .._problems import Array

@@ -1,5 +1,7 @@
 """Softmax attention."""
 
+from __future__ import annotations
+
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +14,7 @@ from .._gpu.placement import placed
 from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
 from ._attention_problem import Given, checked
+from ._attention_shapes import check_has_result
 from ._checks import rounded
 
 
@@ -19,12 +22,13 @@ from ._checks import rounded
 def attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     *,
     scale: float | None = None,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     causal: bool | Literal["upper_left", "lower_right"] = False,
+    enable_gqa: bool = False,
     eps: float | None = None,
     return_lse: bool = False,
     method: Literal["auto", "prefix", "halfspace", "dense"] = "auto",
@@ -42,22 +46,27 @@ def attention(
     ----------
     q : array_like, shape (..., n, d)
     k : array_like, shape (..., m, d)
-    v : array_like, shape (..., m, dv)
-        Real queries, keys and values. Leading axes broadcast, and a 1-D array is a column.
+    v : array_like, shape (..., m, dv), or None
+        Real queries, keys and values. Leading axes broadcast, and a 1-D array is a column. With
+        `return_lse`, `v` may be None, and so is the output.
     scale : float, optional
         The inverse temperature, of any sign. The default is ``d ** -0.5``.
-    bias : array_like, shape (m,) or (..., m), optional
-        A real term for each key. ``-inf`` masks the key. The second form has every batch axis,
-        each of which may have size 1.
-    mask : array_like of bool, shape (m,) or (..., m), optional
+    bias : array_like, shape (m,), (..., m) or (..., 1, m), optional
+        A real term for each key. ``-inf`` masks the key. An array with one axis fewer than the
+        scores has the second form: every batch axis, each of which may have size 1. Any other
+        broadcasts against the scores, (..., n, m), as PyTorch's ``attn_mask`` does.
+    mask : array_like of bool, in those shapes, optional
         True for the keys to keep. A masked key has no effect, whatever it holds.
     causal : bool or {'upper_left', 'lower_right'}, optional
         Let query ``i`` see only keys up to ``i``, or for 'lower_right' up to ``i + m - n``. True
         needs ``n == m``.
+    enable_gqa : bool, optional
+        Grouped-query attention, as in PyTorch. The last batch axis holds the heads, and each head
+        of `k` and `v` serves an equal run of the heads of `q`. It isn't copied for them.
     eps : float, optional
         Each output is within ``eps * max(abs(v))`` of the exact one, taken over its own column, and
         `lse` is within `eps`. The default is 1e-5 in single precision and 1e-8 in double; the
-        least is 3e-7 and 1e-12.
+        least is 3e-7 and 1e-12. See the notes on rounding.
     return_lse : bool, optional
         Also return the logarithm of each row's sum of exponentials.
     method : {'auto', 'prefix', 'halfspace', 'dense'}, optional
@@ -92,6 +101,9 @@ def attention(
     The one error outside `eps` is float64's own rounding of the scores, which is about
     ``1e-16 * (abs(scale) * norm(q) * norm(k) + abs(bias))``.
 
+    From ``d = 7`` on (``d = 6`` on the GPU), the share of `eps` for rounding scores to float32 is a
+    statistical bound, with a margin of five standard deviations. The rest is a worst-case bound.
+
     References
     ----------
     .. [1] S. Gupta, B. Huang, B. Saha, Y. Xu and C. Ye, "Subquadratic Algorithms and Hardness for
@@ -108,16 +120,19 @@ def attention(
     >>> attention(q, k, v, scale=1e6).round(6)
     array([60., 10.])
     """
-    check_flags(return_lse=return_lse)
+    check_flags(return_lse=return_lse, enable_gqa=enable_gqa)
+    check_has_result(v, return_lse)
     how = Execution.of(backend, workers, progress, check_values)
-    given = Given.of(q, k, v, scale, bias, mask, causal, eps, method)
+    given = Given.of(q, k, v, scale, bias, mask, causal, eps, method, enable_gqa)
     found = None
     if how.backend == "cpu":
         found = cpu.attend_unchecked(given.problem(), method, return_lse, how.workers, progress)
     elif how.is_cuda:
         found = _unchecked_gpu_results(given, method, how.check_values)
     output, lse = found or _checked_results(given, method, return_lse, how)
-    rows = *given.batch, given.q.shape[-2]
+    rows = given.rows
+    if v is None:
+        return None, lse.reshape(rows)
     output = output.reshape(rows if given.is_column else (*rows, output.shape[-1]))
     return (output, lse.reshape(rows)) if return_lse else output
 

@@ -16,6 +16,7 @@ from .._arguments import (
 )
 from .._arrays import namespace, to_host
 from .._problems import ONLY_ENTRY, Array, AttentionProblem
+from ._attention_shapes import aligned, no_values
 from ._checks import (
     as_placed_reals,
     check_score,
@@ -23,7 +24,6 @@ from ._checks import (
     greatest_size,
     tolerance,
     widened,
-    with_columns,
     without_bfloat16,
     without_faults,
 )
@@ -38,6 +38,8 @@ class Given(NamedTuple):
     bias: Array | None
     mask: Array | None
     batch: tuple[int, ...]
+    #: The shape of `lse`. It is (*batch, n), but for grouped heads, which it has on one axis.
+    rows: tuple[int, ...]
     is_column: bool
     scale: float
     diagonal: int
@@ -49,29 +51,28 @@ class Given(NamedTuple):
         cls,
         q: ArrayLike,
         k: ArrayLike,
-        v: ArrayLike,
+        v: ArrayLike | None,
         scale: float | None,
         bias: ArrayLike | None,
         mask: ArrayLike | None,
         causal: bool | str,
         eps: float | None,
         method: str,
+        enable_gqa: bool,
     ) -> "Given":
+        """With no `v`, the values have no columns."""
         check_choice("method", method, ("auto", "prefix", "halfspace", "dense"))
-        v = as_placed_reals("v", v)
-        is_column = v.ndim == 1
-        q = with_columns("q", as_placed_reals("q", q))
-        k, v = with_columns("k", as_placed_reals("k", k)), with_columns("v", v)
-        batch, dtype = batch_shape(q, k, v), result_dtype((q, k, v))
+        q, k = as_placed_reals("q", q), as_placed_reals("k", k)
+        v = no_values(k) if v is None else as_placed_reals("v", v)
+        bias = None if bias is None else as_placed_reals("bias", bias)
+        mask = None if mask is None else as_placed_reals("mask", mask)
+        is_column, dtype = v.ndim == 1, result_dtype((q, k, v))
+        q, k, v, bias, mask, batch, rows = aligned(q, k, v, bias, mask, enable_gqa)
         (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
         scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
         eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
-        check_room("the output", (*batch, n, dv), dtype)
-        if bias is not None:
-            check_per_key("bias", bias := as_placed_reals("bias", bias), batch, m)
-        if mask is not None:
-            check_per_key("mask", mask := as_placed_reals("mask", mask), batch, m)
-        given = cls(q, k, v, bias, mask, batch, is_column, scale, diagonal, eps, dtype)
+        check_room("the output", (*rows, dv), dtype)
+        given = cls(q, k, v, bias, mask, batch, rows, is_column, scale, diagonal, eps, dtype)
         if method == "prefix" and bias is not None:
             terms = given.terms()
             if np.any((terms != 0) & (terms > -np.inf)):
@@ -130,7 +131,10 @@ def checked(given: Given, check_values: bool) -> tuple[AttentionProblem, Faults]
     (q, bad_queries, q_size), (k, bad_keys, k_size), (v, bad_values, v_size) = map(
         without_faults, (q, k, v), ends
     )
-    spoilt, terms = _spoilt_entries(terms, ends[3][1], bad_keys, bad_values, check_values)
+    is_grouped = len(given.rows) == len(given.batch)
+    spoilt, terms = _spoilt_entries(
+        terms, ends[3][1], bad_keys, bad_values, check_values, is_grouped
+    )
     factor = max(abs(given.scale), 1) * max(q_size, 1) * q.shape[-1]
     if factor * k_size > 1e200:  # perhaps only because of masked keys
         k = np.where(terms[..., None] > -np.inf, k, 0)
@@ -138,22 +142,6 @@ def checked(given: Given, check_values: bool) -> tuple[AttentionProblem, Faults]
     check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
     problem = given._replace(q=q, k=k, v=v, bias=terms, mask=None).problem()
     return problem, Faults(v_size, bad_queries, spoilt)
-
-
-def batch_shape(q: Array, k: Array, v: Array) -> tuple[int, ...]:
-    if k.shape[-1] != q.shape[-1]:
-        raise ValueError(f"k has shape {k.shape}; expected d = {q.shape[-1]} columns, as in q")
-    if v.shape[-2] != k.shape[-2]:
-        raise ValueError(f"v has shape {v.shape}; expected m = {k.shape[-2]} rows, as in k")
-    if q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-        return q.shape[:-2]
-    try:
-        return np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    except ValueError:
-        raise ValueError(
-            f"q, k and v have shapes {q.shape}, {k.shape} and {v.shape}; expected leading axes "
-            "that broadcast"
-        ) from None
 
 
 def diagonal_of(causal: Any, n: int, m: int) -> int:
@@ -169,28 +157,13 @@ def diagonal_of(causal: Any, n: int, m: int) -> int:
     return 0 if causal else m
 
 
-def check_per_key(name: str, array: Array, batch: tuple[int, ...], m: int) -> None:
-    """Check the dtype and the shape of "bias" or "mask"."""
-    if name == "bias" and array.dtype == bool:
-        raise TypeError("bias has dtype bool; expected real numbers. Pass it as mask instead")
-    if name == "mask" and array.dtype != bool and array.size:
-        raise TypeError(
-            f"mask has dtype {array.dtype}; expected bool, with True for the keys to keep. "
-            "Pass an additive mask as bias"
-        )
-    sizes = zip(array.shape, batch, strict=False)
-    has_batch = array.ndim == len(batch) + 1 and all(have in (1, want) for have, want in sizes)
-    if array.shape[-1:] != (m,) or not (array.ndim == 1 or has_batch):
-        shapes = " or ".join(dict.fromkeys(map(str, [(m,), (*batch, m)])))
-        raise ValueError(
-            f"{name} has shape {array.shape}; expected one entry for each key, {shapes}. There "
-            "is no axis for the queries: drop it from a padding mask, as in "
-            "attn_mask[..., 0, :], and pass causal=True for a triangular one"
-        )
-
-
 def _spoilt_entries(
-    terms: Array, top: float, bad_keys: Array | None, bad_values: Array | None, check_values: bool
+    terms: Array,
+    top: float,
+    bad_keys: Array | None,
+    bad_values: Array | None,
+    check_values: bool,
+    is_grouped: bool,
 ) -> tuple[Array | None, Array]:
     """Raise for a bad bias or a bad unmasked key, or else find its batch entries, as (..., 1).
 
@@ -205,9 +178,10 @@ def _spoilt_entries(
     for name, is_bad in ("k", bad_keys), ("v", bad_values):
         if is_bad is not None and (is_bad := is_bad & (terms > -np.inf)).any():
             if check_values:
-                index = ", ".join(map(str, to_host(np.argwhere(is_bad)[0])))
+                index = to_host(np.argwhere(is_bad)[0]).tolist()
+                index = index[:-2] + index[-1:] if is_grouped else index
                 raise ValueError(
-                    f"{name} isn't finite at key [{index}]; expected it finite or masked"
+                    f"{name} isn't finite at key {index}; expected it finite or masked"
                 )
             found = is_bad.any(axis=-1, keepdims=True)
             spoilt = found if spoilt is None else spoilt | found

@@ -1,15 +1,18 @@
 """The backward pass of softmax attention."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._arguments import Execution, as_array, result_dtype
 from .._arrays import is_placed, namespace, to_device
 from .._cpu import softmax as cpu
-from .._differentiable import Gradients, Pullback, Rule, Spec
+from .._differentiable import Gradients, Pullback, Rule, Spec, summed_to
 from .._gpu.placement import placed
 from .._problems import Array, AttentionProblem, Probes
 from .._signatures import Arguments, execution, same_signature
@@ -18,7 +21,7 @@ from ._attention import attention, solve
 from ._attention_problem import Given, checked
 from ._checks import extremes, size_of
 
-_OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method"
+_OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "enable_gqa"
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
 # eps. They also need sizes that are within this factor of 1.
 _LONGEST_SINGLE_REACH = 200
@@ -67,16 +70,30 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     (array([15.]), array([5.]), array([0.5, 0.5]))
     """
     arguments = RULE.bind(*positional, **keywords)
-    return RULE.vjp(arguments, ("output", "lse") if arguments["return_lse"] else ("output",))
+    names = ("output", "lse") if arguments["return_lse"] else ("output",)
+    results, pullback = RULE.vjp(arguments, names)
+    if arguments["v"] is not None:
+        return results, pullback
+
+    def pullback_of_lse(d_output: None, d_lse: ArrayLike | None = None) -> Gradients:
+        if d_output is not None:
+            raise TypeError("v is None, so there is no output; expected pullback(None, d_lse)")
+        return pullback(None, d_lse)
+
+    return (None, results[1]), pullback_of_lse
 
 
 def _forward(arguments: Arguments, *_: Any) -> Sequence[Array]:
     results = attention(**arguments)
+    if arguments["v"] is None:  # an output with no columns stands for None
+        return namespace().empty((*results[1].shape, 0)), results[1]
     return results if arguments["return_lse"] else [results]
 
 
 def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
     q, k, v = (arguments[name] for name in "qkv")
+    if v is None:
+        v = Spec((0, 0), np.dtype(float))
     batch: list[Any] = []
     for axis in range(-max(len(x.shape) for x in (q, k, v)), -2):
         sizes = [x.shape[axis] for x in (q, k, v) if len(x.shape) >= -axis]
@@ -105,9 +122,8 @@ def _backward(
         RULE.variables, found or _by_two_sums(given, method, g, d_lse, how), strict=True
     ):
         if arguments[name] is not None:
-            x = x.reshape(*given.batch, *x.shape[1:])
-            is_column = name != "bias" and as_array(name, arguments[name]).ndim == 1
-            gradients[name] = x[..., 0] if is_column else x
+            x = summed_to(x.reshape(*given.batch, *x.shape[1:]), getattr(given, name).shape)
+            gradients[name] = x.reshape(as_array(name, arguments[name]).shape)
     return gradients
 
 

@@ -1,5 +1,7 @@
 """Gaussian kernel regression and density estimation."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, cast
 
@@ -13,18 +15,20 @@ from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference
 from ._checks import rounded
-from ._gaussian_problem import Given, checked, diagonal
+from ._gaussian_problem import Bandwidth, Given, checked, diagonal
+from ._times import accepts_times
 
-#: The arguments with an entry for each point. The bandwidth and covariance may be on either side.
-ARRAYS = "queries", "points", "values", "weights", "log_weights"
+#: Runs a Gaussian function where its arrays live. The bandwidth and covariance may be anywhere.
+on_device = placed("values", "weights", "log_weights", unmoved=("queries", "points"))
 
 
-@placed(*ARRAYS)
+@accepts_times
+@on_device
 def kernel_regression(
     queries: ArrayLike,
     points: ArrayLike,
     values: ArrayLike,
-    bandwidth: ArrayLike | None = None,
+    bandwidth: Bandwidth | None = None,
     *,
     covariance: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -44,30 +48,32 @@ def kernel_regression(
 
     Parameters
     ----------
-    queries : array_like, shape (n, d) or (n,)
+    queries : array_like, shape (..., d)
+        One query, a list of them or a mesh. For ``d = 1``, also a scalar or shape (n,).
     points : array_like, shape (m, d) or (m,)
+        On an axis whose bandwidth is a duration, both hold dates or durations: NumPy's, Python's
+        or pandas', with or without a time zone.
     values : array_like, shape (m, dv) or (m,)
-    bandwidth : float or array_like of shape (d,), optional
+    bandwidth : float, timedelta or array_like of shape (d,), optional
         The kernel's standard deviation, for all axes or for each.
     covariance : array_like, shape (d, d), optional
-        The kernel's covariance, in place of `bandwidth`.
+        The kernel's covariance, in place of `bandwidth`. It mustn't be singular.
     weights, log_weights : array_like, shape (m,), optional
         The points' weights, or their logarithms. A point of weight zero has no effect, whatever it
         holds.
     leave_one_out : bool, optional
-        Leave point ``i`` out for query ``i``. It needs ``n == m``.
+        Leave point ``i`` out for query ``i``. It needs as many queries as points.
     eps : float, optional
         Each result is within ``eps * max(abs(values))`` of the exact one, taken over its own
-        column. The defaults and floors are those of `attention`.
+        column. The defaults, floors and notes on rounding are those of `attention`.
     backend, workers, progress, check_values : optional
         As in `attention`.
 
     Returns
     -------
-    fitted : ndarray, shape (n, dv) or (n,)
+    fitted : ndarray, shape (..., dv), or (...) if `values` is 1-D
         In single precision if `queries`, `points` and `values` are all single or half, and
-        otherwise in double. It is NaN for a query that isn't finite, and zero for one that is left
-        no point.
+        otherwise in double. It is NaN for a query that isn't finite or that is left no point.
 
     See Also
     --------
@@ -85,14 +91,20 @@ def kernel_regression(
         queries, points, values, bandwidth, covariance, weights, log_weights, leave_one_out, eps
     )
     fitted, _ = _results(given, False, how)
-    return fitted.reshape(len(fitted), *values.shape[1:])
+    bias = given.problem.bias
+    if not len(bias):
+        fitted[...] = np.nan
+    elif leave_one_out and np.count_nonzero(is_kept := bias > -np.inf) == 1:
+        fitted[is_kept] = np.nan
+    return fitted.reshape(given.rows + values.shape[1:])
 
 
-@placed(*ARRAYS)
+@accepts_times
+@on_device
 def kernel_log_density(
     queries: ArrayLike,
     points: ArrayLike,
-    bandwidth: ArrayLike | None = None,
+    bandwidth: Bandwidth | None = None,
     *,
     covariance: ArrayLike | None = None,
     weights: ArrayLike | None = None,
@@ -113,7 +125,7 @@ def kernel_log_density(
     queries, points, bandwidth, covariance, weights, log_weights
         As in `kernel_regression`.
     leave_one_out : bool, optional
-        Leave point ``i`` out of both sums for query ``i``. It needs ``n == m``.
+        Leave point ``i`` out of both sums for query ``i``. It needs as many queries as points.
     eps : float, optional
         Each result is within `eps` of the exact one, far in the tails too. The defaults and floors
         are those of `attention`, by the precision of `queries` and `points`.
@@ -122,8 +134,9 @@ def kernel_log_density(
 
     Returns
     -------
-    log_pdf : ndarray of float64, shape (n,)
-        It is NaN for a query that isn't finite, and ``-inf`` for one that is left no point.
+    log_pdf : ndarray of float64, shape (...)
+        It is NaN for a query that isn't finite, and ``-inf`` for one that is left no point. On an
+        axis of times, the density is per second.
 
     See Also
     --------
@@ -147,7 +160,7 @@ def kernel_log_density(
             log_pdf -= math.log(max(len(bias) - bool(leave_one_out), 1))
         else:
             log_pdf -= log_total_weight(bias, leave_one_out)
-    return log_pdf
+    return log_pdf.reshape(given.rows)
 
 
 def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Array]:

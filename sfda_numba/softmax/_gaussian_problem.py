@@ -1,25 +1,31 @@
 """Checks of the Gaussian functions' arguments, which turn them into a problem."""
 
-import contextlib
-from typing import NamedTuple
+import datetime
+import math
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import INTEGER, REAL, as_array, check_flags, check_room, result_dtype
-from .._arrays import namespace, to_device, to_host
+from .._arguments import REAL, as_array, check_flags, check_room, result_dtype
+from .._arrays import IS_ACTIVE, namespace, to_device, to_host
 from .._problems import Array, GaussianProblem
 from ._checks import (
-    as_matrices,
     as_reals,
     check_score,
     extremes,
-    greatest_size,
     size_of,
     tolerance,
     widened,
+    with_columns,
+    without_bfloat16,
     without_faults,
 )
+from ._coordinates import Split, centre_of, centred, exceeds_double, whitened
+from ._covariance import cholesky_factor
+
+#: Durations have become numbers by the time that a problem is made.
+Bandwidth: TypeAlias = ArrayLike | datetime.timedelta | list[Any]
 
 # A point of weight zero stays put, for the gradient of its weight, up to so many bandwidths away.
 _FARTHEST_WEIGHTLESS = 1e30
@@ -38,6 +44,8 @@ class Given(NamedTuple):
     is_ready: bool
     #: What is wrong with the weights.
     fault: str | None
+    #: The queries' leading shape, which the problem has flattened.
+    rows: tuple[int, ...]
 
     @classmethod
     @np.errstate(under="ignore", over="ignore")
@@ -46,7 +54,7 @@ class Given(NamedTuple):
         queries: ArrayLike,
         points: ArrayLike,
         values: ArrayLike | None,
-        bandwidth: ArrayLike | None,
+        bandwidth: Bandwidth | None,
         covariance: ArrayLike | None,
         weights: ArrayLike | None,
         log_weights: ArrayLike | None,
@@ -55,19 +63,29 @@ class Given(NamedTuple):
     ) -> "Given":
         """A density has no values, and its problem has no value columns."""
         check_flags(leave_one_out=leave_one_out)
-        queries, points = as_matrices("queries", queries), as_matrices("points", points)
-        values = points[:, :0] if values is None else as_matrices("values", values)
-        _check_shapes(queries, points, values, leave_one_out)
-        dtype = result_dtype((queries, points, values))
-        check_room("the result", (len(queries), values.shape[1] or 1), dtype)
-        eps, factor = tolerance(eps, dtype), _kernel_factor(bandwidth, covariance, points.shape[1])
+        queries, points = _as_coordinates("queries", queries), _as_coordinates("points", points)
+        shape, rows = queries.shape, query_shape(queries.shape, points.shape)
+        queries, points = as_rows(queries, rows), with_columns("points", points)
+        check_coordinates(queries, points, shape)
+        if values is not None:
+            values = with_columns("values", as_reals("values", values))
+        dtype = result_dtype((queries, points) if values is None else (queries, points, values))
+        eps = tolerance(eps, dtype)
+        factor = _kernel_factor(bandwidth, covariance, points.shape[1], eps)
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
+        if exceeds_double(queries) or exceeds_double(points):
+            sides = (Split.of(to_host(x)) for x in (queries, points))
+            queries, points = centred(*sides, diagonal(factor), eps, to_host(bias > -np.inf))
+        if IS_ACTIVE.get():
+            queries, points = (without_bfloat16(to_device(x)) for x in (queries, points))
+        values = points[:, :0] if values is None else values
+        _check_counts(len(queries), len(points), values, leave_one_out)
+        check_room("the result", (len(queries), values.shape[1] or 1), dtype)
         skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
-        # Large integers must be subtracted before they are rounded.
-        return cls(problem, factor, is_simple and points.dtype.kind == "f" and not fault, fault)
+        return cls(problem, factor, is_simple and not fault, fault, rows)
 
 
 class Faults(NamedTuple):
@@ -94,7 +112,9 @@ def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
         raise ValueError(fault)
     gain = problem.gain
     if len(queries) and len(points) and not fault:
-        queries, points, gain = _whiten(queries, points, given.factor, is_kept, bad_queries)
+        queries, points, gain = _whiten(
+            queries, points, given.factor, is_kept, bad_queries, problem.eps
+        )
     problem = problem._replace(queries=queries, points=points, values=values, gain=gain)
     return problem, Faults(largest, bad_queries, bool(fault))
 
@@ -108,54 +128,71 @@ def _are_moderate(widths: Array) -> bool:
     return all(1 / _MODERATE < width < _MODERATE for width in widths.tolist())
 
 
-def _check_shapes(queries: Array, points: Array, values: Array, leave_one_out: bool) -> None:
-    for name, array in ("queries", queries), ("points", points), ("values", values):
-        if array.ndim != 2:
-            raise ValueError(f"{name} has shape {array.shape}; expected one or two axes")
+def _as_coordinates(name: str, value: ArrayLike) -> Array:
+    """An array on the host stays there, since a copy to the GPU would round a long double."""
+    try:
+        return as_array(name, value, REAL)
+    except TypeError as error:
+        raise TypeError(f"{error}. Times need a bandwidth that is a timedelta") from None
+
+
+def query_shape(queries: tuple[Any, ...], points: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The shape of the queries, less the axis of coordinates, which 1-D data needn't have."""
+    is_bare = len(queries) < 2 and (len(points) < 2 or points[-1] == 1)
+    return queries if is_bare else queries[:-1]
+
+
+def as_rows(queries: Array, rows: tuple[int, ...]) -> Array:
+    """The queries (n, d), from those with this leading shape."""
+    if queries.ndim == 2:
+        return queries
+    return queries.reshape(math.prod(rows), 1 if queries.ndim == len(rows) else queries.shape[-1])
+
+
+def check_coordinates(queries: Array, points: Array, shape: tuple[int, ...]) -> None:
+    """Both have columns by now. The queries were given in this shape."""
+    if points.ndim != 2:
+        raise ValueError(f"points has shape {points.shape}; expected one or two axes")
     if queries.shape[1] == 0:
-        raise ValueError(f"queries has shape {queries.shape}; expected at least one coordinate")
+        raise ValueError(f"queries has shape {shape}; expected at least one coordinate")
     if points.shape[1] != queries.shape[1]:
         raise ValueError(
-            f"points has shape {points.shape} and queries {queries.shape}; expected (m, d) and "
-            "(n, d), with a row for each. If they are laid out as for scipy.stats.gaussian_kde, "
+            f"points has shape {points.shape} and queries {shape}; expected (m, d) and (..., d), "
+            "with the coordinates last. If they are laid out as for scipy.stats.gaussian_kde, "
             "pass the transpose, as in points.T"
         )
-    if len(values) != len(points):
+
+
+def _check_counts(n: int, m: int, values: Array, leave_one_out: bool) -> None:
+    if values.ndim != 2:
+        raise ValueError(f"values has shape {values.shape}; expected one or two axes")
+    if len(values) != m:
+        raise ValueError(f"values has shape {values.shape}; expected {m} rows, as in points")
+    if leave_one_out and n != m:
         raise ValueError(
-            f"values has shape {values.shape}; expected {len(points)} rows, as in points"
-        )
-    if leave_one_out and len(queries) != len(points):
-        raise ValueError(
-            f"leave_one_out is True with {len(queries)} queries and {len(points)} points; expected "
-            "as many of each"
+            f"leave_one_out is True with {n} queries and {m} points; expected as many of each"
         )
 
 
-def _kernel_factor(bandwidth: ArrayLike | None, covariance: ArrayLike | None, d: int) -> Array:
-    if (bandwidth is None) == (covariance is None):
-        state = "missing" if bandwidth is None else "given"
-        raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
-    if bandwidth is not None:
-        widths: Array = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
-        if widths.shape not in ((), (d,)):
-            raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
-        if not all(0 < width < np.inf for width in widths.ravel().tolist()):
-            raise ValueError(f"bandwidth is {widths}; expected positive, finite values")
-        return widths if widths.ndim else widths.repeat(d)
-    matrix = to_host(as_array("covariance", covariance, REAL)).astype(np.float64)
-    if matrix.shape != (d, d) and not (d == 1 and matrix.ndim == 0):
-        raise ValueError(f"covariance has shape {matrix.shape}; expected {(d, d)}")
-    matrix = matrix.reshape(d, d)
-    spreads = np.sqrt(abs(matrix.diagonal()))
-    if np.isfinite(matrix).all() and np.all(
-        abs(matrix - matrix.T) <= 1e-6 * np.outer(spreads, spreads)
-    ):
-        with contextlib.suppress(np.linalg.LinAlgError):
-            factor = np.linalg.cholesky(matrix / 2 + matrix.T / 2)
-            return factor if np.tril(factor, -1).any() else factor.diagonal()
-    raise ValueError(
-        f"covariance is {matrix.tolist()}; expected it symmetric and positive definite"
-    )
+def _kernel_factor(
+    bandwidth: Bandwidth | None, covariance: ArrayLike | None, d: int, eps: float
+) -> Array:
+    if covariance is None and bandwidth is not None:
+        return bandwidths(bandwidth, d)
+    if bandwidth is None and covariance is not None:
+        return cholesky_factor(covariance, d, eps)
+    state = "missing" if bandwidth is None else "given"
+    raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
+
+
+def bandwidths(bandwidth: Any, d: int) -> Array:
+    """One for each axis."""
+    widths: Array = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
+    if widths.shape not in ((), (d,)):
+        raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
+    if not all(0 < width < np.inf for width in widths.ravel().tolist()):
+        raise ValueError(f"bandwidth is {widths}; expected positive, finite values")
+    return widths if widths.ndim else widths.repeat(d)
 
 
 def _log_weights(
@@ -184,14 +221,17 @@ def _log_weights(
 
 
 def _whiten(
-    queries: Array, points: Array, factor: Array, is_kept: Array, bad_queries: Array | None
+    queries: Array,
+    points: Array,
+    factor: Array,
+    is_kept: Array,
+    bad_queries: Array | None,
+    eps: float,
 ) -> tuple[Array, Array, Array]:
     """Coordinates in which the kernel has independent axes, and its inverse variances there."""
-    if {queries.dtype.kind, points.dtype.kind} <= {*INTEGER} and greatest_size(points) > 2**53:
-        # Such as times in nanoseconds, whose differences float64 holds although it can't hold them.
-        origin = points[is_kept.argmax()]
-        queries, points = _difference(queries, origin), _difference(points, origin)
-    centre = points[is_kept.argmax()].astype(np.float64)
+    # Only a full covariance subtracts the centre, and so rounds by the distance from it.
+    centre = centre_of(points, is_kept) if factor.ndim == 2 else points[is_kept.argmax()]
+    centre = centre.astype(np.float64)
     # What has no effect is moved in among the rest.
     widths = diagonal(factor)
     if not is_kept.all():
@@ -202,8 +242,7 @@ def _whiten(
         queries = np.where(bad_queries[:, None], centre, queries)
     with np.errstate(all="ignore"):
         if factor.ndim == 2:
-            inverse = to_device(np.linalg.inv(factor).T)
-            queries, points = (queries - centre) @ inverse, (points - centre) @ inverse
+            queries, points = whitened(queries, points, factor, centre, is_kept, eps)
             widths = np.ones_like(widths)
         elif not _are_moderate(widths):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
@@ -214,11 +253,3 @@ def _whiten(
         size = np.float64(max(map(size_of, extremes(queries, points))))
         check_score(float((size * max(1, 1 / widths.min())) ** 2), "(queries / bandwidth)²")
     return queries, points, widths**-2
-
-
-def _difference(x: Array, y: Array) -> Array:
-    """Of integers of any kinds, in float64. It is taken in halves, so it is rounded only once."""
-    x, y = (z if z.itemsize == 8 else z.astype(np.int64) for z in (x, y))
-    high: Array = (x >> 32).astype(float) - (y >> 32).astype(float)
-    low: Array = (x & 0xFFFFFFFF).astype(float) - (y & 0xFFFFFFFF).astype(float)
-    return high * 2.0**32 + low

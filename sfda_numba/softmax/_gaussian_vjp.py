@@ -1,5 +1,7 @@
 """The backward passes of Gaussian kernel regression and density estimation."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,21 +12,21 @@ from .._arrays import namespace, to_device
 from .._budget import DEFAULT_EPS, LEAST_EPS
 from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
-from .._gpu.placement import placed
 from .._problems import Array, GaussianProblem, Probes
 from .._signatures import Arguments, execution, same_signature
 from . import _passes
 from ._checks import extremes, size_of
 from ._gaussian import (
-    ARRAYS,
     heaviest,
     kernel_log_density,
     kernel_regression,
     log_total_weight,
+    on_device,
     solve,
 )
-from ._gaussian_problem import Given, checked
+from ._gaussian_problem import Given, checked, query_shape
 from ._passes import Side, Sums
+from ._times import accepts_times
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
 # The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond the first
@@ -36,7 +38,8 @@ _STEP = 2.0**-13
 _LARGEST_WEIGHTLESS = 1e100
 
 
-@placed(*ARRAYS)
+@accepts_times
+@on_device
 @same_signature(kernel_regression)
 def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
     """`kernel_regression`, and a function that gives its gradients.
@@ -54,6 +57,7 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
         ``pullback(d_fitted)`` takes an array of that shape, or a scalar. It returns a dict with the
         gradient of each of `queries`, `points`, `values`, `bandwidth`, `covariance`, `weights` and
         `log_weights` that was given, in that argument's shape. That of `covariance` is symmetric.
+        Those of times and durations are per second.
 
     See Also
     --------
@@ -69,7 +73,8 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     return REGRESSION.vjp(REGRESSION.bind(*positional, **keywords), ("fitted",))
 
 
-@placed(*ARRAYS)
+@accepts_times
+@on_device
 @same_signature(kernel_log_density)
 def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
     """`kernel_log_density`, and a function that gives its gradients.
@@ -101,12 +106,14 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
 
 
 def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    arrays = queries, _, values = tuple(arguments[name] for name in _VARIABLES[:3])
-    return [Spec((queries.shape[0], *values.shape[1:]), result_dtype(arrays))], []
+    arrays = queries, points, values = tuple(arguments[name] for name in _VARIABLES[:3])
+    rows = query_shape(queries.shape, points.shape)
+    return [Spec((*rows, *values.shape[1:]), result_dtype(arrays))], []
 
 
 def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    return [Spec((arguments["queries"].shape[0],), np.dtype(float))], []
+    rows = query_shape(arguments["queries"].shape, arguments["points"].shape)
+    return [Spec(rows, np.dtype(float))], []
 
 
 @np.errstate(all="ignore")
@@ -127,7 +134,7 @@ def _backward(
     x, p, bias = problem.queries, problem.points, problem.bias
 
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
-    g, sums = g.reshape(n, dv), None
+    g, d_lse, sums = g.reshape(n, dv), d_lse.reshape(n), None
     if how.backend == "cpu" and faults.bad_queries is None:
         sums = _by_pairs(problem, g, d_lse, how)
     sums = sums or _by_two_sums(problem, g, d_lse, faults.bad_queries, how)

@@ -1,5 +1,7 @@
 """The training objective of the paper on attention at any temperature."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Merging the results of attention."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any
 

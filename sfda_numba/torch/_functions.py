@@ -8,6 +8,7 @@ from torch import Tensor
 from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
+from ..softmax._times import accepts_times
 from ._operators import Operator
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
@@ -57,12 +58,13 @@ def sfda(
     return output, state
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+def attention(q: Tensor, k: Tensor, v: Tensor | None, **keywords: Any) -> Any:
     """`sfda_numba.attention` on tensors, with the same keywords. `scale` is a number."""
     output, *lse = _attention({"q": q, "k": k, "v": v, **keywords})
-    return (output, lse[0]) if lse else output
+    return (None if v is None else output, lse[0]) if lse else output
 
 
+@accepts_times
 def kernel_regression(
     queries: Tensor, points: Tensor, values: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
@@ -71,6 +73,7 @@ def kernel_regression(
     return _regression({**given, **keywords})[0]
 
 
+@accepts_times
 def kernel_log_density(
     queries: Tensor, points: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from .._arguments import as_array
 from .._differentiable import Rule
 from .._signatures import Arguments
 from ._passes import MAY_STAY, Passes
@@ -44,6 +45,18 @@ def _as_option(name: str, x: Tensor) -> Any:
     if x.requires_grad:
         raise TypeError(f"{name} requires a gradient, but has none; expected a number")
     return x if x.ndim or torch.compiler.is_compiling() else x.item()
+
+
+def _as_tensor(name: str, x: Any) -> Tensor:
+    """A copy of a list or an array, read as the NumPy functions read it."""
+    is_traced = torch.compiler.is_compiling() and _is_traceable(x)
+    return torch.from_numpy(np.array(x if is_traced else as_array(name, x)))
+
+
+def _is_traceable(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return all(map(_is_traceable, x))
+    return type(x) in (np.ndarray, bool, int, float) or isinstance(x, Tensor | np.generic)
 
 
 def _one_by_one(operator: Any, info: Any, axes: Any, *values: Any) -> tuple[list[Tensor], int]:
@@ -198,7 +211,7 @@ class Operator:
                 device = None if name in MAY_STAY else gpu
                 arguments[name] = torch.full((), x, dtype=torch.float64, device=device)
             else:
-                arguments[name] = torch.from_numpy(np.array(x))
+                arguments[name] = _as_tensor(name, x)
         if gpu is not None and arguments["backend"] == "auto":
             arguments["backend"] = "cuda"
         if "causal" in arguments:

@@ -42,6 +42,16 @@ CALLS = {
         "kernel_log_density",
         _cloud | _normal(log_weights=5) | {"bandwidth": 0.7, "leave_one_out": True},
     ),
+    "grouped": (
+        "attention",
+        _normal(q=(2, 4, 3, 2), k=(2, 2, 5, 2), v=(2, 2, 5, 1), bias=(1, 4, 1, 5))
+        | {"mask": np.arange(10).reshape(2, 1, 1, 5) % 4 > 0, "enable_gqa": True},
+    ),
+    "mesh": (
+        "kernel_regression",
+        _normal(queries=(2, 3, 2), points=(5, 2), values=(5, 2)) | {"bandwidth": 0.7},
+    ),
+    "one query": ("kernel_log_density", _normal(queries=2, points=(5, 2)) | {"bandwidth": 0.7}),
 }
 
 each_call = pytest.mark.parametrize(("name", "arguments"), CALLS.values(), ids=CALLS)

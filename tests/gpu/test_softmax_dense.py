@@ -88,6 +88,20 @@ def test_two_launches_and_at_most_one_wait(gpu, operations, dtype, batch, method
 
 
 @simulated
+def test_grouped_heads_and_a_padding_mask_need_no_copy(gpu, operations):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((2, heads, 9, 4), np.float32) for heads in (4, 2, 2))
+    mask = rng.random((2, 1, 1, 9)) < 0.7
+    q, k, v, mask = map(scattered, (q, k, v, mask))
+    for values in v, None:
+        gpu.reset()
+        operations.clear()
+        attention(q, k, values, mask=mask, enable_gqa=True, return_lse=True, check_values=False)
+        assert [launch.name for launch in gpu.launches] == ["stage_inputs", "attend_densely"]
+        assert (len(gpu.waits), gpu.bytes_to_device, operations) == (0, 0, [])
+
+
+@simulated
 def test_only_the_queries_that_need_it_get_double_scores(gpu):
     q, k, v = arrays("sphere", 128, 500, 3, np.float32)
     work = []

@@ -81,7 +81,9 @@ def test_leave_one_out_with_one_dominant_or_only_point(backend, fit):
     results = both(points, points, values, 1, log_weights=log_weights, **options)
     expected = gaussian_oracle(points[rows], points, values, 1, log_weights, rows)
     assert_within([x[rows] for x in results], expected, values, 1e-8)
-    assert [x.tolist() for x in both([1], [1], [5], 1, **options)] == [[0], [-np.inf]]
+    np.testing.assert_equal(both([1], [1], [5], 1, **options), ([np.nan], [-np.inf]))
+    fitted = kernel_regression([0, 1, 2], [0, 1, 2], [4, 5, 6], 1, weights=[0, 1, 0], **options)
+    np.testing.assert_allclose(fitted, [5, np.nan, 5], rtol=1e-8)
 
 
 @each_backend
@@ -100,7 +102,7 @@ def test_bad_queries_and_empty_inputs(backend):
     for result in both([0, np.nan, np.inf], [0, 1], [3, 7], 1, backend=backend):
         assert np.isnan(result).tolist() == [False, True, True]
     assert [x.shape for x in both([], [0, 1], [3, 7], 1, backend=backend)] == [(0,), (0,)]
-    assert [x.tolist() for x in both([0], [], [], 1, backend=backend)] == [[0], [-np.inf]]
+    np.testing.assert_equal(both([0], [], [], 1, backend=backend), ([np.nan], [-np.inf]))
     unchecked = {"weights": [-1, 1], "check_values": False, "backend": backend}
     assert np.isnan(both([0], [0, 1], [3, 7], 1, **unchecked)).all()
 

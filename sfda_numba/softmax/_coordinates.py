@@ -1,0 +1,143 @@
+"""Changes of coordinates that round, and the check that they keep nearby points apart."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import to_device, to_host
+from .._problems import Array
+from ._checks import extremes, greatest_size, size_of
+
+# The centre is found from about this many points.
+_SAMPLE_SIZE = 32
+# Points this many bandwidths apart have a kernel of zero in float64.
+_KERNEL_RADIUS = 40
+_UNIT_ROUNDOFF = 2.0**-53
+
+
+class Split(NamedTuple):
+    """Coordinates that float64 can't hold, each as the sum of two numbers that it can."""
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of(cls, x: Array) -> "Split":
+        if x.dtype.kind in "iu" and x.itemsize == 8:
+            return cls((x >> 32).astype(float) * 2.0**32, (x & 0xFFFFFFFF).astype(float))
+        high = x.astype(float)
+        with np.errstate(invalid="ignore"):
+            return cls(high, (x - high).astype(float))
+
+
+def exceeds_double(x: Array) -> bool:
+    """Whether float64 could round these coordinates, as it does times in nanoseconds."""
+    return x.itemsize > 8 if x.dtype.kind == "f" else x.itemsize == 8 and greatest_size(x) > 2**53
+
+
+def centre_of(points: Array, is_kept: Array) -> Array:
+    """On each axis, the median of the kept points' distinct coordinates. Ties go towards zero.
+
+    A fill value then counts once, wherever and however often it occurs.
+    """
+    kept = np.flatnonzero(is_kept)
+    sample, medians = to_host(points[kept[:: 1 + len(kept) // _SAMPLE_SIZE]]), []
+    for axis, column in enumerate(sample.T.tolist()):
+        distinct = set(column)
+        if len(distinct) < 3 and len(sample) < len(kept):  # the sample may hold only fill values
+            every = np.unique(to_host(points[kept, axis]))
+            distinct = set(every[:: 1 + len(every) // _SAMPLE_SIZE].tolist())
+        medians.append(sorted(distinct, key=abs)[(len(distinct) - 1) // 2])
+    centre: Array = np.array(medians, float)
+    return centre if isinstance(points, np.ndarray) else to_device(centre)
+
+
+@np.errstate(all="ignore")
+def centred(
+    queries: Split, points: Split, widths: Array, eps: float, is_kept: Array | bool = True
+) -> tuple[Array, Array]:
+    """Both less a central point, in float64. `widths` are the bandwidths."""
+    rounded = points.high + points.low
+    is_kept = np.isfinite(rounded).all(axis=1) & is_kept
+    if not is_kept.any():
+        return queries.high + queries.low, rounded
+    centre = centre_of(rounded, is_kept)
+    (x, x_errors), (p, p_errors) = _difference(queries, centre), _difference(points, centre)
+    errors = [(abs(error) / widths).max(axis=1) for error in (x_errors, p_errors)]
+    if any((error > eps).any() for error in errors):
+        is_finite = np.isfinite(x / widths).all(axis=1)
+        _check_resolved(
+            _Rows(np.hstack([x, x_errors]), x / widths, errors[0]).take(is_finite),
+            _Rows(np.hstack([p, p_errors]), p / widths, errors[1]).take(is_kept),
+            eps,
+        )
+    return x, p
+
+
+def _difference(x: Split, centre: Array) -> tuple[Array, Array]:
+    """The difference in float64, and its rounding error."""
+    high, error = _two_sum(x.high, -centre)
+    return _two_sum(high, error + x.low)
+
+
+def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """Knuth's sum with its exact rounding error."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def whitened(
+    queries: Array, points: Array, factor: Array, centre: Array, is_kept: Array, eps: float
+) -> tuple[Array, Array]:
+    """Coordinates about this centre in which the covariance with this factor is the identity."""
+    inverse = np.linalg.inv(factor).T
+    matrix = to_device(inverse)
+    x, p = (queries - centre) @ matrix, (points - centre) @ matrix
+    condition = (abs(factor.T) @ abs(inverse)).sum(axis=0).max()
+    if max(map(size_of, extremes(x, p))) * condition * _UNIT_ROUNDOFF > eps:
+        sides = []
+        for given, result in (queries, x), (points, p):
+            gaps = given - centre
+            errors = (abs(gaps) @ abs(matrix)).max(axis=1) * _UNIT_ROUNDOFF
+            # Equal rows must stay equal, but how a matrix product rounds depends on the position.
+            is_far = errors > eps
+            result[is_far] = sum(gaps[is_far, a, None] * matrix[a] for a in range(len(factor)))
+            sides.append(_Rows(*map(to_host, (given, result, errors))))
+        _check_resolved(sides[0], sides[1].take(to_host(is_kept)), eps)
+    return x, p
+
+
+class _Rows(NamedTuple):
+    #: Equal only for rows that were given equal.
+    exact: Array
+    #: The rounded coordinates and a bound on that rounding, both in bandwidths.
+    scaled: Array
+    errors: Array
+
+    def take(self, rows: Array) -> "_Rows":
+        return _Rows(*(x[rows] for x in self))
+
+
+def _check_resolved(queries: _Rows, points: _Rows, eps: float) -> None:
+    """Refuse a rounding above `eps` in a query or a point that is near a different one."""
+    from scipy.spatial import KDTree  # it is slow to import
+
+    for coarse, others in (queries, points), (points, queries):
+        coarse = coarse.take((coarse.errors > eps) & np.isfinite(coarse.scaled).all(axis=1))
+        if not len(coarse.errors):
+            continue
+        is_far = abs(others.scaled).max(axis=1) > abs(coarse.scaled).max(axis=1).min() / 2
+        others = others.take(is_far & np.isfinite(others.scaled).all(axis=1))
+        others = others.take(np.unique(others.exact, axis=0, return_index=True)[1])
+        distances, nearest = KDTree(others.scaled).query(coarse.scaled, k=2, p=np.inf)
+        rows, ranks = np.nonzero(distances < _KERNEL_RADIUS)
+        differ = (coarse.exact[rows] != others.exact[nearest[rows, ranks]]).any(axis=1)
+        if differ.any():
+            worst = coarse.take(rows[differ])
+            raise ValueError(
+                f"some queries and points are near each other, but {abs(worst.scaled).max():.0e} "
+                "bandwidths from the middle of the points, where float64 rounds their differences "
+                f"by {worst.errors.max():.1e} of a bandwidth; expected at most eps, {eps:g}. Give "
+                "fill values a weight of zero, pass distant groups separately, or raise eps"
+            )

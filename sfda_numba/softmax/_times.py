@@ -1,0 +1,173 @@
+"""Dates and durations as coordinates of the Gaussian functions, on any framework's arrays."""
+
+import datetime
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from .._arguments import REAL, as_array, convert
+from .._differentiable import Gradients
+from .._problems import Array
+from ._checks import tolerance, with_columns
+from ._coordinates import Split, centred
+from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_DURATIONS = datetime.timedelta, np.timedelta64
+_SECOND = np.timedelta64(1, "s")
+_KINDS = {"M": "dates", "m": "durations"}
+
+
+def accepts_times(function: _F) -> _F:
+    """Let a Gaussian function, or its ``*_vjp``, take times beside a bandwidth that is a duration.
+
+    It gets them as counts of their finest unit, which are exact where seconds wouldn't be. Its
+    densities and gradients are then converted to be per second.
+    """
+    names = list(inspect.signature(function).parameters)
+    position, is_density = names.index("bandwidth"), "values" not in names
+    names = names[: position + 1]
+
+    @functools.wraps(function)
+    def wrapper(*positional: Any, **keywords: Any) -> Any:
+        width = positional[position] if len(positional) > position else keywords.get("bandwidth")
+        if type(width) is float or not _has_durations(width):
+            return function(*positional, **keywords)
+        given = dict(zip(names, positional, strict=False), **keywords)
+        if len(given) < len(positional) + len(keywords) or not given.keys() >= {*names}:
+            return function(*positional, **keywords)  # it raises its own TypeError
+        ticks, rates = _in_ticks(given["queries"], given["points"], width, given.get("eps"))
+        found = function(**given | ticks)
+        result, *pullbacks = found if isinstance(found, tuple) else [found]
+        if is_density:
+            result = result + float(np.log(rates).sum())
+        return (result, functools.partial(_per_second, *pullbacks, rates)) if pullbacks else result
+
+    return cast(_F, wrapper)
+
+
+def _has_durations(bandwidth: Any) -> bool:
+    if isinstance(bandwidth, list | tuple):
+        return any(map(_has_durations, bandwidth))
+    if isinstance(bandwidth, _DURATIONS):
+        return True
+    kind = getattr(getattr(bandwidth, "dtype", None), "kind", None)
+    return kind == "m" or (kind == "O" and _has_durations(np.ravel(bandwidth).tolist()))
+
+
+def _per_second(pullback: Callable[..., Gradients], rates: Array, *cotangents: Any) -> Gradients:
+    gradients = pullback(*cotangents)
+    for name in "queries", "points", "bandwidth":
+        x = gradients[name]
+        x *= rates if x.ndim and x.shape[-1] == len(rates) else rates[0]
+    return gradients
+
+
+def _in_ticks(
+    queries: Any, points: Any, bandwidth: Any, eps: float | None
+) -> tuple[dict[str, Array], Array]:
+    """Those three in float64, in their own shapes, and each axis's ticks in a second, or 1."""
+    queries, points = _table("queries", queries), _table("points", points)
+    x, p = (
+        as_rows(queries, query_shape(queries.shape, points.shape)),
+        with_columns("points", points),
+    )
+    check_coordinates(x, p, queries.shape)
+    spans = np.array(bandwidth, object) if isinstance(bandwidth, list | tuple) else bandwidth
+    spans, d = convert("bandwidth", spans), p.shape[1]
+    bandwidths(np.ones(spans.shape), d)
+    names = "queries", "points", "bandwidth"
+    tables = x, p, np.broadcast_to(spans, (1, d))
+    axes = [list(map(_column, names, (table[:, a] for table in tables))) for a in range(d)]
+    # A single bandwidth stays single, so all axes share a unit.
+    units = [_unit(*axis) for axis in axes]
+    unit = np.result_type("m8[s]", *(x for x in units if x is not None))
+    rate = _SECOND / np.ones((), unit)
+    x_split, p_split, widths = (
+        Split(*np.stack([_counts(name, axis[i], unit) for axis in axes], axis=-1))
+        for i, name in enumerate(names)
+    )
+    width = bandwidths((widths.high + widths.low)[0], d)
+    x, p = centred(x_split, p_split, width, tolerance(eps, np.dtype(float)))
+    arrays = x.reshape(queries.shape), p.reshape(points.shape), width if spans.ndim else width[0]
+    rates = np.array([1.0 if x is None else rate for x in units])
+    return dict(zip(names, arrays, strict=True)), rates
+
+
+def _table(name: str, value: Any) -> Array:
+    """An array, of objects if its columns differ. pandas' zoned times have UTC as their base."""
+    dtype = getattr(value, "dtype", None)
+    if hasattr(dtype, "tz"):
+        return np.asarray(value, cast(Any, dtype).base)
+    return convert(name, value)
+
+
+def _column(name: str, column: Array) -> Array:
+    """With a dtype of NumPy's, for times or for numbers."""
+    if column.dtype.kind == "O" and (entries := list(map(_as_numpy_time, column))):
+        kinds = {type(x) for x in entries if isinstance(x, np.generic) and x == x}
+        if kinds in ({np.datetime64}, {np.timedelta64}):
+            missing = kinds.pop()("NaT")
+            column = np.array([x if x == x else missing for x in entries])
+        elif all(isinstance(x, np.datetime64 | np.timedelta64) for x in entries):
+            column = np.array(entries)
+    return column if column.dtype.kind in _KINDS else as_array(name, column, REAL)
+
+
+def _as_numpy_time(x: Any) -> Any:
+    """Python's and pandas' times as NumPy's, in UTC if they have a zone."""
+    if not isinstance(x, datetime.date | datetime.timedelta):
+        return x
+    if hasattr(x, "asm8"):  # pandas' own conversion keeps nanoseconds
+        return x.asm8
+    if isinstance(x, datetime.timedelta):
+        return np.timedelta64(x)
+    if isinstance(x, datetime.datetime) and x.tzinfo:
+        x = x.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(x)
+
+
+def _unit(queries: Array, points: Array, bandwidth: Array) -> np.dtype[Any] | None:
+    """The finest unit of one axis's coordinates, or None if they are numbers."""
+    kinds = {_KINDS.get(x.dtype.kind, "numbers") for x in (queries, points) if x.size}
+    is_time = bandwidth.dtype.kind == "m"
+    if len(kinds) > 1 or kinds == {"numbers"} if is_time else kinds - {"numbers"}:
+        raise TypeError(
+            f"queries, points and bandwidth have the dtypes {queries.dtype}, {points.dtype} and "
+            f"{bandwidth.dtype} on one axis; expected numbers throughout, or a duration beside "
+            "coordinates that are both dates or both durations"
+        )
+    if not is_time:
+        return None
+    for name, x in ("queries", queries), ("points", points), ("bandwidth", bandwidth):
+        unit = np.datetime_data(x.dtype)[0] if x.dtype.kind == "m" else None
+        if unit in ("Y", "M", "generic") and not np.isnat(x).all():
+            raise ValueError(
+                f"{name} has the unit {unit!r}, which has no fixed length; expected weeks, days or "
+                "less"
+            )
+    dtypes = (x.dtype.str.replace("m", "M", 1) for x in (queries, points) if x.dtype.kind in _KINDS)
+    return np.dtype(np.result_type("M8[s]", *dtypes).str.replace("M", "m", 1))
+
+
+def _counts(name: str, column: Array, unit: np.dtype[Any]) -> Split:
+    """Times as multiples of the unit, with NaN for NaT. Numbers stay as they are."""
+    if column.dtype.kind not in _KINDS:
+        return Split.of(column)
+    if name == "bandwidth":  # it needn't be a whole multiple
+        return Split.of(column / _SECOND * (_SECOND / np.ones((), unit)))
+    counts, is_missing = (
+        column.astype(unit.str.replace("m", column.dtype.kind, 1)),
+        np.isnat(column),
+    )
+    if not (is_missing | (counts.astype(column.dtype) == column)).all():
+        raise ValueError(
+            f"{name} has times that {counts.dtype} can't hold; expected queries and points in a "
+            "coarser unit"
+        )
+    high, low = Split.of(counts.astype(np.int64))
+    return Split(np.where(is_missing, np.nan, high), low)

@@ -1,0 +1,110 @@
+"""Arguments that aren't a framework's own arrays mean what they do to the NumPy functions."""
+
+import dask
+import dask.array as da
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import sfda_numba
+import sfda_numba.dask
+import sfda_numba.jax
+import sfda_numba.torch
+
+MASKED = np.ma.masked_equal([[1.0, -999, 3], [4, 5, 6]], -999)
+NESTINGS = {
+    "array": MASKED,
+    "list": list(MASKED),
+    "tuple": (MASKED[1].tolist(), MASKED[0]),
+    "deep": [[np.ones(3), MASKED[0]]],
+}
+each_nesting = pytest.mark.parametrize("masked", NESTINGS.values(), ids=NESTINGS)
+ADAPTERS = [sfda_numba, sfda_numba.torch, sfda_numba.jax, sfda_numba.dask]
+
+
+@each_nesting
+@pytest.mark.parametrize("module", ADAPTERS, ids=lambda x: x.__name__)
+def test_masked_entries_are_refused(module, masked):
+    x = np.ones(np.shape(masked))
+    with pytest.raises(ValueError, match="v has masked entries"):
+        module.attention(x, x, masked)
+    with pytest.raises(ValueError, match="v has masked entries"):
+        module.sfda(x, x, masked, None, 0.5)
+
+
+@each_nesting
+def test_masked_entries_are_refused_under_torch_compile(masked):
+    torch.compiler.reset()
+    x = torch.ones(np.shape(masked), dtype=torch.float64)
+    with pytest.raises(ValueError, match="v has masked entries"):
+        torch.compile(lambda x: sfda_numba.torch.attention(x, x, masked), backend="eager")(x)
+
+
+def test_masked_chunks_are_refused():
+    x, chunked = np.ones((2, 3)), da.from_array(MASKED, chunks=1)
+    with pytest.raises(ValueError, match="v has masked entries"):
+        sfda_numba.dask.attention(x, x, chunked).compute()
+    with pytest.raises(ValueError, match="v has masked entries"):
+        dask.compute(sfda_numba.dask.sfda(x, x, chunked, None, 0.5))
+
+
+def test_lse_alone():
+    q, k = np.random.default_rng(0).standard_normal((2, 6, 2), np.float32)
+    (_, want), pullback = sfda_numba.attention_vjp(q, k, None, return_lse=True)
+    d_q = pullback(None, 1)["q"]
+
+    def lse_of(module, q, k):
+        output, lse = module.attention(q, k, None, return_lse=True)
+        assert output is None
+        return lse
+
+    np.testing.assert_allclose(lse_of(sfda_numba.dask, q, da.from_array(k, 2)), want, atol=1e-5)
+    np.testing.assert_allclose(lse_of(sfda_numba.jax, q, k), want, atol=1e-5)
+    got = jax.jit(jax.grad(lambda q: lse_of(sfda_numba.jax, q, k).sum()))(q)
+    np.testing.assert_allclose(got, d_q, atol=1e-5)
+    for function in lse_of, torch.compile(lse_of, backend="aot_eager", fullgraph=True):
+        x = torch.tensor(q, requires_grad=True)
+        function(sfda_numba.torch, x, torch.tensor(k)).sum().backward()
+        np.testing.assert_allclose(x.grad, d_q, atol=1e-5)
+
+
+@pytest.mark.parametrize("chunks", [1, 3, -1])
+@pytest.mark.parametrize("n", [0, 4])
+def test_grouped_heads_and_a_padding_mask_on_dask(chunks, n):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((2, *shape, 2)) for shape in [(4, n), (2, 5), (2, 5)])
+    options = {"mask": rng.random((2, 1, 1, 5)) < 0.7, "enable_gqa": True, "return_lse": True}
+    bias = rng.standard_normal((1, 4, 1, 5))
+    want = sfda_numba.attention(q, k, v, bias=bias, **options)
+    q, k, bias = (da.from_array(x, (-1, chunks, 3, -1)) for x in (q, k, bias))
+    got = dask.compute(*sfda_numba.dask.attention(q, k, v, bias=bias, **options))
+    for x, y in zip(got, want, strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-8, strict=True)
+
+
+def test_times_and_missing_values():
+    times, width = pd.date_range("2024-01-01", periods=5, tz="Asia/Tokyo"), pd.Timedelta(days=2)
+    weights = np.arange(1, 6, dtype=np.float32)
+    want, pullback = sfda_numba.kernel_log_density_vjp(times, times, width, weights=weights)
+    d_weights = pullback(1)["weights"]
+
+    tensor = torch.tensor(weights, requires_grad=True)
+    got = sfda_numba.torch.kernel_log_density(times, times, width, weights=tensor)
+    got.sum().backward()
+    np.testing.assert_allclose(got.detach(), want, rtol=1e-12)
+    np.testing.assert_allclose(tensor.grad, d_weights, atol=1e-6)
+
+    def total(weights):
+        return sfda_numba.jax.kernel_log_density(times, times, width, weights=weights).sum()
+
+    got, gradient = jax.jit(jax.value_and_grad(total))(weights)
+    np.testing.assert_allclose(got, want.sum(), rtol=1e-6)
+    np.testing.assert_allclose(gradient, d_weights, atol=1e-6)
+
+    frame = pd.DataFrame({"a": [0.5, None], "b": [1, 2]}).convert_dtypes()
+    for module in sfda_numba.torch, sfda_numba.jax:
+        fitted = module.kernel_regression([0, 0], frame, [7, 9], 1.0, weights=[1, 0])
+        np.testing.assert_allclose(fitted, np.float64(7), rtol=1e-6)
+        assert fitted.shape == ()
