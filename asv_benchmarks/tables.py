@@ -97,7 +97,7 @@ def mean(figures, suite, track):
 
 
 def losses(figures):
-    """Every case in which a peer is faster, worst first."""
+    """The timed cases in which a peer is faster, worst first."""
     lost = sorted(
         (value, name.removesuffix(".track_speedup"), ", ".join(case))
         for name, figure in figures.items()

@@ -45,13 +45,14 @@ def fla_names(rng):
 
 def torch_names(rng):
     n, m = 30, 50
-    q, k, v = (rng.standard_normal((2, 3, length, 4)) for length in (n, m, m))
+    q, k, v = (rng.standard_normal((2, 4, length, 4)) for length in (n, m, m))
     return {
         "torch": torch,
         "sdpa": torch.nn.functional.scaled_dot_product_attention,
         "causal_lower_right": causal_lower_right,
         **{"q": q, "k": k, "v": v, "n": n, "m": m},
         **{"keep": rng.random(m) < 0.5, "bias": rng.standard_normal(m)},
+        "padding": rng.random((2, 1, 1, m)) < 0.5,
     }
 
 

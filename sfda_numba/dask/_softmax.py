@@ -42,7 +42,8 @@ def attention(
     Returns
     -------
     output : dask.array.Array, shape (..., n, dv), or (..., n) if `v` is 1-D
-        Its rows are cut as those of `q` are, and its batch axes wherever an argument's are.
+        Its rows are cut as those of `q` are, and its batch axes wherever an argument's are, but
+        never within a group of heads. It is None if `v` is.
     lse : dask.array.Array of float64, shape (..., n)
         Only if `return_lse` is True. The two share their tasks, so compute them together.
 
@@ -67,8 +68,9 @@ def attention(
     diagonal, dtype = _checked(arguments | stand_ins(arrays))
 
     values = no_values(arrays["k"]) if v is None else arrays["v"]
+    bias, mask = map(arrays.get, _PER_KEY)
     *views, batch, shape = aligned(
-        arrays["q"], arrays["k"], values, *map(arrays.get, _PER_KEY), arguments["enable_gqa"]
+        arrays["q"], arrays["k"], values, bias, mask, arguments["enable_gqa"]
     )
     arrays = {
         name: with_whole_rows(x, x.ndim - 2) if name in _MATRICES else x

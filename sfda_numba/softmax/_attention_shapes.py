@@ -88,6 +88,8 @@ def _per_key(name: str, given: Array, batch: _Shape, m: int) -> Array:
             f"mask has dtype {given.dtype}; expected bool, with True for the keys to keep. "
             "Pass an additive mask as bias"
         )
+    if given.shape == (m,):
+        return given
     # Only the number of axes tells the forms apart, so that no coincidence of sizes changes one.
     has_query_axis = given.ndim > 1 and given.ndim != len(batch) + 1
     array = given[..., 0, :] if has_query_axis and given.shape[-2] == 1 else given

@@ -1,6 +1,6 @@
 """Changes of coordinates that round, and the check that they keep nearby points apart."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,8 +40,8 @@ def centre_of(points: Array, is_kept: Array) -> Array:
 
     A fill value then counts once, wherever and however often it occurs.
     """
-    kept = np.flatnonzero(is_kept)
-    sample, medians = to_host(points[kept[:: 1 + len(kept) // _SAMPLE_SIZE]]), []
+    (kept,) = is_kept.nonzero()
+    sample, medians = to_host(points.take(kept[:: 1 + len(kept) // _SAMPLE_SIZE], 0)), []
     for axis, column in enumerate(sample.T.tolist()):
         distinct = set(column)
         if len(distinct) < 3 and len(sample) < len(kept):  # the sample may hold only fill values
@@ -50,6 +50,17 @@ def centre_of(points: Array, is_kept: Array) -> Array:
         medians.append(sorted(distinct, key=abs)[(len(distinct) - 1) // 2])
     centre: Array = np.array(medians, float)
     return centre if isinstance(points, np.ndarray) else to_device(centre)
+
+
+def as_doubles(
+    queries: Array, points: Array, widths: Array, eps: float, is_kept: Array
+) -> tuple[Array, Array]:
+    """`centred`, which has nothing to round for integers that span no more than 2⁵³."""
+    if queries.dtype == points.dtype and points.dtype.kind != "f" and queries.size and points.size:
+        low, high = min(queries.min(), points.min()), max(queries.max(), points.max())
+        if int(high) - int(low) <= 2**53:
+            return (queries - low).astype(float), (points - low).astype(float)
+    return centred(Split.of(queries), Split.of(points), widths, eps, is_kept)
 
 
 @np.errstate(all="ignore")
@@ -89,13 +100,14 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 def whitened(
     queries: Array, points: Array, factor: Array, centre: Array, is_kept: Array, eps: float
-) -> tuple[Array, Array]:
-    """Coordinates about this centre in which the covariance with this factor is the identity."""
-    inverse = np.linalg.inv(factor).T
-    matrix = to_device(inverse)
+) -> tuple[Array, Array, float]:
+    """Coordinates about this centre in which the kernel is the standard normal, and their size."""
+    inverse = np.linalg.inv(factor)
+    matrix = to_device(inverse.T)
     x, p = (queries - centre) @ matrix, (points - centre) @ matrix
-    condition = (abs(factor.T) @ abs(inverse)).sum(axis=0).max()
-    if max(map(size_of, extremes(x, p))) * condition * _UNIT_ROUNDOFF > eps:
+    size = max(map(size_of, extremes(x, p)))
+    condition = max(map(sum, (abs(inverse) @ abs(factor)).tolist()))
+    if size * condition * _UNIT_ROUNDOFF > eps:
         sides = []
         for given, result in (queries, x), (points, p):
             gaps = given - centre
@@ -105,7 +117,7 @@ def whitened(
             result[is_far] = sum(gaps[is_far, a, None] * matrix[a] for a in range(len(factor)))
             sides.append(_Rows(*map(to_host, (given, result, errors))))
         _check_resolved(sides[0], sides[1].take(to_host(is_kept)), eps)
-    return x, p
+    return x, p, size
 
 
 class _Rows(NamedTuple):
@@ -115,7 +127,7 @@ class _Rows(NamedTuple):
     scaled: Array
     errors: Array
 
-    def take(self, rows: Array) -> "_Rows":
+    def take(self, rows: Any) -> "_Rows":
         return _Rows(*(x[rows] for x in self))
 
 

@@ -17,38 +17,38 @@ _FACTOR_ERROR, _SHARE = 2.0**-52, 1 / 16
 _DIGITS = 40
 
 
+@np.errstate(all="ignore")
 def cholesky_factor(covariance: ArrayLike, d: int, eps: float) -> Array:
     """The lower factor, or just its diagonal if it has no more."""
     given = to_host(as_array("covariance", covariance, REAL))
     if given.shape != (d, d) and not (d == 1 and given.ndim == 0):
         raise ValueError(f"covariance has shape {given.shape}; expected {(d, d)}")
-    matrix, least = given.astype(np.float64).reshape(d, d), -np.inf
-    noise = d * _NOISE[given.dtype.kind == "f" and given.itemsize < 8]
-    with np.errstate(all="ignore"):
-        spreads = np.sqrt(matrix.diagonal())
-        correlations = matrix / spreads / spreads[:, None]
-        if abs(correlations - correlations.T).max() <= 1e-6:  # False for NaN
-            if np.count_nonzero(matrix) == d:
-                return np.asarray(spreads)
-            least = np.linalg.eigvalsh(correlations + correlations.T)[0] / 2
-    if least < -noise:
+    matrix = given.astype(np.float64).reshape(d, d)
+    spreads = np.sqrt(matrix.diagonal())
+    correlations = matrix / spreads / spreads[:, None]
+    if not abs(correlations - correlations.T).max() <= 1e-6:  # NaN if a variance isn't positive
         raise ValueError(
             f"covariance is {matrix.tolist()}; expected it symmetric and positive definite"
         )
+    if np.count_nonzero(matrix) == d:
+        return np.asarray(spreads)
+    least = np.linalg.eigvalsh(correlations + correlations.T)[0] / 2
+    noise = d * _NOISE[given.dtype.kind == "f" and given.itemsize < 8]
     if least <= noise:
         raise ValueError(
-            f"covariance is {matrix.tolist()}, which is singular to within rounding; expected it "
-            "positive definite. Drop any axis that is a linear function of the others"
+            f"covariance is {matrix.tolist()}; expected it positive definite, but it is singular "
+            "to within rounding, or indefinite. Drop any axis that the others determine"
         )
-    matrix = matrix / 2 + matrix.T / 2
-    is_accurate = _FACTOR_ERROR / least <= _SHARE * eps
-    return np.linalg.cholesky(matrix) if is_accurate else _extended_cholesky(matrix)
+    half = matrix / 2
+    is_accurate = least * _SHARE * eps >= _FACTOR_ERROR
+    return np.linalg.cholesky(half + half.T) if is_accurate else _extended_cholesky(half + half.T)
 
 
 def _extended_cholesky(matrix: Array) -> Array:
     """With enough digits to round only the result. Not every platform has a long double."""
     with decimal.localcontext(decimal.Context(prec=_DIGITS)):
-        rest, factor = np.frompyfunc(decimal.Decimal, 1, 1)(matrix), np.zeros(matrix.shape)
+        rest = np.array([list(map(decimal.Decimal, row)) for row in matrix.tolist()])
+        factor = np.zeros(matrix.shape)
         for axis in range(len(matrix)):
             factor[axis:, axis] = column = rest[:, 0] / rest[0, 0].sqrt()
             rest = rest[1:, 1:] - np.outer(column[1:], column[1:])

@@ -91,10 +91,10 @@ def kernel_regression(
         queries, points, values, bandwidth, covariance, weights, log_weights, leave_one_out, eps
     )
     fitted, _ = _results(given, False, how)
-    bias = given.problem.bias
-    if not len(bias):
+    bias, is_weighted = given.problem.bias, weights is not None or log_weights is not None
+    if len(bias) <= bool(leave_one_out):
         fitted[...] = np.nan
-    elif leave_one_out and np.count_nonzero(is_kept := bias > -np.inf) == 1:
+    elif leave_one_out and is_weighted and np.count_nonzero(is_kept := bias > -np.inf) == 1:
         fitted[is_kept] = np.nan
     return fitted.reshape(given.rows + values.shape[1:])
 

@@ -21,7 +21,7 @@ from ._checks import (
     without_bfloat16,
     without_faults,
 )
-from ._coordinates import Split, centre_of, centred, exceeds_double, whitened
+from ._coordinates import as_doubles, centre_of, exceeds_double, whitened
 from ._covariance import cholesky_factor
 
 #: Durations have become numbers by the time that a problem is made.
@@ -31,6 +31,7 @@ Bandwidth: TypeAlias = ArrayLike | datetime.timedelta | list[Any]
 _FARTHEST_WEIGHTLESS = 1e30
 # Bandwidths further than this factor from 1 are scaled, as gradients sum coordinates in float32.
 _MODERATE = 1e6
+_SCORE = "(queries / bandwidth)²"
 
 
 class Given(NamedTuple):
@@ -69,20 +70,23 @@ class Given(NamedTuple):
         check_coordinates(queries, points, shape)
         if values is not None:
             values = with_columns("values", as_reals("values", values))
-        dtype = result_dtype((queries, points) if values is None else (queries, points, values))
+        values = points[:, :0] if values is None else values
+        _check_counts(len(queries), len(points), values, leave_one_out)
+        dtype = result_dtype((queries, points, values))
+        check_room("the result", (len(queries), values.shape[1] or 1), dtype)
         eps = tolerance(eps, dtype)
         factor = _kernel_factor(bandwidth, covariance, points.shape[1], eps)
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
         if exceeds_double(queries) or exceeds_double(points):
-            sides = (Split.of(to_host(x)) for x in (queries, points))
-            queries, points = centred(*sides, diagonal(factor), eps, to_host(bias > -np.inf))
+            is_kept = to_host(bias > -np.inf)
+            queries, points = as_doubles(
+                to_host(queries), to_host(points), diagonal(factor), eps, is_kept
+            )
         if IS_ACTIVE.get():
-            queries, points = (without_bfloat16(to_device(x)) for x in (queries, points))
-        values = points[:, :0] if values is None else values
-        _check_counts(len(queries), len(points), values, leave_one_out)
-        check_room("the result", (len(queries), values.shape[1] or 1), dtype)
+            arrays = queries, points, values
+            queries, points, values = (without_bfloat16(to_device(x)) for x in arrays)
         skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
         return cls(problem, factor, is_simple and not fault, fault, rows)
@@ -187,6 +191,8 @@ def _kernel_factor(
 
 def bandwidths(bandwidth: Any, d: int) -> Array:
     """One for each axis."""
+    if type(bandwidth) in (float, int) and 0 < bandwidth < 1e308:
+        return np.array([bandwidth] * d, float)
     widths: Array = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
     if widths.shape not in ((), (d,)):
         raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
@@ -230,8 +236,8 @@ def _whiten(
 ) -> tuple[Array, Array, Array]:
     """Coordinates in which the kernel has independent axes, and its inverse variances there."""
     # Only a full covariance subtracts the centre, and so rounds by the distance from it.
-    centre = centre_of(points, is_kept) if factor.ndim == 2 else points[is_kept.argmax()]
-    centre = centre.astype(np.float64)
+    is_full = factor.ndim == 2
+    centre = centre_of(points, is_kept) if is_full else points[is_kept.argmax()].astype(np.float64)
     # What has no effect is moved in among the rest.
     widths = diagonal(factor)
     if not is_kept.all():
@@ -241,15 +247,16 @@ def _whiten(
     if bad_queries is not None:
         queries = np.where(bad_queries[:, None], centre, queries)
     with np.errstate(all="ignore"):
-        if factor.ndim == 2:
-            queries, points = whitened(queries, points, factor, centre, is_kept, eps)
-            widths = np.ones_like(widths)
-        elif not _are_moderate(widths):
+        if is_full:
+            queries, points, size = whitened(queries, points, factor, centre, is_kept, eps)
+            check_score(size * size, _SCORE)
+            return queries, points, np.ones(len(widths))
+        if not _are_moderate(widths):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
             queries, points = (
                 np.ldexp(x.astype(float), to_device(-exponents)) for x in (queries, points)
             )
-        size = np.float64(max(map(size_of, extremes(queries, points))))
-        check_score(float((size * max(1, 1 / widths.min())) ** 2), "(queries / bandwidth)²")
+        size = max(map(size_of, extremes(queries, points)))
+        check_score(float((np.float64(size) * max(1, 1 / widths.min())) ** 2), _SCORE)
     return queries, points, widths**-2

@@ -18,6 +18,7 @@ from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_sha
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _DURATIONS = datetime.timedelta, np.timedelta64
+_PLAIN = float, int, type(None)
 _SECOND = np.timedelta64(1, "s")
 _KINDS = {"M": "dates", "m": "durations"}
 
@@ -35,7 +36,7 @@ def accepts_times(function: _F) -> _F:
     @functools.wraps(function)
     def wrapper(*positional: Any, **keywords: Any) -> Any:
         width = positional[position] if len(positional) > position else keywords.get("bandwidth")
-        if type(width) is float or not _has_durations(width):
+        if type(width) in _PLAIN or not _has_durations(width):
             return function(*positional, **keywords)
         given = dict(zip(names, positional, strict=False), **keywords)
         if len(given) < len(positional) + len(keywords) or not given.keys() >= {*names}:
