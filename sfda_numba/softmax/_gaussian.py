@@ -18,8 +18,9 @@ from ._checks import rounded
 from ._gaussian_problem import Bandwidth, Given, checked, diagonal
 from ._times import accepts_times
 
-#: Runs a Gaussian function where its arrays live. The bandwidth and covariance may be anywhere.
-on_device = placed("values", "weights", "log_weights", unmoved=("queries", "points"))
+#: Runs a function where its arrays live. `Given` copies them, once it has centred any long doubles.
+#: The bandwidth and covariance may be on either side.
+on_device = placed(unmoved=("queries", "points", "values", "weights", "log_weights"))
 
 
 @accepts_times
