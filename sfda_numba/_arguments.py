@@ -1,8 +1,6 @@
 """Checks of the arguments that all public functions share."""
 
 import math
-import operator
-import os
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -10,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from ._arrays import IS_ACTIVE, is_placed
 from ._problems import Array
+from ._workers import worker_count
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 
 INTEGER, REAL, NUMERIC = "iu", "biuf", "biufc"
 _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or complex numbers"}
 _SURELY_FITS = 2**28
-_MOST_WORKERS = 1024
 _FLAGS = int, np.bool_
 _SINGLE = frozenset("EefF")  # E is bfloat16
 _SINGLES, _DOUBLES = (tuple(map(np.dtype, pair)) for pair in ("fF", "dD"))
@@ -122,19 +120,3 @@ class Execution(NamedTuple):
     @property
     def is_cuda(self) -> bool:
         return self.backend == "cuda"
-
-
-def worker_count(workers: Any) -> int:
-    """The number of threads. As in `scipy.fft`, negative values count back from the cores."""
-    try:
-        count = operator.index(workers)
-    except TypeError:
-        raise TypeError(f"workers is {workers!r}; expected an integer") from None
-    if count > 0:
-        return min(count, _MOST_WORKERS)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    if not -cores <= count < 0:
-        raise ValueError(f"workers is {count}; expected a positive number, or -1 down to -{cores}")
-    return cores + 1 + count

@@ -3,10 +3,25 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from ._forks import hold_across_fork
 
 #: Reports so much more work as done. Any thread may call it.
 Advance: TypeAlias = Callable[[float], None]
+
+_FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
+
+_import_lock = threading.RLock()
+hold_across_fork(_import_lock)
+
+
+def new_bar(*iterable: Any, **options: Any) -> Any:
+    """A tqdm bar. Its import is slow, and a child that was forked during it would hang."""
+    with _import_lock:
+        from tqdm.auto import tqdm
+
+        return tqdm(*iterable, **options)
 
 
 def ignore(amount: float) -> None:
@@ -19,10 +34,8 @@ def progress_bar(total: int, is_wanted: bool, delay: float = 0) -> Iterator[Adva
     if not is_wanted:
         yield ignore
         return
-    from tqdm.auto import tqdm  # slow to import
-
     lock = threading.Lock()
-    with tqdm(total=total, delay=delay, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
+    with new_bar(total=total, delay=delay, bar_format=_FORMAT) as bar:
 
         def advance(amount: float) -> None:
             with lock:

@@ -10,7 +10,8 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 
 # A part imports only from itself and from the rows above its own.
 LAYERS = [
-    ["_problems", "_progress", "_cuda"],
+    ["_forks"],
+    ["_problems", "_progress", "_blas", "_workers", "_cuda"],
     ["reference", "_arrays", "_budget"],
     ["_arguments", "_merging", "_norms", "_planning"],
     ["_signatures", "_symbols", "_cpu"],
@@ -21,6 +22,7 @@ LAYERS = [
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+PLUMBING = "_problems", "_progress", "_blas"
 
 
 def modules():
@@ -54,7 +56,7 @@ def test_imports_run_one_way():
             if name.split(".")[0] == "sfda_numba" and (other := part_of(name)) != part:
                 assert LEVELS[other] < LEVELS[part], f"{module} imports {name}"
                 if "reference" in (part, other):  # it shares no code with the kernels
-                    assert other == "_problems" or part in ("delta", "softmax", "template"), module
+                    assert other in PLUMBING or part in ("delta", "softmax", "template"), module
 
 
 def test_every_package_is_listed():

@@ -6,8 +6,8 @@ import pkgutil
 import llvmlite.binding as llvm
 
 from .. import _cpu
-from .._arguments import worker_count
 from .._cpu import jit
+from .._workers import worker_count
 from .comparison import Check
 from .delta import Delta, Factors, Template
 from .softmax import Attention, Gaussian, Merge

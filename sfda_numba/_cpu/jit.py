@@ -17,13 +17,14 @@ import numba
 import numpy as np
 from numba import types
 from numba.core import compiler
-from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from .._forks import hold_across_fork
+from .cache import KernelCache
 from .simd.views import Erased, ViewType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -37,6 +38,10 @@ ALL_DTYPES = *REAL_DTYPES, np.dtype(np.complex64), np.dtype(np.complex128)
 DECLARED: set[str] = set()
 #: Those that this process has run, and whether each is in the cache on disk.
 LOADED: dict[str, bool] = {}
+
+# The garbage collector frees LLVM's objects under the first lock, without the second.
+hold_across_fork(llvm.ffi.lib._lock)
+hold_across_fork(global_compiler_lock)
 
 
 class Constant(int):
@@ -146,7 +151,7 @@ def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None
 def _program(function: Callable[..., Any], signature: _Signature) -> tuple[Any, bool]:
     """The compiled kernel, and whether it is in the cache on disk."""
     try:
-        cache = _SourceCache(function, signature)
+        cache = KernelCache(function, _source_digest())
     except RuntimeError:  # there is no folder to write to
         return _compile(function, signature, _Program), False
     result = cache.load_overload(signature, cpu_target.target_context)
@@ -204,20 +209,6 @@ class _Program(JITCodeLibrary):
         options.loop_vectorization = options.loop_unrolling = options.slp_vectorization = False
         builder = llvm.create_pass_builder(self._codegen._tm, options)
         builder.getModulePassManager().run(self._final_module, builder)
-
-
-class _SourceCache(FunctionCache):
-    """Numba's cache, made stale by an edit to any of our sources and not just the entry point's.
-
-    Each variant has files of its own, so processes that compile at once can't mix theirs up.
-    """
-
-    def __init__(self, function: Callable[..., Any], signature: _Signature) -> None:
-        super().__init__(function)
-        config = numba.config
-        variant = repr((signature, config.CPU_NAME, config.CPU_FEATURES, config.BOUNDSCHECK))
-        name = f"{self._impl.filename_base}.{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
-        self._cache_file = IndexDataCacheFile(self._cache_path, name, _source_digest())
 
 
 @functools.cache

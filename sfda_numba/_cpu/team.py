@@ -1,17 +1,59 @@
-"""Fork and join, for algorithms that are planned in Python and made of short kernel calls."""
+"""A fork-join pool, for algorithms that are planned in Python and made of short kernel calls.
 
+A thread that waits to join steals other work meanwhile, so nesting needs no further threads.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from .._progress import Advance, ignore
-from .helpers import Helper, hire, idle
+from .helpers import Helper, dismiss, hire, idle
 
 _T = TypeVar("_T")
+
+# A sleeping thread looks up this often, in seconds, as Ctrl-C may interrupt the one that wakes it.
+_POLL_INTERVAL = 0.1
 
 
 class _Stopped(Exception):
     """Ends one thread's share of the work after another has failed."""
+
+
+@dataclass(eq=False)
+class _Fork:
+    """One call of `Team.map`."""
+
+    function: Callable[[Any], Any]
+    items: Sequence[Any]
+    results: list[Any]
+    #: How many calls enclose it.
+    depth: int
+    #: Only members of lower rank than this take its items.
+    threads: int
+    claimed: int = 0
+    finished: int = 0
+
+    def suits(self, member: "_Member", awaited: "_Fork") -> bool:
+        """Stealing nothing shallower than the awaited fork bounds the depth of a thread's stack."""
+        is_open = self.claimed < len(self.items)
+        return is_open and member.rank < self.threads and self.depth >= awaited.depth
+
+
+@dataclass(eq=False)
+class _Member:
+    """One thread's part in a team. The caller has rank 0."""
+
+    rank: int
+    #: The depth that a fork of its current item would have.
+    depth: int = 0
+    # A condition variable is written in Python, and Ctrl-C can leave it locked.
+    wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
 
 class Team:
@@ -19,10 +61,12 @@ class Team:
 
     def __init__(self, workers: int, advance: Advance = ignore) -> None:
         self.workers, self.advance = workers, advance
-        # A semaphore is written in Python, and Ctrl-C can leave it locked.
-        self._vacancies: SimpleQueue[None] = SimpleQueue()
-        self._vacate(workers - 1)
         self._failure: BaseException | None = None
+        self._lock = threading.Lock()
+        self._members: dict[int, _Member] = {}  # by thread id
+        self._helpers: list[Helper] = []
+        self._forks: list[_Fork] = []  # oldest first
+        self._asleep: dict[_Member, _Fork] = {}  # with the fork that each awaits
 
     def check(self) -> None:
         """Raise if any thread has failed or been interrupted."""
@@ -33,59 +77,103 @@ class Team:
         """The results of tasks that don't depend on each other."""
         return self.map(lambda task: task(), tasks)
 
-    def map(self, function: Callable[[_T], Any], items: Sequence[_T]) -> list[Any]:
-        """``[function(item) for item in items]``, with the help of any workers that are free."""
-        results: list[Any] = [None] * len(items)
-        numbers = iter(range(len(items)))
-        helpers: list[Helper] = []
+    def map(
+        self, function: Callable[[_T], Any], items: Sequence[_T], threads: int = sys.maxsize
+    ) -> list[Any]:
+        """``[function(item) for item in items]``, with the help of any workers that are free.
 
-        def do(number: int) -> None:
-            self.check()
-            results[number] = function(items[number])
+        Only the team's first `threads` take part. That bounds the memory of all the calls with
+        such a limit together, including what malloc keeps for each thread afterwards.
+        """
+        self.check()
+        member = self._members.get(threading.get_ident())
+        is_alone = len(items) == 1 and (member is None or member.rank < threads)
+        if self.workers == 1 or is_alone or not items:
+            return [function(item) for item in items]
+        fork = _Fork(function, items, [None] * len(items), member.depth if member else 0, threads)
+        if member:
+            self._fork_and_join(fork, member)
+        else:
+            self._lead(fork)
+        return fork.results
 
-        def help_out() -> None:
-            try:
-                for number in numbers:
-                    do(number)
-            except BaseException as error:
-                self._failure = self._failure or error
-                raise
-            finally:
-                self._vacate(1)
-
+    def _lead(self, root: _Fork) -> None:
+        """Run the outermost fork. Helpers stay with the team until it ends."""
         try:
-            for number in numbers:
-                for _ in range(len(items) - number - 1 - len(helpers)):
-                    if not self._occupy():
-                        break
-                    helpers.append(hire())
-                    helpers[-1].give(help_out)
-                do(number)
-            if helpers:
-                self._vacate(1)  # while this thread waits, another may work
-                for helper in helpers:
-                    helper.wait()
-                self._vacancies.get()
+            self._members[threading.get_ident()] = member = _Member(0)
+            self._fork_and_join(root, member)
+            for helper in self._helpers:
+                helper.wait()
+        except BaseException as error:
+            self._failure = self._failure or error  # Python handles no signal before this line
+            self._wake_all()
+            dismiss(self._helpers)
+            raise self._failure from None
+        self._members.clear()
+        while self._helpers:
+            idle.append(self._helpers.pop())
+
+    def _help(self, root: _Fork, member: _Member) -> None:
+        try:
+            self._members[threading.get_ident()] = member
+            self._join(root, member)
         except BaseException as error:
             self._failure = self._failure or error
-            self._vacate(self.workers)  # so that no thread waits for one
-            for helper in helpers:
-                helper.dismiss()
-            raise self._failure from None
-        idle.extend(helpers)
-        return results
+            self._wake_all()
+            raise
 
-    def _vacate(self, count: int) -> None:
-        for _ in range(count):
-            self._vacancies.put(None)
+    def _fork_and_join(self, fork: _Fork, member: _Member) -> None:
+        wanted = len(fork.items) - (member.rank < fork.threads)
+        with self._lock:
+            self.check()
+            self._forks.append(fork)
+            sleepers = [x for x, awaited in self._asleep.items() if fork.suits(x, awaited)]
+            self._wake(sleepers[:wanted])
+            vacancies = min(self.workers, fork.threads) - 1 - len(self._helpers)
+            for _ in range(min(wanted - len(sleepers), vacancies)):
+                self._helpers.append(hire())
+                recruit = _Member(len(self._helpers))
+                self._helpers[-1].give(functools.partial(self._help, self._forks[0], recruit))
+        self._join(fork, member)
 
-    def _occupy(self) -> bool:
-        """Take a vacancy, if there is one."""
-        try:
-            self._vacancies.get_nowait()
-        except Empty:
-            return False
+    def _join(self, awaited: _Fork, member: _Member) -> None:
+        """Run items, this fork's first, until all of its own are finished."""
+        while awaited.finished < len(awaited.items):
+            if not self._run_one(awaited, member):
+                with contextlib.suppress(Empty):
+                    member.wakeups.get(timeout=_POLL_INTERVAL)
+
+    def _run_one(self, awaited: _Fork, member: _Member) -> bool:
+        """Run an item if any suits. Return False if the member is to sleep instead."""
+        with self._lock:
+            self.check()
+            self._asleep.pop(member, None)
+            if awaited.finished == len(awaited.items):
+                return True
+            fork = next((x for x in (awaited, *self._forks) if x.suits(member, awaited)), None)
+            if fork is None:
+                self._asleep[member] = awaited
+                return False
+            number = fork.claimed
+            fork.claimed += 1
+        outer, member.depth = member.depth, fork.depth + 1
+        fork.results[number] = fork.function(fork.items[number])
+        member.depth = outer
+        with self._lock:
+            fork.finished += 1
+            if fork.finished == len(fork.items):
+                self._forks.remove(fork)
+                self._wake([x for x, other in self._asleep.items() if other is fork])
         return True
+
+    def _wake(self, members: list[_Member]) -> None:
+        for member in members:
+            del self._asleep[member]
+            member.wakeups.put(None)
+
+    def _wake_all(self) -> None:
+        with self._lock:
+            self._wake([*self._asleep])
 
 
 def pieces(length: int, size: int) -> list[slice]:

@@ -24,7 +24,7 @@ import numpy as np
 from .._progress import progress_bar
 from . import atomics, desks
 from .desks import hand_over
-from .helpers import Helper, hire, idle
+from .helpers import Helper, dismiss, hire, idle, is_helper
 from .jit import inline
 from .machine import CACHE_LINE
 from .scratch import Recipe, reused
@@ -113,7 +113,7 @@ def run(
 ) -> bool:
     """Call the kernel on each useful thread, in its own room. Return False if one complains."""
     jobs, seconds, total = load
-    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING
+    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING and not is_helper()
     counters = np.zeros((1 + threads, _ROW), np.int64)
     if threads == 1 and not is_watched:
         kernel(*arguments, reused(room), Shift(counters, 0, _NO_DESK))
@@ -138,8 +138,7 @@ def run(
             helper.arguments = ()
     except BaseException:
         counters[1:, _STOP] = 1
-        for helper in helpers:
-            helper.dismiss()
+        dismiss(helpers)
         raise
     idle.extend(reversed(helpers))
     return not counters[0, _COMPLAINT]

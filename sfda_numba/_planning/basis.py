@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import namespace, to_device, to_host
+from .._blas import serial_blas, serial_blas_for
 from .._problems import Array
 
 _SAMPLE = 24
@@ -32,7 +33,8 @@ def sample(x: Array, count: int) -> Array:
 def may_reduce(q: Array, k: Array, most_axes: int, allowance: float) -> bool:
     """Part of the data can only have a lower rank, so a sample rules out most inputs quickly."""
     few_k = sample(k, _SAMPLE)
-    scores = sample(q, _SAMPLE) @ (few_k - few_k[0]).T
+    with serial_blas_for(few_k.size):
+        scores = sample(q, _SAMPLE) @ (few_k - few_k[0]).T
     if not (largest := float(abs(scores).max())) < np.inf:
         return False
     sizes = np.linalg.svd(scores, compute_uv=False)
@@ -47,12 +49,10 @@ def reduce(
     k = k if is_kept.all() else k[is_kept]
     if not may_reduce(q, k, most_axes, allowance):
         return None
-    with np.errstate(all="ignore"):
-        centre = k.mean(axis=0, dtype=float)
-        (q_unit, q_axes), (k_unit, k_axes) = (
-            _principal(q.astype(float)),
-            _principal(k.astype(float) - centre),
-        )
+    with np.errstate(all="ignore"), serial_blas():
+        q, centre = q.astype(float, copy=False), k.mean(axis=0, dtype=float)
+        (q_unit, q_axes), (k_unit, k_axes) = _principal(q), _principal(k - centre)
+        row_terms = q @ centre
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
         roots = np.sqrt(strengths)
         queries, keys = to_device(left * roots).T @ q_unit, to_device(right.T * roots).T @ k_unit
@@ -64,7 +64,7 @@ def reduce(
     rank = max(1, int(np.argmax(errors <= allowance)))
     all_keys = namespace().zeros((len(is_kept), rank))
     all_keys[is_kept] = keys[:rank].T
-    return Reduction(queries[:rank].T, all_keys, q.astype(float) @ centre, float(errors[rank]))
+    return Reduction(queries[:rank].T, all_keys, row_terms, float(errors[rank]))
 
 
 def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
@@ -77,8 +77,9 @@ def _greatest_norms(coordinates: Array, most_axes: int) -> Array:
 
 def _principal(x: Array) -> tuple[Array, Array]:
     """Coordinates in [-1, 1], as rows, and orthogonal axes with ``x = coordinates.T @ axes``."""
-    scaled = x / max(float(abs(x).max()), 1e-300)
+    scaled = x / max(float(x.max()), -float(x.min()), 1e-300)
     directions = np.linalg.eigh(to_host(scaled.T @ scaled))[1].T
     coordinates = to_device(directions) @ x.T
-    sizes = np.maximum(abs(coordinates).max(axis=1, keepdims=True), 1e-300)
-    return coordinates / sizes, directions * to_host(sizes)
+    sizes = np.maximum(coordinates.max(axis=1), -coordinates.min(axis=1)).clip(1e-300)[:, None]
+    coordinates /= sizes
+    return coordinates, directions * to_host(sizes)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import Array
 from ..delta import chunk_summary, sfda
 from ._graph import located
@@ -21,7 +22,7 @@ def summarise(origin: str, first: int, **arguments: Any) -> tuple[Array, Array]:
     double = k.astype(np.promote_types(k.dtype, float), copy=False)
     with located(origin):
         summary = chunk_summary(double, log_decay=log_decay, **arguments)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), serial_blas():
         return summary.transition.dense(), summary.writes
 
 
@@ -30,7 +31,8 @@ def carry(summary: tuple[Array, Array], start: Array, origin: str, checks: bool)
     """The state that a block hands on. Its sequences are the last of those in `start`."""
     transition, writes = summary
     start = start[len(start) - len(writes) :]
-    state: Array = transition @ start + writes
+    with serial_blas():
+        state: Array = transition @ start + writes
 
     def finite_heads(x: Array) -> Any:
         return np.isfinite(x).all(axis=(2, 3))

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._arguments import Backend, Execution, as_array, check_room
 from .._arrays import namespace
+from .._blas import serial_blas
 from .._cpu import delta as cpu
 from .._gpu.placement import placed
 from .._norms import unit_rows
@@ -113,6 +114,7 @@ def prefix_factors(*positional: Any, **keywords: Any) -> list[WYFactors]:
 
 @placed(*ARRAYS)
 @np.errstate(over="ignore", under="ignore", invalid="ignore")
+@serial_blas()
 def prefix_outputs(
     q: ArrayLike,
     k: ArrayLike,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
 from .progress import counted
 
@@ -146,6 +147,7 @@ def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
             yield n, b, tokens[first : first + CHUNK]
 
 
+@serial_blas()
 def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> DeltaResult:
     """Run a problem in double precision, and round the results to its dtype."""
     advance = chunk if method == "chunk" else recurrent

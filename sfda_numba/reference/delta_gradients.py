@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import Array, DeltaGradients, DeltaProblem
 from .delta import Token, chunks_of, columns, norm, recurrent, star, token_at
 
@@ -72,6 +73,7 @@ def _record(
             target[b, t] = total if target.dtype.kind == "c" else total.real
 
 
+@serial_blas()
 def gradients(problem: DeltaProblem, d_output: Array, result: DeltaGradients) -> None:
     """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
     heads, double = problem.state_shape[1], np.promote_types(problem.dtype, float)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import TypeVar, cast
 
+from .._progress import new_bar
+
 _T = TypeVar("_T")
 
 
 def counted(items: Iterable[_T], unit: str, progress: bool) -> Iterable[_T]:
     if not progress:
         return items
-    from tqdm.auto import tqdm  # slow to import
-
-    return cast(Iterable[_T], tqdm(list(items), unit=unit, delay=0.1))
+    return cast(Iterable[_T], new_bar(list(items), unit=unit, delay=0.1))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import Array, AttentionProblem, GaussianProblem
 from .progress import counted
 
@@ -26,6 +27,7 @@ def softmax_sum(
     return means, top + np.log(total)
 
 
+@serial_blas()
 def _in_blocks(
     score: Callable[[Array], Array],
     n: int,

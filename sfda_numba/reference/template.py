@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import Array, DeltaProblem
 from .delta import chunks_of, star, token_at
 from .progress import counted
 
 
+@serial_blas()
 def solve(
     problem: DeltaProblem,
     matrices: Array,

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import DeltaProblem, FactorArrays
 from .delta import prefix_factors, token_at
 
@@ -19,6 +20,7 @@ def _as_one_entry(problem: DeltaProblem) -> DeltaProblem:
     return problem._replace(**arrays, state_shape=(1, batch * heads, d, dv))
 
 
+@serial_blas()
 def factorize(problem: DeltaProblem, result: FactorArrays) -> None:
     """Fill in the factors."""
     batch, heads, prefixes, d, length = result.Y.shape

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._arguments import Backend, check_room, result_dtype
+from .._blas import serial_blas_for
 from .._gpu.placement import placed
 from ._attention_vjp import attention_vjp
 from ._checks import as_matrices, as_reals, tolerance
@@ -80,11 +81,15 @@ def attention_loss_gradient(
 
     check_room("the residual", e.shape, np.dtype(float))
     dtype = result_dtype((a1, a2, a3))
-    q, v = a1.astype(float) @ x, a3.astype(float) @ y
+    entries = max(array.size for array in arrays)
+    with serial_blas_for(entries):
+        q, v = a1.astype(float) @ x, a3.astype(float) @ y
     output, pullback = attention_vjp(
         q, a2, v, scale=1, eps=tolerance(eps, dtype),
         backend=backend, workers=workers, progress=progress, check_values=check_values,
     )  # fmt: skip
     residual = output - e
-    gradient = a1.T @ pullback(residual)["q"]
+    d_q = pullback(residual)["q"]
+    with serial_blas_for(entries):
+        gradient = a1.T @ d_q
     return float((residual**2).sum() / 2), gradient.astype(dtype).reshape(weights[0].shape)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._blas import serial_blas_for
 from ..._budget import GREATEST_OWN_SHARE, Budget
 from ..._planning.cells import Planner
 from ..._planning.grids import Grids
@@ -18,6 +19,13 @@ from .packing import key_columns, query_rows, value_rows
 from .results import Results
 
 _TASK_SECONDS = 0.05
+
+# A task's scratch space is several copies of its keys. So tasks of one size may together have only
+# this many keys, or this many times those of the whole sum.
+_SHARED_KEYS = 2**20
+_SHARED_COPIES = 2
+# However large they are, this many threads may take them.
+_LEAST_THREADS = 8
 
 
 class Sum(NamedTuple):
@@ -37,6 +45,11 @@ class Sum(NamedTuple):
     def is_probed(self) -> bool:
         return len(self.results.probes) > 0
 
+    def threads_for(self, keys: Array) -> int:
+        """How many threads may take cells of these keys, so that memory follows the input."""
+        shared = max(_SHARED_KEYS, _SHARED_COPIES * len(self.values))
+        return max(_LEAST_THREADS, shared // max(int(keys.shape[1]), 1))
+
     def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
         budget = self.budget._replace(tail=tail)
 
@@ -45,7 +58,7 @@ class Sum(NamedTuple):
             self.team.advance(part.stop - part.start)
 
         size = int(_TASK_SECONDS / (self.planner.pair_seconds * (keys.shape[1] + 200)))
-        self.team.map(solve, pieces(len(queries), max(size, 128)))
+        self.team.map(solve, pieces(len(queries), max(size, 128)), self.threads_for(keys))
 
     def by_moments(self, cell: Cell, chosen: Grids) -> None:
         moments.solve(cell, chosen, self.values, self.scores, self.results, self.team)
@@ -91,7 +104,8 @@ def evaluate(
     )
     own = np.empty((0, 1))
     if scores.skips_own:
-        own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
+        with serial_blas_for(q.size):
+            own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
         own = own if probes is None else np.hstack([own, k], dtype=float)
     error = budget.spline_error(scores.skips_own, probes is not None)
     planner = Planner(d, values.shape[1], error, COSTS.pair_seconds(d, columns, budget), COSTS)

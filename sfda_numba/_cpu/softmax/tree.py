@@ -52,5 +52,8 @@ def _descend(
         queries[:] = queries[queries[:, axis].argsort(kind="stable")]
         cut = n // 2
     halves = queries[:cut], queries[cut:]
-    total.team.map(lambda half: _descend(total, half, keys, tail, depth + 1, True), halves)
+    descend = functools.partial(
+        _descend, total, keys=keys, tail=tail, depth=depth + 1, may_peel=True
+    )
+    total.team.map(descend, halves, total.threads_for(keys))
     return None

@@ -1,0 +1,23 @@
+"""What keeps a process usable after a ``fork``, which copies locks but not their holders."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+
+def _register(**hooks: Callable[[], Any]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(**hooks)
+
+
+def hold_across_fork(lock: AbstractContextManager[Any]) -> None:
+    """Make a fork wait until no other thread holds this lock. Later ones are taken first."""
+    release = partial(lock.__exit__, None, None, None)
+    _register(before=lock.__enter__, after_in_parent=release, after_in_child=release)
+
+
+def run_in_child(function: Callable[[], Any]) -> None:
+    """Call this in the child of every fork."""
+    _register(after_in_child=function)
