@@ -31,7 +31,8 @@ class _Branch(NamedTuple):
     #: (levels, 4): the cells that wait, as their first and last queries and keys in the pool.
     pending: View
     tails: View  # (levels,)
-    pool: View  # (d + 2, ·): each cell's keys, followed by its descendants'
+    root: View  # (d + 2, m): the given keys, which count as lying just before the pool
+    pool: View  # (d + 2, ·): each other cell's keys, followed by its descendants'
     room: View
 
 
@@ -40,11 +41,10 @@ def solve(
 ) -> None:
     """Write the results of these queries. `values` has a row for each key id."""
     d, m = len(scores.gain), keys.shape[1]
-    pool = np.empty((d + 2, 4 * m))
-    pool[:, :m] = keys
+    pool = np.empty((d + 2, 3 * m))
     pending, tails = np.empty((_DEEPEST, 4), np.intp), np.empty(_DEEPEST)
-    pending[0], tails[0] = (0, len(queries), 0, m), budget.tail
-    branch = _Branch(pending, tails, pool, np.empty((3, m + trimming.SLACK)))
+    pending[0], tails[0] = (0, len(queries), -m, 0), budget.tail
+    branch = _Branch(pending, tails, keys, pool, np.empty((3, m + trimming.SLACK)))
     probed, dv = results.probes.shape
     sums = reused((direct.scratch, budget.dtype, d, dv, probed > 0, False))
     _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
@@ -66,7 +66,7 @@ def _descend(
     while level >= 0:
         first, last = pending[level, 0], pending[level, 1]
         start, stop = pending[level, 2], pending[level, 3]
-        own, keys = queries[first:last], branch.pool[:, start:stop]
+        own, keys = queries[first:last], branch.root if start < 0 else branch.pool[:, start:stop]
         boxes.enclose_queries(own, d, box)
         trimmed = trimming.trim(keys, box, scores, branch.tails[level], branch.room, False)
         if trimmed.kept < stop - start:

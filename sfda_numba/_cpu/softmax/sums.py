@@ -22,10 +22,10 @@ _TASK_SECONDS = 0.05
 
 # A task's scratch space is several copies of its keys. So tasks of one size may together have only
 # this many keys, or this many times those of the whole sum.
-_SHARED_KEYS = 2**20
+_SHARED_KEYS = 2**19
 _SHARED_COPIES = 2
-# However large they are, this many threads may take them.
-_LEAST_THREADS = 8
+# However many keys a leaf has, this many threads may work on it.
+_LEAST_THREADS = 16
 
 
 class Sum(NamedTuple):
@@ -48,7 +48,7 @@ class Sum(NamedTuple):
     def threads_for(self, keys: Array) -> int:
         """How many threads may take cells of these keys, so that memory follows the input."""
         shared = max(_SHARED_KEYS, _SHARED_COPIES * len(self.values))
-        return max(_LEAST_THREADS, shared // max(int(keys.shape[1]), 1))
+        return shared // max(int(keys.shape[1]), 1)
 
     def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
         budget = self.budget._replace(tail=tail)
@@ -58,7 +58,8 @@ class Sum(NamedTuple):
             self.team.advance(part.stop - part.start)
 
         size = int(_TASK_SECONDS / (self.planner.pair_seconds * (keys.shape[1] + 200)))
-        self.team.map(solve, pieces(len(queries), max(size, 128)), self.threads_for(keys))
+        threads = max(self.threads_for(keys), _LEAST_THREADS)
+        self.team.map(solve, pieces(len(queries), max(size, 128)), threads)
 
     def by_moments(self, cell: Cell, chosen: Grids) -> None:
         moments.solve(cell, chosen, self.values, self.scores, self.results, self.team)

@@ -13,6 +13,8 @@ from .sums import Sum
 
 # A cell that takes this many seconds is worth a look at samples of its points.
 _WORTH_A_SURVEY = 0.25
+# However many keys a cell has, this many threads may split it. Each holds its cell's ancestors.
+_LEAST_THREADS = 4
 
 
 def solve(total: Sum, queries: Array, keys: Array) -> None:
@@ -55,5 +57,5 @@ def _descend(
     descend = functools.partial(
         _descend, total, keys=keys, tail=tail, depth=depth + 1, may_peel=True
     )
-    total.team.map(descend, halves, total.threads_for(keys))
+    total.team.map(descend, halves, max(total.threads_for(keys), _LEAST_THREADS))
     return None
