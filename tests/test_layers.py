@@ -12,7 +12,7 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 LAYERS = [
     ["_forks"],
     ["_problems", "_progress", "_blas", "_workers", "_cuda"],
-    ["reference", "_arrays", "_budget"],
+    ["reference", "_arrays", "_budget", "_overlap", "_rounding"],
     ["_arguments", "_merging", "_norms", "_planning"],
     ["_signatures", "_symbols", "_cpu"],
     ["_differentiable", "_gpu"],
