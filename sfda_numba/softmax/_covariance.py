@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array
 from .._arrays import to_host
+from .._blas import serial_blas_for
 from .._problems import Array
 
 # For each axis, the least eigenvalue of the correlations that isn't taken for rounding, by whether
@@ -32,7 +33,8 @@ def cholesky_factor(covariance: ArrayLike, d: int, eps: float) -> Array:
         )
     if np.count_nonzero(matrix) == d:
         return np.asarray(spreads)
-    least = np.linalg.eigvalsh(correlations + correlations.T)[0] / 2
+    with serial_blas_for(matrix.size):
+        least = np.linalg.eigvalsh(correlations + correlations.T)[0] / 2
     noise = d * _NOISE[given.dtype.kind == "f" and given.itemsize < 8]
     if least <= noise:
         raise ValueError(
@@ -40,8 +42,10 @@ def cholesky_factor(covariance: ArrayLike, d: int, eps: float) -> Array:
             "to within rounding, or indefinite. Drop any axis that the others determine"
         )
     half = matrix / 2
-    is_accurate = least * _SHARE * eps >= _FACTOR_ERROR
-    return np.linalg.cholesky(half + half.T) if is_accurate else _extended_cholesky(half + half.T)
+    if least * _SHARE * eps < _FACTOR_ERROR:
+        return _extended_cholesky(half + half.T)
+    with serial_blas_for(matrix.size):
+        return np.linalg.cholesky(half + half.T)
 
 
 def _extended_cholesky(matrix: Array) -> Array:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from .._arguments import REAL, as_array, check_flags, check_room, result_dtype
 from .._arrays import IS_ACTIVE, namespace, to_device, to_host
+from .._blas import serial_blas_for
 from .._problems import Array, GaussianProblem
 from ._checks import (
     as_reals,
@@ -248,7 +249,8 @@ def _whiten(
         queries = np.where(bad_queries[:, None], centre, queries)
     with np.errstate(all="ignore"):
         if is_full:
-            queries, points, size = whitened(queries, points, factor, centre, is_kept, eps)
+            with serial_blas_for(max(queries.size, points.size)):
+                queries, points, size = whitened(queries, points, factor, centre, is_kept, eps)
             check_score(size * size, _SCORE)
             return queries, points, np.ones(len(widths))
         if not _are_moderate(widths):
