@@ -39,6 +39,11 @@ _GRADIENT_LIMITS = {4: (_UNIT, 1e-12, 1e8), 8: (2.0**-53, 1e-60, 1e60)}
 _GRADIENT_WEIGHTS = 10
 # Even if all its roundings point one way, a sum this long takes little of a gradient's bound.
 _SHORT_SUM = 64
+# The rounding of a score takes no more than this, however loose eps is.
+_GREATEST_GRADIENT_EPS = 1e-3
+# Within the first number of bandwidths, a Gaussian backward pass needs no smaller eps. Beyond the
+# second, cells with origins of their own are cheaper than one.
+_FREE_REACH, _LONGEST_REACH = 10, 3000
 #: Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
 LARGEST_SINGLE_SCORE = 60
 
@@ -152,6 +157,28 @@ class GradientSizes(NamedTuple):
             and tilt_error * self.mean <= eps * self.deviation
             and all(least < size < greatest for size in factors if size)
         )
+
+
+def largest_score(eps: float) -> float:
+    """Up to this size, float64 rounds a score or `lse` by at most 8 eps, as a gradient allows."""
+    return min(eps, _GREATEST_GRADIENT_EPS) * 2.0**56
+
+
+def longest_reach(eps: float) -> float:
+    """How many bandwidths from their origin the points of one Gaussian backward pass may lie.
+
+    The bandwidth's gradient is a sum of coordinates times their gradients, so it cancels as their
+    squares do.
+    """
+    return min(_LONGEST_REACH, math.sqrt(largest_score(eps)))
+
+
+def eps_at_reach(eps: float, reach: float) -> float:
+    """What the sums of that pass need, to make up for the cancelling."""
+    needed = eps * _FREE_REACH / max(reach, _FREE_REACH)
+    if _UNIT * reach**2 > _GRADIENT_WEIGHTS * eps:
+        needed = min(needed, 3 * _SINGLE_ROUNDING)  # too little for sums in single precision
+    return max(needed, LEAST_EPS[8] / _FREE_REACH)
 
 
 def allows_single(rates: SingleScores, product: Any, bias: Any) -> Any:

@@ -7,24 +7,17 @@ from typing import Any
 import numpy as np
 
 from .._arguments import Execution, as_array, result_dtype
-from .._arrays import is_placed, namespace, to_device
+from .._arrays import namespace, to_device
 from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._gpu.placement import placed
-from .._problems import Array, AttentionProblem, Probes
+from .._problems import Array, BackwardProblem
 from .._signatures import Arguments, execution, same_signature
-from . import _passes
-from ._attention import attention, solve
+from . import _backward_pass
+from ._attention import attention
 from ._attention_problem import Given, checked
-from ._checks import extremes, size_of
 
 _OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method"
-# Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
-# eps. They also need sizes that are within this factor of 1.
-_LONGEST_SINGLE_REACH = 200
-_SINGLE_RANGE = 1e6
-# A key that trails by this much has a weight of zero in float64.
-_VANISHING = 750
 
 
 @placed("q", "k", "v", "bias", "mask")
@@ -53,8 +46,8 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     A gradient is within ``100 * eps`` of its largest entry, or, where its terms cancel, of the
     size of those terms; the manual's error budget states this in full.
 
-    A masked key and a row with no key have zero gradients. A query that isn't finite gets NaN, and
-    adds nothing to the other gradients.
+    A masked key and a row with no key have zero gradients. A query whose cotangents are zero adds
+    nothing to the others, whatever it holds. Nor does one that isn't finite, which gets NaN.
 
     Examples
     --------
@@ -102,7 +95,7 @@ def _backward(
         )
     gradients = {}
     for name, x in zip(
-        RULE.variables, found or _by_two_sums(given, method, g, d_lse, how), strict=True
+        RULE.variables, found or _checked_gradients(given, method, g, d_lse, how), strict=True
     ):
         if arguments[name] is not None:
             x = x.reshape(*given.batch, *x.shape[1:])
@@ -111,30 +104,17 @@ def _backward(
     return gradients
 
 
-@np.errstate(under="ignore", over="ignore", invalid="ignore")
-def _by_two_sums(given: Given, method: str, g: Array, d_lse: Array, how: Execution) -> list[Array]:
+def _checked_gradients(
+    given: Given, method: str, g: Array, d_lse: Array, how: Execution
+) -> list[Array]:
     """Each entry's gradients of q, k, v and the bias, for any values and by any method."""
-    problem, faults = checked(given, how.check_values)
-    (batch, n), xp = d_lse.shape, namespace()
-    problem, offset, reach = _conditioned(problem)
-
-    def solve_forwards(probes: Array) -> tuple[Array, Array]:
-        return solve(problem._replace(probes=Probes(probes, reach)), method, True, how)
-
-    def solve_transposed(values: Array, bias: Array, probes: Array) -> tuple[Array, Array]:
-        # Reversing both sides puts a causal mask's triangle the right way up again.
-        m = problem.k.shape[1]
-        order = slice(None, None, -1 if problem.diagonal < m - 1 else 1)
-        transposed = problem._replace(
-            q=problem.k[:, order],
-            k=problem.q[:, order],
-            v=values[:, order],
-            bias=xp.ascontiguousarray(bias[:, order]),
-            diagonal=n - m + problem.diagonal,
-            probes=Probes(probes[:, order], reach),
-        )
-        means, lse = solve(transposed, "halfspace" if method == "prefix" else method, True, how)
-        return means[:, order], lse[:, order]
+    with np.errstate(under="ignore", over="ignore", invalid="ignore"):
+        problem, faults = checked(given, how.check_values)
+    batch, n = d_lse.shape
+    q, k, v, bias = (
+        np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) in (1, batch) else x[to_device(which)]
+        for x, which in zip(problem[:4], problem.which.T, strict=True)
+    )
 
     def by_entry(flags: Array | None, count: int) -> Array | None:
         return (
@@ -143,73 +123,18 @@ def _by_two_sums(given: Given, method: str, g: Array, d_lse: Array, how: Executi
             else np.broadcast_to(flags, (*given.batch, count)).reshape(batch, count)
         )
 
-    bad_queries = by_entry(faults.bad_queries, n)
-    sums = _passes.both_sides(solve_forwards, solve_transposed, problem.v, g, d_lse, bad_queries)
-    shares, moment = sums.shares(problem.bias), sums.queries.moment
-    if offset is not None:
-        moment += sums.queries.total * offset
-    products = (
-        (moment, problem.scale),
-        (sums.keys.moment, problem.scale * shares),
-        (sums.values, shares),
+    gain = np.full(q.shape[2], problem.scale)
+    backward = BackwardProblem(
+        q, k, v, bias, g, d_lse, gain, False, problem.diagonal, False, problem.eps, problem.dtype
     )
-    found = [np.multiply(x, y, out=xp.empty(x.shape, given.dtype)) for x, y in products]
-    found.append((sums.keys.total * shares)[..., 0])
+    found = _backward_pass.gradients(backward, by_entry(faults.bad_queries, n), method, how)
+    with np.errstate(under="ignore", over="ignore"):
+        gradients = [*(x.astype(given.dtype, copy=False) for x in (found.q, found.k, found.v))]
+    gradients.append(found.bias)
     if (spoilt := by_entry(faults.spoilt, 1)) is not None:
-        for gradient in found:
+        for gradient in gradients:
             gradient[spoilt[:, 0]] = np.nan
-    return found
-
-
-def _conditioned(problem: AttentionProblem) -> tuple[AttentionProblem, Array | None, float]:
-    """The same probabilities, with arrays for every batch entry and with little left to cancel.
-
-    Also return what was subtracted from the keys, and the `Probes.reach`.
-    """
-    batch = len(problem.which)
-    q, k, v, bias = (
-        np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) in (1, batch) else x[to_device(which)]
-        for x, which in zip(problem[:4], problem.which.T, strict=True)
-    )
-    is_kept = bias > -np.inf
-    (k, offset), (v, _) = _passes.centred(k, is_kept), _passes.centred(v, is_kept)
-    if not is_kept.all():
-        k, v = (np.where(is_kept[..., None], x, 0) for x in (k, v))
-
-    sizes = q_size, k_size, _ = list(map(size_of, extremes(q, k, v)))
-    reach = abs(problem.scale) * max(q_size, 1) * max(k_size, 1)
-    if problem.diagonal < k.shape[1] - 1:
-        bias = _without_cliffs(bias, 2 * k.shape[2] * reach + _VANISHING)
-    elif bias.size:
-        top = bias.max(axis=1, keepdims=True)
-        bias = bias - np.where(top > -np.inf, top, 0)
-    bias = namespace().ascontiguousarray(bias)
-    is_moderate = all(1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes)
-    dtype = problem.dtype if is_moderate and reach <= _LONGEST_SINGLE_REACH else np.dtype(float)
-    which = np.arange(batch).repeat(4).reshape(batch, 4)
-    return problem._replace(q=q, k=k, v=v, bias=bias, which=which, dtype=dtype), offset, reach
-
-
-def _without_cliffs(bias: Array, enough: float) -> Array:
-    """A causal bias near zero, with each rise of its running maximum cut to what is `enough`.
-
-    Such a rise hides all earlier keys either way, and a greater one would swamp some rows' `lse`.
-    """
-    if not bias.size:
-        return bias
-    level = _running_maximum(bias)
-    rises = np.nan_to_num(np.diff(level, axis=1, prepend=-np.inf)).clip(None, enough)
-    lowered = rises.cumsum(axis=1)
-    return np.where(bias > -np.inf, bias - level + (lowered - lowered[:, -1:]), -np.inf)
-
-
-def _running_maximum(rows: Array) -> Array:
-    if not is_placed(rows):
-        return np.maximum.accumulate(rows, axis=1)
-    # CuPy's only scans are sums and products.
-    for shift in (2**x for x in range((rows.shape[1] - 1).bit_length())):
-        rows = np.hstack([rows[:, :shift], np.maximum(rows[:, shift:], rows[:, :-shift])])
-    return rows
+    return gradients
 
 
 RULE = Rule(attention, ("q", "k", "v", "bias"), ("mask",), _forward, _specs, _backward)

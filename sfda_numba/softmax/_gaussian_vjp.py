@@ -5,35 +5,24 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._arguments import Execution, as_array, result_dtype
+from .._arguments import as_array, result_dtype
 from .._arrays import namespace, to_device
-from .._budget import DEFAULT_EPS, LEAST_EPS
-from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._gpu.placement import placed
-from .._problems import Array, GaussianProblem, Probes
+from .._problems import Array, BackwardProblem
 from .._signatures import Arguments, execution, same_signature
-from . import _passes
-from ._checks import extremes, size_of
+from . import _backward_pass
 from ._gaussian import (
     ARRAYS,
     heaviest,
     kernel_log_density,
     kernel_regression,
     log_total_weight,
-    solve,
 )
 from ._gaussian_problem import Given, checked
-from ._passes import Side, Sums
+from ._passes import times_exp
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
-# The gradient of the bandwidth is a sum of coordinates times their gradients. Beyond the first
-# number of bandwidths from zero, eps shrinks to make up for what cancels there. Beyond the second,
-# float64 itself falls short, and central differences with this step take over.
-_FREE_REACH, _LONGEST_REACH = 10, 3000
-_STEP = 2.0**-13
-# The values of a point of weight zero count towards the gradient of that weight up to this size.
-_LARGEST_WEIGHTLESS = 1e100
 
 
 @placed(*ARRAYS)
@@ -118,141 +107,58 @@ def _backward(
     problem, faults = checked(given, how.check_values)
     (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, namespace()
     if faults.is_spoilt or not (n and m):
-        arrays = {
+        given_arrays = {
             name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
         }
         fill = np.nan if faults.is_spoilt else 0
-        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in arrays.items()}
-    top, (problem, reach) = problem.bias.max(), _conditioned(problem)
-    x, p, bias = problem.queries, problem.points, problem.bias
-
+        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in given_arrays.items()}
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
-    g, sums = g.reshape(n, dv), None
-    if how.backend == "cpu" and faults.bad_queries is None:
-        sums = _by_pairs(problem, g, d_lse, how)
-    sums = sums or _by_two_sums(problem, g, d_lse, faults.bad_queries, how)
+    arrays = *problem[:4], g.reshape(n, dv), d_lse.reshape(n)
+    backward = BackwardProblem(
+        *(x[None] for x in arrays), problem.gain, True, m, problem.leave_one_out, problem.eps,
+        problem.dtype, arguments["weights"] is not None, arguments["covariance"] is not None,
+    )  # fmt: skip
+    bad_queries = None if faults.bad_queries is None else faults.bad_queries[None]
+    found = _backward_pass.gradients(backward, bad_queries, "auto", how)
+    d_x, d_lse, d_p, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
 
-    # The next three are in coordinates where the kernel is the standard normal.
-    shares, root, d_lse = sums.shares(bias), to_device(np.sqrt(problem.gain)), sums.queries.total
-    d_x = (sums.queries.moment - d_lse * x) * root
-    d_p = (sums.keys.moment - sums.keys.total * p) * (shares * root)
-    good = slice(None) if faults.bad_queries is None else ~faults.bad_queries
-    if reach <= _LONGEST_REACH:
-        d_spread = -root[:, None] * (x[good].T @ d_x[good] + p.T @ d_p)
-    else:
-        is_full = arguments["covariance"] is not None
-        d_spread = _spread_by_differences(problem, g, d_lse[:, 0], good, is_full, how)
-    d_spread -= d_lse.sum() * xp.eye(d)
+    gradients = {"values": d_v.astype(problem.dtype), "log_weights": d_log_weights}
+    gradients["weights"], bias = d_weights, problem.bias
+    for name, log_factors in ("log_weights", bias), ("weights", 0.0):
+        if is_density and arguments[name] is not None:
+            gradients[name] -= _through_total(bias, d_lse, problem.leave_one_out, log_factors)
 
-    d_log_weights = (shares * sums.keys.total)[:, 0]
-    d_weights = (sums.unit * np.exp(sums.log_share - top) * sums.keys.total)[:, 0]
-    if is_density:
-        d_log_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, bias)
-        d_weights -= _through_total(bias, d_lse[:, 0], problem.leave_one_out, xp.zeros(m) - top)
+    # The kernel's normalising constant adds the identity to its spread.
+    spread, trace = spread - d_lse.sum() * xp.eye(d), trace - d_lse.sum() * d
     factor = np.diag(given.factor) if given.factor.ndim == 1 else given.factor
-    whitening = to_device(np.linalg.inv(factor))
-    return {
-        "queries": (d_x @ whitening).astype(problem.dtype),
-        "points": (d_p @ whitening).astype(problem.dtype),
-        "values": (shares * sums.values).astype(problem.dtype),
-        "bandwidth": d_spread.diagonal() / to_device(factor.diagonal()),
-        "covariance": whitening.T @ (d_spread + d_spread.T) @ whitening / 4,
-        "weights": d_weights,
-        "log_weights": d_log_weights,
-    }
+    whitening = np.linalg.inv(factor)
+    to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
+    gradients["queries"] = (d_x @ to_given).astype(problem.dtype)
+    gradients["points"] = (d_p @ to_given).astype(problem.dtype)
+    if backward.wants_covariance:
+        whitening = to_device(whitening)
+        gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
+    elif as_array("bandwidth", arguments["bandwidth"]).ndim:
+        gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
+    else:
+        gradients["bandwidth"] = trace / given.factor[0]
+    return gradients
 
 
-def _by_pairs(problem: GaussianProblem, g: Array, d_lse: Array, how: Execution) -> Sums | None:
-    """The sums of the dense backward kernel, if it suits the problem."""
-    found = cpu.gaussian_gradients(problem, (g, d_lse), how.workers, how.progress)
-    if not found:
-        return None
-    d_q, d_k, d_v, d_bias = found
-    queries, keys = Side(d_lse[:, None].astype(float), d_q), Side(d_bias[:, None], d_k)
-    return Sums(queries, keys, d_v, -problem.bias[:, None], 1)
-
-
-def _by_two_sums(
-    problem: GaussianProblem, g: Array, d_lse: Array, bad_queries: Array | None, how: Execution
-) -> Sums:
-    def solve_forwards(probes: Array) -> tuple[Array, Array]:
-        return solve(problem._replace(probes=Probes(probes, 1)), True, how)
-
-    def solve_transposed(values: Array, bias: Array, probes: Array) -> tuple[Array, Array]:
-        sides: Arguments = {"queries": problem.points, "points": problem.queries}
-        swapped = problem._replace(**sides, values=values, bias=bias, probes=Probes(probes, 1))
-        return solve(swapped, True, how)
-
-    return _passes.both_sides(
-        solve_forwards, solve_transposed, problem.values, g, d_lse, bad_queries
-    )
-
-
-def _conditioned(problem: GaussianProblem) -> tuple[GaussianProblem, float]:
-    """The same gradients, from coordinates and values near zero and weights up to 1.
-
-    Also return the greatest coordinate, in bandwidths.
-    """
-    queries, points, values, bias = problem[:4]
-    is_kept = bias > -np.inf
-    if (offset := _passes.offset_of(points, is_kept)) is not None:
-        queries, points = (np.subtract(x, offset, dtype=float) for x in (queries, points))
-    values = _passes.centred(values, is_kept)[0]
-    if not is_kept.all():
-        values = np.where(is_kept[:, None] | (abs(values) < _LARGEST_WEIGHTLESS), values, 0)
-    root = to_device(np.sqrt(problem.gain))
-    ends = extremes(queries * root, np.where(is_kept[:, None], points * root, 0))
-    reach = max(*map(size_of, ends), _FREE_REACH)
-    # A query's gradient cancels too, so far out even a loose eps needs sums in float64.
-    eps = problem.eps if reach <= _LONGEST_REACH else min(problem.eps, DEFAULT_EPS[4])
-    eps = max(eps * _FREE_REACH / min(reach, _LONGEST_REACH), LEAST_EPS[8])
-    arrays: Arguments = {
-        "queries": queries,
-        "points": points,
-        "values": values,
-        "bias": bias - bias.max(),
-    }
-    return problem._replace(**arrays, eps=eps), reach
-
-
-def _spread_by_differences(
-    problem: GaussianProblem, g: Array, d_lse: Array, rows: Any, is_full: bool, how: Execution
+def _through_total(
+    bias: Array, d_lse: Array, leave_one_out: bool, log_factors: Array | float
 ) -> Array:
-    """The sum of the scores' gradients times z zᵀ, for z a pair's gap in bandwidths.
-
-    Entries off the diagonal are found only if the matrix `is_full`.
-    """
-    d, root = len(problem.gain), np.sqrt(problem.gain)
-
-    def strained(a: int, b: int, step: float) -> tuple[Array, Array]:
-        """The results with ``step · z_a z_b`` added to every score."""
-        gain, sides = problem.gain.copy(), [x.astype(float) for x in problem[:2]]
-        if a == b:
-            gain[a] *= 1 - 2 * step
-        else:
-            for x in sides:
-                x[:, a] -= step * root[b] / root[a] * x[:, b]
-        changed = problem._replace(queries=sides[0], points=sides[1], gain=gain, eps=LEAST_EPS[8])
-        return solve(changed, True, how)
-
-    spread: Array = namespace().zeros((d, d))
-    for a, b in zip(*(np.triu_indices(d) if is_full else np.diag_indices(d)), strict=True):
-        (up, up_lse), (down, down_lse) = strained(a, b, _STEP), strained(a, b, -_STEP)
-        change = (g * (up - down)).sum(axis=1) + np.where(d_lse, d_lse * (up_lse - down_lse), 0)
-        spread[a, b] = spread[b, a] = change[rows].sum() / (2 * _STEP)
-    return spread
-
-
-def _through_total(bias: Array, d_lse: Array, leave_one_out: bool, log_factors: Array) -> Array:
     """For each point, a factor times Σ d_lse / W over the queries whose total W it is in."""
-    log_totals = log_total_weight(bias, leave_one_out)
+    top = bias.max()
+    log_totals, log_factors = log_total_weight(bias - top, leave_one_out), log_factors - top
     if not leave_one_out:
-        return cast(Array, d_lse.sum() * np.exp(log_factors - log_totals))
+        return times_exp(d_lse.sum(), log_factors - log_totals)
     # Only the heaviest point's query can have a total that is far below 1.
     is_heaviest, first = heaviest(bias), bias.argmax()
     terms = np.where(is_heaviest, 0, d_lse * np.exp(-np.maximum(log_totals, 0)))
-    from_heaviest = np.where(is_heaviest, 0, d_lse[first] * np.exp(log_factors - log_totals[first]))
-    return cast(Array, (terms.sum() - terms) * np.exp(log_factors) + from_heaviest)
+    from_heaviest = times_exp(d_lse[first], log_factors - log_totals[first])
+    from_others = times_exp(terms.sum() - terms, log_factors)
+    return cast(Array, from_others + np.where(is_heaviest, 0, from_heaviest))
 
 
 REGRESSION = Rule(

@@ -1,118 +1,324 @@
-"""The gradients of a softmax sum, from two more such sums.
+"""The gradients of a softmax sum whose scores are moderate, from two more such sums.
 
 With p the probabilities, g and l the cotangents of the output o and of `lse`, and δ = g·o − l, the
 gradient of a score is p_ij (g_i·v_j − δ_i). Its sums over the keys are means of the sum itself,
-with g as its probes. Its sums over the queries are means of the transposed sum, where the keys ask,
-the queries have the bias −lse and the values (g, δ), and the probes are (v, −1).
+with g as its probes. Its sums over the queries are means of the transposed sum, where the keys ask
+and the probes are (v, −1). There, a query whose cotangents have the size s has the values (g, δ)/s
+and the bias log s − lse, so it weighs as much as it can add to a gradient.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import namespace
-from .._problems import Array
-from ._checks import extremes, size_of, without_faults
+from .._arguments import Execution
+from .._arrays import namespace, to_device
+from .._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
+from .._cpu import softmax as cpu
+from .._problems import (
+    Array,
+    AttentionProblem,
+    BackwardProblem,
+    GaussianProblem,
+    Probes,
+    SoftmaxGradients,
+)
+from . import _attention, _gaussian
+from ._centring import centred, offset_of, without_cliffs
+from ._checks import extremes, size_of
+
+# Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
+# eps. They also need sizes that are within this factor of 1.
+_LONGEST_SINGLE_REACH = 200
+_SINGLE_RANGE = 1e6
+# A key that trails by this much has a weight of zero in float64.
+_VANISHING = 750
+# Cotangents within this factor of the greatest weigh alike, which keeps the transposed sum as even
+# as the convolution likes it. The error of that sum counts up to so many times.
+_ALIKE = 16
+
+#: The gradients, and any queries (batch, n) that they leave out.
+Partial = tuple[SoftmaxGradients, Array | None]
 
 
-class Side(NamedTuple):
-    """For each query or each key, sums over its scores' gradients."""
+class _Sizes(NamedTuple):
+    """The greatest entries of the queries and unmasked keys, in any bandwidths, and of values."""
 
-    #: (..., 1): of those alone.
-    total: Array
-    #: (..., d): of those times the coordinates of the other side.
-    moment: Array
-
-
-class Sums(NamedTuple):
-    queries: Side
-    #: These two are yet to be multiplied by `unit` and by each key's total probability.
-    keys: Side
-    values: Array
-    #: (..., m, 1): the logarithm of that probability, less the key's bias.
-    log_share: Array
-    unit: float
-
-    def shares(self, bias: Array) -> Array:
-        """Those two factors. The rounding of a huge bias mustn't make them overflow."""
-        most = math.log(self.queries.total.shape[-2] + 1)
-        shares: Array = np.exp(np.minimum(self.log_share + bias[..., None], most))
-        return self.unit * shares
+    q: float
+    k: float
+    v: float
 
 
-#: Takes probes. The transposed one first takes values and a bias.
-Solver = Callable[..., tuple[Array, Array]]
+class _Moments(NamedTuple):
+    """Sums of the scores' gradients, alone and times the other side's coordinates."""
+
+    lse: Array  # (batch, n)
+    of_keys: Array  # (batch, n, d)
+    bias: Array  # (batch, m)
+    of_queries: Array  # (batch, m, d)
+    #: These two are the gradients themselves.
+    v: Array
+    weights: Array
 
 
-def _over_keys(
-    solve: Solver, g: Array, d_lse: Array, is_dropped: Array | None
-) -> tuple[Side, Array, Array]:
-    """The queries' side, and the values and the bias of the transposed sum."""
-    means, lse = solve(g)
-    dv = g.shape[-1]
-    output, centre, tilted = np.split(means, [dv, (dv + means.shape[-1]) // 2], axis=-1)
-    is_live = lse > -np.inf if is_dropped is None else (lse > -np.inf) & ~is_dropped
-    total = np.where(is_live, d_lse, 0)[..., None]
-    delta = np.einsum("...c,...c->...", g, output)[..., None] - total
-    values = np.concatenate([g, delta], axis=-1)
-    return Side(total, tilted - delta * centre), values, np.where(is_live, -lse, -np.inf)
+def within_reach(problem: BackwardProblem, method: str, how: Execution) -> Partial:
+    """The gradients from the queries whose scores are moderate about one origin."""
+    origin = offset_of(problem.k, problem.bias > -np.inf)
+    problem = _translated(problem, origin)
+    sizes, is_left = _sizes(problem), None
+    if not _is_moderate(problem, sizes.q, sizes.k):
+        norms = abs(problem.q * _units(problem)).max(axis=2)
+        is_near = _is_moderate(problem, norms, sizes.k)
+        is_left = ~is_near & ((problem.d_output != 0).any(axis=2) | (problem.d_lse != 0))
+        if not is_near.any():
+            return SoftmaxGradients.zeros(problem, namespace()), is_left
+        q, g = (np.where(is_near[..., None], x, 0) for x in (problem.q, problem.d_output))
+        problem = problem._replace(q=q, d_output=g, d_lse=np.where(is_near, problem.d_lse, 0))
+        sizes = sizes._replace(q=float(np.where(is_near, norms, 0).max()))
+    found, is_rounded = _gradients(problem, origin, sizes, method, how)
+    if is_left is None or is_rounded is None:
+        return found, is_rounded if is_left is None else is_left
+    return found, is_left | is_rounded
 
 
-def both_sides(
-    solve: Solver,
-    solve_transposed: Solver,
-    v: Array,
-    g: Array,
-    d_lse: Array,
-    bad_queries: Array | None,
-) -> Sums:
-    """A bad query gets NaN and touches no key. A cotangent that isn't finite touches them all."""
-    xp, (*ends, v_ends) = namespace(), extremes(g, d_lse, v)
-    (g, bad_g, size), (d_lse, bad_l, lse_size) = map(without_faults, (g, d_lse[..., None]), ends)
-    # With products of probes and values near 1, nothing leaves the range of single precision.
-    exponent = math.frexp(max(size * size_of(v_ends), lse_size))[1]
-    unit = 2.0 ** max(-1000, min(exponent, 1000))
-    g, d_lse = (np.divide(x, unit, dtype=float, out=xp.empty(x.shape)) for x in (g, d_lse[..., 0]))
-    queries, values, bias = _over_keys(solve, g, d_lse, bad_queries)
-
-    dv = g.shape[-1]
-    probes = xp.empty((*v.shape[:-1], dv + 1))
-    probes[..., :dv], probes[..., dv] = v, -1
-    means, lse = solve_transposed(values, bias, probes)
-    d = queries.moment.shape[-1]
-    total = np.einsum("...c,...c->...", probes, means[..., : dv + 1])[..., None]
-    log_share = lse[..., None]
-
-    queries = Side(queries.total * unit, queries.moment * unit)
-    for is_bad in bad_g, bad_l:
-        if is_bad is not None:
-            queries.moment[is_bad] = np.nan
-            is_bad = is_bad if bad_queries is None else is_bad & ~bad_queries
-            log_share[is_bad.any(axis=-1)] = np.nan
-    if bad_queries is not None:
-        queries.moment[bad_queries] = np.nan
-    return Sums(queries, Side(total, means[..., dv + 1 + d :]), means[..., :dv], log_share, unit)
+def about(problem: BackwardProblem, origin: Array, method: str, how: Execution) -> Partial:
+    """The gradients of a problem whose scores are known to be moderate about this origin."""
+    problem = _translated(problem, origin)
+    return _gradients(problem, origin, _sizes(problem), method, how)
 
 
-def offset_of(points: Array, is_kept: Array) -> Array | None:
-    """One kept point, on the axes where all lie far from zero. Subtracting it is exact."""
-    if not points.size:
+def times_exp(x: Array, exponent: Array | float) -> Array:
+    """``x * exp(exponent)``, which overflows only if the product does."""
+    product: Array = np.copysign(np.exp(exponent + np.log(abs(x))), x)
+    return product
+
+
+def _translated(problem: BackwardProblem, origin: Array | None) -> BackwardProblem:
+    """The same probabilities, with little left to cancel and nothing in the masked keys."""
+    q, k, v, is_kept = problem.q, problem.k, problem.v, problem.bias > -np.inf
+    if origin is not None:
+        k = np.subtract(k, origin, dtype=float)
+        q = np.subtract(q, origin, dtype=float) if problem.is_gaussian else q
+    v = centred(v, is_kept)
+    if not (problem.wants_weights or is_kept.all()):
+        v = np.where(is_kept[..., None], v, 0)
+        k = k if problem.is_gaussian else np.where(is_kept[..., None], k, 0)
+    return problem._replace(q=q, k=k, v=v)
+
+
+def _units(problem: BackwardProblem) -> Array | float:
+    return to_device(np.sqrt(problem.gain)) if problem.is_gaussian else 1.0
+
+
+def _sizes(problem: BackwardProblem) -> _Sizes:
+    q, k, v = problem.q, problem.k, problem.v
+    if not problem.is_gaussian:
+        return _Sizes(*map(size_of, extremes(q, k, v)))
+    if not (is_kept := problem.bias > -np.inf).all():
+        k, v = (np.where(is_kept[..., None], x, 0) for x in (k, v))
+    units = _units(problem)
+    return _Sizes(*map(size_of, extremes(q * units, k * units, v)))
+
+
+def _reach(problem: BackwardProblem, q_size: Array | float, k_size: float) -> Array:
+    """That of the error budget, for queries and keys of these sizes."""
+    if problem.is_gaussian:
+        return np.maximum(q_size, k_size)
+    return np.maximum(q_size, 1) * (abs(_scale(problem)) * max(k_size, 1))
+
+
+def _scale(problem: BackwardProblem) -> float:
+    """That of attention. With no axes it has no effect."""
+    return float(problem.gain[0]) if len(problem.gain) else 0.0
+
+
+def _is_moderate(problem: BackwardProblem, q_size: Array | float, k_size: float) -> Array:
+    reach = _reach(problem, q_size, k_size)
+    if problem.is_gaussian:
+        return reach <= longest_reach(problem.eps)
+    return reach * len(problem.gain) <= largest_score(problem.eps)
+
+
+def _gradients(
+    problem: BackwardProblem, origin: Array | None, sizes: _Sizes, method: str, how: Execution
+) -> Partial:
+    """Those of the problem before this origin was subtracted."""
+    xp, reach = namespace(), float(_reach(problem, sizes.q, sizes.k))
+    moments, is_left = _moments(problem, sizes, reach, method, how)
+    lse, d_q, d_bias, d_k, d_v, d_weights = moments
+    if problem.is_gaussian:
+        (x,), (p,), gain, units = problem.q, problem.k, to_device(problem.gain), _units(problem)
+        d_q, d_k = (d_q - lse[..., None] * x) * gain, (d_k - d_bias[..., None] * p) * gain
+        # Scaling all coordinates and the bandwidth alike changes nothing, and so for any strain.
+        spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * -np.outer(units, 1 / units))[None]
+        trace = spread[0].trace()[None]
+    else:
+        if origin is not None:
+            d_q += lse[..., None] * origin
+        d_q *= _scale(problem)
+        d_k *= _scale(problem)
+        spread, trace = xp.zeros((len(lse), 0, 0)), xp.zeros(len(lse))
+    return SoftmaxGradients(d_q, lse, d_k, d_v, d_bias, d_weights, spread, trace), is_left
+
+
+def _moments(
+    problem: BackwardProblem, sizes: _Sizes, reach: float, method: str, how: Execution
+) -> tuple[_Moments, Array | None]:
+    """By the cheapest way that is accurate enough, and any queries that they leave out."""
+    top = problem.bias.max(axis=1, keepdims=True)
+    top, largest = np.where(top > -np.inf, top, 0), largest_score(problem.eps)
+    if problem.is_causal:
+        bias = without_cliffs(problem.bias, 2 * len(problem.gain) * reach + _VANISHING)
+    else:
+        bias = problem.bias - top
+    problem = problem._replace(bias=namespace().ascontiguousarray(bias))
+    if problem.is_gaussian:
+        problem, reach = problem._replace(eps=eps_at_reach(problem.eps, reach)), 1
+        if how.backend == "cpu" and (moments := _by_dense_kernel(problem, top, how)):
+            return moments, None
+    elif reach > _LONGEST_SINGLE_REACH or not all(
+        1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes
+    ):
+        problem = problem._replace(dtype=np.dtype(float))
+    return _by_two_sums(problem, top, sizes, reach, largest, method, how)
+
+
+def _by_dense_kernel(problem: BackwardProblem, top: Array, how: Execution) -> _Moments | None:
+    """For a Gaussian sum that suits that kernel. `top` was subtracted from the bias."""
+    alone = _as_gaussian(problem._replace(eps=max(problem.eps, LEAST_EPS[8])))
+    cotangents = problem.d_output[0], problem.d_lse[0]
+    found = cpu.gaussian_gradients(alone, cotangents, how.workers, how.progress)
+    if not found:
         return None
-    first = np.take_along_axis(points, is_kept.argmax(axis=-1)[..., None, None], axis=-2)
-    is_far = namespace().ones(first.shape, bool)
-    for rows in slice(64), slice(None):  # a few points usually settle it
-        gaps = abs(points[..., rows, :] - first.astype(float)) * is_kept[..., rows, None]
-        is_far &= gaps.max(axis=-2, keepdims=True) < abs(first.astype(float)) / 4
-        if not is_far.any():
-            return None
-    return np.where(is_far, first, 0)
+    of_keys, of_queries, d_v, d_bias = (x[None] for x in found)
+    d_weights = times_exp(d_bias, -problem.bias - top) if problem.wants_weights else 0 * d_bias
+    return _Moments(problem.d_lse.astype(float), of_keys, d_bias, of_queries, d_v, d_weights)
 
 
-def centred(points: Array, is_kept: Array) -> tuple[Array, Array | None]:
-    """The points less their `offset_of`, and that."""
-    offset = offset_of(points, is_kept)
-    if offset is None:
-        return points, None
-    return points - offset.astype(points.dtype if points.dtype.kind == "f" else float), offset
+def _by_two_sums(
+    problem: BackwardProblem,
+    top: Array,
+    sizes: _Sizes,
+    reach: float,
+    largest: float,
+    method: str,
+    how: Execution,
+) -> tuple[_Moments, Array | None]:
+    """Queries are left out if their `lse`, times what magnifies its rounding, exceeds `largest`."""
+    xp, (batch, m, dv), d = namespace(), problem.v.shape, len(problem.gain)
+    g, d_lse, row_sizes, unit, imbalance = _normalized(problem, sizes.v or 1.0)
+
+    means, lse = _solve(problem, Probes(g, reach), method, how)
+    output, centre, tilted = np.split(means, [dv, dv + d], axis=-1)
+    is_live = (lse > -np.inf) & (row_sizes > 0)
+    is_left = _rounded_rows(problem, sizes, np.where(is_live, abs(lse), 0), centre, largest)
+    if is_left is not None:
+        is_live &= ~is_left
+    row_sizes = np.where(is_live, row_sizes, 0)
+    delta = (np.einsum("...c,...c->...", g, output) - d_lse)[..., None]
+    of_keys = tilted - delta * centre
+    of_keys *= (row_sizes * unit)[..., None]
+
+    probes = xp.empty((batch, m, dv + 1))
+    probes[..., :dv], probes[..., dv] = problem.v, -1
+    values = np.concatenate([g, delta], axis=-1)
+    bias = np.where(is_live, np.log(row_sizes) - lse, -np.inf)
+    means, log_share = _solve_transposed(
+        problem, values, bias, Probes(probes, reach * imbalance), method, how
+    )
+    total = np.einsum("...c,...c->...", probes, means[..., : dv + 1])
+    shares = unit * np.exp(log_share + problem.bias)
+    d_bias, of_queries = total * shares, means[..., dv + 1 + d :] * shares[..., None]
+    d_weights = xp.zeros((batch, m))
+    if problem.wants_weights:
+        # A point of weight zero may hold anything, and this gradient may be far from 1.
+        d_bias, of_queries = np.where(shares, d_bias, 0), np.where(shares[..., None], of_queries, 0)
+        d_weights = times_exp(total * unit, log_share - top)
+    d_v, d_lse = means[..., :dv] * shares[..., None], d_lse * (row_sizes * unit)
+    return _Moments(d_lse, of_keys, d_bias, of_queries, d_v, d_weights), is_left
+
+
+def _normalized(
+    problem: BackwardProblem, value_size: float
+) -> tuple[Array, Array, Array, float, float]:
+    """Each row's cotangents over its size, and those sizes over a power of two, which follows.
+
+    With products of probes and values near 1, nothing leaves the range of single precision. Last
+    comes how far the cotangents of `lse` outweigh the output's, on which alone the values depend.
+    """
+    g_size, lse_size = map(size_of, extremes(problem.d_output, problem.d_lse))
+    largest = min(max(g_size * value_size, lse_size, 2.0**-1000), 2.0**1000)
+    unit, xp = 2.0 ** math.frexp(largest / _ALIKE)[1], namespace()
+    g, d_lse = (
+        np.divide(x, unit, dtype=float, out=xp.empty(x.shape))
+        for x in (problem.d_output, problem.d_lse)
+    )
+    sizes = np.einsum("...c->...", abs(g)) * value_size + abs(d_lse)
+    sizes = np.where(sizes > 0, sizes.clip(2.0**-1000, 1), 0)
+    divisors = np.where(sizes > 0, sizes, 1)
+    g /= divisors[..., None]
+    imbalance = min(largest / g_size / value_size, 1e100) if g_size else 1
+    return g, d_lse / divisors, sizes, unit, imbalance
+
+
+def _rounded_rows(
+    problem: BackwardProblem, sizes: _Sizes, lse: Array, centre: Array, largest: float
+) -> Array | None:
+    """Any queries whose `lse`, of these sizes, is too coarse to rebuild their probabilities from.
+
+    A bandwidth's gradient magnifies that by the query's distance from its keys' mean, the `centre`,
+    and by the keys' from the origin. A log density's own grows as the square of the former.
+    """
+    d = len(problem.gain)
+    most = 1 + d * (sizes.q + sizes.k) * d * sizes.k if problem.is_gaussian else 1
+    if not float(lse.max()) * most > largest:
+        return None
+    if problem.is_gaussian:
+        units = _units(problem)
+        distances = abs(centre - problem.q) @ units
+        levers = np.minimum(abs(centre) @ units + 1, sizes.k)
+        own = 1 if problem.v.shape[2] else 1 + distances**2
+        lse = lse * (1 + distances * levers / own)
+    is_left: Array = lse > largest
+    return is_left if is_left.any() else None
+
+
+def _as_gaussian(problem: BackwardProblem) -> GaussianProblem:
+    arrays = problem.q[0], problem.k[0], problem.v[0], problem.bias[0]
+    return GaussianProblem(*arrays, problem.gain, problem.skips_own, problem.eps, problem.dtype)
+
+
+def _solve(
+    problem: BackwardProblem, probes: Probes, method: str, how: Execution
+) -> tuple[Array, Array]:
+    """The means that the probes ask for, and `lse`."""
+    if problem.is_gaussian:
+        probed = _as_gaussian(problem)._replace(probes=probes._replace(vectors=probes.vectors[0]))
+        means, lse = _gaussian.solve(probed, True, how)
+        return means[None], lse[None]
+    which = np.arange(len(problem.q)).repeat(4).reshape(-1, 4)
+    rest = _scale(problem), problem.diagonal, problem.eps, problem.dtype, probes
+    return _attention.solve(AttentionProblem(*problem[:4], which, *rest), method, True, how)
+
+
+def _solve_transposed(
+    problem: BackwardProblem,
+    values: Array,
+    bias: Array,
+    probes: Probes,
+    method: str,
+    how: Execution,
+) -> tuple[Array, Array]:
+    # Reversing both sides puts a causal mask's triangle the right way up again.
+    order = np.s_[:, :: -1 if problem.is_causal else 1]
+    transposed = problem._replace(
+        q=problem.k[order],
+        k=problem.q[order],
+        v=values[order],
+        bias=namespace().ascontiguousarray(bias[order]),
+        diagonal=problem.q.shape[1] - problem.k.shape[1] + problem.diagonal,
+    )
+    probes = probes._replace(vectors=probes.vectors[order])
+    means, lse = _solve(transposed, probes, "halfspace" if method == "prefix" else method, how)
+    return means[order], lse[order]

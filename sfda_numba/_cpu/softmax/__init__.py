@@ -5,8 +5,11 @@ into `cells`, drop keys from each (`trimming`), and sum the rest pair by pair (`
 `moments`; `cores` spares those a cell's stray points. Gaussian kernels first try one `convolution`
 for all queries. Pairs are summed by `direct`, and every grid is that of `grids` and `splines`. The
 rules for all those choices are in `_planning`, which is given these kernels' `costs`.
+
+Gradients that one backward pass can't deliver are cut up by `backward`, and summed by `sparse`.
 """
 
+from .backward import gradients_by_cells
 from .gaussians import gaussian, gaussian_gradients, gaussian_unchecked
 from .launch import attend, attend_unchecked, gradients_unchecked
 from .merging import merge
@@ -17,6 +20,7 @@ __all__ = [
     "gaussian",
     "gaussian_gradients",
     "gaussian_unchecked",
+    "gradients_by_cells",
     "gradients_unchecked",
     "merge",
 ]

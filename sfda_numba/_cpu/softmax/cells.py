@@ -23,7 +23,8 @@ def _survey(
 
 
 @kernel(key=lambda *_: None)
-def _gather(keys: View, room: View, target: View, box: View, scores: Scores) -> int:
+def gather(keys: View, room: View, target: View, box: View, scores: Scores) -> int:
+    """Copy the keys that `room[1]` lists, enclose them, and return the `widest_axis`."""
     if target.shape[1] < keys.shape[1]:
         copy_kept(keys, room, target)
     enclose_keys(target, scores.gain.shape[0], box)
@@ -63,4 +64,4 @@ class Cell(NamedTuple):
         box, room = np.empty((5, queries.shape[1])), np.empty((3, keys.shape[1] + SLACK))
         trimmed = Trimmed(*_survey(queries, keys, box, scores, tail, room))
         kept = keys if trimmed.kept == keys.shape[1] else np.empty((len(keys), trimmed.kept))
-        return cls(queries, kept, box, trimmed, _gather(keys, room, kept, box, scores))
+        return cls(queries, kept, box, trimmed, gather(keys, room, kept, box, scores))

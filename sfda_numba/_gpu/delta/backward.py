@@ -1,6 +1,5 @@
 """The backward pass. It starts from the arguments alone, so the forward pass saves nothing."""
 
-
 import numpy as np
 
 from ..._arrays import xp as cupy

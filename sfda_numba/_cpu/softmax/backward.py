@@ -1,0 +1,132 @@
+"""Cutting up a backward pass whose scores are too large for one origin.
+
+The queries are split like a k-d tree, each cell with the keys that can matter to it. A large cell
+whose scores are moderate about its own origin is handed back. The others are summed by `sparse`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._budget import largest_score, longest_reach
+from ..._problems import Array, BackwardProblem, SoftmaxGradients
+from ..._progress import progress_bar
+from ..team import Team
+from . import cells, sparse
+from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
+from .packing import query_rows
+from .trimming import SLACK
+
+# A cell is summed by `sparse` if it has at most this many pairs or this many queries.
+_MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
+# With fewer keys than this, that kernel also beats two sums.
+_FEWEST_KEYS = 32
+# The leaves' results are added in order, after each round of this many.
+_ROUND = 16
+
+
+class CompactCell(NamedTuple):
+    """The sorted ids of some queries and their keys, and an origin that keeps scores moderate."""
+
+    queries: Array
+    keys: Array
+    origin: Array
+
+
+def gradients_by_cells(
+    problem: BackwardProblem,
+    rows: Array,
+    may_hand_back: bool,
+    gradients: SoftmaxGradients,
+    workers: int,
+    progress: bool,
+) -> list[CompactCell]:
+    """Add the gradients from these queries of a batch of one, but for the cells returned."""
+    (q,), (k,), (v,), (bias,), (d_output,), (d_lse,) = problem[:6]
+    queries, ids = query_rows(q[rows]), np.flatnonzero((bias > -np.inf) | problem.wants_weights)
+    queries[:, -1] = rows
+    keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
+    if not len(ids):
+        return []
+    sources = sparse.Sources(*(np.array(x, float, order="C") for x in (v, d_output, d_lse)))
+    scores = Scores(np.array(problem.gain), problem.is_gaussian, problem.skips_own)
+    least_bias = float(bias.max()) if problem.wants_weights else -math.inf
+    pruning = sparse.Pruning(int(problem.diagonal), _cut(problem, queries, keys), least_bias)
+
+    def solve(leaf: tuple[Array, Array]) -> SoftmaxGradients:
+        queries, keys = leaf
+        shaped = problem._replace(q=problem.q[:, : len(queries)], v=problem.v[:, : keys.shape[1]])
+        part, room = SoftmaxGradients.zeros(shaped, np), _room(keys)
+        sparse.solve(queries, keys, sources, scores, pruning, problem.wants_covariance, room, part)
+        team.advance(len(queries))
+        return part
+
+    compact: list[CompactCell] = []
+    leaves = _leaves(problem, queries, keys, scores, pruning, compact if may_hand_back else None)
+    with progress_bar(len(rows), progress, delay=0.1) as advance:
+        team = Team(workers, advance)
+        while some := list(itertools.islice(leaves, _ROUND)):
+            for leaf, part in zip(some, team.map(solve, some), strict=True):
+                gradients.add(part, *_ids(*leaf))
+        advance(len(rows))
+    return compact
+
+
+def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
+    """How far a key must trail for all such keys to cost eps, when coordinates magnify them."""
+    d = len(problem.gain)
+    factors = problem.gain, queries[:, :d], keys[:d]
+    gain, q, k = (math.log(max(abs(x).max(initial=0), 1)) for x in factors)
+    return math.log(keys.shape[1] / min(problem.eps, 1e-5)) + gain + 2 * max(q, k)
+
+
+def _room(keys: Array) -> Array:
+    return np.empty((sparse.ROOM_ROWS, keys.shape[1] + SLACK))
+
+
+def _ids(queries: Array, keys: Array) -> tuple[Array, Array]:
+    return queries[:, -1].astype(np.intp), keys[-1].astype(np.intp)
+
+
+def _leaves(
+    problem: BackwardProblem,
+    queries: Array,
+    keys: Array,
+    scores: Scores,
+    pruning: sparse.Pruning,
+    compact: list[CompactCell] | None,
+) -> Iterator[tuple[Array, Array]]:
+    """The queries and keys of each cell for `sparse`. Any list gets the compact cells instead."""
+    pending, unsigned = [(queries, keys)], scores._replace(gain=abs(scores.gain))
+    while pending:
+        queries, keys = pending.pop()
+        n, box, room = len(queries), np.empty((5, queries.shape[1])), _room(keys)
+        m, common = sparse.prune(queries, keys, box, scores, pruning, room)
+        if not m:
+            continue
+        keys, before = keys if m == keys.shape[1] else np.empty((len(keys), m)), keys
+        axis = cells.gather(before, room, keys, box, unsigned)
+        if n * m <= _MOST_PAIRS or n <= _FEWEST_QUERIES:
+            yield queries, keys
+        elif compact is not None and m >= _FEWEST_KEYS and _is_compact(problem, box):
+            rows, columns = _ids(queries, keys)
+            compact.append(CompactCell(np.sort(rows), columns, box[KEY_CENTRE, : len(keys) - 2]))
+        else:
+            # Only keys that all the queries see can rule others out, so a triangle is halved first.
+            axis = queries.shape[1] - 1 if 3 * common < m else axis
+            pivot = queries[:, -1].mean() if 3 * common < m else box[CENTRE, axis]
+            cut = cells.split(queries, axis, float(pivot))
+            pending += (queries[:cut], keys), (queries[cut:], keys)
+
+
+def _is_compact(problem: BackwardProblem, box: Array) -> bool:
+    """Whether scores are moderate about the centre of the keys."""
+    gain, box = abs(problem.gain), box[:, : len(problem.gain)]
+    if problem.is_gaussian:
+        extents = np.maximum(abs(box[CENTRE] - box[KEY_CENTRE]) + box[HALF], box[KEY_HALF])
+        return bool((extents * np.sqrt(gain)).max() <= longest_reach(problem.eps))
+    scores = gain * (abs(box[CENTRE]) + box[HALF]) * box[KEY_HALF]
+    return bool(scores.sum() <= largest_score(problem.eps))

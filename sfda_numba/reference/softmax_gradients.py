@@ -1,0 +1,71 @@
+"""The gradients of a softmax sum from all its pairs, with each row taken about its own best key."""
+
+import numpy as np
+
+from .._problems import Array, BackwardProblem, SoftmaxGradients
+from .progress import counted
+
+# The most coordinates or values of pairs held at once.
+_BLOCK = 2**19
+
+
+def add_gradients(
+    problem: BackwardProblem, rows: Array, gradients: SoftmaxGradients, progress: bool
+) -> None:
+    """Add the gradients from these queries of a batch of one."""
+    (_, m, d), dv = problem.k.shape, problem.v.shape[2]
+    size = max(1, _BLOCK // max(m * (d + dv + 1), 1))
+    for first in counted(range(0, len(rows) if m else 0, size), "block", progress):
+        block = rows[first : first + size]
+        gradients.add(_gradients(problem, block), block, slice(None))
+
+
+def _about_best(problem: BackwardProblem, q: Array, k: Array, bias: Array) -> tuple[Array, Array]:
+    """Each row's best key, and all keys' leads over it without their bias, which is (n, m)."""
+    rows, best = np.arange(len(q)), (bias > -np.inf).argmax(axis=1)
+    for _ in range(24):  # a far key rounds away the gaps among the leaders, by up to 2⁻⁵⁰
+        gaps = k - k[best, None]
+        if problem.is_gaussian:
+            leads = (gaps * (problem.gain * (q - k[best]))[:, None]).sum(axis=2)
+            leads -= gaps**2 @ problem.gain / 2
+        else:
+            leads = np.einsum("ija,ia->ij", gaps, q) * problem.gain[:1].sum()
+        scores = np.where(bias > -np.inf, leads + (bias - bias[rows, best, None]), -np.inf)
+        found, best = best, np.where(scores.max(axis=1) > 1, scores.argmax(axis=1), best)
+        if (found == best).all():
+            break
+    return found, leads
+
+
+def _gradients(problem: BackwardProblem, rows: Array) -> SoftmaxGradients:
+    k, v, gain = problem.k[0].astype(float), problem.v[0].astype(float), problem.gain
+    q, g, d_lse = (x[0, rows].astype(float) for x in (problem.q, problem.d_output, problem.d_lse))
+    lags = np.arange(len(k)) - rows[:, None]
+    is_seen = (lags <= problem.diagonal) & ~(problem.skips_own & (lags == 0))
+    bias = np.where(is_seen, problem.bias[0], -np.inf)
+    has_key = (bias > -np.inf).any(axis=1)
+    best, leads = _about_best(problem, q, k, bias)
+
+    best_bias = np.where(has_key, problem.bias[0, best], 0)[:, None]
+    scores = np.where(bias > -np.inf, leads + (bias - best_bias), -np.inf)
+    top = scores.max(axis=1, keepdims=True, initial=0)
+    log_total = top + np.log(np.maximum(np.exp(scores - top).sum(axis=1, keepdims=True), 1))
+    p, d_lse = np.exp(scores - log_total), d_lse * has_key
+    t = np.einsum("ijc,ic->ij", v - v[best, None], g)
+    slopes = t - np.where(p, p * t, 0).sum(axis=1, keepdims=True) + d_lse[:, None]
+    d_scores = np.where(p, p * slopes, 0)
+    by_weights = np.exp(leads - best_bias - log_total + np.log(abs(slopes))) * np.sign(slopes)
+    d_weights = np.where(is_seen & has_key[:, None], by_weights, 0).sum(axis=0)
+
+    gaps, offsets = k - k[best, None], k[best] - q * problem.is_gaussian
+    pulls = np.einsum("ij,ija->ia", d_scores, gaps)
+    d_q = gain * (pulls + d_lse[:, None] * offsets)
+    d_k = gain * np.einsum("ij,ija->ja", d_scores, q[:, None] - k * problem.is_gaussian)
+    near = far = np.zeros((0, 0))
+    if problem.is_gaussian:
+        units, cross = np.sqrt(np.outer(gain, gain)), pulls.T @ offsets
+        near = units * np.tensordot(d_scores[..., None] * gaps, gaps, ((0, 1), (0, 1)))
+        far = units * (cross + cross.T + (d_lse * offsets.T) @ offsets)
+    trace = np.array(near.trace() + far.trace())
+    found = d_q, d_lse, d_k, p.T @ g, d_scores.sum(axis=0), d_weights, near + far, trace
+    return SoftmaxGradients(*(x[None] for x in found))

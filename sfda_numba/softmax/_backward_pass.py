@@ -1,0 +1,107 @@
+"""The backward pass of a softmax sum, for attention and the Gaussian functions on any backend.
+
+Two more sums give the gradients wherever scores are moderate about one origin; see `_passes`. The
+other rows are cut into cells on the host. A compact cell gets two sums about an origin of its own,
+and the rest are summed pair by pair, each row about its best key.
+"""
+
+import numpy as np
+
+from .._arguments import Execution
+from .._arrays import namespace, to_device, to_host
+from .._cpu import softmax as cpu
+from .._cpu.softmax.backward import CompactCell
+from .._problems import Array, BackwardProblem, SoftmaxGradients
+from ..reference import softmax_gradients as reference
+from . import _passes
+from ._checks import extremes, without_faults
+
+
+@np.errstate(all="ignore")
+def gradients(
+    problem: BackwardProblem, bad_queries: Array | None, method: str, how: Execution
+) -> SoftmaxGradients:
+    """A bad query gets NaN and touches no key. A cotangent that isn't finite touches them all."""
+    cotangents = problem.d_output, problem.d_lse[..., None]
+    if bad_queries is not None:
+        cotangents = tuple(np.where(bad_queries[..., None], 0, x) for x in cotangents)  # type: ignore[assignment]
+    (g, bad_g, _), (d_lse, bad_lse, _) = map(without_faults, cotangents, extremes(*cotangents))
+    problem = problem._replace(d_output=g, d_lse=d_lse[..., 0])
+
+    if problem.d_lse.size and problem.bias.size:
+        found, is_left = _passes.within_reach(problem, method, how)
+    else:
+        found, is_left = SoftmaxGradients.zeros(problem, namespace()), None
+    if is_left is not None:
+        is_left = to_host(is_left)
+        for entry in np.flatnonzero(is_left.any(axis=1)).tolist():
+            arrays = (to_host(x[entry : entry + 1]) for x in problem[:6])
+            alone = problem._replace(**dict(zip(problem._fields, arrays, strict=False)))
+            rest = _by_cells(alone, np.flatnonzero(is_left[entry]), method, how)
+            for whole, part in zip(found, rest, strict=True):
+                whole[entry : entry + 1] += to_device(part)
+
+    for is_bad in bad_g, bad_lse:
+        if is_bad is not None:
+            found.q[is_bad] = np.nan
+            for of_keys in found[2:]:
+                of_keys[is_bad.any(axis=1)] = np.nan
+    if bad_queries is not None:
+        found.q[bad_queries] = np.nan
+    return found
+
+
+def _by_cells(
+    problem: BackwardProblem, rows: Array, method: str, how: Execution
+) -> SoftmaxGradients:
+    """The gradients from these queries of a batch of one. Its arrays and these are on the host."""
+    found = SoftmaxGradients.zeros(problem, np)
+    if how.is_reference:
+        reference.add_gradients(problem, rows, found, how.progress)
+        return found
+    cells = cpu.gradients_by_cells(problem, rows, True, found, how.workers, how.progress)
+    method = "halfspace" if method == "prefix" else method
+    left = [_add_cell(problem, cell, found, method, how) for cell in cells]
+    if len(rows := np.concatenate([rows[:0], *left])):
+        cpu.gradients_by_cells(problem, rows, False, found, how.workers, how.progress)
+    return found
+
+
+def _add_cell(
+    problem: BackwardProblem,
+    cell: CompactCell,
+    found: SoftmaxGradients,
+    method: str,
+    how: Execution,
+) -> Array:
+    """Add a cell's gradients by two sums, and return the queries that those leave."""
+    n, m = len(cell.queries), len(cell.keys)
+    rows, columns, diagonal = np.arange(n), np.arange(m), m
+    if problem.skips_own or problem.is_causal:
+        # Each query must face its own key, so both sides are padded to the union of their places.
+        places = cell.queries + (problem.diagonal if problem.is_causal else 0)
+        union = np.union1d(places, cell.keys)
+        rows, columns = union.searchsorted(places), union.searchsorted(cell.keys)
+        n = m = len(union)
+        diagonal = 0 if problem.is_causal else m
+
+    def placed(x: Array, ids: Array, places: Array, count: int, padding: Array | float) -> Array:
+        padded = np.full((1, count, *x.shape[2:]), padding, float)
+        padded[0, places] = x[0, ids]
+        return namespace().asarray(padded)
+
+    of_queries, of_keys = (cell.queries, rows, n), (cell.keys, columns, m)
+    local = problem._replace(
+        q=placed(problem.q, *of_queries, problem.q[0, cell.queries[0]]),
+        k=placed(problem.k, *of_keys, cell.origin),
+        v=placed(problem.v, *of_keys, 0),
+        bias=placed(problem.bias, *of_keys, -np.inf),
+        d_output=placed(problem.d_output, *of_queries, 0),
+        d_lse=placed(problem.d_lse, *of_queries, 0),
+        diagonal=diagonal,
+    )
+    part, is_left = _passes.about(local, to_device(cell.origin), method, how)
+    q, lse, *of_columns, spread, trace = map(to_host, part)
+    own = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_columns), spread, trace
+    found.add(SoftmaxGradients(*own), cell.queries, cell.keys)
+    return cell.queries[:0] if is_left is None else cell.queries[to_host(is_left)[0, rows]]
