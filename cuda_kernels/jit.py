@@ -132,17 +132,17 @@ class Kernel:
         stem = f"{name}-{hashlib.sha256(str(variant).encode()).hexdigest()[:24]}"
         source = _cache_folder() / f"{stem}.ptx"
         target = source.with_suffix(f".sm_{capability}.cubin")
-        if target.exists():
+        if _is_intact(source) and _is_intact(target):
             return target
         with FileLock(source.with_suffix(".lock")):  # so that only one process compiles it
-            if not source.exists():
+            if not _is_intact(source):
                 text, _ = numba.cuda.compile_ptx(
                     self.function, signature, cc=divmod(virtual, 10), launch_bounds=self.bounds
                 )
                 text = text if virtual == AMPERE else without_paired_conversions(text)
                 mangled = text.partition(".entry ")[2].partition("(")[0]
                 _publish(source, text.replace(mangled, name).encode())
-            if not target.exists():
+            if not _is_intact(target):
                 _publish(target, assemble(source, capability)[0])
         return target
 
@@ -213,7 +213,20 @@ def _assembler() -> str:
     return find_nvidia_binary_utility("ptxas") or "ptxas"
 
 
+def _is_intact(path: Path) -> bool:
+    """Whether a file is as it was published. The driver may crash on one that isn't."""
+    try:
+        return hashlib.sha256(path.read_bytes()).digest() == Path(f"{path}.sha256").read_bytes()
+    except OSError:
+        return False
+
+
 def _publish(path: Path, content: bytes) -> None:
+    _replace(path, content)
+    _replace(Path(f"{path}.sha256"), hashlib.sha256(content).digest())
+
+
+def _replace(path: Path, content: bytes) -> None:
     """Write a file so that no other process sees a part of it."""
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(content)

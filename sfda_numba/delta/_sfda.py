@@ -96,8 +96,9 @@ def sfda(
         'auto' runs where the arrays live. 'cuda' copies NumPy arrays in and out, and takes those of
         CuPy, PyTorch and Numba as they are. 'reference' is plain NumPy in double precision.
     workers : int, optional
-        The most threads to use. Negative values count back from the number of cores that the
-        process may use, so the default takes them all. Results don't depend on it.
+        The most threads to use. Negative values count back from what the process may use, which
+        is the default: the least of its affinity, its cgroup's quota, ``OMP_NUM_THREADS`` and
+        ``NUMBA_NUM_THREADS``. Results don't depend on it.
     progress : bool, optional
         Show a progress bar on long calls.
     check_values : bool, optional

@@ -15,23 +15,18 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .._differentiable import Rule
 from .._signatures import Arguments
+from ._observers import has_observer
 from ._passes import MAY_STAY, Passes
 
 # The types of the arguments that are neither tensors nor flags.
-_TYPES = {"scale": "float?", "eps": "float?", "workers": "int"}
+_TYPES = {"scale": "float?", "eps": "float?", "workers": "int?"}
 _TYPES |= dict.fromkeys(["method", "backend", "causal"], "str")
 _PLAIN = Tensor, torch.nn.Parameter
-# Each tracer, dispatch mode and transform adds a key of its own to these, for its thread.
-_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
-    torch.DispatchKey.ADInplaceOrView
-)
 
 
 def _is_unobserved(tensors: Sequence[Tensor]) -> bool:
-    """Whether nothing traces or transforms a call on these. PyTorch has no public test of that."""
-    if torch.compiler.is_compiling():
-        return False
-    if (torch._C._dispatch_tls_local_include_set() - _USUAL_KEYS).raw_repr():
+    """Whether nothing traces or transforms a call on these."""
+    if torch.compiler.is_compiling() or has_observer():
         return False
     for x in tensors:
         if type(x) not in _PLAIN or x.is_meta or unpack_dual(x).tangent is not None:
@@ -126,6 +121,7 @@ class Operator:
     ) -> None:
         self.passes = passes = Passes(rule, is_asynchronous)
         self.results, self.defaults = results, dict.fromkeys(passes.names) | rule.defaults
+        self.defaults["workers"] = None  # read when the call runs, so that no graph records it
         types = _TYPES | dict.fromkeys(passes.tensors, "Tensor?")
         parameters = ", ".join(f"{types.get(name, 'bool')} {name}" for name in passes.names)
 

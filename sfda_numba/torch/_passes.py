@@ -120,6 +120,8 @@ class Passes:
         for name in self.tensors:
             if arguments[name] is not None:
                 arguments[name] = convert(arguments[name])
+        if arguments["workers"] is None:
+            arguments["workers"] = torch.get_num_threads()
         if "causal" in arguments:
             arguments["causal"] = _SPELT.get(arguments["causal"], arguments["causal"])
         return arguments

@@ -1,7 +1,14 @@
-"""Compilation is lazy, and its cache is neither missed nor stale."""
+"""Compilation is lazy, and its cache is neither missed, stale nor trusted when damaged."""
 
 import shutil
 
+import numba
+import pytest
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+
+from sfda_numba._cpu import jit
+from tests.damage import DAMAGES
 from tests.processes import ROOT, python
 
 PROGRAM = """
@@ -37,3 +44,23 @@ def test_with_nowhere_to_write_a_cache(tmp_path):
     obstacle.touch()
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(obstacle))
     assert python("-c", PROGRAM, cwd=tmp_path, **folders).split() == ["lazy", "compiled", "1.0"]
+
+
+def double(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
+def test_a_damaged_file_is_compiled_again_and_replaced(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def compiles():
+        with event.install_recorder("numba:run_pass") as passes, global_compiler_lock:
+            program, is_cached = jit._program.__wrapped__(double, (numba.int64,))
+        assert (program.entry_point(21), is_cached) == (42, True)
+        return bool(passes.buffer)
+
+    assert [compiles(), compiles()] == [True, False]
+    (path,) = tmp_path.glob("*/*")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]

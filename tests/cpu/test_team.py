@@ -48,3 +48,37 @@ def test_a_failure_stops_every_thread_and_is_the_one_raised(error):
 def test_pieces_are_even_and_cover_the_range():
     assert pieces(10, 4) == [slice(0, 3), slice(3, 6), slice(6, 10)]
     assert pieces(0, 4) == []
+
+
+def test_nesting_takes_no_more_threads_than_the_workers():
+    def leaf():
+        time.sleep(0.001)
+        return threading.get_ident()
+
+    assert len(set(leaves_of(Team(8), 8, leaf))) <= 8
+
+
+def test_a_thread_that_waits_takes_other_work():
+    """The caller's item ends at once, and the helper's needs two threads."""
+    team, started, both = (
+        Team(2),
+        threading.Barrier(2, timeout=60),
+        threading.Barrier(2, timeout=60),
+    )
+
+    def item(number):
+        started.wait()
+        return sorted(team.map(lambda _: both.wait(), range(2 * number)))
+
+    assert team.map(item, range(2)) == [[], [0, 1]]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_limited_calls_share_the_same_few_threads(count):
+    def leaf(_):
+        time.sleep(0.001)
+        return threading.get_ident()
+
+    team = Team(8)
+    found = team.map(lambda _: team.map(leaf, range(count), threads=2), range(40))
+    assert len({thread for threads in found for thread in threads}) <= 2

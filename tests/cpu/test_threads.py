@@ -10,6 +10,7 @@ import pytest
 
 from sfda_numba import sfda
 from sfda_numba._cpu import threads
+from sfda_numba._cpu.helpers import hire
 from sfda_numba._cpu.jit import kernel
 from sfda_numba._cpu.machine import pause
 from tests.delta.cases import assert_identical, problem
@@ -115,6 +116,60 @@ def test_ctrl_c_at_any_moment_of_forking_and_joining():
     print(Team(2).map(abs, [-1, -2]))
     """
     assert python("-c", program) == "[1, 2]\n"
+
+
+@posix
+@pytest.mark.parametrize(
+    "call",
+    ["sfda(k, k, k[..., :2], None, 1, workers=8)", "descend(Team(8), 20)"],
+    ids=["run", "team"],
+)
+def test_bursts_of_ctrl_c_leave_no_threads(call):
+    program = f"""
+    import faulthandler, gc, random
+    from sfda_numba._cpu.helpers import hire, idle
+    from sfda_numba._cpu.team import Team
+    faulthandler.dump_traceback_later(120, exit=True)
+    k = np.broadcast_to(np.float32(0.001), (8, 10**5, 1, 512))
+
+    def descend(team, depth):
+        team.map(lambda _: descend(team, depth - 1), range(2)) if depth else time.sleep(0.002)
+
+    def interrupt(*_):
+        if burst:
+            burst.pop()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    random.seed(0)
+    for _ in range(30):
+        # Python's own `Thread.start` can turn an interrupt into a RuntimeError.
+        idle.extend([hire() for _ in range(8)])
+        burst = [1, 2, 3]
+        try:
+            try:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 0.01, 10 ** random.uniform(-4.5, -3))
+                    {call}
+                finally:
+                    time.sleep(60 * bool(burst))
+            finally:
+                time.sleep(60 * bool(burst))
+        except KeyboardInterrupt:
+            burst = []
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    gc.collect()
+    while threading.active_count() > 1 + len(idle):
+        time.sleep(0.01)
+    print(len(idle) <= 8, is_right())
+    """
+    assert python("-c", SETUP + program) == "True True\n"
+
+
+def test_a_helper_that_is_dropped_ends():
+    thread = hire().thread
+    thread.join(60)
+    assert not thread.is_alive()
 
 
 @kernel(key=lambda *_: None)

@@ -1,0 +1,80 @@
+"""A child works, whatever another thread was doing when it was forked."""
+
+import os
+
+import pytest
+
+from tests.processes import python
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork")
+
+SETUP = """
+    import os, signal, sys, threading, time
+    import numpy as np
+    from sfda_numba import merge_attention, sfda
+
+    def fork_after(event, check):
+        event.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(120)
+            os._exit(0 if check() else 1)
+        print(os.waitpid(child, 0)[1], check())
+
+    is_inside = threading.Event()
+"""
+
+
+def test_during_compilation(tmp_path):
+    program = """
+    from numba.core import event
+
+    class Listener(event.Listener):
+        def on_start(self, _):
+            is_inside.set()
+
+        def on_end(self, _):
+            pass
+
+    def is_right():
+        return merge_attention([[[1.0]], [[3.0]]], [[0.0], [0.0]])[0].item() == 2
+
+    event.register("numba:run_pass", Listener())
+    threading.Thread(target=is_right).start()
+    fork_after(is_inside, is_right)
+    """
+    assert python("-c", SETUP + program, NUMBA_CACHE_DIR=str(tmp_path)) == "0 True\n"
+
+
+def test_during_the_import_of_the_progress_bar():
+    program = """
+    class SlowFinder:
+        def find_spec(self, name, *_):
+            if name == "tqdm.std":
+                is_inside.set()
+                time.sleep(0.2)
+
+    def is_right():
+        return sfda([[1]], [[1]], [[2]], None, 1, backend="reference", progress=True)[0] == 2
+
+    sys.meta_path.insert(0, SlowFinder())
+    threading.Thread(target=is_right).start()
+    fork_after(is_inside, lambda: is_right().item())
+    """
+    assert python("-c", SETUP + program) == "0 True\n"
+
+
+def test_while_blas_is_limited():
+    program = """
+    from threadpoolctl import threadpool_info, threadpool_limits
+    from sfda_numba._blas import serial_blas
+
+    @serial_blas()
+    def hold():
+        is_inside.set()
+        threading.Event().wait()
+
+    threadpool_limits(3, "blas")
+    threading.Thread(target=hold, daemon=True).start()
+    fork_after(is_inside, lambda: {x["num_threads"] for x in threadpool_info()} == {3})
+    """
+    assert python("-c", SETUP + program) == "0 False\n"
