@@ -25,6 +25,7 @@ from .delta._vjp import RULE as _DELTA
 from .softmax._attention_vjp import RULE as _ATTENTION
 from .softmax._gaussian_vjp import DENSITY as _DENSITY
 from .softmax._gaussian_vjp import REGRESSION as _REGRESSION
+from .softmax._times import accepts_times
 
 __all__ = ["attention", "kernel_log_density", "kernel_regression", "sfda"]
 
@@ -173,9 +174,10 @@ def attention(*positional: Any, **keywords: Any) -> Any:
     """`sfda_numba.attention` on JAX arrays. Without x64 mode, `lse` is float32."""
     arguments = _ATTENTION.bind(*positional, **keywords)
     output, *lse = _apply(_ATTENTION, arguments, _shared_half(arguments, "q", "k", "v"))
-    return (output, *lse) if lse else output
+    return (None if arguments["v"] is None else output, *lse) if lse else output
 
 
+@accepts_times
 @same_signature(_REGRESSION.function)
 def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_regression` on JAX arrays."""
@@ -183,6 +185,7 @@ def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
     return _apply(_REGRESSION, arguments, _shared_half(arguments, "queries", "points", "values"))[0]
 
 
+@accepts_times
 @same_signature(_DENSITY.function)
 def kernel_log_density(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_log_density` on JAX arrays. Without x64 mode, it is float32."""

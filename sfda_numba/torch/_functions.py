@@ -13,6 +13,7 @@ from ..delta._vjp import PADDED_RULE
 from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
+from ..softmax._times import accepts_times
 from ._operators import Operator
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
@@ -91,12 +92,13 @@ def padded_sfda(
     return output, state
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+def attention(q: Tensor, k: Tensor, v: Tensor | None, **keywords: Any) -> Any:
     """`sfda_numba.attention` on tensors, with the same keywords. `scale` is a number."""
     output, *lse = _attention({"q": q, "k": k, "v": v, **keywords})
-    return (output, lse[0]) if lse else output
+    return (None if v is None else output, lse[0]) if lse else output
 
 
+@accepts_times
 def kernel_regression(
     queries: Tensor, points: Tensor, values: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
@@ -105,6 +107,7 @@ def kernel_regression(
     return _regression({**given, **keywords})[0]
 
 
+@accepts_times
 def kernel_log_density(
     queries: Tensor, points: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
