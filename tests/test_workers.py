@@ -118,6 +118,7 @@ def seconds_in_other_threads():
 @pytest.mark.parametrize("call", [low_rank, whitening, loss, reference])
 def test_blas_uses_no_other_thread(call):
     """Its threads spin for about a tenth of a second after any use, so one use shows."""
+    call(np.random.default_rng(0))  # Numba loads SciPy's BLAS, which starts its threads
     with threadpool_limits(2, "blas"):
         for _ in range(100):  # until they sleep
             start = seconds_in_other_threads()
@@ -126,5 +127,5 @@ def test_blas_uses_no_other_thread(call):
                 break
         call(np.random.default_rng(0))
         time.sleep(0.1)
-        assert seconds_in_other_threads() - start < 0.02
+        assert seconds_in_other_threads() - start < 0.005
         assert blas_threads() == {2}
