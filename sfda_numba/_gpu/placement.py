@@ -82,7 +82,8 @@ def replayed(
     if hasattr(kind, "is_cuda") and values[0].is_cuda:
         return _replay().replayed(_tensors(), name, values, run, call)
     if kind is getattr(sys.modules.get("cupy"), "ndarray", None):
-        return _replay().replayed(_replay().CUPY, name, values, run, call)
+        replay = _replay()
+        return replay.replayed(replay.CUPY, name, values, run, call)
     return run()
 
 

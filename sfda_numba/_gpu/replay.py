@@ -120,7 +120,7 @@ class Plan:
         # An argument that is also a result may be overwritten, and was traced apart from the rest.
         #: For each such pair of bases, the gaps between their addresses at which they may overlap.
         self.hazards = [
-            (written, other, _overlapping_gaps(given[written], x))
+            (written, other, *_overlapping_gaps(given[written], x))
             for written in self._results
             for other, x in enumerate(given)
             if other != written < len(given) and x.size and given[written].size
@@ -158,12 +158,12 @@ class Plan:
         return [arrays[base] for base in self._results]
 
 
-def _overlapping_gaps(x: Placeholder, y: Placeholder) -> range:
-    """The values of x's address less y's at which their extents meet."""
+def _overlapping_gaps(x: Placeholder, y: Placeholder) -> tuple[int, int]:
+    """Their extents meet if x's address less y's lies strictly between these."""
     (x_low, x_high), (y_low, y_high) = (
         [end - z.data.ptr for end in byte_bounds(layout_of(z))] for z in (x, y)
     )
-    return range(y_low - x_high + 1, y_high - x_low)
+    return y_low - x_high, y_high - x_low
 
 
 def _is_whole(x: Placeholder, tracer: Tracer) -> bool:
@@ -239,8 +239,8 @@ def replayed(
     if entry.has_run and not entry.is_traced:
         entry.plan, entry.is_traced = _trace(library, values, call), True
     if plan := entry.plan:
-        for written, other, gaps in plan.hazards:
-            if addresses[written] - addresses[other] in gaps:
+        for written, other, low, high in plan.hazards:
+            if low < addresses[written] - addresses[other] < high:
                 return run()
         return plan(arrays, addresses)
     results = run()

@@ -220,7 +220,8 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
         )
     if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
-    state, others = problem.initial_state, _token_arrays(problem)
+    state = problem.initial_state
+    others: Sequence[Any] = _token_arrays(problem)
     if IS_ACTIVE.get():  # only arrays in the same place can overlap
         layout = layout_of if is_placed(state) else np.asarray
         others = [

@@ -30,7 +30,7 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
             return problem
         if bounds[-1] < length and problem.allows_padding:
             arrays = {name: getattr(problem, name) for name in TOKEN_ARRAYS}
-            cut = {name: x if x is None else x[:, : bounds[-1]] for name, x in arrays.items()}
+            cut: Any = {name: x if x is None else x[:, : bounds[-1]] for name, x in arrays.items()}
             return problem._replace(**cut)
     if not check_values and len(bounds) > 1:
         return problem._replace(
