@@ -187,9 +187,3 @@ class SoftmaxGradients(NamedTuple):
         (batch, n, d), (_, m, dv) = problem.q.shape, problem.v.shape
         shapes = (n, d), (n,), (m, d), (m, dv), (m,), (m,), (d * problem.is_gaussian,) * 2, ()
         return cls(*(xp.zeros((batch, *shape)) for shape in shapes))
-
-    def add(self, part: "SoftmaxGradients", queries: Any, keys: Any) -> None:
-        """Add those of a problem that had only these queries and keys."""
-        indices = *[np.s_[:, queries]] * 2, *[np.s_[:, keys]] * 4, ..., ...
-        for whole, x, index in zip(self, part, indices, strict=True):
-            whole[index] += x

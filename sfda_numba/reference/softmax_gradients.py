@@ -17,7 +17,10 @@ def add_gradients(
     size = max(1, _BLOCK // max(m * (d + dv + 1), 1))
     for first in counted(range(0, len(rows) if m else 0, size), "block", progress):
         block = rows[first : first + size]
-        gradients.add(_gradients(problem, block), block, slice(None))
+        d_q, d_lse, *sums = _gradients(problem, block)
+        gradients.q[0, block], gradients.lse[0, block] = d_q, d_lse
+        for whole, part in zip(gradients[2:], sums, strict=True):
+            whole += part
 
 
 def _about_best(problem: BackwardProblem, q: Array, k: Array, bias: Array) -> tuple[Array, Array]:
@@ -38,6 +41,7 @@ def _about_best(problem: BackwardProblem, q: Array, k: Array, bias: Array) -> tu
 
 
 def _gradients(problem: BackwardProblem, rows: Array) -> SoftmaxGradients:
+    """Those from these queries, with no batch axis."""
     k, v, gain = problem.k[0].astype(float), problem.v[0].astype(float), problem.gain
     q, g, d_lse = (x[0, rows].astype(float) for x in (problem.q, problem.d_output, problem.d_lse))
     lags = np.arange(len(k)) - rows[:, None]
@@ -67,5 +71,5 @@ def _gradients(problem: BackwardProblem, rows: Array) -> SoftmaxGradients:
         near = units * np.tensordot(d_scores[..., None] * gaps, gaps, ((0, 1), (0, 1)))
         far = units * (cross + cross.T + (d_lse * offsets.T) @ offsets)
     trace = np.array(near.trace() + far.trace())
-    found = d_q, d_lse, d_k, p.T @ g, d_scores.sum(axis=0), d_weights, near + far, trace
-    return SoftmaxGradients(*(x[None] for x in found))
+    d_v, d_bias = p.T @ g, d_scores.sum(axis=0)
+    return SoftmaxGradients(d_q, d_lse, d_k, d_v, d_bias, d_weights, near + far, trace)

@@ -5,12 +5,13 @@ other rows are cut into cells on the host. A compact cell gets two sums about an
 and the rest are summed pair by pair, each row about its best key.
 """
 
+from typing import Any, cast
+
 import numpy as np
 
 from .._arguments import Execution
 from .._arrays import namespace, to_device, to_host
 from .._cpu import softmax as cpu
-from .._cpu.softmax.backward import CompactCell
 from .._problems import Array, BackwardProblem, SoftmaxGradients
 from ..reference import softmax_gradients as reference
 from . import _passes
@@ -22,9 +23,9 @@ def gradients(
     problem: BackwardProblem, bad_queries: Array | None, method: str, how: Execution
 ) -> SoftmaxGradients:
     """A bad query gets NaN and touches no key. A cotangent that isn't finite touches them all."""
-    cotangents = problem.d_output, problem.d_lse[..., None]
+    cotangents = [problem.d_output, problem.d_lse[..., None]]
     if bad_queries is not None:
-        cotangents = tuple(np.where(bad_queries[..., None], 0, x) for x in cotangents)  # type: ignore[assignment]
+        cotangents = [np.where(bad_queries[..., None], 0, x) for x in cotangents]
     (g, bad_g, _), (d_lse, bad_lse, _) = map(without_faults, cotangents, extremes(*cotangents))
     problem = problem._replace(d_output=g, d_lse=d_lse[..., 0])
 
@@ -69,39 +70,40 @@ def _by_cells(
 
 def _add_cell(
     problem: BackwardProblem,
-    cell: CompactCell,
+    cell: cpu.CompactCell,
     found: SoftmaxGradients,
     method: str,
     how: Execution,
 ) -> Array:
     """Add a cell's gradients by two sums, and return the queries that those leave."""
-    n, m = len(cell.queries), len(cell.keys)
-    rows, columns, diagonal = np.arange(n), np.arange(m), m
+    queries, keys, origin = cell
+    rows: Any = slice(None)
+    columns, diagonal, size = rows, len(keys), 0
     if problem.skips_own or problem.is_causal:
         # Each query must face its own key, so both sides are padded to the union of their places.
-        places = cell.queries + (problem.diagonal if problem.is_causal else 0)
-        union = np.union1d(places, cell.keys)
-        rows, columns = union.searchsorted(places), union.searchsorted(cell.keys)
-        n = m = len(union)
-        diagonal = 0 if problem.is_causal else m
+        places = queries + (problem.diagonal if problem.is_causal else 0)
+        union = np.union1d(places, keys)
+        rows, columns, size = union.searchsorted(places), union.searchsorted(keys), len(union)
+        diagonal = 0 if problem.is_causal else size
 
-    def placed(x: Array, ids: Array, places: Array, count: int, padding: Array | float) -> Array:
-        padded = np.full((1, count, *x.shape[2:]), padding, float)
-        padded[0, places] = x[0, ids]
-        return namespace().asarray(padded)
+    def chosen(x: Array, ids: Array, places: Any, padding: Array | float) -> Array:
+        x = x.take(ids, axis=1)
+        if size:
+            x, own = np.full((1, size, *x.shape[2:]), padding, float), x
+            x[:, places] = own
+        return cast(Array, to_device(x))
 
-    of_queries, of_keys = (cell.queries, rows, n), (cell.keys, columns, m)
     local = problem._replace(
-        q=placed(problem.q, *of_queries, problem.q[0, cell.queries[0]]),
-        k=placed(problem.k, *of_keys, cell.origin),
-        v=placed(problem.v, *of_keys, 0),
-        bias=placed(problem.bias, *of_keys, -np.inf),
-        d_output=placed(problem.d_output, *of_queries, 0),
-        d_lse=placed(problem.d_lse, *of_queries, 0),
+        q=chosen(problem.q, queries, rows, problem.q[0, queries[0]]),
+        k=chosen(problem.k, keys, columns, origin),
+        v=chosen(problem.v, keys, columns, 0),
+        bias=chosen(problem.bias, keys, columns, -np.inf),
+        d_output=chosen(problem.d_output, queries, rows, 0),
+        d_lse=chosen(problem.d_lse, queries, rows, 0),
         diagonal=diagonal,
     )
-    part, is_left = _passes.about(local, to_device(cell.origin), method, how)
-    q, lse, *of_columns, spread, trace = map(to_host, part)
-    own = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_columns), spread, trace
-    found.add(SoftmaxGradients(*own), cell.queries, cell.keys)
-    return cell.queries[:0] if is_left is None else cell.queries[to_host(is_left)[0, rows]]
+    part, is_left = _passes.about(local, to_device(origin), method, how)
+    q, lse, *of_keys, spread, trace = map(to_host, part)
+    own = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_keys), spread, trace
+    cpu.add_gradients(found, SoftmaxGradients(*own), queries, keys)
+    return queries[:0] if is_left is None else cast(Array, queries[to_host(is_left)[0, rows]])

@@ -37,6 +37,8 @@ _VANISHING = 750
 # Cotangents within this factor of the greatest weigh alike, which keeps the transposed sum as even
 # as the convolution likes it. The error of that sum counts up to so many times.
 _ALIKE = 16
+# Cotangents this far below the greatest count as zero.
+_NEGLIGIBLE = 2.0**-1000
 
 #: The gradients, and any queries (batch, n) that they leave out.
 Partial = tuple[SoftmaxGradients, Array | None]
@@ -175,7 +177,7 @@ def _moments(
     problem = problem._replace(bias=namespace().ascontiguousarray(bias))
     if problem.is_gaussian:
         problem, reach = problem._replace(eps=eps_at_reach(problem.eps, reach)), 1
-        if how.backend == "cpu" and (moments := _by_dense_kernel(problem, top, how)):
+        if how.backend == "cpu" and (moments := _by_dense_kernel(problem, top, sizes, how)):
             return moments, None
     elif reach > _LONGEST_SINGLE_REACH or not all(
         1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes
@@ -184,9 +186,13 @@ def _moments(
     return _by_two_sums(problem, top, sizes, reach, largest, method, how)
 
 
-def _by_dense_kernel(problem: BackwardProblem, top: Array, how: Execution) -> _Moments | None:
+def _by_dense_kernel(
+    problem: BackwardProblem, top: Array, sizes: _Sizes, how: Execution
+) -> _Moments | None:
     """For a Gaussian sum that suits that kernel. `top` was subtracted from the bias."""
     alone = _as_gaussian(problem._replace(eps=max(problem.eps, LEAST_EPS[8])))
+    if 8 * sizes.q * sizes.k > largest_score(alone.eps):  # it would only find that out afterwards
+        return None
     cotangents = problem.d_output[0], problem.d_lse[0]
     found = cpu.gaussian_gradients(alone, cotangents, how.workers, how.progress)
     if not found:
@@ -211,7 +217,7 @@ def _by_two_sums(
 
     means, lse = _solve(problem, Probes(g, reach), method, how)
     output, centre, tilted = np.split(means, [dv, dv + d], axis=-1)
-    is_live = (lse > -np.inf) & (row_sizes > 0)
+    is_live = (lse > -np.inf) & (row_sizes >= _NEGLIGIBLE)
     is_left = _rounded_rows(problem, sizes, np.where(is_live, abs(lse), 0), centre, largest)
     if is_left is not None:
         is_live &= ~is_left
@@ -247,19 +253,18 @@ def _normalized(
     With products of probes and values near 1, nothing leaves the range of single precision. Last
     comes how far the cotangents of `lse` outweigh the output's, on which alone the values depend.
     """
-    g_size, lse_size = map(size_of, extremes(problem.d_output, problem.d_lse))
+    xp, g, d_lse = namespace(), problem.d_output, problem.d_lse
+    g_size, lse_size = map(size_of, extremes(g, d_lse))
     largest = min(max(g_size * value_size, lse_size, 2.0**-1000), 2.0**1000)
-    unit, xp = 2.0 ** math.frexp(largest / _ALIKE)[1], namespace()
-    g, d_lse = (
-        np.divide(x, unit, dtype=float, out=xp.empty(x.shape))
-        for x in (problem.d_output, problem.d_lse)
-    )
-    sizes = np.einsum("...c->...", abs(g)) * value_size + abs(d_lse)
-    sizes = np.where(sizes > 0, sizes.clip(2.0**-1000, 1), 0)
-    divisors = np.where(sizes > 0, sizes, 1)
+    unit = 2.0 ** math.frexp(largest / _ALIKE)[1]
+    g, d_lse = (np.divide(x, unit, dtype=float, out=xp.empty(x.shape)) for x in (g, d_lse))
+    sizes = abs(d_lse)
+    if g_size:
+        sizes += np.einsum("...c->...", abs(g)) * value_size
+    divisors = (sizes := np.minimum(sizes, 1)).clip(_NEGLIGIBLE, None)
     g /= divisors[..., None]
-    imbalance = min(largest / g_size / value_size, 1e100) if g_size else 1
-    return g, d_lse / divisors, sizes, unit, imbalance
+    d_lse /= divisors
+    return g, d_lse, sizes, unit, min(largest / g_size / value_size, 1e100) if g_size else 1
 
 
 def _rounded_rows(

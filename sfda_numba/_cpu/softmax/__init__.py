@@ -9,12 +9,14 @@ rules for all those choices are in `_planning`, which is given these kernels' `c
 Gradients that one backward pass can't deliver are cut up by `backward`, and summed by `sparse`.
 """
 
-from .backward import gradients_by_cells
+from .backward import CompactCell, add_gradients, gradients_by_cells
 from .gaussians import gaussian, gaussian_gradients, gaussian_unchecked
 from .launch import attend, attend_unchecked, gradients_unchecked
 from .merging import merge
 
 __all__ = [
+    "CompactCell",
+    "add_gradients",
     "attend",
     "attend_unchecked",
     "gaussian",

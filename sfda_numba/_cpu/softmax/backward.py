@@ -14,6 +14,8 @@ import numpy as np
 from ..._budget import largest_score, longest_reach
 from ..._problems import Array, BackwardProblem, SoftmaxGradients
 from ..._progress import progress_bar
+from ..jit import kernel
+from ..simd import View
 from ..team import Team
 from . import cells, sparse
 from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
@@ -22,8 +24,8 @@ from .trimming import SLACK
 
 # A cell is summed by `sparse` if it has at most this many pairs or this many queries.
 _MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
-# With fewer keys than this, that kernel also beats two sums.
-_FEWEST_KEYS = 32
+# That kernel also beats two sums if fewer than this many keys matter to each query of a sample.
+_FEWEST_KEYS, _SAMPLE = 48, 3
 # The leaves' results are added in order, after each round of this many.
 _ROUND = 16
 
@@ -70,9 +72,28 @@ def gradients_by_cells(
         team = Team(workers, advance)
         while some := list(itertools.islice(leaves, _ROUND)):
             for leaf, part in zip(some, team.map(solve, some), strict=True):
-                gradients.add(part, *_ids(*leaf))
+                add_gradients(gradients, part, *_ids(*leaf))
         advance(len(rows))
     return compact
+
+
+def add_gradients(
+    whole: SoftmaxGradients, part: SoftmaxGradients, queries: Array, keys: Array
+) -> None:
+    """In a batch of one, add the gradients of a problem with only these queries and keys."""
+    for total, x, ids in zip(whole, part, [*[queries] * 2, *[keys] * 4], strict=False):
+        if x.size:
+            rows = np.ascontiguousarray(x, float).reshape(len(ids), -1)
+            _add_rows(total.reshape(total.shape[1], -1), ids, rows)
+    whole.spread[:] += part.spread
+    whole.trace[:] += part.trace
+
+
+@kernel(key=lambda *_: None)
+def _add_rows(total: View, ids: View, rows: View) -> None:
+    for i in range(rows.shape[0]):
+        for column in range(rows.shape[1]):
+            total[ids[i], column] += rows[i, column]
 
 
 def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
@@ -100,6 +121,14 @@ def _leaves(
     compact: list[CompactCell] | None,
 ) -> Iterator[tuple[Array, Array]]:
     """The queries and keys of each cell for `sparse`. Any list gets the compact cells instead."""
+
+    def is_crowded(queries: Array, keys: Array) -> bool:
+        """Whether so many keys matter to each of a few queries that two sums would be cheaper."""
+        box, room = np.empty((5, queries.shape[1])), _room(keys)
+        sample = (queries[len(queries) * i // _SAMPLE :][:1] for i in range(_SAMPLE))
+        counts = (sparse.prune(x, keys, box, scores, pruning, room)[0] for x in sample)
+        return any(count >= _FEWEST_KEYS for count in counts)
+
     pending, unsigned = [(queries, keys)], scores._replace(gain=abs(scores.gain))
     while pending:
         queries, keys = pending.pop()
@@ -111,7 +140,7 @@ def _leaves(
         axis = cells.gather(before, room, keys, box, unsigned)
         if n * m <= _MOST_PAIRS or n <= _FEWEST_QUERIES:
             yield queries, keys
-        elif compact is not None and m >= _FEWEST_KEYS and _is_compact(problem, box):
+        elif compact is not None and _is_compact(problem, box) and is_crowded(queries, keys):
             rows, columns = _ids(queries, keys)
             compact.append(CompactCell(np.sort(rows), columns, box[KEY_CENTRE, : len(keys) - 2]))
         else:
