@@ -5,13 +5,12 @@ in shared memory. Meanwhile each consumer applies all those of the round before 
 of the state, which are in its registers. So the factors have two buffers, and a round one barrier.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 from numba import cuda
 
 from ..control import rolled, split, unrolled, warp_number
-from ..jit import WARP, Kernel, device, kernel
+from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
     Tile,
@@ -36,7 +35,7 @@ from .record import Record, save_weights, saved_in
 from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
-from .tokens import Tokens, expect, head_of, rows_of, weights_at
+from .tokens import Head, Tokens, expect, head_of, rows_of, weights_at
 
 BUFFERS = 2
 
@@ -107,13 +106,12 @@ def _factors(mode: Mode, call: Call, memory: View, buffer: int, i: int) -> Facto
 
 
 @device
-def _build(mode: Mode, call: Call, job: Job, step: int, factors: Factors) -> None:
+def _build(mode: Mode, call: Call, job: Job, head: Head, step: int, factors: Factors) -> None:
     """Build the factors of the chunk that is taken at this step."""
-    piece, t = job.piece, _start_of(mode, job.piece, step)
-    head, first = head_of(call.tokens, piece, job.h), TILE * job.first_tile
+    piece, t, first = job.piece, _start_of(mode, job.piece, step), TILE * job.first_tile
     if step + call.cut.producers < _steps(mode, piece):
         v = rows_of(call.values, piece, job.h)[:, first : first + TILE * call.cut.consumers]
-        expect(head, v, _start_of(mode, piece, step + call.cut.producers))
+        expect(mode, head, v, _start_of(mode, piece, step + call.cut.producers))
     weights = weights_at(mode, head, t)
     if mode.records and not mode.is_reverse and first == 0:
         saved = call.record.weights[job.segment + (t >> SEGMENT_SHIFT), job.h]
@@ -124,9 +122,10 @@ def _build(mode: Mode, call: Call, job: Job, step: int, factors: Factors) -> Non
 @device
 def _produce(mode: Mode, call: Call, memory: View, first_block: int, i: int) -> None:
     job, buffer = _job(call, first_block), 0
+    head = head_of(call.tokens, job.piece, job.h)
     for first in rolled(0, _steps(mode, job.piece), call.cut.producers):
         if first + i < _steps(mode, job.piece):
-            _build(mode, call, job, first + i, _factors(mode, call, memory, buffer, i))
+            _build(mode, call, job, head, first + i, _factors(mode, call, memory, buffer, i))
         cuda.syncthreads()
         buffer ^= 1
 
@@ -175,7 +174,9 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
         cuda.syncthreads()
         last = min(first + call.cut.producers, chunks) if TILE * j < call.final.shape[3] else 0
         for step in rolled(first, last):
-            t, given = _start_of(mode, piece, step), upcoming
+            t = _start_of(mode, piece, step)
+            # Only in half precision is a step too short to hide the wait for its values.
+            given = upcoming if mode.is_half else read(mode, values[t:], TILE, TILE)
             upcoming = read(mode, values[max(_start_of(mode, piece, step + 1), 0) :], TILE, TILE)
             factors = _factors(mode, call, memory, buffer, step - first)
             result = _apply(mode, state, factors, given, record, t)
@@ -193,7 +194,5 @@ def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
         _produce(mode, call, memory, first_block, warp - call.cut.consumers)
 
 
-@functools.cache
-def chunked_for(warps: int) -> Kernel:
-    """The kernel for `Mode.warps`."""
-    return kernel(threads=WARP * warps)(chunked)
+#: By `Mode.warps`.
+KERNELS = {warps: kernel(threads=WARP * warps)(chunked) for warps in (8, 12, 16)}

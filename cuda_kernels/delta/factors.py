@@ -8,7 +8,6 @@ V, U and O, the chunk is
     U = (βV − X Eᵀ) Mᵀ;    O = X Qᵀ + U Aᵀ;    X ← X γ + U Y
 """
 
-import math
 from typing import NamedTuple
 
 from ..control import anew, rolled, unrolled
@@ -17,6 +16,7 @@ from ..tiles import (
     TILE,
     Stack,
     Tile,
+    any_row,
     column,
     column_numbers,
     column_sums,
@@ -37,7 +37,6 @@ from ..views import View
 from .decays import (
     LEVELS,
     MILD,
-    Decays,
     between_tokens,
     doubled,
     parting,
@@ -116,26 +115,44 @@ def _inverse(lower: Tile) -> Tile:
 
 
 @device
-def _store_slab(
-    mode: Mode, factors: Factors, c: int, x: Slab, decays: Decays, log_decay: Tile
-) -> None:
-    erasers, writers = -(x.erase * decays.before), x.k * decays.after
-    factors.erasers[c] = _oriented(erasers, mode.is_reverse)
-    factors.queries[c] = _oriented(x.q * decays.before, mode.is_reverse)
-    factors.writers[c] = _oriented(writers, not mode.is_reverse)
+def _store_remainder(mode: Mode, factors: Factors, c: int, exact: Tile) -> None:
     if mode.is_half:
-        exact = erasers if mode.is_reverse else writers
         factors.remainders[c] = rounded(exact - rounded(exact)).T
-        factors.fades[2 * c + 1] = row(decays.total, 0)
+
+
+@device
+def _store_readers(mode: Mode, factors: Factors, c: int, x: Slab, before: Tile) -> None:
+    erasers = -x.erase * before
+    factors.erasers[c] = _oriented(erasers, mode.is_reverse)
+    factors.queries[c] = _oriented(x.q * before, mode.is_reverse)
+    if mode.is_reverse:
+        _store_remainder(mode, factors, c, erasers)
+
+
+@device
+def _store_writers(mode: Mode, factors: Factors, c: int, writers: Tile) -> None:
+    factors.writers[c] = _oriented(writers, not mode.is_reverse)
+    if not mode.is_reverse:
+        _store_remainder(mode, factors, c, writers)
+
+
+@device
+def _store_fade(mode: Mode, factors: Factors, c: int, total: Tile, log_decay: Tile) -> None:
+    if mode.is_half:
+        factors.fades[2 * c + 1] = any_row(total)
     else:
         factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(log_decay))
 
 
 @device
-def _added(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
+def _added(sums: Overlaps, erase: Tile, q: Tile, k: Tile) -> Overlaps:
+    return Overlaps(dot(erase, rounded(k), sums.erase), dot(q, rounded(k), sums.q))
+
+
+@device
+def _decayed(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
     """With the slab's products, if the decay from s to t is ``sources[s] * sinks[t]``."""
-    keys = rounded(x.k * sources)
-    return Overlaps(dot(-(x.erase * sinks), keys, sums.erase), dot(x.q * sinks, keys, sums.q))
+    return _added(sums, -x.erase * sinks, x.q * sinks, x.k * sources)
 
 
 @device
@@ -144,61 +161,57 @@ def _where(condition: Tile, x: Overlaps, y: Overlaps) -> Overlaps:
 
 
 @device
-def _added_by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> Overlaps:
-    """The same for any decay, in only these rows."""
+def _by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> tuple[Overlaps, Tile]:
+    """The same for any decay, in only these rows; and the slab of Y."""
     decays, is_own = single_tokens(mode, x.log_decay), row_numbers() == column_numbers()
     sums = Overlaps(sums.erase, where(rows & is_own, sums.q + row_sums(x.q * x.k), sums.q))
     for level in rolled(LEVELS):
         pairs = rows & parting(1 << level)
-        sums = _where(pairs, _added(sums, x, decays.before, decays.after), sums)
+        sums = _where(pairs, _decayed(sums, x, decays.before, decays.after), sums)
         decays = doubled(decays, 1 << level)
-    return sums
+    return sums, x.k * decays.after
 
 
 @device
 def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
     """Each row is rounded in a way that only earlier tokens decide, so it is causal to the bit."""
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
-    ones = ones_like(weights.k)
-    least = where(running_products(weights.is_moderate) > 0, MILD * ones, math.inf)
+    are_moderate = everywhere(weights.is_moderate > 0)
     upcoming = read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, upcoming = (
-            weighted(mode, head, upcoming, weights),
-            read_slab(mode, head, t, TILE * (c + 1)),
-        )
-        decays = whole_chunk(mode, x.log_decay)
-        _store_slab(mode, factors, c, x, decays, x.log_decay)
-        divided, is_mild = (
-            _added(sums, x, decays.before, reciprocal(decays.before)),
-            decays.before > least,
-        )
-        if everywhere(is_mild):
-            sums = divided
+        x = weighted(mode, head, upcoming, weights)
+        upcoming = read_slab(mode, head, t, TILE * (c + 1))
+        before, _, total = whole_chunk(mode, x.log_decay)
+        _store_readers(mode, factors, c, x, before)
+        _store_fade(mode, factors, c, total, x.log_decay)
+        inverse = reciprocal(before)
+        if everywhere(total > MILD) & are_moderate:
+            sums, writers = _decayed(sums, x, before, inverse), x.k * inverse * total
         else:
-            is_steep = row_sums(where(is_mild, 0, ones)) > 0
-            sums = _where(is_steep, sums, divided)
+            is_mild = (before > MILD) & (running_products(weights.is_moderate) > 0)
+            is_steep = row_sums(where(is_mild, 0, ones_like(before))) > 0
+            sums = _where(is_steep, sums, _decayed(sums, x, before, inverse))
             x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
-            sums = _added_by_halving(mode, sums, x, is_steep)
-            upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))  # not to hold its registers
+            sums, writers = _by_halving(mode, sums, x, is_steep)
+        _store_writers(mode, factors, c, writers)
     return sums
 
 
 @device
 def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
     log_decay = head_decay_at(mode, head, t)
-    decays, ones = whole_chunk(mode, log_decay), ones_like(log_decay)
+    decays = whole_chunk(mode, log_decay)
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
     upcoming = read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, upcoming = (
-            weighted(mode, head, upcoming, weights),
-            read_slab(mode, head, t, TILE * (c + 1)),
-        )
-        _store_slab(mode, factors, c, x, decays, log_decay)
-        sums = _added(sums, x, ones, ones)
+        x = weighted(mode, head, upcoming, weights)
+        upcoming = read_slab(mode, head, t, TILE * (c + 1))
+        _store_readers(mode, factors, c, x, decays.before)
+        _store_writers(mode, factors, c, x.k * decays.after)
+        _store_fade(mode, factors, c, decays.total, log_decay)
+        sums = _added(sums, x.erase, x.q, x.k)
     between = between_tokens(mode, log_decay)
-    return Overlaps(between * sums.erase, between * sums.q)
+    return Overlaps(-between * sums.erase, between * sums.q)
 
 
 @device

@@ -23,7 +23,7 @@ from ..tiles import (
     read,
     real_zeros,
     row_sums,
-    sqrt,
+    rsqrt,
     where,
 )
 from ..views import View, window
@@ -34,6 +34,8 @@ from .sequences import Piece
 LOADS = 4
 # The range of a moderate row's squared norm.
 _LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-32, 2.0**32
+# As in `sfda_numba._problems`, which the kernels can't import.
+_LARGEST_LOG_DECAY = 2.0**-16
 
 
 class Tokens(NamedTuple):
@@ -102,13 +104,14 @@ def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
 
 
 @device
-def expect(head: Head, v: View, t: int) -> None:
+def expect(mode: Mode, head: Head, v: View, t: int) -> None:
     """Start to fetch the chunk at token t."""
     prefetch(v[t:])
     prefetch(head.q[t:])
     prefetch(head.k[t:])
-    prefetch(head.erase[t:])
     prefetch(head.log_decay[t:])
+    if mode.has_erase:
+        prefetch(head.erase[t:])
 
 
 @device
@@ -129,12 +132,12 @@ def weights_at(mode: Mode, head: Head, t: int) -> Weights:
     q_squares, k_squares = _squares(mode, head.q[t:], head.k[t:], 1.0)
     q = k = ones_like(k_squares)
     if head.normalize:
-        q, k = 1 / sqrt(q_squares + 1e-6), 1 / sqrt(k_squares + 1e-6)
+        q, k = rsqrt(q_squares + 1e-6), rsqrt(k_squares + 1e-6)
         if not everywhere(is_finite(q_squares + k_squares)):
             small = mode.shrinkage
             small_q, small_k = _squares(mode, head.q[t:], head.k[t:], small)
-            q = where(is_finite(q_squares), q, small / sqrt(small_q))
-            k = where(is_finite(k_squares), k, small / sqrt(small_k))
+            q = where(is_finite(q_squares), q, small * rsqrt(small_q))
+            k = where(is_finite(k_squares), k, small * rsqrt(small_k))
     q_squares, k_squares = q_squares * q * q * head.scale * head.scale, k_squares * k * k
     is_large = (q_squares > _LEAST_SQUARE) & (k_squares > _LEAST_SQUARE)
     is_moderate = is_large & (q_squares + k_squares < _GREATEST_SQUARE)
@@ -144,8 +147,8 @@ def weights_at(mode: Mode, head: Head, t: int) -> Weights:
 
 @device
 def _valid(log_decay: Tile) -> Tile:
-    """A positive log decay becomes NaN, which reaches the results and so gets it reported."""
-    return where(log_decay > 0, math.nan, log_decay)
+    """Positive entries as 0 if rounding explains them, and else as NaN, which gets reported."""
+    return where(log_decay > _LARGEST_LOG_DECAY, math.nan, where(log_decay > 0, 0, log_decay))
 
 
 @device

@@ -21,13 +21,14 @@ from .arithmetic import (
     ones_like,
     real_zeros,
     reciprocal,
-    sqrt,
+    rsqrt,
     where,
     zeros,
 )
 from .layout import TILE, Tile
 from .memory import PREFETCHED, prefetch, read, rounded_for, write
 from .movement import (
+    any_row,
     column,
     column_numbers,
     column_sums,
@@ -46,6 +47,7 @@ __all__ = [
     "TILE",
     "Stack",
     "Tile",
+    "any_row",
     "coarse",
     "column",
     "column_numbers",
@@ -72,7 +74,7 @@ __all__ = [
     "row",
     "row_numbers",
     "row_sums",
-    "sqrt",
+    "rsqrt",
     "stack",
     "where",
     "workspace",

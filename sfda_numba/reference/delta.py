@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._problems import LARGEST_ANGLE, Array, DeltaProblem, DeltaResult
+from .._blas import serial_blas
+from .._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from .progress import counted
 
 CHUNK = 16
@@ -120,7 +121,7 @@ def token_at(problem: DeltaProblem, b: int, t: int) -> Token:
     erase = beta * k if problem.erase is None else column(problem.erase)
 
     log_decay = column(problem.log_decay)
-    diagonal = np.where(log_decay > 0, np.nan, np.exp(log_decay))
+    diagonal = np.where(log_decay > LARGEST_LOG_DECAY, np.nan, np.exp(np.minimum(log_decay, 0)))
     rotation = permutation = None
     if problem.phase is not None:
         diagonal = diagonal * np.exp(1j * angles(problem.phase))
@@ -146,6 +147,7 @@ def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
             yield n, b, tokens[first : first + CHUNK]
 
 
+@serial_blas()
 def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> DeltaResult:
     """Run a problem in double precision, and round the results to its dtype."""
     advance = chunk if method == "chunk" else recurrent

@@ -1,5 +1,7 @@
 """The backward passes of Gaussian kernel regression and density estimation."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,24 +10,25 @@ import numpy as np
 from .._arguments import as_array, result_dtype
 from .._arrays import namespace, to_device
 from .._differentiable import Gradients, Pullback, Rule, Spec
-from .._gpu.placement import placed
 from .._problems import Array, BackwardProblem
 from .._signatures import Arguments, execution, same_signature
 from . import _backward_pass
 from ._gaussian import (
-    ARRAYS,
     heaviest,
     kernel_log_density,
     kernel_regression,
     log_total_weight,
+    on_device,
 )
-from ._gaussian_problem import Given, checked
+from ._gaussian_problem import Given, checked, query_shape
 from ._passes import times_exp
+from ._times import accepts_times
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
 
 
-@placed(*ARRAYS)
+@accepts_times
+@on_device
 @same_signature(kernel_regression)
 def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
     """`kernel_regression`, and a function that gives its gradients.
@@ -33,8 +36,8 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     Parameters
     ----------
     queries, points, values, bandwidth, ...
-        As in `kernel_regression`. The pullback reads the arrays again, so don't change them before
-        it runs.
+        As in `kernel_regression`. The pullback keeps copies of the arrays, so they may change
+        afterwards.
 
     Returns
     -------
@@ -43,6 +46,7 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
         ``pullback(d_fitted)`` takes an array of that shape, or a scalar. It returns a dict with the
         gradient of each of `queries`, `points`, `values`, `bandwidth`, `covariance`, `weights` and
         `log_weights` that was given, in that argument's shape. That of `covariance` is symmetric.
+        Those of times and durations are per second.
 
     See Also
     --------
@@ -58,7 +62,8 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     return REGRESSION.vjp(REGRESSION.bind(*positional, **keywords), ("fitted",))
 
 
-@placed(*ARRAYS)
+@accepts_times
+@on_device
 @same_signature(kernel_log_density)
 def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pullback]:
     """`kernel_log_density`, and a function that gives its gradients.
@@ -90,12 +95,14 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
 
 
 def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    arrays = queries, _, values = tuple(arguments[name] for name in _VARIABLES[:3])
-    return [Spec((queries.shape[0], *values.shape[1:]), result_dtype(arrays))], []
+    arrays = queries, points, values = tuple(arguments[name] for name in _VARIABLES[:3])
+    rows = query_shape(queries.shape, points.shape)
+    return [Spec((*rows, *values.shape[1:]), result_dtype(arrays))], []
 
 
 def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    return [Spec((arguments["queries"].shape[0],), np.dtype(float))], []
+    rows = query_shape(arguments["queries"].shape, arguments["points"].shape)
+    return [Spec(rows, np.dtype(float))], []
 
 
 @np.errstate(all="ignore")

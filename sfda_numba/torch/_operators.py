@@ -5,7 +5,7 @@ or transformed goes through it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,21 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from .._arguments import as_array
 from .._differentiable import Rule
 from .._signatures import Arguments
+from ._observers import has_observer
 from ._passes import MAY_STAY, Passes
 
 # The types of the arguments that are neither tensors nor flags.
-_TYPES = {"scale": "float?", "eps": "float?", "workers": "int"}
+_TYPES = {"scale": "float?", "eps": "float?", "workers": "int?"}
 _TYPES |= dict.fromkeys(["method", "backend", "causal"], "str")
 _PLAIN = Tensor, torch.nn.Parameter
-# Each tracer, dispatch mode and transform adds a key of its own to these, for its thread.
-_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(
-    torch.DispatchKey.ADInplaceOrView
-)
 
 
 def _is_unobserved(tensors: Sequence[Tensor]) -> bool:
-    """Whether nothing traces or transforms a call on these. PyTorch has no public test of that."""
-    if torch.compiler.is_compiling():
-        return False
-    if (torch._C._dispatch_tls_local_include_set() - _USUAL_KEYS).raw_repr():
+    """Whether nothing traces or transforms a call on these."""
+    if torch.compiler.is_compiling() or has_observer():
         return False
     for x in tensors:
         if type(x) not in _PLAIN or x.is_meta or unpack_dual(x).tangent is not None:
@@ -44,6 +40,18 @@ def _as_option(name: str, x: Tensor) -> Any:
     if x.requires_grad:
         raise TypeError(f"{name} requires a gradient, but has none; expected a number")
     return x if x.ndim or torch.compiler.is_compiling() else x.item()
+
+
+def _as_tensor(name: str, x: Any) -> Tensor:
+    """A copy of a list or an array, read as the NumPy functions read it."""
+    is_traced = torch.compiler.is_compiling() and _is_traceable(x)
+    return torch.from_numpy(np.array(x if is_traced else as_array(name, x)))
+
+
+def _is_traceable(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return all(map(_is_traceable, x))
+    return type(x) in (np.ndarray, bool, int, float) or isinstance(x, Tensor | np.generic)
 
 
 def _one_by_one(operator: Any, info: Any, axes: Any, *values: Any) -> tuple[list[Tensor], int]:
@@ -121,9 +129,12 @@ class _Backward(torch.autograd.Function):
 class Operator:
     """Call it with a function's arguments by name, for its results, which are at most `results`."""
 
-    def __init__(self, rule: Rule, results: int, is_asynchronous: bool = False) -> None:
+    def __init__(
+        self, rule: Rule, results: int, is_asynchronous: bool = False, suffix: str = ""
+    ) -> None:
         self.passes = passes = Passes(rule, is_asynchronous)
         self.results, self.defaults = results, dict.fromkeys(passes.names) | rule.defaults
+        self.defaults["workers"] = None  # read when the call runs, so that no graph records it
         types = _TYPES | dict.fromkeys(passes.tensors, "Tensor?")
         parameters = ", ".join(f"{types.get(name, 'bool')} {name}" for name in passes.names)
 
@@ -145,7 +156,7 @@ class Operator:
             )
 
         # A tag holds for all calls of an operator, so those that can be captured have their own.
-        name = rule.function.__name__
+        name = rule.function.__name__ + suffix
         self._waiting = define_both(name, torch.Tag.cudagraph_unsafe)
         self._capturable = define_both(f"{name}_async") if is_asynchronous else self._waiting
 
@@ -162,7 +173,10 @@ class Operator:
             self._waiting if self.passes.may_wait(values) or False in on_gpu else self._capturable
         )
 
-    def __call__(self, given: Arguments) -> Sequence[Tensor]:
+    def __call__(
+        self, given: Arguments, check: Callable[[], None] | None = None
+    ) -> Sequence[Tensor]:
+        """The `check` runs first if the tensors have memory of their own to look at."""
         values, tensors = self._values(given)
         saves = torch.is_grad_enabled() and True in [x.requires_grad for x in tensors]
         outputs: Sequence[Tensor]
@@ -170,10 +184,12 @@ class Operator:
             outputs = self.forward(saves, *values)
         elif not _is_unobserved(tensors):
             outputs = _Forward.apply(self, saves, *values)
-        elif saves:
-            outputs = _Direct.apply(self, saves, *values)
         else:
-            outputs = self.passes.forward(False, *values)
+            if check:
+                check()
+            outputs = (
+                _Direct.apply(self, True, *values) if saves else self.passes.forward(False, *values)
+            )
         return outputs[: self.results]
 
     def _values(self, given: Arguments) -> tuple[list[Any], list[Tensor]]:
@@ -198,7 +214,7 @@ class Operator:
                 device = None if name in MAY_STAY else gpu
                 arguments[name] = torch.full((), x, dtype=torch.float64, device=device)
             else:
-                arguments[name] = torch.from_numpy(np.array(x))
+                arguments[name] = _as_tensor(name, x)
         if gpu is not None and arguments["backend"] == "auto":
             arguments["backend"] = "cuda"
         if "causal" in arguments:
