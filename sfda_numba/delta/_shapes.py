@@ -120,7 +120,6 @@ def make_problem(
     cu_seqlens: ArrayLike | None,
     first: str = "q",
     is_chunked: bool = False,
-    allows_padding: bool = False,
 ) -> tuple[DeltaProblem, Layout]:
     """Check everything about the arguments of `sfda` except the values in its arrays.
 
@@ -181,7 +180,6 @@ def make_problem(
         bool(normalize),
         dtype,
         state_shape,
-        allows_padding,
     )
     return problem, layout
 

@@ -80,8 +80,8 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
 
 
 def _problem(arguments: Arguments, allows_padding: bool) -> tuple[DeltaProblem, Layout]:
-    values: Any = _OF_THE_PROBLEM(arguments)
-    return make_problem(*values, allows_padding=allows_padding)
+    problem, layout = make_problem(*_OF_THE_PROBLEM(arguments))
+    return problem._replace(allows_padding=True) if allows_padding else problem, layout
 
 
 def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...]:
