@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._arguments import NUMERIC, REAL, as_array
-from ._arrays import namespace, stretched, to_device
+from ._arrays import namespace, snapshots, stretched, to_device
 from ._problems import Array
 from ._signatures import Arguments, bind, signature
 
@@ -68,9 +68,15 @@ class Rule(NamedTuple):
         with np.errstate(over="ignore", under="ignore"):
             return {name: fitted(found[name], as_array(name, x)) for name, x in given.items()}
 
-    def vjp(self, arguments: Arguments, names: Sequence[str]) -> tuple[Any, Pullback]:
-        """Call the function, whose results have these names."""
+    def vjp(
+        self, arguments: Arguments, names: Sequence[str], **overwritten: Array
+    ) -> tuple[Any, Pullback]:
+        """Call the function, whose results have these names, and keep copies of its arguments.
+
+        The caller copies those that the function overwrites.
+        """
         outputs = self.forward(arguments, True, {})
+        kept = snapshots(arguments | dict.fromkeys(overwritten)) | overwritten
         results, saved = outputs[: len(names)], outputs[len(names) :]
         specs = [Spec(x.shape, x.dtype) for x in results]
 
@@ -81,7 +87,7 @@ class Rule(NamedTuple):
                     f"{', '.join(names)}, of which all but the first are optional"
                 )
             padded = [*cotangents, *[None] * (len(names) - len(cotangents))]
-            return self.gradients(arguments, saved, list(map(_cotangent, names, specs, padded)), {})
+            return self.gradients(kept, saved, list(map(_cotangent, names, specs, padded)), {})
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
 
@@ -113,7 +119,7 @@ def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
     return stretched(to_device(array), spec.shape)
 
 
-def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:
+def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
     """The sum over the axes that broadcasting an array of this shape would add or stretch."""
     padded = (1,) * (array.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size != array.shape[axis])
@@ -125,7 +131,7 @@ def _summed_to(array: Array, shape: tuple[int, ...]) -> Array:
 def fitted(gradient: Array, argument: Array) -> Array:
     """A gradient that has its argument's entries, or those of a broadcast copy."""
     if gradient.size != argument.size or not argument.size:
-        gradient = _summed_to(gradient, argument.shape)
+        gradient = summed_to(gradient, argument.shape)
     if argument.dtype.kind != "c":
         gradient = gradient.real
     dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype

@@ -1,17 +1,42 @@
 """The four differentiable functions on tensors."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._overlap import layout_at
+from .._problems import Array
+from ..delta._shapes import TOKEN_ARRAYS, check_no_overlap
+from ..delta._vjp import PADDED_RULE
 from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
+from ..softmax._times import accepts_times
 from ._operators import Operator
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
 _regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, results=1)
+_padded_sfda = Operator(PADDED_RULE, results=2, is_asynchronous=True, suffix="_padded")
+
+
+def _layout(x: Any) -> Array | None:
+    if not isinstance(x, Tensor) or not x.numel():
+        return None
+    return layout_at(x.data_ptr(), x.shape, [n * x.itemsize for n in x.stride()], x.itemsize)
+
+
+def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
+    """Most calls are settled by where the storages lie, which is quicker to find than layouts."""
+    start = (storage := state.untyped_storage()).data_ptr()
+    end, is_near = start + storage.nbytes(), not state.is_contiguous()
+    for name in TOKEN_ARRAYS:
+        if (x := given.get(name)) is not None and isinstance(x, Tensor):
+            other = (storage := x.untyped_storage()).data_ptr()
+            is_near = is_near or (other < end and start < other + storage.nbytes())
+    if is_near and (layout := _layout(state)) is not None:
+        check_no_overlap(layout, [_layout(given.get(name)) for name in TOKEN_ARRAYS])
 
 
 def sfda(
@@ -39,14 +64,15 @@ def sfda(
     >>> phase.grad.shape
     torch.Size([1, 100, 4, 32])
     """
-    initial = keywords.get("initial_state")
+    given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
+    initial, check = keywords.get("initial_state"), None
     if overwrite_state:
         if not isinstance(initial, Tensor):
             raise TypeError("overwrite_state is True, but initial_state isn't a tensor")
         if torch.is_grad_enabled():  # the backward pass reads it
-            keywords["initial_state"] = initial.clone()
-    given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
-    output, state = _sfda(given)
+            given["initial_state"] = initial.clone()
+        check = functools.partial(_check_no_overlap, initial, given)
+    output, state = _sfda(given, check)
     if overwrite_state and initial is not None:
         if initial.dtype != state.dtype:
             raise TypeError(
@@ -57,12 +83,22 @@ def sfda(
     return output, state
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
+def padded_sfda(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None, beta: Tensor, **keywords: Any
+) -> tuple[Tensor, Tensor]:
+    """`sfda`, but `cu_seqlens` may end before T. Later tokens get outputs and gradients of zero."""
+    given = {"q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta, **keywords}
+    output, state = _padded_sfda(given)
+    return output, state
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor | None, **keywords: Any) -> Any:
     """`sfda_numba.attention` on tensors, with the same keywords. `scale` is a number."""
     output, *lse = _attention({"q": q, "k": k, "v": v, **keywords})
-    return (output, lse[0]) if lse else output
+    return (None if v is None else output, lse[0]) if lse else output
 
 
+@accepts_times
 def kernel_regression(
     queries: Tensor, points: Tensor, values: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
@@ -71,6 +107,7 @@ def kernel_regression(
     return _regression({**given, **keywords})[0]
 
 
+@accepts_times
 def kernel_log_density(
     queries: Tensor, points: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:

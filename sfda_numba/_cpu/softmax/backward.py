@@ -1,0 +1,161 @@
+"""Cutting up a backward pass whose scores are too large for one origin.
+
+The queries are split like a k-d tree, each cell with the keys that can matter to it. A large cell
+whose scores are moderate about its own origin is handed back. The others are summed by `sparse`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._budget import largest_score, longest_reach
+from ..._problems import Array, BackwardProblem, SoftmaxGradients
+from ..._progress import progress_bar
+from ..jit import kernel
+from ..simd import View
+from ..team import Team
+from . import cells, sparse
+from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
+from .packing import query_rows
+from .trimming import SLACK
+
+# A cell is summed by `sparse` if it has at most this many pairs or this many queries.
+_MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
+# That kernel also beats two sums if fewer than this many keys matter to each query of a sample.
+_FEWEST_KEYS, _SAMPLE = 48, 3
+# The leaves' results are added in order, after each round of this many.
+_ROUND = 16
+
+
+class CompactCell(NamedTuple):
+    """The sorted ids of some queries and their keys, and an origin that keeps scores moderate."""
+
+    queries: Array
+    keys: Array
+    origin: Array
+
+
+def gradients_by_cells(
+    problem: BackwardProblem,
+    rows: Array,
+    may_hand_back: bool,
+    gradients: SoftmaxGradients,
+    workers: int,
+    progress: bool,
+) -> list[CompactCell]:
+    """Add the gradients from these queries of a batch of one, but for the cells returned."""
+    (q,), (k,), (v,), (bias,), (d_output,), (d_lse,) = problem[:6]
+    queries, ids = query_rows(q[rows]), np.flatnonzero((bias > -np.inf) | problem.wants_weights)
+    queries[:, -1] = rows
+    keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
+    if not len(ids):
+        return []
+    sources = sparse.Sources(*(np.array(x, float, order="C") for x in (v, d_output, d_lse)))
+    scores = Scores(np.array(problem.gain), problem.is_gaussian, problem.skips_own)
+    least_bias = float(bias.max()) if problem.wants_weights else -math.inf
+    pruning = sparse.Pruning(int(problem.diagonal), _cut(problem, queries, keys), least_bias)
+
+    def solve(leaf: tuple[Array, Array]) -> SoftmaxGradients:
+        queries, keys = leaf
+        shaped = problem._replace(q=problem.q[:, : len(queries)], v=problem.v[:, : keys.shape[1]])
+        part, room = SoftmaxGradients.zeros(shaped, np), _room(keys)
+        sparse.solve(queries, keys, sources, scores, pruning, problem.wants_covariance, room, part)
+        team.advance(len(queries))
+        return part
+
+    compact: list[CompactCell] = []
+    leaves = _leaves(problem, queries, keys, scores, pruning, compact if may_hand_back else None)
+    with progress_bar(len(rows), progress, delay=0.1) as advance:
+        team = Team(workers, advance)
+        while some := list(itertools.islice(leaves, _ROUND)):
+            for leaf, part in zip(some, team.map(solve, some), strict=True):
+                add_gradients(gradients, part, *_ids(*leaf))
+        advance(len(rows))
+    return compact
+
+
+def add_gradients(
+    whole: SoftmaxGradients, part: SoftmaxGradients, queries: Array, keys: Array
+) -> None:
+    """In a batch of one, add the gradients of a problem with only these queries and keys."""
+    for total, x, ids in zip(whole, part, [*[queries] * 2, *[keys] * 4], strict=False):
+        if x.size:
+            rows = np.ascontiguousarray(x, float).reshape(len(ids), -1)
+            _add_rows(total.reshape(total.shape[1], -1), ids, rows)
+    whole.spread[:] += part.spread
+    whole.trace[:] += part.trace
+
+
+@kernel(key=lambda *_: None)
+def _add_rows(total: View, ids: View, rows: View) -> None:
+    for i in range(rows.shape[0]):
+        for column in range(rows.shape[1]):
+            total[ids[i], column] += rows[i, column]
+
+
+def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
+    """How far a key must trail for all such keys to cost eps, when coordinates magnify them."""
+    d = len(problem.gain)
+    factors = problem.gain, queries[:, :d], keys[:d]
+    gain, q, k = (math.log(max(abs(x).max(initial=0), 1)) for x in factors)
+    return math.log(keys.shape[1] / min(problem.eps, 1e-5)) + gain + 2 * max(q, k)
+
+
+def _room(keys: Array) -> Array:
+    return np.empty((sparse.ROOM_ROWS, keys.shape[1] + SLACK))
+
+
+def _ids(queries: Array, keys: Array) -> tuple[Array, Array]:
+    return queries[:, -1].astype(np.intp), keys[-1].astype(np.intp)
+
+
+def _leaves(
+    problem: BackwardProblem,
+    queries: Array,
+    keys: Array,
+    scores: Scores,
+    pruning: sparse.Pruning,
+    compact: list[CompactCell] | None,
+) -> Iterator[tuple[Array, Array]]:
+    """The queries and keys of each cell for `sparse`. Any list gets the compact cells instead."""
+
+    def is_crowded(queries: Array, keys: Array) -> bool:
+        """Whether so many keys matter to each of a few queries that two sums would be cheaper."""
+        box, room = np.empty((5, queries.shape[1])), _room(keys)
+        sample = (queries[len(queries) * i // _SAMPLE :][:1] for i in range(_SAMPLE))
+        counts = (sparse.prune(x, keys, box, scores, pruning, room)[0] for x in sample)
+        return any(count >= _FEWEST_KEYS for count in counts)
+
+    pending, unsigned = [(queries, keys)], scores._replace(gain=abs(scores.gain))
+    while pending:
+        queries, keys = pending.pop()
+        n, box, room = len(queries), np.empty((5, queries.shape[1])), _room(keys)
+        m, common = sparse.prune(queries, keys, box, scores, pruning, room)
+        if not m:
+            continue
+        keys, before = keys if m == keys.shape[1] else np.empty((len(keys), m)), keys
+        axis = cells.gather(before, room, keys, box, unsigned)
+        if n * m <= _MOST_PAIRS or n <= _FEWEST_QUERIES:
+            yield queries, keys
+        elif compact is not None and _is_compact(problem, box) and is_crowded(queries, keys):
+            rows, columns = _ids(queries, keys)
+            compact.append(CompactCell(np.sort(rows), columns, box[KEY_CENTRE, : len(keys) - 2]))
+        else:
+            # Only keys that all the queries see can rule others out, so a triangle is halved first.
+            axis = queries.shape[1] - 1 if 3 * common < m else axis
+            pivot = queries[:, -1].mean() if 3 * common < m else box[CENTRE, axis]
+            cut = cells.split(queries, axis, float(pivot))
+            pending += (queries[:cut], keys), (queries[cut:], keys)
+
+
+def _is_compact(problem: BackwardProblem, box: Array) -> bool:
+    """Whether scores are moderate about the centre of the keys."""
+    gain, box = abs(problem.gain), box[:, : len(problem.gain)]
+    if problem.is_gaussian:
+        extents = np.maximum(abs(box[CENTRE] - box[KEY_CENTRE]) + box[HALF], box[KEY_HALF])
+        return bool((extents * np.sqrt(gain)).max() <= longest_reach(problem.eps))
+    scores = gain * (abs(box[CENTRE]) + box[HALF]) * box[KEY_HALF]
+    return bool(scores.sum() <= largest_score(problem.eps))
