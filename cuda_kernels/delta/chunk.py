@@ -195,4 +195,4 @@ def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
 
 
 #: By `Mode.warps`.
-KERNELS = {warps: kernel(threads=WARP * warps)(chunked) for warps in (8, 12, 16)}
+KERNELS = {warps: kernel(threads=WARP * warps)(chunked) for warps in (8, 12)}

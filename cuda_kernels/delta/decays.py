@@ -59,7 +59,7 @@ def doubled(decays: Decays, size: int) -> Decays:
 
 
 @device
-def _fully_doubled(decays: Decays) -> Decays:
+def fully_doubled(decays: Decays) -> Decays:
     for level in unrolled(LEVELS):
         decays = doubled(decays, 1 << level)
     return decays
@@ -67,13 +67,13 @@ def _fully_doubled(decays: Decays) -> Decays:
 
 @device
 def whole_chunk(mode: Mode, log_decay: Tile) -> Decays:
-    return _fully_doubled(single_tokens(mode, log_decay))
+    return fully_doubled(single_tokens(mode, log_decay))
 
 
 @device
 def running_products(factors: Tile) -> Tile:
     """Down the rows."""
-    return _fully_doubled(Decays(factors, factors, factors)).before
+    return fully_doubled(Decays(factors, factors, factors)).before
 
 
 @device

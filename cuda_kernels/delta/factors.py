@@ -10,7 +10,7 @@ V, U and O, the chunk is
 
 from typing import NamedTuple
 
-from ..control import anew, rolled, unrolled
+from ..control import rolled, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -37,8 +37,10 @@ from ..views import View
 from .decays import (
     LEVELS,
     MILD,
+    Decays,
     between_tokens,
     doubled,
+    fully_doubled,
     parting,
     running_products,
     single_tokens,
@@ -46,7 +48,7 @@ from .decays import (
 )
 from .mode import Mode
 from .state import Fade, fade_of
-from .tokens import Head, Slab, Weights, head_decay_at, read_slab, weighted
+from .tokens import Head, Slab, Weights, head_decay_at, mostly_valid, read_slab, weighted
 
 _STEPS = TILE - 1
 
@@ -150,49 +152,41 @@ def _added(sums: Overlaps, erase: Tile, q: Tile, k: Tile) -> Overlaps:
 
 
 @device
-def _decayed(sums: Overlaps, x: Slab, sinks: Tile, sources: Tile) -> Overlaps:
-    """With the slab's products, if the decay from s to t is ``sources[s] * sinks[t]``."""
-    return _added(sums, -x.erase * sinks, x.q * sinks, x.k * sources)
-
-
-@device
-def _where(condition: Tile, x: Overlaps, y: Overlaps) -> Overlaps:
-    return Overlaps(where(condition, x.erase, y.erase), where(condition, x.q, y.q))
-
-
-@device
-def _by_halving(mode: Mode, sums: Overlaps, x: Slab, rows: Tile) -> tuple[Overlaps, Tile]:
-    """The same for any decay, in only these rows; and the slab of Y."""
-    decays, is_own = single_tokens(mode, x.log_decay), row_numbers() == column_numbers()
+def _by_halving(sums: Overlaps, x: Slab, decays: Decays, rows: Tile) -> tuple[Overlaps, Tile]:
+    """Add a slab's overlaps to these rows, for any decay. Also return its part of Y."""
+    is_own = row_numbers() == column_numbers()
     sums = Overlaps(sums.erase, where(rows & is_own, sums.q + row_sums(x.q * x.k), sums.q))
-    for level in rolled(LEVELS):
-        pairs = rows & parting(1 << level)
-        sums = _where(pairs, _decayed(sums, x, decays.before, decays.after), sums)
+    for level in unrolled(LEVELS):
+        pairs, (before, after, _) = rows & parting(1 << level), decays
+        more = _added(sums, -x.erase * before, x.q * before, x.k * after)
+        sums = Overlaps(where(pairs, more.erase, sums.erase), where(pairs, more.q, sums.q))
         decays = doubled(decays, 1 << level)
     return sums, x.k * decays.after
 
 
 @device
 def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors) -> Overlaps:
-    """Each row is rounded in a way that only earlier tokens decide, so it is causal to the bit."""
+    """Only a row's own token and earlier ones decide if it is steep, so it is causal to the bit."""
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
-    are_moderate = everywhere(weights.is_moderate > 0)
-    upcoming = read_slab(mode, head, t, 0)
+    are_moderate, upcoming = everywhere(weights.is_moderate > 0), read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x = weighted(mode, head, upcoming, weights)
+        x, log_decay = weighted(mode, head, upcoming, weights), mostly_valid(upcoming.log_decay)
         upcoming = read_slab(mode, head, t, TILE * (c + 1))
-        before, _, total = whole_chunk(mode, x.log_decay)
+        single = single_tokens(mode, log_decay)
+        before, _, total = fully_doubled(single)
         _store_readers(mode, factors, c, x, before)
-        _store_fade(mode, factors, c, total, x.log_decay)
-        inverse = reciprocal(before)
-        if everywhere(total > MILD) & are_moderate:
-            sums, writers = _decayed(sums, x, before, inverse), x.k * inverse * total
-        else:
+        _store_fade(mode, factors, c, total, log_decay)
+
+        erasers, queries = rounded(-x.erase * before), rounded(x.q * before)
+        sources = x.k * reciprocal(before)
+        writers = sources * total
+        if not (everywhere(total > MILD) & are_moderate):
             is_mild = (before > MILD) & (running_products(weights.is_moderate) > 0)
             is_steep = row_sums(where(is_mild, 0, ones_like(before))) > 0
-            sums = _where(is_steep, sums, _decayed(sums, x, before, inverse))
-            x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
-            sums, writers = _by_halving(mode, sums, x, is_steep)
+            erasers = rounded(where(is_steep, 0, erasers))
+            queries, sources = rounded(where(is_steep, 0, queries)), where(is_steep, 0, sources)
+            sums, writers = _by_halving(sums, x, single, is_steep)
+        sums = _added(sums, erasers, queries, sources)
         _store_writers(mode, factors, c, writers)
     return sums
 

@@ -40,6 +40,7 @@ from .tokens import (
     expect,
     head_decay_at,
     head_of,
+    mostly_valid,
     read_slab,
     rows_of,
     weighted,
@@ -104,7 +105,7 @@ def _fill_tape(mode: Mode, call: Call, job: Job, tape: Tape, c: int) -> None:
         if mode.has_head_decay:
             store_factors(tape, i, x, whole_chunk(mode, head_decay_at(mode, head, TILE * i)))
         else:
-            store_factors(tape, i, x, whole_chunk(mode, x.log_decay))
+            store_factors(tape, i, x, whole_chunk(mode, mostly_valid(x.log_decay)))
     sum_columns(mode, tape, job.segment, c)
 
 
@@ -155,7 +156,9 @@ def _follow_paths(
         by_head = slopes_by_head(mode, x, head_decay_at(mode, head, TILE * i), given)
         _write_slopes(mode, call, job, i, c, by_head, x.k, weights.beta)
     else:
-        by_channel = slopes_by_channel(mode, x, weights.is_moderate, given)
+        by_channel = slopes_by_channel(
+            mode, x, mostly_valid(x.log_decay), weights.is_moderate, given
+        )
         _write_slopes(mode, call, job, i, c, by_channel, x.k, weights.beta)
 
 
@@ -214,11 +217,11 @@ def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
         _share_triangle(mode, call, job, triangles, n)
     cuda.syncthreads()
 
-    for c in rolled(warp, call.slopes.beta_parts.shape[3], cuda.blockDim.x >> 5):
+    for c in rolled(warp_number(), call.slopes.beta_parts.shape[3], cuda.blockDim.x >> 5):
         _fill_tape(mode, call, _job(call, first_block), _own_tape(mode, call, rooms), c)
         job, tape = _job(call, first_block), _own_tape(mode, call, rooms)
         for i in rolled(chunks_in(job.piece)):
-            _follow_paths(mode, call, job, tape, triangles, i, c)
+            _follow_paths(mode, call, job, tape, triangles, i, anew(c))
         cuda.syncwarp()
     cuda.syncthreads()
 

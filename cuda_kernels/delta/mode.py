@@ -71,14 +71,14 @@ class Mode(NamedTuple):
 
     @property
     def has_large_state(self) -> bool:
-        return self.slabs * self.tile_bytes > _SMALL_STATE_BYTES
+        """Whether a warp needs over 168 registers. Any but real half precision has more to hold."""
+        room = _SMALL_STATE_BYTES >> (self.is_complex or not self.is_half)
+        return self.slabs * self.tile_bytes > room
 
     @property
     def warps(self) -> int:
-        """The most in a block of the chunk method. They get 255, 168 or 128 registers."""
-        if self.has_large_state:
-            return 8
-        return 16 if self.is_half and not self.is_complex else 12
+        """The most in a block of the chunk method. They get 255 or 168 registers."""
+        return 8 if self.has_large_state else 12
 
     @property
     def consumers(self) -> int:

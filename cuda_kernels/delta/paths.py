@@ -159,26 +159,28 @@ def _is_mild(whole: Decays, is_moderate: Tile, given: Cotangents) -> bool:
 
 
 @device
-def slopes_by_channel(mode: Mode, x: Slab, is_moderate: Tile, given: Cotangents) -> Slab:
+def slopes_by_channel(
+    mode: Mode, x: Slab, log_decay: Tile, is_moderate: Tile, given: Cotangents
+) -> Slab:
     """The slopes of the slab. That of `log_decay` is as in `_as_slope`."""
-    whole = whole_chunk(mode, x.log_decay)
+    whole = whole_chunk(mode, log_decay)
     paths, carried = _through_states(mode, x, whole, given), _carried(mode, whole, given)
     is_mild = mode.is_half and _is_mild(whole, is_moderate, given)
     if is_mild:
         sinks = _CENTRE * whole.before
         paths = _with_all_pairs(mode, paths, x, given, sinks, reciprocal(sinks))
     q, k, erase, before, after = paths
-    log_decay = _crossing(before, after, TILE) + carried
+    slope = _crossing(before, after, TILE) + carried
     if not is_mild:
-        decays = single_tokens(mode, x.log_decay)
+        decays = single_tokens(mode, log_decay)
         for level in rolled(LEVELS):
             pairs = parting(1 << level)
             erasures, overlaps = where(pairs, given.erasures, 0), where(pairs, given.overlaps, 0)
             more = _through_pairs(mode, x, erasures, overlaps, decays.before, decays.after)
             q, k, erase = q + more.q, k + more.k, erase + more.erase
-            log_decay += _crossing(more.before, more.after, 1 << level)
+            slope += _crossing(more.before, more.after, 1 << level)
             decays = doubled(decays, 1 << level)
-    return Slab(q, k, erase, log_decay)
+    return Slab(q, k, erase, slope)
 
 
 @device

@@ -29,7 +29,7 @@ from .state import (
     start_update,
     store_state,
 )
-from .tokens import Tokens, head_of, read_slab, rows_of, weighted, weights_at
+from .tokens import Tokens, head_of, read_slab, rows_of, valid, weighted, weights_at
 
 #: The most warps that share the channels of a state.
 WARPS = 8
@@ -78,7 +78,7 @@ def recurrent(
         value, erased = read(mode, v[t:].T, TILE, 1), blank
         for c in unrolled(mode.slabs):
             x = weighted(mode, head, read_slab(mode, head, t, first + TILE * c), weights)
-            fade = fade_of(mode, x.log_decay)
+            fade = fade_of(mode, valid(x.log_decay))
             queries[c], keys[c], wholes[c], rests[c] = x.q, x.k, fade.whole, fade.rest
             erased += state.values[c] * (x.erase * (fade.whole + fade.rest))
         written, seen = weights.beta * value - _over_channels(erased, exchange), blank

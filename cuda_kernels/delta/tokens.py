@@ -151,15 +151,21 @@ def weights_at(mode: Mode, head: Head, t: int) -> Weights:
 
 
 @device
-def _valid(log_decay: Tile) -> Tile:
+def valid(log_decay: Tile) -> Tile:
     """Positive entries as 0 if rounding explains them, and else as NaN, which gets reported."""
     return where(log_decay > _LARGEST_LOG_DECAY, math.nan, where(log_decay > 0, 0, log_decay))
 
 
 @device
+def mostly_valid(log_decay: Tile) -> Tile:
+    """The same for a whole tile, where a vote takes a third of the instructions."""
+    return log_decay.real if everywhere(log_decay <= 0) else valid(log_decay)
+
+
+@device
 def head_decay_at(mode: Mode, head: Head, t: int) -> Tile:
     """The log decays as a column, if the mode `has_head_decay`."""
-    return _valid(read(mode, head.log_decay[t:], mode.tokens, 1))
+    return valid(read(mode, head.log_decay[t:], mode.tokens, 1))
 
 
 @device
@@ -175,6 +181,7 @@ def read_slab(mode: Mode, head: Head, t: int, c: int) -> Slab:
 
 @device
 def weighted(mode: Mode, head: Head, x: Slab, weights: Weights) -> Slab:
+    """Its log decays have yet to be made `valid`."""
     k = like(mode, x.k * weights.k)
     erase = like(mode, x.erase) if has_erase(mode, head) else k * weights.beta
-    return Slab(like(mode, x.q * (weights.q * head.scale)), conj(k), erase, _valid(x.log_decay))
+    return Slab(like(mode, x.q * (weights.q * head.scale)), conj(k), erase, x.log_decay)

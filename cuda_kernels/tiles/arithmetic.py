@@ -93,7 +93,7 @@ _define("mul", _multiply)
 _define("truediv", lambda builder, x, y: each(builder.fdiv, x, y))  # by a real divisor
 _define("and", lambda builder, x, y: each(builder.and_, x, y))
 _define("xor", lambda builder, x, y: each(builder.xor, x, y))
-for _name, _symbol in {"eq": "==", "lt": "<", "gt": ">", "ge": ">="}.items():
+for _name, _symbol in {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
     _define(_name, functools.partial(_compare, _symbol), precision="bool")
 operation(operator.neg, TileType, 1)(lambda x: _entrywise((x,), negated))
 

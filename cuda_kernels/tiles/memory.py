@@ -35,6 +35,12 @@ _CACHE_LINE = 128
 PREFETCHED = 4 * _CACHE_LINE
 
 
+def _height(builder: ir.IRBuilder, rows: ir.Value) -> ir.Value:
+    """How many of a tile's rows a matrix has, as an int32."""
+    rows = ptx.call(builder, "__nv_llmax", I64, rows, I64(0))
+    return builder.trunc(ptx.call(builder, "__nv_llmin", I64, rows, I64(TILE)), I32)
+
+
 def _runs(
     builder: ir.IRBuilder, view: ViewType, matrix: ir.Value, form: Form
 ) -> Iterator[tuple[int, slice, ir.Value, ir.Value]]:
@@ -43,8 +49,7 @@ def _runs(
     rows = lane_rows(builder) if form.rows > 1 else [I32(0)]
     columns = lane_columns(builder) if form.columns > 1 else [I32(0)]
     run = PACKET if view.packed and form.columns > 1 else 1
-    height = ptx.call(builder, "__nv_llmax", I64, shape[0], I64(0))
-    height = builder.trunc(ptx.call(builder, "__nv_llmin", I64, height, I64(TILE)), I32)
+    height = _height(builder, shape[0])
     # Arithmetic in 32 bits takes a third of the instructions.
     index = I32 if view.packed else I64
     width, row_stride, column_stride = (builder.trunc(x, index) for x in (shape[1], *strides))
@@ -145,13 +150,15 @@ def prefetch(matrix: ViewType) -> Any:
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> None:
         address, (rows, columns), (stride, size) = Parts.of(builder, matrix, value)
-        lane = builder.zext(ptx.lane(builder), I64)
-        i, half = builder.lshr(lane, I64(1)), builder.and_(lane, I64(1))
-        start = builder.add(address, builder.mul(i, stride))
-        end = builder.select(builder.icmp_signed("<", i, rows), builder.mul(columns, size), I64(0))
-        for line in (0, 2) * matrix.packed:
-            offset = builder.mul(builder.add(half, I64(line)), I64(_CACHE_LINE))
-            with builder.if_then(builder.icmp_signed("<", offset, end)):
-                ptx.prefetch(builder, builder.add(start, offset))
+        lane, stride = ptx.lane(builder), builder.trunc(stride, I32)
+        i, half = builder.lshr(lane, I32(1)), builder.and_(lane, I32(1))
+        first, end = builder.mul(half, I32(_CACHE_LINE)), builder.mul(columns, size)
+        start = builder.add(address, builder.sext(builder.add(builder.mul(i, stride), first), I64))
+        has_row = builder.icmp_signed("<", i, _height(builder, rows))
+        left = builder.sub(builder.trunc(end, I32), first)
+        for offset in (0, 2 * _CACHE_LINE) * matrix.packed:
+            has_line = builder.icmp_signed(">", left, I32(offset))
+            with builder.if_then(builder.and_(has_row, has_line)):
+                ptx.prefetch(builder, builder.add(start, I64(offset)))
 
     return types.none, emit

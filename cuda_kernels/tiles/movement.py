@@ -20,7 +20,6 @@ from .layout import (
     grid_of,
     lane_columns,
     lane_rows,
-    merged,
     value_of,
     widened,
 )
@@ -92,11 +91,9 @@ def partners(tile: TileType, distance: Any) -> Any:
     """Row i becomes row ``i ^ distance``, for a distance of 1, 2, 4 or 8."""
 
     def compute(builder: ir.IRBuilder, x: Grid, size: ir.Value) -> Grid:
-        before, is_first = builder.block, builder.icmp_unsigned("==", size, I32(1))
-        with builder.if_then(builder.icmp_unsigned("!=", size, I32(2))):
-            lanes = builder.select(is_first, I32(4), builder.shl(size, I32(1)))
-            moved, inside = _shuffled(builder, "bfly", x, lanes), builder.block
-        return merged(builder, (moved, inside), (x[:, ::-1], before))
+        is_first = builder.icmp_unsigned("==", size, I32(1))
+        lanes = builder.select(is_first, I32(4), builder.shl(size, I32(1)))
+        return _chosen(builder, size, 1, _shuffled(builder, "bfly", x, lanes), x[:, ::-1])
 
     return _moved(tile, compute, distance)
 
