@@ -39,6 +39,10 @@ class _Fork:
     claimed: int = 0
     finished: int = 0
 
+    @property
+    def is_finished(self) -> bool:
+        return self.finished == len(self.items)
+
     def suits(self, member: "_Member", awaited: "_Fork") -> bool:
         """Stealing nothing shallower than the awaited fork bounds the depth of a thread's stack."""
         is_open = self.claimed < len(self.items)
@@ -50,6 +54,7 @@ class _Member:
     """One thread's part in a team. The caller has rank 0."""
 
     rank: int
+    helper: Helper | None = None
     #: The depth that a fork of its current item would have.
     depth: int = 0
     # A condition variable is written in Python, and Ctrl-C can leave it locked.
@@ -64,7 +69,8 @@ class Team:
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
         self._members: dict[int, _Member] = {}  # by thread id
-        self._helpers: list[Helper] = []
+        self._helpers: list[Helper] = []  # by rank
+        self._started: list[Helper] = []  # once for each task that they have been given
         self._forks: list[_Fork] = []  # oldest first
         self._asleep: dict[_Member, _Fork] = {}  # with the fork that each awaits
 
@@ -102,21 +108,24 @@ class Team:
         try:
             self._members[threading.get_ident()] = member = _Member(0)
             self._fork_and_join(root, member)
-            for helper in self._helpers:
-                helper.wait()
+            while self._started:
+                self._started.pop().wait()
         except BaseException as error:
             self._failure = self._failure or error  # Python handles no signal before this line
             self._wake_all()
             dismiss(self._helpers)
             raise self._failure from None
         self._members.clear()
+        self._asleep.clear()
         while self._helpers:
             idle.append(self._helpers.pop())
 
     def _help(self, root: _Fork, member: _Member) -> None:
+        """A helper's task. It ends when no item suits, so the caller seldom has to wait for it."""
         try:
             self._members[threading.get_ident()] = member
-            self._join(root, member)
+            while self._run_one(root, member):
+                pass
         except BaseException as error:
             self._failure = self._failure or error
             self._wake_all()
@@ -128,28 +137,33 @@ class Team:
             self.check()
             self._forks.append(fork)
             sleepers = [x for x, awaited in self._asleep.items() if fork.suits(x, awaited)]
-            self._wake(sleepers[:wanted])
+            for sleeper in sleepers[:wanted]:
+                if sleeper.helper and self._asleep[sleeper] is self._forks[0]:
+                    del self._asleep[sleeper]
+                    self._start(sleeper.helper, sleeper)
+                else:
+                    self._wake([sleeper])
             vacancies = min(self.workers, fork.threads) - 1 - len(self._helpers)
             for _ in range(min(wanted - len(sleepers), vacancies)):
-                self._helpers.append(hire())
-                recruit = _Member(len(self._helpers))
-                self._helpers[-1].give(functools.partial(self._help, self._forks[0], recruit))
-        self._join(fork, member)
-
-    def _join(self, awaited: _Fork, member: _Member) -> None:
-        """Run items, this fork's first, until all of its own are finished."""
-        while awaited.finished < len(awaited.items):
-            if not self._run_one(awaited, member):
+                self._helpers.append(helper := hire())
+                self._start(helper, _Member(len(self._helpers), helper))
+        # Run items, this fork's first, until all of its own are finished.
+        while not fork.is_finished:
+            if not self._run_one(fork, member) and not fork.is_finished:
                 with contextlib.suppress(Empty):
                     member.wakeups.get(timeout=_POLL_INTERVAL)
 
+    def _start(self, helper: Helper, member: _Member) -> None:
+        self._started.append(helper)
+        helper.give(functools.partial(self._help, self._forks[0], member))
+
     def _run_one(self, awaited: _Fork, member: _Member) -> bool:
-        """Run an item if any suits. Return False if the member is to sleep instead."""
+        """Run an item if any suits, and return whether one did. If none does, ask to be woken."""
         with self._lock:
             self.check()
             self._asleep.pop(member, None)
-            if awaited.finished == len(awaited.items):
-                return True
+            if awaited.is_finished:
+                return False
             fork = next((x for x in (awaited, *self._forks) if x.suits(member, awaited)), None)
             if fork is None:
                 self._asleep[member] = awaited
@@ -161,7 +175,7 @@ class Team:
         member.depth = outer
         with self._lock:
             fork.finished += 1
-            if fork.finished == len(fork.items):
+            if fork.is_finished:
                 self._forks.remove(fork)
                 self._wake([x for x, other in self._asleep.items() if other is fork])
         return True

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arguments import as_array, result_dtype
 from .._arrays import namespace, to_device
+from .._blas import serial_blas_for
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._problems import Array, BackwardProblem
 from .._signatures import Arguments, execution, same_signature
@@ -138,17 +139,18 @@ def _backward(
     # The kernel's normalising constant adds the identity to its spread.
     spread, trace = spread - d_lse.sum() * xp.eye(d), trace - d_lse.sum() * d
     factor = np.diag(given.factor) if given.factor.ndim == 1 else given.factor
-    whitening = np.linalg.inv(factor)
-    to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
-    gradients["queries"] = (d_x @ to_given).astype(problem.dtype)
-    gradients["points"] = (d_p @ to_given).astype(problem.dtype)
-    if backward.wants_covariance:
-        whitening = to_device(whitening)
-        gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
-    elif as_array("bandwidth", arguments["bandwidth"]).ndim:
-        gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
-    else:
-        gradients["bandwidth"] = trace / given.factor[0]
+    with serial_blas_for(max(n, m, d) * d):
+        whitening = np.linalg.inv(factor)
+        to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
+        gradients["queries"] = (d_x @ to_given).astype(problem.dtype)
+        gradients["points"] = (d_p @ to_given).astype(problem.dtype)
+        if backward.wants_covariance:
+            whitening = to_device(whitening)
+            gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
+        elif as_array("bandwidth", arguments["bandwidth"]).ndim:
+            gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
+        else:
+            gradients["bandwidth"] = trace / given.factor[0]
     return gradients
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._arguments import Execution
 from .._arrays import namespace, to_device
+from .._blas import serial_blas_for
 from .._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
 from .._cpu import softmax as cpu
 from .._problems import (
@@ -153,7 +154,8 @@ def _gradients(
         (x,), (p,), gain, units = problem.q, problem.k, to_device(problem.gain), _units(problem)
         d_q, d_k = (d_q - lse[..., None] * x) * gain, (d_k - d_bias[..., None] * p) * gain
         # Scaling all coordinates and the bandwidth alike changes nothing, and so for any strain.
-        spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * -np.outer(units, 1 / units))[None]
+        with serial_blas_for(max(x.size, p.size)):
+            spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * -np.outer(units, 1 / units))[None]
         trace = spread[0].trace()[None]
     else:
         if origin is not None:
@@ -281,8 +283,9 @@ def _rounded_rows(
         return None
     if problem.is_gaussian:
         units = _units(problem)
-        distances = abs(centre - problem.q) @ units
-        levers = np.minimum(abs(centre) @ units + 1, sizes.k)
+        with serial_blas_for(problem.q.size):
+            distances = abs(centre - problem.q) @ units
+            levers = np.minimum(abs(centre) @ units + 1, sizes.k)
         own = 1 if problem.v.shape[2] else 1 + distances**2
         lse = lse * (1 + distances * levers / own)
     is_left: Array = lse > largest

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from sfda_numba import attention_vjp, kernel_log_density_vjp, kernel_regression_vjp
-from tests.autograd import assert_gradients
 from tests.softmax import gradient_oracle as oracle
-from tests.softmax.cases import DISTRIBUTIONS, cloud, each_backend, each_compiled, every_way
+from tests.softmax.cases import DISTRIBUTIONS, cloud, each_compiled
 
 PRECISIONS = [("float32", 1e-5), ("float64", 1e-8), ("float64", 1e-12), ("float32", 1e-3)]
 # The oracle takes this many distinct queries.

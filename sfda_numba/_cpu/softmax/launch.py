@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._blas import serial_blas
+from ..._blas import serial_blas_for
 from ..._budget import Budget
 from ..._planning import causal, methods
 from ..._problems import ONLY_ENTRY, Array, AttentionProblem, Probes
@@ -76,8 +76,9 @@ def attend(
         return _attend_entry(problem, number, method, budget, wants_lse, team)
 
     rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n, COSTS))
-    # The entries' low-rank searches overlap, so BLAS is limited once for them all.
-    with progress_bar(rows, progress, delay=0.1) as advance, serial_blas():
+    # The low-rank searches of several entries overlap, so BLAS is limited once for them all.
+    limit = serial_blas_for((batch - 1) * (n + m) * d)
+    with progress_bar(rows, progress, delay=0.1) as advance, limit:
         team = Team(workers, advance)
         results = team.map(solve_entry, range(batch))
         team.advance(rows)
