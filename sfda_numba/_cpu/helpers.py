@@ -1,5 +1,6 @@
 """The library's threads, which sleep between calls."""
 
+import _thread
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,14 +17,26 @@ class _Thread(threading.Thread):
 
     It keeps no reference to its owner, whose deletion also stops it. So no thread is left behind
     when Ctrl-C comes while a `Helper` changes hands, or comes again while helpers are dismissed.
+    `start` and `join` are written in Python, and Ctrl-C can leave their locks broken. So the owner
+    calls neither, and waits on a queue instead.
     """
 
     def __init__(self, owner: "Helper") -> None:
         super().__init__(name="sfda_numba", daemon=True)
         self.tasks: SimpleQueue[Any] = SimpleQueue()
         self.outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
+        self.ended: SimpleQueue[None] = SimpleQueue()
         # The callback gets this reference itself. It is written in C, so no signal interrupts it.
         self.stop = weakref.ref(owner, self.tasks.put)
+
+    def launch(self) -> None:
+        """Start, and give that an outcome like a task's."""
+        try:
+            self.start()
+        except BaseException as error:
+            self.outcomes.put(error)
+        else:
+            self.outcomes.put(None)
 
     def run(self) -> None:
         try:
@@ -32,6 +45,7 @@ class _Thread(threading.Thread):
                 del task
         except BaseException as error:
             self.outcomes.put(error)
+        self.ended.put(None)
 
 
 class Helper:
@@ -45,7 +59,8 @@ class Helper:
         # Compile here. An exit mustn't find the new thread inside the compiler.
         self._serve()
         self.thread = _Thread(self)
-        self.thread.start()
+        _thread.start_new_thread(self.thread.launch, ())  # only the main thread gets signals
+        self.wait()
 
     def post(self, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         """Have a kernel hand its call over, and see that the helper then looks at its desk."""
@@ -91,7 +106,7 @@ def dismiss(helpers: Sequence[Helper]) -> None:
     for helper in helpers:
         helper.thread.tasks.put(helper.thread.stop)
     for helper in helpers:
-        helper.thread.join()
+        helper.thread.ended.get()
 
 
 def is_helper() -> bool:

@@ -99,14 +99,12 @@ def test_ctrl_c_at_any_moment_of_softmax_attention(workers):
 def test_ctrl_c_at_any_moment_of_forking_and_joining():
     program = """
     import random, signal, faulthandler
-    from sfda_numba._cpu.helpers import hire, idle
     from sfda_numba._cpu.team import Team
     faulthandler.dump_traceback_later(120, exit=True)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     random.seed(0)
+    Team(2).map(abs, range(4))  # compiles
     for _ in range(1000):
-        # Python's own `Thread.start` can turn an interrupt into a RuntimeError.
-        idle.extend([hire() for _ in range(3)])
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
             for _ in range(1000):
@@ -126,8 +124,8 @@ def test_ctrl_c_at_any_moment_of_forking_and_joining():
 )
 def test_bursts_of_ctrl_c_leave_no_threads(call):
     program = f"""
-    import faulthandler, gc, random
-    from sfda_numba._cpu.helpers import hire, idle
+    import faulthandler, gc
+    from sfda_numba._cpu.helpers import idle
     from sfda_numba._cpu.team import Team
     faulthandler.dump_traceback_later(120, exit=True)
     k = np.broadcast_to(np.float32(0.001), (8, 10**5, 1, 512))
@@ -141,15 +139,13 @@ def test_bursts_of_ctrl_c_leave_no_threads(call):
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGALRM, interrupt)
-    random.seed(0)
-    for _ in range(30):
-        # Python's own `Thread.start` can turn an interrupt into a RuntimeError.
-        idle.extend([hire() for _ in range(8)])
+    rng = np.random.default_rng(0)
+    for _ in range(100):
         burst = [1, 2, 3]
         try:
             try:
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, 0.01, 10 ** random.uniform(-4.5, -3))
+                    signal.setitimer(signal.ITIMER_REAL, *10 ** rng.uniform(-4.5, -2, 2))
                     {call}
                 finally:
                     time.sleep(60 * bool(burst))
