@@ -238,3 +238,18 @@ def test_results_have_the_queries_leading_shape(backend, shape, axes, rows):
         wanted["queries"] = wanted["queries"].reshape(shape)
         for name, x in wanted.items():
             np.testing.assert_allclose(gradients[name], x, rtol=1e-12, strict=True)
+
+
+@each_backend
+def test_a_fill_value_leaves_the_gradients_alone(backend):
+    queries, points, values = arrays(n=30, m=40)
+    points[0] = 1e20
+    options = {"covariance": COVARIANCE, "backend": backend}
+    got, want = (
+        kernel_regression_vjp(queries, points[first:], values[first:], **options)[1](1)
+        for first in (0, 1)
+    )
+    for name in "points", "values":
+        want[name] = np.insert(want[name], 0, 0, axis=0)
+    for name, x in want.items():
+        np.testing.assert_allclose(got[name], x, rtol=0, atol=1e-6 * abs(x).max())
