@@ -50,8 +50,10 @@ def reduce(
     if not may_reduce(q, k, most_axes, allowance):
         return None
     with np.errstate(all="ignore"), serial_blas():
-        q, centre = q.astype(float, copy=False), k.mean(axis=0, dtype=float)
-        (q_unit, q_axes), (k_unit, k_axes) = _principal(q), _principal(k - centre)
+        centre = k.mean(axis=0, dtype=float)
+        q, k = q.astype(float), k.astype(float)
+        k -= centre
+        (q_unit, q_axes), (k_unit, k_axes) = _principal(q), _principal(k)
         row_terms = q @ centre
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
         roots = np.sqrt(strengths)
