@@ -39,7 +39,7 @@ def to_host(x: Any) -> Any:
     """Wait for an array on the GPU, and copy it. Anything else stays as it is."""
     if not is_placed(x):
         return x
-    copy = _unstretched(x).get()
+    copy = unstretched(x).get()
     copy = copy.astype(np.float32) if copy.dtype.char == "E" else copy
     return stretched(copy, x.shape)
 
@@ -59,7 +59,7 @@ def converted(x: Any, dtype: np.dtype[Any]) -> Any:
     if is_placed(x):
         return recast(x, dtype)
     with np.errstate(over="ignore", under="ignore"):
-        source = _unstretched(x).astype(dtype, order="C", copy=False)
+        source = unstretched(x).astype(dtype, order="C", copy=False)
     cupy = namespace()
     # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.
     is_scalar = source.size == 1
@@ -77,7 +77,7 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
     if x.dtype == dtype:
         return x
     if {x.dtype.char, dtype.char} != {"f", "d"}:
-        return stretched(_unstretched(x).astype(dtype, order="C"), x.shape)
+        return stretched(unstretched(x).astype(dtype, order="C"), x.shape)
     from ._cuda import casts
 
     source = compact(x)
@@ -88,14 +88,14 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
 
 def compact(x: Any) -> Any:
     """The entries of an array on the GPU, contiguous and less the repeats of broadcasting."""
-    return _unstretched(x).astype(x.dtype, order="C", copy=False)
+    return unstretched(x).astype(x.dtype, order="C", copy=False)
 
 
 def snapshot(x: Any) -> Any:
     """An argument as it is now, whatever the caller does next. A broadcast axis stays so."""
     if type(x) is np.ndarray or is_placed(x):
         if 0 in x.strides:
-            return stretched(_unstretched(x).copy("K"), x.shape)
+            return stretched(unstretched(x).copy("K"), x.shape)
         return x.copy("K")
     if isinstance(x, str | np.generic) or not (hasattr(x, "__len__") or hasattr(x, "__array__")):
         return x
@@ -120,6 +120,6 @@ def stretched(x: Any, shape: tuple[int, ...]) -> Array:
     return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
-def _unstretched(x: Any) -> Any:
+def unstretched(x: Any) -> Any:
     """With one entry along each axis that is broadcast."""
     return x[(*(slice(None if stride else 1) for stride in x.strides), ...)]

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._arguments import NUMERIC, REAL, as_array
-from ._arrays import namespace, snapshots, stretched, to_device
+from ._arrays import namespace, snapshots, stretched, to_device, unstretched
+from ._cpu.checksum import checksum
 from ._problems import Array
 from ._signatures import Arguments, bind, signature
 
@@ -71,12 +72,20 @@ class Rule(NamedTuple):
     def vjp(
         self, arguments: Arguments, names: Sequence[str], **overwritten: Array
     ) -> tuple[Any, Pullback]:
-        """Call the function, whose results have these names, and keep copies of its arguments.
+        """Call the function, whose results have these names, and keep its arguments.
 
-        The caller copies those that the function overwrites.
+        The caller passes copies of those that the function overwrites. Other NumPy arrays are only
+        watched for changes, which takes no memory. The rest are copied: a checksum on the GPU would
+        have to be waited for.
         """
         outputs = self.forward(arguments, True, {})
-        kept = snapshots(arguments | dict.fromkeys(overwritten)) | overwritten
+        watched = {
+            name: x
+            for name, x in arguments.items()
+            if isinstance(x, np.ndarray) and not x.dtype.hasobject and name not in overwritten
+        }
+        uncopied, before = watched | overwritten, _fingerprints(watched)
+        kept = snapshots(arguments | dict.fromkeys(uncopied)) | uncopied
         results, saved = outputs[: len(names)], outputs[len(names) :]
         specs = [Spec(x.shape, x.dtype) for x in results]
 
@@ -86,10 +95,23 @@ class Rule(NamedTuple):
                     f"the pullback got {len(cotangents)} cotangents; expected one for each of "
                     f"{', '.join(names)}, of which all but the first are optional"
                 )
+            if (now := _fingerprints(watched)) != before:
+                name = next(name for name in now if now[name] != before[name])
+                raise RuntimeError(
+                    f"{name} has changed since the call that made this pullback; change a copy of "
+                    "it instead, or run the pullback first"
+                )
             padded = [*cotangents, *[None] * (len(names) - len(cotangents))]
             return self.gradients(kept, saved, list(map(_cotangent, names, specs, padded)), {})
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
+
+
+def _fingerprints(arrays: dict[str, Array]) -> dict[str, tuple[tuple[int, ...], bytes]]:
+    return {
+        name: (x.shape, checksum(unstretched(x) if 0 in x.strides else x))
+        for name, x in arrays.items()
+    }
 
 
 def room_for(

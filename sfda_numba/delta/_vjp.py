@@ -39,7 +39,7 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
     Parameters
     ----------
     q, k, v, log_decay, beta, ...
-        As in `sfda`. The pullback keeps copies of the arrays, so they may change afterwards.
+        As in `sfda`. The pullback raises if a NumPy array has changed since.
 
     Returns
     -------

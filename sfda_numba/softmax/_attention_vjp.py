@@ -33,7 +33,7 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     Parameters
     ----------
     q, k, v, ...
-        As in `attention`. The pullback keeps copies of the arrays, so they may change afterwards.
+        As in `attention`. The pullback raises if a NumPy array has changed since.
 
     Returns
     -------

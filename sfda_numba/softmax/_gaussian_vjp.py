@@ -36,8 +36,7 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     Parameters
     ----------
     queries, points, values, bandwidth, ...
-        As in `kernel_regression`. The pullback keeps copies of the arrays, so they may change
-        afterwards.
+        As in `kernel_regression`. The pullback raises if a NumPy array has changed since.
 
     Returns
     -------

@@ -216,7 +216,7 @@ def test_bad_cotangents():
 
 @pytest.mark.parametrize(("H", "d"), [(1, 16), (1, 128), (4, 64), (2, 256)])
 def test_memory_is_at_most_that_of_the_inputs(H, d):
-    sfda_vjp(**problem())[1](1)
+    sfda_vjp(**problem(1000))[1](1)  # long enough to compile the checksum too
     arguments = problem(4096, d, d, H=H)
     tracemalloc.start()
     results, pullback = sfda_vjp(**arguments)

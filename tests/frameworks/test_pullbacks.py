@@ -1,10 +1,11 @@
 """What the four ``*_vjp`` functions have in common."""
 
+import contextlib
 import copy
-import tracemalloc
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import sfda_numba
 from tests.delta.cases import each_backend, each_device
@@ -19,35 +20,61 @@ def assert_same_gradients(found, expected):
 
 @each_call
 @each_backend
-def test_arguments_and_results_may_change_before_the_pullback(name, arguments, backend):
+def test_a_change_before_the_pullback_raises_or_has_no_effect(name, arguments, backend):
     given = copy.deepcopy(arguments)
     results, pullback = getattr(sfda_numba, f"{name}_vjp")(**given, backend=backend)
     cotangents = [x.copy() for x in as_tuple(results)]
     expected = pullback(*cotangents)
-    for x in *given.values(), *as_tuple(results):
+    for x in as_tuple(results):
+        x[...] = 1
+    for key, x in given.items():
         if isinstance(x, np.ndarray):
             x[...] = 1
+            if backend == "cuda" and name != "sfda":  # most arrays were copied to the GPU
+                with contextlib.suppress(RuntimeError):
+                    assert_same_gradients(pullback(*cotangents), expected)
+            else:
+                with pytest.raises(RuntimeError, match=f"^{key} has changed since"):
+                    pullback(*cotangents)
+            x[...] = arguments[key]
     assert_same_gradients(pullback(*cotangents), expected)
 
 
-def test_lists_and_arrays_for_numbers_may_change_too():
-    k, v, scale = [[-1.0], [2.0]], memoryview(np.array([3.0, 5.0])), np.array(0.5)
-    _, pullback = sfda_numba.attention_vjp([[1.0]], k, v, scale=scale, backend="reference")
-    expected = pullback(1)
-    k[0][0] = v[0] = scale[...] = 7.0
-    assert_same_gradients(pullback(1), expected)
-
-
-def test_repeated_entries_and_arrays_are_kept_once():
-    k = np.broadcast_to(np.full((1, 40, 1, 64), 0.1), (1, 40, 16, 64))
-    v = np.ones((1, 40, 16, 1))
-    sfda_numba.sfda_vjp(k, k, v, None, 0.5, backend="reference")
-    tracemalloc.start()
-    _, pullback = sfda_numba.sfda_vjp(k, k, v, None, 0.5, backend="reference")
-    traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/_arrays.py")])
-    tracemalloc.stop()
-    assert 0 < sum(x.size for x in traces.traces) < 1.5 * k[:, :, 0].nbytes + v.nbytes
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32, ">f8"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[::-2, 1:],
+        lambda x: np.broadcast_to(x[:, :1], x.shape),
+    ],
+    ids=["dense", "transposed", "strided", "broadcast"],
+)
+def test_changes_to_a_large_array_are_noticed(dtype, view):
+    original = np.random.default_rng(0).standard_normal((301, 203)).astype(dtype)
+    memory = original.copy()
+    k = view(memory)
+    _, pullback = sfda_numba.attention_vjp(k[:1].copy(), k, np.ones(len(k)), backend="reference")
+    for rows, changed in [
+        (0, -original[0]),
+        (-1, -original[-1]),
+        ([2, 4], original[[4, 2]]),
+        (slice(None), -original),
+    ]:
+        memory[rows] = changed
+        with pytest.raises(RuntimeError, match="k has changed"):
+            pullback(1)
+        memory[...] = original
     assert pullback(1)["k"].shape == k.shape
+
+
+def test_other_arguments_are_copied():
+    k, v = [[-1.0], [2.0]], memoryview(np.array([3.0, 5.0]))
+    _, pullback = sfda_numba.attention_vjp([[1.0]], k, v, backend="reference")
+    expected = pullback(1)
+    k[0][0] = v[0] = 7.0
+    assert_same_gradients(pullback(1), expected)
 
 
 @each_call
