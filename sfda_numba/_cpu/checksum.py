@@ -43,7 +43,8 @@ def checksum(x: Array) -> bytes:
         return x.tobytes()
     state, tails = np.zeros(4, np.uint64), []
     flags: Any = "external_loop", "buffered", "grow_inner"
-    for part in np.nditer(x, flags, [["readonly", "contig"]], buffersize=_BUFFER):
+    operand_flags: Any = "readonly", "contig"
+    for part in np.nditer(x, flags, operand_flags, buffersize=_BUFFER):
         data = np.asarray(part).view(np.uint8)
         whole = len(data) - len(data) % _STRIPE
         _absorb(data[:whole].view(np.uint64), state)

@@ -28,13 +28,13 @@ def _layout(x: Any) -> Array | None:
 
 
 def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
-    """Most calls are settled by where the storages lie, which is quicker to find than layouts."""
-    start = (storage := state.untyped_storage()).data_ptr()
-    end, is_near = start + storage.nbytes(), not state.is_contiguous()
-    for name in TOKEN_ARRAYS:
-        if (x := given.get(name)) is not None and isinstance(x, Tensor):
-            other = (storage := x.untyped_storage()).data_ptr()
-            is_near = is_near or (other < end and start < other + storage.nbytes())
+    """Most calls are settled by the tensors' extents, which are quicker to find than layouts."""
+    start, is_near = state.data_ptr(), not state.is_contiguous()
+    end = start + state.nbytes
+    for x in map(given.get, TOKEN_ARRAYS):
+        if x is not None and isinstance(x, Tensor) and (first := x.data_ptr()) < end:
+            reach = x.nbytes if x.is_contiguous() else x.untyped_storage().nbytes()
+            is_near |= start < first + reach
     if is_near and (layout := _layout(state)) is not None:
         check_no_overlap(layout, [_layout(given.get(name)) for name in TOKEN_ARRAYS])
 
