@@ -51,7 +51,8 @@ def reduce(
         return None
     with np.errstate(all="ignore"), serial_blas():
         q, centre = q.astype(float, copy=False), k.mean(axis=0, dtype=float)
-        (q_unit, q_axes), (k_unit, k_axes) = _principal(q), _principal(k - centre)
+        q_unit, q_axes = _principal(q)
+        k_unit, k_axes = _principal(np.subtract(k, centre, dtype=float))
         row_terms = q @ centre
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
         roots = np.sqrt(strengths)
