@@ -23,11 +23,18 @@ _SECOND = np.timedelta64(1, "s")
 _KINDS = {"M": "dates", "m": "durations"}
 
 
-def accepts_times(function: _F) -> _F:
+def accepts_times(
+    function: _F,
+    is_numeric: Callable[[Any], bool] = lambda _: False,
+    untraced: Callable[[Any], Any] = lambda function: function,
+) -> _F:
     """Let a Gaussian function, or its ``*_vjp``, take times beside a bandwidth that is a duration.
 
     It gets them as counts of their finest unit, which are exact where seconds wouldn't be. Its
     densities and gradients are then converted to be per second.
+
+    The other two are for a compiler that traces NumPy. `is_numeric` vouches for a bandwidth whose
+    dtype it can't read, and `untraced` hides a function from it.
     """
     names = list(inspect.signature(function).parameters)
     position, is_density = names.index("bandwidth"), "values" not in names
@@ -36,12 +43,13 @@ def accepts_times(function: _F) -> _F:
     @functools.wraps(function)
     def wrapper(*positional: Any, **keywords: Any) -> Any:
         width = positional[position] if len(positional) > position else keywords.get("bandwidth")
-        if type(width) in _PLAIN or not _has_durations(width):
+        if type(width) in _PLAIN or is_numeric(width) or not _has_durations(width):
             return function(*positional, **keywords)
         given = dict(zip(names, positional, strict=False), **keywords)
         if len(given) < len(positional) + len(keywords) or not given.keys() >= {*names}:
             return function(*positional, **keywords)  # it raises its own TypeError
-        ticks, rates = _in_ticks(given["queries"], given["points"], width, given.get("eps"))
+        arguments = given["queries"], given["points"], width, given.get("eps")
+        ticks, rates = untraced(_in_ticks)(*arguments)
         found = function(**given | ticks)
         result, *pullbacks = found if isinstance(found, tuple) else [found]
         if is_density:

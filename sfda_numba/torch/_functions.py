@@ -14,10 +14,13 @@ from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
 from ..softmax._times import accepts_times
-from ._operators import Operator
+from ._operators import Operator, is_compiled_in
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
 _regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, results=1)
+_accepts_times = functools.partial(
+    accepts_times, is_numeric=is_compiled_in, untraced=torch.compiler.disable
+)
 _padded_sfda = Operator(PADDED_RULE, results=2, is_asynchronous=True, suffix="_padded")
 
 
@@ -98,7 +101,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor | None, **keywords: Any) -> Any:
     return (None if v is None else output, lse[0]) if lse else output
 
 
-@accepts_times
+@_accepts_times
 def kernel_regression(
     queries: Tensor, points: Tensor, values: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
@@ -107,7 +110,7 @@ def kernel_regression(
     return _regression({**given, **keywords})[0]
 
 
-@accepts_times
+@_accepts_times
 def kernel_log_density(
     queries: Tensor, points: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:

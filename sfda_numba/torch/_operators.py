@@ -44,13 +44,19 @@ def _as_option(name: str, x: Tensor) -> Any:
 
 def _as_tensor(name: str, x: Any) -> Tensor:
     """A copy of a list or an array, read as the NumPy functions read it."""
-    is_traced = torch.compiler.is_compiling() and _is_traceable(x)
-    return torch.from_numpy(np.array(x if is_traced else as_array(name, x)))
+    return torch.from_numpy(np.array(x if is_compiled_in(x) else as_array(name, x)))
+
+
+def is_compiled_in(x: Any) -> bool:
+    """Whether ``torch.compile`` is tracing these plain numbers. It can't read an array's dtype."""
+    return torch.compiler.is_compiling() and _is_traceable(x)
 
 
 def _is_traceable(x: Any) -> bool:
     if isinstance(x, list | tuple):
         return all(map(_is_traceable, x))
+    if isinstance(x, np.timedelta64):
+        return False
     return type(x) in (np.ndarray, bool, int, float) or isinstance(x, Tensor | np.generic)
 
 

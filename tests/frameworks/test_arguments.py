@@ -108,3 +108,26 @@ def test_times_and_missing_values():
         fitted = module.kernel_regression([0, 0], frame, [7, 9], 1.0, weights=[1, 0])
         np.testing.assert_allclose(fitted, np.float64(7), rtol=1e-6)
         assert fitted.shape == ()
+
+
+@pytest.mark.parametrize("bandwidth", [np.float64(0.5), np.array([0.5, 2]), [0.5, 2]])
+def test_a_numpy_bandwidth_compiles_in_one_graph(bandwidth):
+    torch.compiler.reset()
+    x = torch.arange(6.0).reshape(3, 2)
+
+    def log_pdf(x):
+        return sfda_numba.torch.kernel_log_density(x, x, bandwidth)
+
+    assert torch.equal(torch.compile(log_pdf, backend="eager", fullgraph=True)(x), log_pdf(x))
+
+
+@pytest.mark.parametrize("bandwidth", [np.timedelta64(2, "D"), pd.Timedelta(days=2)])
+def test_times_under_torch_compile(bandwidth):
+    torch.compiler.reset()
+    times, values = np.datetime64("2024-01-01") + np.arange(4), torch.arange(4.0)
+
+    def total(values):
+        fitted = sfda_numba.torch.kernel_regression(times, times, values, bandwidth)
+        return fitted + sfda_numba.torch.kernel_log_density(times, times, bandwidth, weights=values)
+
+    assert torch.equal(torch.compile(total, backend="eager")(values), total(values))
