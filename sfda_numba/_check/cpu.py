@@ -30,6 +30,8 @@ CHECKS: list[Check] = [
     Merge("float64", 1e-8),
     # A few queries have a kernel of their own. This many keys are summed in parts and merged.
     Attention("float32", "dense", 3, 50_021, 22, 19),
+    # Points this many bandwidths apart have a backward kernel of their own.
+    Gaussian("float64", 2003, 1999, 1, 5e-4, eps=1e-8, gradients=True),
     # These take splines of orders 4, 6, 8, 10, 12 and 16, with vectors of any size.
     Attention("float32", "prefix", 20_011, 19_997, 1, scale=1, eps=1e-2),
     Attention("float32", "halfspace", 20_011, 19_997, 2, scale=3),

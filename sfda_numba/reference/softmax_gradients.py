@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import Array, BackwardProblem, SoftmaxGradients
 from .progress import counted
 
@@ -9,6 +10,7 @@ from .progress import counted
 _BLOCK = 2**19
 
 
+@serial_blas()
 def add_gradients(
     problem: BackwardProblem, rows: Array, gradients: SoftmaxGradients, progress: bool
 ) -> None:

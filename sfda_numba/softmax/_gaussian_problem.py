@@ -101,6 +101,8 @@ class Faults(NamedTuple):
     bad_queries: Array | None
     #: Whether all results are NaN. The problem's coordinates are then as they were given.
     is_spoilt: bool
+    #: Any points of weight zero whose coordinates or values were replaced.
+    replaced: Array | None
 
 
 def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
@@ -115,13 +117,15 @@ def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
             fault = f"{name} isn't finite in row {rows[0]}; expected it finite or of zero weight"
     if fault and check_values:
         raise ValueError(fault)
-    gain = problem.gain
+    gain, replaced = problem.gain, None
     if len(queries) and len(points) and not fault:
-        queries, points, gain = _whiten(
+        queries, points, gain, replaced = _whiten(
             queries, points, given.factor, is_kept, bad_queries, problem.eps
         )
     problem = problem._replace(queries=queries, points=points, values=values, gain=gain)
-    return problem, Faults(largest, bad_queries, bool(fault))
+    for is_bad in bad_points, bad_values:
+        replaced = replaced if is_bad is None or replaced is None else replaced | is_bad
+    return problem, Faults(largest, bad_queries, bool(fault), replaced)
 
 
 def diagonal(factor: Array) -> Array:
@@ -234,17 +238,21 @@ def _whiten(
     is_kept: Array,
     bad_queries: Array | None,
     eps: float,
-) -> tuple[Array, Array, Array]:
-    """Coordinates in which the kernel has independent axes, and its inverse variances there."""
+) -> tuple[Array, Array, Array, Array | None]:
+    """Coordinates in which the kernel has independent axes, and its inverse variances there.
+
+    If some points have a weight of zero, also flag those that were moved.
+    """
     # Only a full covariance subtracts the centre, and so rounds by the distance from it.
     is_full = factor.ndim == 2
     centre = centre_of(points, is_kept) if is_full else points[is_kept.argmax()].astype(np.float64)
     # What has no effect is moved in among the rest.
-    widths = diagonal(factor)
+    widths, is_moved = diagonal(factor), None
     if not is_kept.all():
         with np.errstate(over="ignore"):
             is_near = (abs(points - centre) / to_device(widths) < _FARTHEST_WEIGHTLESS).all(axis=1)
-        points = np.where((is_kept | is_near)[:, None], points, centre)
+        is_moved = ~(is_kept | is_near)
+        points = np.where(is_moved[:, None], centre, points)
     if bad_queries is not None:
         queries = np.where(bad_queries[:, None], centre, queries)
     with np.errstate(all="ignore"):
@@ -252,7 +260,7 @@ def _whiten(
             with serial_blas_for(max(queries.size, points.size)):
                 queries, points, size = whitened(queries, points, factor, centre, is_kept, eps)
             check_score(size * size, _SCORE)
-            return queries, points, np.ones(len(widths))
+            return queries, points, np.ones(len(widths)), is_moved
         if not _are_moderate(widths):
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
@@ -261,4 +269,4 @@ def _whiten(
             )
         size = max(map(size_of, extremes(queries, points)))
         check_score(float((np.float64(size) * max(1, 1 / widths.min())) ** 2), _SCORE)
-    return queries, points, widths**-2
+    return queries, points, widths**-2, is_moved

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arguments import as_array, result_dtype
 from .._arrays import namespace, to_device
+from .._blas import serial_blas_for
 from .._differentiable import Gradients, Pullback, Rule, Spec
 from .._problems import Array, BackwardProblem
 from .._signatures import Arguments, execution, same_signature
@@ -129,27 +130,33 @@ def _backward(
     found = _backward_pass.gradients(backward, bad_queries, "auto", how)
     d_x, d_lse, d_p, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
 
-    gradients = {"values": d_v.astype(problem.dtype), "log_weights": d_log_weights}
-    gradients["weights"], bias = d_weights, problem.bias
-    for name, log_factors in ("log_weights", bias), ("weights", 0.0):
+    if faults.replaced is not None:  # as for a point that is infinitely far away
+        d_weights = np.where(faults.replaced, 0, d_weights)
+    gradients = {"values": d_v, "weights": d_weights, "log_weights": d_log_weights}
+    for name, log_factors in ("log_weights", problem.bias), ("weights", 0.0):
         if is_density and arguments[name] is not None:
-            gradients[name] -= _through_total(bias, d_lse, problem.leave_one_out, log_factors)
+            gradients[name] -= _through_total(
+                problem.bias, d_lse, problem.leave_one_out, log_factors
+            )
+    if is_density:  # the kernel's normalising constant
+        total = d_lse.sum()
+        spread, trace = spread - total * xp.eye(d), trace - total * d
 
-    # The kernel's normalising constant adds the identity to its spread.
-    spread, trace = spread - d_lse.sum() * xp.eye(d), trace - d_lse.sum() * d
-    factor = np.diag(given.factor) if given.factor.ndim == 1 else given.factor
-    whitening = np.linalg.inv(factor)
-    to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
-    gradients["queries"] = (d_x @ to_given).astype(problem.dtype)
-    gradients["points"] = (d_p @ to_given).astype(problem.dtype)
-    if backward.wants_covariance:
-        whitening = to_device(whitening)
-        gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
-    elif as_array("bandwidth", arguments["bandwidth"]).ndim:
-        gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
-    else:
-        gradients["bandwidth"] = trace / given.factor[0]
-    return gradients
+    with serial_blas_for(max(d_x.size, d_p.size, d * d)):
+        is_diagonal = given.factor.ndim == 1
+        whitening = np.diag(1 / given.factor) if is_diagonal else np.linalg.inv(given.factor)
+        to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
+        gradients |= {"queries": d_x @ to_given, "points": d_p @ to_given}
+        if backward.wants_covariance:
+            whitening = to_device(whitening)
+            gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
+        elif as_array("bandwidth", arguments["bandwidth"]).ndim:
+            gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
+        else:
+            gradients["bandwidth"] = trace / given.factor[0]
+    return gradients | {
+        name: gradients[name].astype(problem.dtype, copy=False) for name in _VARIABLES[:3]
+    }
 
 
 def _through_total(

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._arguments import Execution
 from .._arrays import namespace, to_device
+from .._blas import serial_blas_for
 from .._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
 from .._cpu import softmax as cpu
 from .._problems import (
@@ -26,7 +27,7 @@ from .._problems import (
 )
 from . import _attention, _gaussian
 from ._centring import centred, offset_of, without_cliffs
-from ._checks import extremes, size_of
+from ._checks import extremes, greatest_size, size_of
 
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
 # eps. They also need sizes that are within this factor of 1.
@@ -64,20 +65,34 @@ class _Moments(NamedTuple):
     weights: Array
 
 
+class _Rows(NamedTuple):
+    """What the first sum finds: two of the `_Moments`, and any queries that it leaves out."""
+
+    lse: Array
+    of_keys: Array
+    is_left: Array | None
+    #: The queries' part in the transposed sum, whose results are to be multiplied by the unit.
+    values: Array
+    bias: Array
+    unit: float
+    reach: float
+
+
 def within_reach(problem: BackwardProblem, method: str, how: Execution) -> Partial:
     """The gradients from the queries whose scores are moderate about one origin."""
     origin = offset_of(problem.k, problem.bias > -np.inf)
     problem = _translated(problem, origin)
     sizes, is_left = _sizes(problem), None
     if not _is_moderate(problem, sizes.q, sizes.k):
-        norms = abs(problem.q * _units(problem)).max(axis=2)
-        is_near = _is_moderate(problem, norms, sizes.k)
-        is_left = ~is_near & ((problem.d_output != 0).any(axis=2) | (problem.d_lse != 0))
+        q = problem.q * _units(problem)
+        is_near = _is_moderate(problem, np.sqrt(np.einsum("...a,...a->...", q, q)), sizes.k)
+        has_cotangent = np.einsum("...c->...", abs(problem.d_output.astype(float))) > 0
+        is_left = ~is_near & (has_cotangent | (problem.d_lse != 0))
         if not is_near.any():
             return SoftmaxGradients.zeros(problem, namespace()), is_left
-        q, g = (np.where(is_near[..., None], x, 0) for x in (problem.q, problem.d_output))
-        problem = problem._replace(q=q, d_output=g, d_lse=np.where(is_near, problem.d_lse, 0))
-        sizes = sizes._replace(q=float(np.where(is_near, norms, 0).max()))
+        q, g = (x * is_near[..., None] for x in (problem.q, problem.d_output))
+        problem = problem._replace(q=q, d_output=g, d_lse=problem.d_lse * is_near)
+        sizes = _sizes(problem)
     found, is_rounded = _gradients(problem, origin, sizes, method, how)
     if is_left is None or is_rounded is None:
         return found, is_rounded if is_left is None else is_left
@@ -153,7 +168,8 @@ def _gradients(
         (x,), (p,), gain, units = problem.q, problem.k, to_device(problem.gain), _units(problem)
         d_q, d_k = (d_q - lse[..., None] * x) * gain, (d_k - d_bias[..., None] * p) * gain
         # Scaling all coordinates and the bandwidth alike changes nothing, and so for any strain.
-        spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * -np.outer(units, 1 / units))[None]
+        with serial_blas_for(max(x.size, p.size)):
+            spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * (units[:, None] / -units))[None]
         trace = spread[0].trace()[None]
     else:
         if origin is not None:
@@ -183,7 +199,8 @@ def _moments(
         1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes
     ):
         problem = problem._replace(dtype=np.dtype(float))
-    return _by_two_sums(problem, top, sizes, reach, largest, method, how)
+    rows = _over_keys(problem, sizes, reach, largest, method, how)
+    return _over_queries(problem, rows, top, method, how), rows.is_left
 
 
 def _by_dense_kernel(
@@ -202,47 +219,65 @@ def _by_dense_kernel(
     return _Moments(problem.d_lse.astype(float), of_keys, d_bias, of_queries, d_v, d_weights)
 
 
-def _by_two_sums(
+def _over_keys(
     problem: BackwardProblem,
-    top: Array,
     sizes: _Sizes,
     reach: float,
     largest: float,
     method: str,
     how: Execution,
-) -> tuple[_Moments, Array | None]:
+) -> _Rows:
     """Queries are left out if their `lse`, times what magnifies its rounding, exceeds `largest`."""
-    xp, (batch, m, dv), d = namespace(), problem.v.shape, len(problem.gain)
+    dv, d = problem.v.shape[2], len(problem.gain)
     g, d_lse, row_sizes, unit, imbalance = _normalized(problem, sizes.v or 1.0)
-
     means, lse = _solve(problem, Probes(g, reach), method, how)
-    output, centre, tilted = np.split(means, [dv, dv + d], axis=-1)
+    output, centre, tilted = means[..., :dv], means[..., dv : dv + d], means[..., dv + d :]
     is_live = (lse > -np.inf) & (row_sizes >= _NEGLIGIBLE)
-    is_left = _rounded_rows(problem, sizes, np.where(is_live, abs(lse), 0), centre, largest)
-    if is_left is not None:
+    lse = np.where(is_live, lse, 0)
+    if (is_left := _rounded_rows(problem, sizes, lse, centre, largest)) is not None:
         is_live &= ~is_left
-    row_sizes = np.where(is_live, row_sizes, 0)
+    row_sizes *= is_live
+    bias = np.log(row_sizes) - lse
+
+    row_sizes *= unit
     delta = (np.einsum("...c,...c->...", g, output) - d_lse)[..., None]
     of_keys = tilted - delta * centre
-    of_keys *= (row_sizes * unit)[..., None]
+    of_keys *= row_sizes[..., None]
+    values = np.concatenate([g, delta], axis=-1)
+    return _Rows(d_lse * row_sizes, of_keys, is_left, values, bias, unit, reach * imbalance)
 
+
+def _over_queries(
+    problem: BackwardProblem, rows: _Rows, top: Array, method: str, how: Execution
+) -> _Moments:
+    """`top` was subtracted from the bias."""
+    xp, (batch, m, dv), d = namespace(), problem.v.shape, len(problem.gain)
     probes = xp.empty((batch, m, dv + 1))
     probes[..., :dv], probes[..., dv] = problem.v, -1
-    values = np.concatenate([g, delta], axis=-1)
-    bias = np.where(is_live, np.log(row_sizes) - lse, -np.inf)
-    means, log_share = _solve_transposed(
-        problem, values, bias, Probes(probes, reach * imbalance), method, how
+    # Reversing both sides puts a causal mask's triangle the right way up again.
+    order = np.s_[:, :: -1 if problem.is_causal else 1]
+    transposed = problem._replace(
+        q=problem.k[order],
+        k=problem.q[order],
+        v=rows.values[order],
+        bias=xp.ascontiguousarray(rows.bias[order]),
+        diagonal=problem.q.shape[1] - m + problem.diagonal,
     )
+    method = "halfspace" if method == "prefix" else method
+    means, lse = (
+        x[order] for x in _solve(transposed, Probes(probes[order], rows.reach), method, how)
+    )
+
     total = np.einsum("...c,...c->...", probes, means[..., : dv + 1])
-    shares = unit * np.exp(log_share + problem.bias)
+    shares = rows.unit * np.exp(lse + problem.bias)
     d_bias, of_queries = total * shares, means[..., dv + 1 + d :] * shares[..., None]
     d_weights = xp.zeros((batch, m))
     if problem.wants_weights:
         # A point of weight zero may hold anything, and this gradient may be far from 1.
         d_bias, of_queries = np.where(shares, d_bias, 0), np.where(shares[..., None], of_queries, 0)
-        d_weights = times_exp(total * unit, log_share - top)
-    d_v, d_lse = means[..., :dv] * shares[..., None], d_lse * (row_sizes * unit)
-    return _Moments(d_lse, of_keys, d_bias, of_queries, d_v, d_weights), is_left
+        d_weights = times_exp(total * rows.unit, lse - top)
+    d_v = means[..., :dv] * shares[..., None]
+    return _Moments(rows.lse, rows.of_keys, d_bias, of_queries, d_v, d_weights)
 
 
 def _normalized(
@@ -261,7 +296,7 @@ def _normalized(
     sizes = abs(d_lse)
     if g_size:
         sizes += np.einsum("...c->...", abs(g)) * value_size
-    divisors = (sizes := np.minimum(sizes, 1)).clip(_NEGLIGIBLE, None)
+    divisors = np.maximum(np.minimum(sizes, 1, out=sizes), _NEGLIGIBLE)
     g /= divisors[..., None]
     d_lse /= divisors
     return g, d_lse, sizes, unit, min(largest / g_size / value_size, 1e100) if g_size else 1
@@ -270,22 +305,22 @@ def _normalized(
 def _rounded_rows(
     problem: BackwardProblem, sizes: _Sizes, lse: Array, centre: Array, largest: float
 ) -> Array | None:
-    """Any queries whose `lse`, of these sizes, is too coarse to rebuild their probabilities from.
+    """Any queries whose `lse` is too coarse to rebuild their probabilities from.
 
     A bandwidth's gradient magnifies that by the query's distance from its keys' mean, the `centre`,
     and by the keys' from the origin. A log density's own grows as the square of the former.
     """
     d = len(problem.gain)
     most = 1 + d * (sizes.q + sizes.k) * d * sizes.k if problem.is_gaussian else 1
-    if not float(lse.max()) * most > largest:
+    if not greatest_size(lse) * most > largest:
         return None
     if problem.is_gaussian:
         units = _units(problem)
-        distances = abs(centre - problem.q) @ units
-        levers = np.minimum(abs(centre) @ units + 1, sizes.k)
+        distances = np.einsum("...a,a->...", abs(centre - problem.q), units)
+        levers = np.minimum(np.einsum("...a,a->...", abs(centre), units) + 1, sizes.k)
         own = 1 if problem.v.shape[2] else 1 + distances**2
         lse = lse * (1 + distances * levers / own)
-    is_left: Array = lse > largest
+    is_left: Array = abs(lse) > largest
     return is_left if is_left.any() else None
 
 
@@ -305,25 +340,3 @@ def _solve(
     which = np.arange(len(problem.q)).repeat(4).reshape(-1, 4)
     rest = _scale(problem), problem.diagonal, problem.eps, problem.dtype, probes
     return _attention.solve(AttentionProblem(*problem[:4], which, *rest), method, True, how)
-
-
-def _solve_transposed(
-    problem: BackwardProblem,
-    values: Array,
-    bias: Array,
-    probes: Probes,
-    method: str,
-    how: Execution,
-) -> tuple[Array, Array]:
-    # Reversing both sides puts a causal mask's triangle the right way up again.
-    order = np.s_[:, :: -1 if problem.is_causal else 1]
-    transposed = problem._replace(
-        q=problem.k[order],
-        k=problem.q[order],
-        v=values[order],
-        bias=namespace().ascontiguousarray(bias[order]),
-        diagonal=problem.q.shape[1] - problem.k.shape[1] + problem.diagonal,
-    )
-    probes = probes._replace(vectors=probes.vectors[order])
-    means, lse = _solve(transposed, probes, "halfspace" if method == "prefix" else method, how)
-    return means[order], lse[order]

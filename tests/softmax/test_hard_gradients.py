@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sfda_numba import attention_vjp, kernel_log_density_vjp, kernel_regression_vjp
+from sfda_numba.softmax import _passes
 from tests.autograd import assert_gradients
 from tests.softmax import gradient_oracle as oracle
 from tests.softmax.cases import DISTRIBUTIONS, cloud, each_backend, each_compiled, every_way
@@ -73,7 +74,7 @@ class Rows:
 
 
 def assert_within_bound(got, want, eps, floors):
-    """Within 100 eps of the largest entry that the dtype holds, or of a floor where terms cancel."""
+    """Within 100 eps of the largest entry that the dtype holds, or of a floor if terms cancel."""
     for name, gradient in got.items():
         exact, floor = want[name], np.broadcast_to(floors.get(name, 0), gradient.shape)
         fits = np.maximum(abs(exact), floor) < np.finfo(gradient.dtype).max / 1e3
@@ -83,14 +84,14 @@ def assert_within_bound(got, want, eps, floors):
 
 
 def attention_case(seed, size, backend):
-    rng = np.random.default_rng([seed, 1])
-    (dtype, eps), d = pick(rng, *PRECISIONS), pick(rng, 1, 2, 2, 3, 9)
+    """Odd seeds draw few axes and a moderate scale, as the grids need."""
+    rng, is_mild = np.random.default_rng([seed, 1]), seed % 2
+    (dtype, eps), d = pick(rng, *PRECISIONS), pick(rng, 1, 2) if is_mild else pick(rng, 1, 2, 3, 9)
     n, m = pick(rng, (size, size), (size, size // 2), (size // 2, size))
-    scale = pick(rng, 1, -1, 1) * 10.0 ** pick(rng, rng.uniform(-1, 2), rng.uniform(2, 20), 20)
-    causal, distribution = (
-        pick(rng, False, False, "upper_left", "lower_right"),
-        pick(rng, *DISTRIBUTIONS),
-    )
+    exponent = rng.uniform(-1, 1) if is_mild else pick(rng, rng.uniform(1, 20), 20.0)
+    scale, method = pick(rng, 1, -1) * 10**exponent, "halfspace" if is_mild else "auto"
+    causal = pick(rng, False, False, False, "upper_left", "lower_right")
+    distribution = pick(rng, *DISTRIBUTIONS)
     q, k = (with_outliers(rng, cloud(distribution, x, d, dtype, rng)) for x in (n, m))
     v = np.column_stack([np.sin(3 * k[:, 0]), rng.standard_normal(m)]).astype(dtype)
     bias = pick(rng, 0, 0, 3, 1e4) * rng.standard_normal(m)
@@ -105,7 +106,7 @@ def attention_case(seed, size, backend):
     want["q"] = rows.shared(want["q"])
     _, pullback = attention_vjp(
         rows.queries, k, v, scale=scale, bias=bias, causal=causal, eps=eps, return_lse=True,
-        backend=backend,
+        method=method, backend=backend,
     )  # fmt: skip
     got = pullback(rows.spread(g), rows.spread(d_lse))
     floor = abs(g).max() * abs(v).max() + abs(d_lse).max()
@@ -166,3 +167,120 @@ def test_random_hard_inputs(case, first, backend, fit, by_moments, by_convolutio
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_small_random_hard_inputs(case, seed, backend):
     case(seed, 2 * DISTINCT, backend)
+
+
+def unit_kernel(queries, points, values, bandwidth, weights, g, d_log_pdf):
+    """The oracle's gradients for a scalar bandwidth, with no point left out."""
+    n, covariance = len(queries), bandwidth**2 * np.eye(points.shape[1])
+    want = oracle.gaussian(queries, points, values, covariance, weights, [-1] * n, g, d_log_pdf)
+    return want | {"bandwidth": want["bandwidth"].sum()}
+
+
+@each_compiled
+@pytest.mark.parametrize("light", [0, 1e-30])
+@pytest.mark.parametrize("others", [0, 1e-60])
+def test_rows_that_do_not_count_swamp_nothing(light, others, backend, fit, by_convolution):
+    """Queries among the light points have tiny densities, and so huge probabilities per weight."""
+    p, bandwidth = np.random.default_rng(0).random((fit(20_000), 2)), 0.04
+    weights, is_chosen = (
+        np.where(p[:, 0] < 0.5, 1, light),
+        abs(p[:, 0] - 0.5).argsort().argsort() < 60,
+    )
+    want = unit_kernel(p, p, p, bandwidth, weights, 0 * p, 1.0 * is_chosen)
+    _, pullback = kernel_log_density_vjp(p, p, bandwidth, weights=weights, backend=backend)
+    assert_within_bound(pullback(np.where(is_chosen, 1, others)), want, 1e-8, {})
+    assert sum(by_convolution) or backend == "cuda"
+
+
+@each_backend
+@pytest.mark.parametrize("place", [100, 1e20, 1e37, np.nan])
+def test_a_weight_of_zero_far_away(place, backend):
+    queries, points = [0, min(place, 100)], [0, place]
+    _, pullback = kernel_log_density_vjp(queries, points, 1.0, weights=[1, 0], backend=backend)
+    np.testing.assert_allclose(pullback([1, 0])["weights"], [0, -1], atol=1e-12)
+
+
+@each_backend
+@pytest.mark.parametrize("distance", [0, 30, 300, 2900, 3100, 1e4, 1e5, 1e9, 1e15])
+def test_the_bandwidth_of_a_far_query(distance, backend):
+    """The points' scores differ by 1 / bandwidth² at any distance."""
+    arguments = [[distance, distance]], [[0, 0], [1, -1]], [0, 1], 1.0
+    gradient = kernel_regression_vjp(*arguments, backend=backend)[1](1)["bandwidth"]
+    assert gradient == pytest.approx(2 / (2 + np.e + 1 / np.e), rel=1e-6)
+
+
+@each_backend
+@pytest.mark.parametrize("kernel", ["bandwidth", "covariance"])
+@pytest.mark.parametrize("distance", [200, 1e4, 1e20])
+def test_one_far_point_at_the_least_eps(kernel, distance, backend, fit):
+    p = cloud("normal", fit(2000), 2)
+    p[7], covariance = distance, np.array([[1, 0.3 * (kernel == "covariance")], [0, 1]])
+    covariance = np.maximum(covariance, covariance.T)
+    ones, skipped = np.ones(len(p)), [-1] * len(p)
+    want = oracle.gaussian(p, p, p, covariance, ones, skipped, 0 * p, ones)[kernel]
+    given = {"bandwidth": np.ones(2), "covariance": covariance}[kernel]
+    got = kernel_log_density_vjp(p, p, **{kernel: given}, eps=1e-12, backend=backend)[1](1)
+    assert_gradients(got, {kernel: want}, 1e-10)
+
+
+@every_way
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("row", [0, 77, 199])
+def test_a_padding_query_has_no_effect(way, dtype, row):
+    q, k, v, g = (cloud("normal", 200, 2, dtype, seed) for seed in range(4))
+    g[row] = 0
+    calls = [(attention_vjp, [], way, 1e20)]
+    if "method" not in way or way["method"] == "auto":
+        calls.append((kernel_regression_vjp, [0.5], {"backend": way.get("backend", "cpu")}, 1e9))
+    for vjp, rest, options, size in calls:
+        padded = q.copy()
+        padded[row] *= size
+        want, got = (vjp(x, k, v, *rest, **options)[1](g) for x in (q, padded))
+        assert_gradients(got, want, 1e-5 if dtype == "float32" else 1e-8)
+
+
+@every_way
+@pytest.mark.parametrize("scale", [1e12, 1e15, 1e17, -1e20, 1e100])
+@pytest.mark.parametrize("d", [1, 2, 16])
+def test_each_query_picks_one_key(way, scale, d):
+    q, k, v = (cloud("normal", 50, x, seed=seed) for seed, x in enumerate([d, d, 1]))
+    gradients = attention_vjp(q, k, v, scale=scale, **way)[1](1)
+    counts = np.bincount((scale * q @ k.T).argmax(axis=1), minlength=50)
+    np.testing.assert_array_equal(gradients["v"][:, 0], counts)
+    assert not gradients["q"].any()
+    assert not gradients["k"].any()
+
+
+@pytest.mark.parametrize("name", ["attention", "causal", "regression", "leave_one_out"])
+@each_compiled
+def test_cells_with_origins_of_their_own(name, backend, fit, monkeypatch):
+    """Two crowds too far apart for one origin, and every row with a cotangent."""
+    cells, about = [], _passes.about
+    monkeypatch.setattr(_passes, "about", lambda *x: cells.append(x) or about(*x))
+    n = max(fit(1600), 1100)
+    q, k, v, g = (cloud("normal", n, 2, seed=seed) for seed in range(4))
+    sides, rows = np.where(np.arange(n) % 2, 1, -1), np.arange(n)
+    if name in ("attention", "causal"):
+        q[:, 0], k[:, 0] = sides, 2.0**60 * sides
+        last_keys = rows if name == "causal" else rows + n
+        want = oracle.attention(q, k, v, 1, np.zeros(n), last_keys, g, np.zeros(n))
+        got = attention_vjp(q, k, v, scale=1, causal=name == "causal", backend=backend)[1](g)
+    else:
+        q[:, 0], k[:, 0] = q[:, 0] + 1e7 * sides, k[:, 0] + 1e7 * sides
+        skips = name == "leave_one_out"
+        want = oracle.gaussian(
+            q, k, v, np.eye(2), rows + 1, rows if skips else -1 - rows, g, 0 * rows
+        )
+        options = {"weights": rows + 1.0, "leave_one_out": skips, "backend": backend}
+        got = kernel_regression_vjp(q, k, v, np.ones(2), **options)[1](g)
+    assert_within_bound(got, want, 1e-8, {})
+    assert len(cells) == 2
+
+
+def test_hard_rows_do_not_depend_on_the_workers():
+    p = cloud("heavy tails", 20_000, 2)
+    one, three = (
+        kernel_log_density_vjp(p, p, 1e-3, leave_one_out=True, workers=w)[1](1) for w in (1, 3)
+    )
+    for name in one:
+        np.testing.assert_array_equal(one[name], three[name])

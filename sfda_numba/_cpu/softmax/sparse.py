@@ -179,7 +179,7 @@ def solve(
     gradients: SoftmaxGradients,
 ) -> None:
     """Add to the gradients, which have a batch of one and a row for each query and key given."""
-    d, width = scores.gain.shape[0], lanes(keys, 4)
+    d, width = scores.gain.shape[0], lanes(keys, 1)
     for i in range(queries.shape[0]):
         row = queries[i, queries.shape[1] - 1]
         m, barred = _count_seen(keys, row + pruning.diagonal), row if scores.skips_own else -1.0
