@@ -23,9 +23,12 @@ from tests.softmax.cases import (
 each_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
 each_gaussian = pytest.mark.parametrize("name", ["kernel_regression", "kernel_log_density"])
 
+# The promise is 100 eps, or 1e-3 and 1e-6, but these inputs do far better, and must go on doing so.
+USUAL, BY_GRIDS, BY_PAIRS = (1e-4, 1e-7), (2e-5, 2e-8), (5e-6, 2e-12)
 
-def check(name, arguments, oracle="autograd", floor=0.0, exception=0.0, **way):
-    """Within 100 eps of each gradient's largest entry, beside the documented exception."""
+
+def check(name, arguments, oracle="autograd", floor=0.0, within=USUAL, **way):
+    """Within a tolerance for each precision, of each gradient's largest entry."""
     vjp = getattr(sfda_numba, f"{name}_vjp")
     if name == "attention":
         way["return_lse"] = True
@@ -40,7 +43,7 @@ def check(name, arguments, oracle="autograd", floor=0.0, exception=0.0, **way):
         expected = vjp(**precise, **{**way, "backend": "cpu", **oracle})[1](*cotangents)
     gradients = pullback(*cotangents)
     is_single = next(iter(arguments.values())).dtype == np.float32
-    tolerance = exception + (1e-3 if is_single else 1e-6)
+    tolerance = within[0] if is_single else within[1]
     if name == "attention" and oracle != "autograd":
         tolerance += score_rounding(arguments["q"], arguments["k"], arguments.get("scale", 1)).max()
     assert_gradients(gradients, expected, tolerance, floor)
@@ -66,7 +69,12 @@ def points(*positional, **keywords):
 def test_every_option(way, dtype, d, causal, n, m):
     rng = np.random.default_rng(0)
     options = {"bias": rng.normal(0, 2, m), "mask": np.arange(m) % 7 > 0, "causal": causal}
-    check("attention", {**tensors("normal", n, m, d, dtype), **options, "scale": -0.7}, **way)
+    check(
+        "attention",
+        {**tensors("normal", n, m, d, dtype), **options, "scale": -0.7},
+        within=BY_PAIRS,
+        **way,
+    )
 
 
 @every_way
@@ -77,7 +85,12 @@ def test_every_option(way, dtype, d, causal, n, m):
 def test_batches(way, q, k, v, bias):
     rng = np.random.default_rng(0)
     shapes = {"q": (*q, 9, 2), "k": (*k, 11, 2), "v": (*v, 11, 5), "bias": (*bias, 11)}
-    check("attention", {name: rng.standard_normal(shape) for name, shape in shapes.items()}, **way)
+    check(
+        "attention",
+        {name: rng.standard_normal(shape) for name, shape in shapes.items()},
+        within=BY_PAIRS,
+        **way,
+    )
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
@@ -90,7 +103,8 @@ def test_attention_through_moments(distribution, d, by_moments, backend, fit):
             floor = 1.0 if scale > 100 else 0.0
             method = "prefix" if d == 1 and dtype == "float32" else "halfspace"
             exact = {"method": "dense", "eps": 1e-12}
-            check("attention", arguments, exact, floor, method=method, backend=backend)
+            within = BY_GRIDS if distribution == "normal" else USUAL
+            check("attention", arguments, exact, floor, within, method=method, backend=backend)
     assert sum(by_moments) > 4 * fit(7000)
 
 
@@ -99,7 +113,7 @@ def test_attention_through_moments(distribution, d, by_moments, backend, fit):
 def test_causal_attention_through_moments(causal, by_moments, backend, fit):
     arguments = tensors("normal", fit(18_000), fit(21_000), 2, "float32")
     arguments |= {"scale": 2, "causal": causal}
-    check("attention", arguments, {"method": "dense"}, backend=backend)
+    check("attention", arguments, {"method": "dense"}, within=BY_GRIDS, backend=backend)
     assert sum(by_moments) > fit(36_000)
 
 
@@ -108,7 +122,7 @@ def test_causal_attention_through_moments(causal, by_moments, backend, fit):
 def test_low_rank(low, by_moments, backend, fit):
     arguments = tensors("normal", fit(20_000), fit(20_000), 20, "float32")
     arguments[low] = arguments[low][:, :2] @ cloud("normal", 2, 20, "float32")
-    check("attention", arguments, {"method": "dense"}, backend=backend)
+    check("attention", arguments, {"method": "dense"}, within=BY_GRIDS, backend=backend)
     assert sum(by_moments) > fit(30_000)
 
 
@@ -119,7 +133,7 @@ def test_large_scales_in_single_precision(way, scale):
     arguments = {**tensors("normal", 30, 40, 2, "float32"), "scale": scale}
     gradients = attention_vjp(**arguments, **way)[1](np.ones((30, 3)))
     expected = autograd.gradients(autograd.attention, arguments, [np.ones((30, 3))])
-    assert_gradients(gradients, expected, 1e-3, floor=1e-3)
+    assert_gradients(gradients, expected, USUAL[0], floor=1e-3)
 
 
 @every_way
@@ -140,7 +154,7 @@ def test_offset_attention(way, dtype, offset, name):
     expected = autograd.gradients(autograd.attention, arguments, cotangents)
     arguments[name] += offset
     gradients = attention_vjp(**arguments, **way)[1](*cotangents)
-    assert_gradients(gradients, expected, 1e-3 if dtype == "float32" else 1e-6)
+    assert_gradients(gradients, expected, USUAL[dtype == "float64"])
 
 
 @every_way
@@ -151,7 +165,7 @@ def test_gradients_scale_with_values_and_cotangents(way, size, name):
     arguments[name] *= size
     cotangent = arguments.pop("cotangent")
     expected = autograd.gradients(autograd.attention, arguments, [cotangent])
-    assert_gradients(attention_vjp(**arguments, **way)[1](cotangent), expected, 1e-3)
+    assert_gradients(attention_vjp(**arguments, **way)[1](cotangent), expected, BY_GRIDS[0])
 
 
 @every_way
@@ -193,7 +207,7 @@ def test_a_padding_bias_of_the_least_float(way):
         attention_vjp(**arguments, **keys, causal=True, **way)[1](cotangent)
         for keys in ({"bias": bias}, {"mask": bias == 0})
     )
-    assert_gradients(padded, masked, 1e-3)
+    assert_gradients(padded, masked, BY_PAIRS[0])
 
 
 @each_gaussian
@@ -215,7 +229,7 @@ def test_every_gaussian_option(name, backend, dtype, kernel, weighting, leave_on
         "weights": {"weights": rng.uniform(-1, 5, 90).clip(0)},
         "log_weights": {"log_weights": rng.normal(50, 8, 90)},
     }[weighting]
-    check(name, arguments, backend=backend)
+    check(name, arguments, within=(USUAL[0], 1e-11), backend=backend)
 
 
 @each_gaussian
@@ -236,7 +250,8 @@ def test_gaussians_through_grids(
 ):
     arguments = points(distribution, fit(7000), fit(7000), d, "float32")
     arguments |= {"bandwidth": bandwidth * fit.spacing(d), "weights": np.linspace(1, 2, fit(7000))}
-    check(name, arguments, {"backend": "reference"}, leave_one_out=leave_one_out, backend=backend)
+    way = {"leave_one_out": leave_one_out, "backend": backend}
+    check(name, arguments, {"backend": "reference"}, within=BY_GRIDS, **way)
     assert sum(by_moments + by_convolution) > fit(14_000)
 
 
@@ -260,8 +275,7 @@ def test_clusters_far_apart(name, backend, dtype, gap, kernel):
     arguments["queries"][::2, 0] += gap
     arguments["points"][::2, 0] += gap
     arguments[kernel] = np.array([0.5, 0.7]) if kernel == "bandwidth" else np.diag([0.25, 0.5])
-    exception = 2 * gap * 2.0 ** (-50 if kernel == "bandwidth" else -39)
-    check(name, arguments, exception=exception, backend=backend)
+    check(name, arguments, backend=backend)
 
 
 @each_compiled

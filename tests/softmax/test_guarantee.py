@@ -138,7 +138,7 @@ def test_where_a_convolution_does_the_work(
     options = {"leave_one_out": leave_one_out, "eps": eps, "backend": backend}
     fitted = kernel_regression(queries, points, values, bandwidth, **options)
     log_pdf = kernel_log_density(queries, points, bandwidth, **options)
-    assert min(by_convolution) > fit(20_000) or d == 3
+    assert min(by_convolution) > fit(20_000)
     assert max(by_convolution) < fit(40_000) or d > 1
     rows = np.arange(0, len(points), fit(211))
     own = rows if leave_one_out else None
