@@ -120,7 +120,6 @@ def make_problem(
     cu_seqlens: ArrayLike | None,
     first: str = "q",
     is_chunked: bool = False,
-    allows_padding: bool = False,
 ) -> tuple[DeltaProblem, Layout]:
     """Check everything about the arguments of `sfda` except the values in its arrays.
 
@@ -181,7 +180,6 @@ def make_problem(
         bool(normalize),
         dtype,
         state_shape,
-        allows_padding,
     )
     return problem, layout
 
@@ -220,7 +218,8 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
         )
     if not (is_placed(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
-    state, others = problem.initial_state, _token_arrays(problem)
+    state = problem.initial_state
+    others: Sequence[Any] = _token_arrays(problem)
     if IS_ACTIVE.get():  # only arrays in the same place can overlap
         layout = layout_of if is_placed(state) else np.asarray
         others = [
