@@ -49,7 +49,7 @@ def _gradients(problem: BackwardProblem, rows: Array) -> SoftmaxGradients:
     lags = np.arange(len(k)) - rows[:, None]
     is_seen = (lags <= problem.diagonal) & ~(problem.skips_own & (lags == 0))
     bias = np.where(is_seen, problem.bias[0], -np.inf)
-    has_key = (bias > -np.inf).any(axis=1)
+    has_key = bias.max(axis=1) > -np.inf
     best, leads = _about_best(problem, q, k, bias)
 
     best_bias = np.where(has_key, problem.bias[0, best], 0)[:, None]

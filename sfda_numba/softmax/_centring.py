@@ -25,7 +25,8 @@ def centred(points: Array, is_kept: Array) -> Array:
     offset = offset_of(points, is_kept)
     if offset is None:
         return points
-    return points - offset.astype(points.dtype if points.dtype.kind == "f" else float)
+    gaps: Array = points - offset.astype(points.dtype if points.dtype.kind == "f" else float)
+    return gaps
 
 
 def without_cliffs(bias: Array, enough: float) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -115,17 +115,28 @@ def _backward(
     problem, faults = checked(given, how.check_values)
     (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, namespace()
     if faults.is_spoilt or not (n and m):
-        given_arrays = {
+        arrays = {
             name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
         }
         fill = np.nan if faults.is_spoilt else 0
-        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in given_arrays.items()}
+        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in arrays.items()}
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
-    arrays = *problem[:4], g.reshape(n, dv), d_lse.reshape(n)
     backward = BackwardProblem(
-        *(x[None] for x in arrays), problem.gain, True, m, problem.leave_one_out, problem.eps,
-        problem.dtype, arguments["weights"] is not None, arguments["covariance"] is not None,
-    )  # fmt: skip
+        q=problem.queries[None],
+        k=problem.points[None],
+        v=problem.values[None],
+        bias=problem.bias[None],
+        d_output=g.reshape(1, n, dv),
+        d_lse=d_lse.reshape(1, n),
+        gain=problem.gain,
+        is_gaussian=True,
+        diagonal=m,
+        skips_own=problem.leave_one_out,
+        eps=problem.eps,
+        dtype=problem.dtype,
+        wants_weights=arguments["weights"] is not None,
+        wants_covariance=arguments["covariance"] is not None,
+    )
     bad_queries = None if faults.bad_queries is None else faults.bad_queries[None]
     found = _backward_pass.gradients(backward, bad_queries, "auto", how)
     d_x, d_lse, d_p, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
@@ -172,7 +183,7 @@ def _through_total(
     terms = np.where(is_heaviest, 0, d_lse * np.exp(-np.maximum(log_totals, 0)))
     from_heaviest = times_exp(d_lse[first], log_factors - log_totals[first])
     from_others = times_exp(terms.sum() - terms, log_factors)
-    return cast(Array, from_others + np.where(is_heaviest, 0, from_heaviest))
+    return from_others + np.where(is_heaviest, 0, from_heaviest)
 
 
 REGRESSION = Rule(

@@ -169,7 +169,7 @@ def _gradients(
         d_q, d_k = (d_q - lse[..., None] * x) * gain, (d_k - d_bias[..., None] * p) * gain
         # Scaling all coordinates and the bandwidth alike changes nothing, and so for any strain.
         with serial_blas_for(max(x.size, p.size)):
-            spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * (units[:, None] / -units))[None]
+            spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * -np.outer(units, 1 / units))[None]
         trace = spread[0].trace()[None]
     else:
         if origin is not None:
@@ -339,4 +339,5 @@ def _solve(
         return means[None], lse[None]
     which = np.arange(len(problem.q)).repeat(4).reshape(-1, 4)
     rest = _scale(problem), problem.diagonal, problem.eps, problem.dtype, probes
-    return _attention.solve(AttentionProblem(*problem[:4], which, *rest), method, True, how)
+    entries = AttentionProblem(problem.q, problem.k, problem.v, problem.bias, which, *rest)
+    return _attention.solve(entries, method, True, how)

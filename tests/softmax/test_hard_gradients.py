@@ -94,6 +94,7 @@ def attention_case(seed, size, backend):
     distribution = pick(rng, *DISTRIBUTIONS)
     q, k = (with_outliers(rng, cloud(distribution, x, d, dtype, rng)) for x in (n, m))
     v = np.column_stack([np.sin(3 * k[:, 0]), rng.standard_normal(m)]).astype(dtype)
+    v = with_outliers(rng, v) if rng.random() < 0.2 else v
     bias = pick(rng, 0, 0, 3, 1e4) * rng.standard_normal(m)
     bias[rng.random(m) < pick(rng, 0, 0.3)] = pick(rng, -np.inf, -1e30)
 
@@ -109,7 +110,7 @@ def attention_case(seed, size, backend):
         method=method, backend=backend,
     )  # fmt: skip
     got = pullback(rows.spread(g), rows.spread(d_lse))
-    floor = abs(g).max() * abs(v).max() + abs(d_lse).max()
+    floor = float(abs(g).max()) * float(abs(v).max()) + abs(d_lse).max()
     assert_within_bound(got, want, eps, dict.fromkeys(["q", "k", "bias"], floor))
 
 
@@ -124,6 +125,7 @@ def gaussian_case(seed, size, backend):
     points = with_outliers(rng, cloud(distribution, size, d, dtype, rng))
     queries = pick(rng, points, with_outliers(rng, cloud(distribution, size, d, dtype, rng)))
     values = np.column_stack([np.sin(3 * points[:, 0]), rng.standard_normal(size)]).astype(dtype)
+    values = with_outliers(rng, values) if rng.random() < 0.2 else values
     is_light = pick(rng, points[:, 0] > np.median(points[:, 0]), rng.random(size) < 0.3)
     weights = np.where(is_light, pick(rng, 1, 0, 1e-30, 1e-300), rng.uniform(0.5, 2, size))
     widths = width * pick(rng, np.ones(d), rng.uniform(0.5, 2, d))
@@ -146,7 +148,7 @@ def gaussian_case(seed, size, backend):
         got = kernel_log_density_vjp(rows.queries, points, **options)[1](rows.spread(d_lse))
     else:
         got = kernel_regression_vjp(rows.queries, points, values, **options)[1](rows.spread(g))
-    floor = abs(g).max() * abs(values).max() + abs(d_lse).max()
+    floor = float(abs(g).max()) * float(abs(values).max()) + abs(d_lse).max()
     floors = dict.fromkeys(["queries", "points", "bandwidth"], floor / width)
     floors |= {"covariance": floor / width**2, "log_weights": floor / size}
     floors["weights"] = np.maximum(want["weights' terms"], floor / size)
@@ -253,11 +255,11 @@ def test_each_query_picks_one_key(way, scale, d):
 
 @pytest.mark.parametrize("name", ["attention", "causal", "regression", "leave_one_out"])
 @each_compiled
-def test_cells_with_origins_of_their_own(name, backend, fit, monkeypatch):
+def test_cells_with_origins_of_their_own(name, backend, monkeypatch):
     """Two crowds too far apart for one origin, and every row with a cotangent."""
     cells, about = [], _passes.about
     monkeypatch.setattr(_passes, "about", lambda *x: cells.append(x) or about(*x))
-    n = max(fit(1600), 1100)
+    n = 1600
     q, k, v, g = (cloud("normal", n, 2, seed=seed) for seed in range(4))
     sides, rows = np.where(np.arange(n) % 2, 1, -1), np.arange(n)
     if name in ("attention", "causal"):
@@ -275,6 +277,28 @@ def test_cells_with_origins_of_their_own(name, backend, fit, monkeypatch):
         got = kernel_regression_vjp(q, k, v, np.ones(2), **options)[1](g)
     assert_within_bound(got, want, 1e-8, {})
     assert len(cells) == 2
+
+
+@each_backend
+def test_a_covariance_far_narrower_than_the_points_are_apart(backend):
+    p, v, g = (cloud("cube", 900, 3, seed=seed) for seed in range(3))
+    p[1::3], p[2::3] = p[::3] + 1e-4 * v[::3], p[::3] + 1e-4 * g[::3]
+    covariance = 1e-8 * (np.eye(3) + 0.4)
+    want = oracle.gaussian(p, p, v, covariance, np.ones(900), np.arange(900), g, np.zeros(900))
+    _, pullback = kernel_regression_vjp(
+        p, p, v, covariance=covariance, leave_one_out=True, backend=backend
+    )
+    assert_within_bound(pullback(g), want, 1e-10, {})
+
+
+@every_way
+def test_one_hard_entry_in_a_batch(way):
+    q, k, v, g = (cloud("normal", 120, 2, seed=seed).reshape(3, 40, 2) for seed in range(4))
+    q[1, ::2] *= 1e18
+    got = attention_vjp(q, k, v, scale=1, causal=True, **way)[1](g)
+    for entry, zeros in enumerate(np.zeros((3, 40))):
+        want = oracle.attention(q[entry], k[entry], v[entry], 1, zeros, range(40), g[entry], zeros)
+        assert_within_bound({name: x[entry] for name, x in got.items()}, want, 1e-10, {})
 
 
 def test_hard_rows_do_not_depend_on_the_workers():
