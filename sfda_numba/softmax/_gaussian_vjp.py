@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -37,8 +37,7 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     Parameters
     ----------
     queries, points, values, bandwidth, ...
-        As in `kernel_regression`. The pullback keeps copies of the arrays, so they may change
-        afterwards.
+        As in `kernel_regression`. The pullback raises if a NumPy array has changed since.
 
     Returns
     -------
@@ -115,35 +114,49 @@ def _backward(
     problem, faults = checked(given, how.check_values)
     (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, namespace()
     if faults.is_spoilt or not (n and m):
-        given_arrays = {
+        arrays = {
             name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
         }
         fill = np.nan if faults.is_spoilt else 0
-        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in given_arrays.items()}
+        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in arrays.items()}
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
-    arrays = *problem[:4], g.reshape(n, dv), d_lse.reshape(n)
     backward = BackwardProblem(
-        *(x[None] for x in arrays), problem.gain, True, m, problem.leave_one_out, problem.eps,
-        problem.dtype, arguments["weights"] is not None, arguments["covariance"] is not None,
-    )  # fmt: skip
+        q=problem.queries[None],
+        k=problem.points[None],
+        v=problem.values[None],
+        bias=problem.bias[None],
+        d_output=g.reshape(1, n, dv),
+        d_lse=d_lse.reshape(1, n),
+        gain=problem.gain,
+        is_gaussian=True,
+        diagonal=m,
+        skips_own=problem.leave_one_out,
+        eps=problem.eps,
+        dtype=problem.dtype,
+        wants_weights=arguments["weights"] is not None,
+        wants_covariance=arguments["covariance"] is not None,
+    )
     bad_queries = None if faults.bad_queries is None else faults.bad_queries[None]
     found = _backward_pass.gradients(backward, bad_queries, "auto", how)
     d_x, d_lse, d_p, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
 
-    gradients = {"values": d_v.astype(problem.dtype), "log_weights": d_log_weights}
-    gradients["weights"], bias = d_weights, problem.bias
-    for name, log_factors in ("log_weights", bias), ("weights", 0.0):
+    if faults.replaced is not None:  # as for a point that is infinitely far away
+        d_weights = np.where(faults.replaced, 0, d_weights)
+    gradients = {"values": d_v, "weights": d_weights, "log_weights": d_log_weights}
+    for name, log_factors in ("log_weights", problem.bias), ("weights", 0.0):
         if is_density and arguments[name] is not None:
-            gradients[name] -= _through_total(bias, d_lse, problem.leave_one_out, log_factors)
+            gradients[name] -= _through_total(
+                problem.bias, d_lse, problem.leave_one_out, log_factors
+            )
+    if is_density:  # the kernel's normalising constant
+        total = d_lse.sum()
+        spread, trace = spread - total * xp.eye(d), trace - total * d
 
-    # The kernel's normalising constant adds the identity to its spread.
-    spread, trace = spread - d_lse.sum() * xp.eye(d), trace - d_lse.sum() * d
-    factor = np.diag(given.factor) if given.factor.ndim == 1 else given.factor
-    with serial_blas_for(max(n, m, d) * d):
-        whitening = np.linalg.inv(factor)
+    with serial_blas_for(max(d_x.size, d_p.size, d * d)):
+        is_diagonal = given.factor.ndim == 1
+        whitening = np.diag(1 / given.factor) if is_diagonal else np.linalg.inv(given.factor)
         to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
-        gradients["queries"] = (d_x @ to_given).astype(problem.dtype)
-        gradients["points"] = (d_p @ to_given).astype(problem.dtype)
+        gradients |= {"queries": d_x @ to_given, "points": d_p @ to_given}
         if backward.wants_covariance:
             whitening = to_device(whitening)
             gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
@@ -151,7 +164,9 @@ def _backward(
             gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
         else:
             gradients["bandwidth"] = trace / given.factor[0]
-    return gradients
+    return gradients | {
+        name: gradients[name].astype(problem.dtype, copy=False) for name in _VARIABLES[:3]
+    }
 
 
 def _through_total(
@@ -167,7 +182,7 @@ def _through_total(
     terms = np.where(is_heaviest, 0, d_lse * np.exp(-np.maximum(log_totals, 0)))
     from_heaviest = times_exp(d_lse[first], log_factors - log_totals[first])
     from_others = times_exp(terms.sum() - terms, log_factors)
-    return cast(Array, from_others + np.where(is_heaviest, 0, from_heaviest))
+    return from_others + np.where(is_heaviest, 0, from_heaviest)
 
 
 REGRESSION = Rule(
