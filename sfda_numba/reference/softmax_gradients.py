@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._blas import serial_blas
 from .._problems import Array, BackwardProblem, SoftmaxGradients
 from .progress import counted
 
@@ -9,6 +10,7 @@ from .progress import counted
 _BLOCK = 2**19
 
 
+@serial_blas()
 def add_gradients(
     problem: BackwardProblem, rows: Array, gradients: SoftmaxGradients, progress: bool
 ) -> None:
@@ -47,7 +49,7 @@ def _gradients(problem: BackwardProblem, rows: Array) -> SoftmaxGradients:
     lags = np.arange(len(k)) - rows[:, None]
     is_seen = (lags <= problem.diagonal) & ~(problem.skips_own & (lags == 0))
     bias = np.where(is_seen, problem.bias[0], -np.inf)
-    has_key = (bias > -np.inf).any(axis=1)
+    has_key = bias.max(axis=1) > -np.inf
     best, leads = _about_best(problem, q, k, bias)
 
     best_bias = np.where(has_key, problem.bias[0, best], 0)[:, None]

@@ -14,10 +14,13 @@ from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
 from ..softmax._times import accepts_times
-from ._operators import Operator
+from ._operators import Operator, is_compiled_in
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
 _regression, _density = Operator(REGRESSION, results=1), Operator(DENSITY, results=1)
+_accepts_times = functools.partial(
+    accepts_times, is_numeric=is_compiled_in, untraced=torch.compiler.disable
+)
 _padded_sfda = Operator(PADDED_RULE, results=2, is_asynchronous=True, suffix="_padded")
 
 
@@ -28,13 +31,13 @@ def _layout(x: Any) -> Array | None:
 
 
 def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
-    """Most calls are settled by where the storages lie, which is quicker to find than layouts."""
-    start = (storage := state.untyped_storage()).data_ptr()
-    end, is_near = start + storage.nbytes(), not state.is_contiguous()
-    for name in TOKEN_ARRAYS:
-        if (x := given.get(name)) is not None and isinstance(x, Tensor):
-            other = (storage := x.untyped_storage()).data_ptr()
-            is_near = is_near or (other < end and start < other + storage.nbytes())
+    """Most calls are settled by the tensors' extents, which are quicker to find than layouts."""
+    start, is_near = state.data_ptr(), not state.is_contiguous()
+    end = start + state.nbytes
+    for x in map(given.get, TOKEN_ARRAYS):
+        if x is not None and isinstance(x, Tensor) and (first := x.data_ptr()) < end:
+            reach = x.nbytes if x.is_contiguous() else x.untyped_storage().nbytes()
+            is_near |= start < first + reach
     if is_near and (layout := _layout(state)) is not None:
         check_no_overlap(layout, [_layout(given.get(name)) for name in TOKEN_ARRAYS])
 
@@ -98,7 +101,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor | None, **keywords: Any) -> Any:
     return (None if v is None else output, lse[0]) if lse else output
 
 
-@accepts_times
+@_accepts_times
 def kernel_regression(
     queries: Tensor, points: Tensor, values: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
@@ -107,7 +110,7 @@ def kernel_regression(
     return _regression({**given, **keywords})[0]
 
 
-@accepts_times
+@_accepts_times
 def kernel_log_density(
     queries: Tensor, points: Tensor, bandwidth: Any = None, **keywords: Any
 ) -> Tensor:
