@@ -53,7 +53,7 @@ def _to_array(x: Tensor) -> Any:
     """A tensor on the GPU stays as it is."""
     if x.is_cuda:
         return x
-    return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+    return (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
 
 
 def _to_tensor(x: Array | Tensor) -> Tensor:
@@ -75,8 +75,8 @@ class Passes:
     def __init__(self, rule: Rule, is_asynchronous: bool) -> None:
         self.rule, self.variables = rule, rule.variables
         self.tensors = (*rule.variables, *rule.constants)
-        self.options = tuple(name for name in rule.names if name not in self.tensors)
-        self.names = self.tensors + self.options
+        options = tuple(name for name in rule.names if name not in self.tensors)
+        self.names, self.options = self.tensors + options, frozenset(options)
         self.is_asynchronous, self._check_values = is_asynchronous, self.names.index("check_values")
 
     def may_wait(self, values: Sequence[Any]) -> bool:
