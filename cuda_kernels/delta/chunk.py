@@ -175,8 +175,8 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
         last = min(first + call.cut.producers, chunks) if TILE * j < call.final.shape[3] else 0
         for step in rolled(first, last):
             t = _start_of(mode, piece, step)
-            # Only in half precision is a step too short to hide the wait for its values.
-            given = upcoming if mode.is_half else read(mode, values[t:], TILE, TILE)
+            # Only in real half precision is a step too short to hide the wait for its values.
+            given = upcoming if mode.is_real_half else read(mode, values[t:], TILE, TILE)
             upcoming = read(mode, values[max(_start_of(mode, piece, step + 1), 0) :], TILE, TILE)
             factors = _factors(mode, call, memory, buffer, step - first)
             result = _apply(mode, state, factors, given, record, t)

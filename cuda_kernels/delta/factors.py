@@ -170,7 +170,8 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
     are_moderate, upcoming = everywhere(weights.is_moderate > 0), read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        x, log_decay = weighted(mode, head, upcoming, weights), mostly_valid(upcoming.log_decay)
+        given = read_slab(mode, head, t, TILE * c) if mode.is_complex else upcoming  # for room
+        x, log_decay = weighted(mode, head, given, weights), mostly_valid(given.log_decay)
         upcoming = read_slab(mode, head, t, TILE * (c + 1))
         single = single_tokens(mode, log_decay)
         before, _, total = fully_doubled(single)

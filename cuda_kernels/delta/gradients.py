@@ -85,10 +85,15 @@ def triangle_bytes(mode: Mode) -> int:
 
 
 @device
+def _warps() -> int:
+    return cuda.blockDim.x >> 5
+
+
+@device
 def _expect(mode: Mode, call: Call, job: Job) -> None:
     """Start to fetch what the block will read."""
     head, v = head_of(call.tokens, job.piece, job.h), rows_of(call.v, job.piece, job.h)
-    warp, warps, segment = warp_number(), cuda.blockDim.x >> 5, job.segment
+    warp, warps, segment = warp_number(), _warps(), job.segment
     for first in rolled(warp * PREFETCHED, segment.reverse.shape[1], warps * PREFETCHED):
         prefetch(segment.forward[:, first:])
         prefetch(segment.reverse[:, first:])
@@ -193,7 +198,7 @@ def _finish_rows(mode: Mode, call: Call, job: Job, i: int, is_for_keys: bool) ->
 @device
 def _job(call: Call, first_block: int) -> Job:
     """Each phase asks anew, so that nothing of the others takes up its registers."""
-    slot, h = split(anew(first_block + cuda.blockIdx.x), call.slopes.beta.shape[2])
+    slot, h = split(anew(first_block) + cuda.blockIdx.x, call.slopes.beta.shape[2])
     forward, reverse = call.forward, call.reverse
     segment = Segment(forward.tiles[slot, h], reverse.tiles[slot, h], forward.weights[slot, h])
     return Job(piece_at(call.sequences, slot, SEGMENT_SHIFT), h, segment)
@@ -207,18 +212,16 @@ def _own_tape(mode: Mode, call: Call, rooms: Any) -> Tape:
 
 @kernel(threads=WARP * WARPS)
 def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    job, warps, warp = _job(call, first_block), cuda.blockDim.x >> 5, warp_number()
+    job, triangles = _job(call, first_block), stack(workspace(rooms), zeros(mode, TILE, TILE))
     if job.piece.start >= job.piece.stop:
         return
-    triangles = stack(workspace(rooms), zeros(mode, TILE, TILE))
-
     _expect(mode, call, job)
-    for n in rolled(warp, 2 * chunks_in(job.piece), warps):
+    for n in rolled(warp_number(), 2 * chunks_in(job.piece), _warps()):
         _share_triangle(mode, call, job, triangles, n)
     cuda.syncthreads()
 
-    for c in rolled(warp_number(), call.slopes.beta_parts.shape[3], cuda.blockDim.x >> 5):
-        _fill_tape(mode, call, _job(call, first_block), _own_tape(mode, call, rooms), c)
+    for c in rolled(warp_number(), call.slopes.beta_parts.shape[3], _warps()):
+        _fill_tape(mode, call, _job(call, first_block), _own_tape(mode, call, rooms), anew(c))
         job, tape = _job(call, first_block), _own_tape(mode, call, rooms)
         for i in rolled(chunks_in(job.piece)):
             _follow_paths(mode, call, job, tape, triangles, i, anew(c))
@@ -226,5 +229,5 @@ def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
     cuda.syncthreads()
 
     job = _job(call, first_block)
-    for n in rolled(warp_number(), 2 * chunks_in(job.piece), cuda.blockDim.x >> 5):
+    for n in rolled(warp_number(), 2 * chunks_in(job.piece), _warps()):
         _finish_rows(mode, call, job, n >> 1, n & 1 == 1)

@@ -44,6 +44,10 @@ class Mode(NamedTuple):
         return self.precision == "half"
 
     @property
+    def is_real_half(self) -> bool:
+        return self.is_half and not self.is_complex
+
+    @property
     def has_phase(self) -> bool:
         return self.turn == Turn.PHASE
 
@@ -72,7 +76,7 @@ class Mode(NamedTuple):
     @property
     def has_large_state(self) -> bool:
         """Whether a warp needs over 168 registers. Any but real half precision has more to hold."""
-        room = _SMALL_STATE_BYTES >> (self.is_complex or not self.is_half)
+        room = _SMALL_STATE_BYTES >> (not self.is_real_half)
         return self.slabs * self.tile_bytes > room
 
     @property
@@ -88,7 +92,7 @@ class Mode(NamedTuple):
     @property
     def held_chunks(self) -> int:
         """How many chunks' sums the gradient kernel has in registers: a segment's, or none."""
-        return SEGMENT if self.is_half and not self.is_complex else 0
+        return SEGMENT if self.is_real_half else 0
 
     @property
     def factor_bytes(self) -> int:
