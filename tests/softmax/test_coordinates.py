@@ -19,7 +19,7 @@ from tests.softmax.cases import arrays, assert_within, each_backend, gaussian_or
 COVARIANCE = np.array([[0.3, 0.1], [0.1, 0.2]])
 DAY = 86_400
 DAYS = np.array([0, 1, 3, 4, 8, 9, 13])
-DATES = np.datetime64("2024-03-25") + DAYS
+DATES = np.datetime64("2024-03-25") + DAYS.astype("m8[D]")
 VALUES = np.cos(DAYS)[:, None]
 
 
@@ -156,7 +156,7 @@ def test_durations_single_times_and_missing_ones():
         got = kernel_regression(query, ZONED, VALUES, TWO_DAYS[1])
         np.testing.assert_allclose(got, want[2], atol=1e-8, strict=True)
     values, weights = np.r_[[[9]], VALUES], np.arange(8) > 0
-    for times in np.r_[np.datetime64("NaT"), DATES], ZONED.insert(0, pd.NaT), [pd.NaT, *ZONED]:
+    for times in np.r_[np.datetime64("NaT", "D"), DATES], ZONED.insert(0, pd.NaT), [pd.NaT, *ZONED]:
         got = kernel_regression(times, times, values, TWO_DAYS[0], weights=weights)
         np.testing.assert_allclose(got, np.r_[[[np.nan]], want], atol=1e-8)
         with pytest.raises(ValueError, match="points isn't finite in row 0"):
@@ -193,7 +193,13 @@ def test_a_time_beside_a_number_with_gradients(backend):
         (DATES, DATES, np.timedelta64(1, "M"), ValueError, "no fixed length"),
         (DATES, DATES, -TWO_DAYS[0], ValueError, "positive"),
         (DATES, DATES, TWO_DAYS, ValueError, "bandwidth has shape"),
-        (DATES.astype("M8[ns]"), DATES + 10**6, TWO_DAYS[0], ValueError, "can't hold"),
+        (
+            DATES.astype("M8[ns]"),
+            DATES + np.timedelta64(10**6, "D"),
+            TWO_DAYS[0],
+            ValueError,
+            "can't hold",
+        ),
     ],
 )
 def test_bad_times(queries, points, bandwidth, error, message):
