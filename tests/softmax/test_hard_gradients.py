@@ -26,7 +26,7 @@ def with_outliers(rng, x):
         # On a lattice, two fill values in a score could cancel, and leave nothing but rounding.
         x[rows, : None if (x % 0.5).any() else 1] = pick(rng, 1e9, 1e20, -1e20, -9999)
     elif kind == "far":
-        x[rows] *= 10 ** rng.uniform(2, 8)
+        x[rows] *= 2.0 ** rng.integers(6, 27)
     elif kind == "half":
         x[::2, 0] += pick(rng, 1e3, 1e5)
     return x
