@@ -156,8 +156,10 @@ def _backward(
     with serial_blas_for(max(d_x.size, d_p.size, d * d)):
         is_diagonal = given.factor.ndim == 1
         whitening = np.diag(1 / given.factor) if is_diagonal else np.linalg.inv(given.factor)
-        to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
-        gradients |= {"queries": d_x @ to_given, "points": d_p @ to_given}
+        if not given.is_ready:  # so `checked` has changed the coordinates
+            to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
+            d_x, d_p = d_x @ to_given, d_p @ to_given
+        gradients |= {"queries": d_x, "points": d_p}
         if backward.wants_covariance:
             whitening = to_device(whitening)
             gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4

@@ -86,10 +86,11 @@ def within_reach(problem: BackwardProblem, method: str, how: Execution) -> Parti
     if not _is_moderate(problem, sizes.q, sizes.k):
         q = problem.q * _units(problem)
         is_near = _is_moderate(problem, np.sqrt(np.einsum("...a,...a->...", q, q)), sizes.k)
-        has_cotangent = np.einsum("...c->...", abs(problem.d_output.astype(float))) > 0
-        is_left = ~is_near & (has_cotangent | (problem.d_lse != 0))
-        if not is_near.any():
-            return SoftmaxGradients.zeros(problem, namespace()), is_left
+        is_live = np.einsum("...c->...", abs(problem.d_output.astype(float))) > 0
+        is_live |= problem.d_lse != 0
+        is_left = is_live & ~is_near
+        if 2 * is_left.sum() >= is_live.sum():  # the sums would take as long for the few others
+            return SoftmaxGradients.zeros(problem, namespace()), is_live
         q, g = (x * is_near[..., None] for x in (problem.q, problem.d_output))
         problem = problem._replace(q=q, d_output=g, d_lse=problem.d_lse * is_near)
         sizes = _sizes(problem)
@@ -166,7 +167,9 @@ def _gradients(
     lse, d_q, d_bias, d_k, d_v, d_weights = moments
     if problem.is_gaussian:
         (x,), (p,), gain, units = problem.q, problem.k, to_device(problem.gain), _units(problem)
-        d_q, d_k = (d_q - lse[..., None] * x) * gain, (d_k - d_bias[..., None] * p) * gain
+        for moment, total, coordinates in (d_q, lse, x), (d_k, d_bias, p):
+            moment -= total[..., None] * coordinates
+            moment *= gain
         # Scaling all coordinates and the bandwidth alike changes nothing, and so for any strain.
         with serial_blas_for(max(x.size, p.size)):
             spread = ((x.T @ d_q[0] + p.T @ d_k[0]) * -np.outer(units, 1 / units))[None]

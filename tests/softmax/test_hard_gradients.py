@@ -156,10 +156,10 @@ def gaussian_case(seed, size, backend):
 
 
 @pytest.mark.parametrize("case", [attention_case, gaussian_case])
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", [0, 20])
 @each_compiled
 def test_random_hard_inputs(case, first, backend, fit, by_moments, by_convolution):
-    for seed in fit.some(range(first, first + 10), 2, 1):
+    for seed in range(first, first + 20):
         case(seed, fit(8000), backend)
     assert sum(by_moments + by_convolution) > fit(8000)
 

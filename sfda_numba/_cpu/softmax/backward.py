@@ -25,7 +25,7 @@ from .trimming import SLACK
 # A cell is summed by `sparse` if it has at most this many pairs or this many queries.
 _MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
 # That kernel also beats two sums if fewer than this many keys matter to each query of a sample.
-_FEWEST_KEYS, _SAMPLE = 48, 3
+_FEWEST_KEYS, _SAMPLE = 12, 3
 # The leaves' results are added in order, after each round of this many.
 _ROUND = 16
 
