@@ -74,10 +74,9 @@ def test_gaussians_match_the_oracle(dtype, data):
     options = {"log_weights": logs, "leave_one_out": skips_own}
     with np.errstate(invalid="ignore"):
         want, density = gaussian_oracle(q, p, v, widths, logs, np.arange(n) if skips_own else None)
-    results = (
-        kernel_regression(q, p, v, widths, **options),
-        kernel_log_density(q, p, widths, **options),
-    )
+    fitted, has_none = kernel_regression(q, p, v, widths, **options), ~(density > -np.inf)
+    assert np.isnan(fitted[has_none]).all()
+    results = np.where(has_none[:, None], 0, fitted), kernel_log_density(q, p, widths, **options)
     assert_within(results, (want, density), v, EPS[dtype], 2.0**-50 * d * (8 / widths.min()) ** 2)
 
 
