@@ -26,7 +26,7 @@ def with_outliers(rng, x):
         # On a lattice, two fill values in a score could cancel, and leave nothing but rounding.
         x[rows, : None if (x % 0.5).any() else 1] = pick(rng, 1e9, 1e20, -1e20, -9999)
     elif kind == "far":
-        x[rows] *= 10 ** rng.uniform(2, 8)
+        x[rows] *= 2.0 ** rng.integers(6, 27)
     elif kind == "half":
         x[::2, 0] += pick(rng, 1e3, 1e5)
     return x
@@ -156,10 +156,10 @@ def gaussian_case(seed, size, backend):
 
 
 @pytest.mark.parametrize("case", [attention_case, gaussian_case])
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", [0, 20])
 @each_compiled
 def test_random_hard_inputs(case, first, backend, fit, by_moments, by_convolution):
-    for seed in fit.some(range(first, first + 10), 2, 1):
+    for seed in range(first, first + 20):
         case(seed, fit(8000), backend)
     assert sum(by_moments + by_convolution) > fit(8000)
 
