@@ -6,7 +6,8 @@ import os
 import time
 from typing import Any
 
-import joblib
+# `joblib.cpu_count` wraps this, but gives 1 where there are no semaphores for its own processes.
+from joblib.externals.loky import cpu_count
 
 from ._forks import run_in_child
 
@@ -34,7 +35,7 @@ def _limits(second: int) -> tuple[int, int]:
 
     Reading them takes longer than a short call, so it is done at most once in each `second`.
     """
-    limits = [joblib.cpu_count()]  # the least of the affinity and the cgroup's quota
+    limits = [cpu_count()]  # the least of the affinity and the cgroup's quota
     for name in _VARIABLES:
         # OpenMP takes a list, with the outermost level first, and ignores what it can't read.
         outermost = os.environ.get(name, "").partition(",")[0].strip()

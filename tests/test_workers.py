@@ -4,7 +4,6 @@ import os
 import threading
 import time
 
-import joblib
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -20,7 +19,7 @@ from tests.processes import python
 def sixteen_cores(monkeypatch):
     """Of which joblib finds that the affinity and the quota allow eight."""
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
-    monkeypatch.setattr(joblib, "cpu_count", lambda: 8)
+    monkeypatch.setattr(_workers, "cpu_count", lambda: 8)
     monkeypatch.setattr(_workers, "_limits", _workers._limits.__wrapped__)
     for name in "OMP_NUM_THREADS", "NUMBA_NUM_THREADS":
         monkeypatch.delenv(name, raising=False)
@@ -58,6 +57,11 @@ def test_a_new_affinity_counts_at_once_in_a_child_and_soon_in_the_parent():
         print(os.waitstatus_to_exitcode(os.wait()[1]), worker_count(-1))
     """
     assert python("-c", program) == "1 1\n"
+
+
+def test_where_joblib_has_no_processes():
+    program = "from sfda_numba._workers import worker_count; print(worker_count(-1))"
+    assert python("-c", program, JOBLIB_MULTIPROCESSING="0") == f"{worker_count(-1)}\n"
 
 
 def test_in_a_joblib_worker():
