@@ -1,10 +1,15 @@
 """What keeps a process usable after a ``fork``, which copies locks but not their holders."""
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+
+# NumPy would import these in the middle of a call, without the lock `importing`.
+import numpy.fft
+import numpy.ma  # noqa: F401
 
 
 def _register(**hooks: Callable[[], Any]) -> None:
@@ -21,3 +26,8 @@ def hold_across_fork(lock: AbstractContextManager[Any]) -> None:
 def run_in_child(function: Callable[[], Any]) -> None:
     """Call this in the child of every fork."""
     _register(after_in_child=function)
+
+
+#: Held for an import that is put off until a call. A child forked during one would hang on it.
+importing = threading.RLock()
+hold_across_fork(importing)

@@ -5,20 +5,17 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ._forks import hold_across_fork
+from ._forks import importing
 
 #: Reports so much more work as done. Any thread may call it.
 Advance: TypeAlias = Callable[[float], None]
 
 _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
 
-_import_lock = threading.RLock()
-hold_across_fork(_import_lock)
-
 
 def new_bar(*iterable: Any, **options: Any) -> Any:
-    """A tqdm bar. Its import is slow, and a child that was forked during it would hang."""
-    with _import_lock:
+    """A tqdm bar. Its import is slow."""
+    with importing:
         from tqdm.auto import tqdm
 
         return tqdm(*iterable, **options)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays import to_device, to_host
+from .._forks import importing
 from .._problems import Array
 from ._checks import extremes, greatest_size, size_of
 
@@ -133,7 +134,8 @@ class _Rows(NamedTuple):
 
 def _check_resolved(queries: _Rows, points: _Rows, eps: float) -> None:
     """Refuse a rounding above `eps` in a query or a point that is near a different one."""
-    from scipy.spatial import KDTree  # it is slow to import
+    with importing:
+        from scipy.spatial import KDTree  # it is slow to import
 
     for coarse, others in (queries, points), (points, queries):
         coarse = coarse.take((coarse.errors > eps) & np.isfinite(coarse.scaled).all(axis=1))

@@ -63,6 +63,35 @@ def test_during_the_import_of_the_progress_bar():
     assert python("-c", SETUP + program) == "0 True\n"
 
 
+def test_during_any_import_in_a_gaussian_call():
+    """Repeated points need `np.unique`, and those that round need SciPy's tree."""
+    program = """
+    from sfda_numba import kernel_log_density
+
+    class SlowFinder:
+        def find_spec(self, name, *_):
+            if name in ("numpy.ma.core", "scipy.spatial._kdtree"):
+                is_inside.set()
+                time.sleep(0.2)
+
+    def is_right():
+        return np.isfinite(kernel_log_density(x, x, **width, backend="reference")).all()
+
+    sys.meta_path.insert(0, SlowFinder())
+    for x, width in [
+        (np.repeat([[0.0, 1], [1, 3]], 100, 0), {"covariance": np.eye(2) + 1}),
+        (np.array([0, 1, 2, 10**17 + 1, 3 * 10**17 + 1]), {"bandwidth": 0.3}),
+    ]:
+        is_inside.clear()
+        thread = threading.Thread(target=lambda: (is_right(), is_inside.set()))
+        thread.start()
+        fork_after(is_inside, is_right)
+        thread.join()
+    print("scipy.spatial" in sys.modules)
+    """
+    assert python("-c", SETUP + program) == "0 True\n0 True\nTrue\n"
+
+
 def test_while_blas_is_limited():
     program = """
     from threadpoolctl import threadpool_info
