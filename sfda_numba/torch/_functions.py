@@ -14,6 +14,7 @@ from ..delta._vjp import RULE as DELTA
 from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
 from ..softmax._times import accepts_times
+from ._observers import has_observer
 from ._operators import Operator, is_compiled_in
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
@@ -40,6 +41,30 @@ def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
             is_near |= start < first + reach
     if is_near and (layout := _layout(state)) is not None:
         check_no_overlap(layout, [_layout(given.get(name)) for name in TOKEN_ARRAYS])
+
+
+@torch.library.custom_op("sfda_numba::is_overwritable", mutates_args=())
+def _is_overwritable(state: Tensor) -> Tensor:
+    """True, or the error for a state that overlaps itself. A compiler drops an unused check."""
+    _check_no_overlap(state, {})
+    return state.new_ones((), dtype=torch.bool)
+
+
+@_is_overwritable.register_fake
+def _(state: Tensor) -> Tensor:
+    return state.new_empty((), dtype=torch.bool)
+
+
+@_is_overwritable.register_vmap
+def _(info: Any, axes: Any, state: Tensor) -> tuple[Tensor, None]:
+    return _is_overwritable(state), None
+
+
+def _may_overlap_unseen(state: Tensor) -> bool:
+    """Whether a traced or transformed call must check it. Its other arguments are read first."""
+    if torch.compiler.is_compiling():
+        return not state.is_contiguous()
+    return has_observer()  # `vmap` hides an axis
 
 
 def sfda(
@@ -82,6 +107,8 @@ def sfda(
                 f"initial_state has dtype {initial.dtype}; overwrite_state needs the result's, "
                 f"{state.dtype}"
             )
+        if _may_overlap_unseen(initial):
+            state = state.where(_is_overwritable(initial.detach()), torch.nan)
         state = initial.copy_(state)
     return output, state
 

@@ -308,3 +308,27 @@ def test_an_overwritten_state_may_not_overlap(mode):
         run(torch.ones(7).unfold(0, 4, 1))
     expected = run(both[:, 4:].clone())
     torch.testing.assert_close(run(both[:, 4:]), expected)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"), torch.vmap]
+)
+def test_overlap_in_a_compiled_or_transformed_call(wrap):
+    torch.compiler.reset()
+    k = torch.eye(4)
+
+    def step(v, state):
+        return ours.sfda(k, k, v, None, 0.5, initial_state=state, overwrite_state=True)
+
+    def run(v, state):
+        if wrap is torch.vmap:
+            return tuple(x[0] for x in wrap(step)(v[None], state[None]))
+        return wrap(step)(v, state)
+
+    with pytest.raises(ValueError, match="initial_state overlaps itself"):
+        run(k, torch.ones(7).unfold(0, 4, 1))
+    # There, every argument is read before the state is written.
+    both = torch.arange(32.0).view(4, 8)
+    expected = step(both[:, :4].clone(), both[:, 3:7].clone())
+    torch.testing.assert_close(run(both[:, :4], both[:, 3:7]), expected)
+    torch.testing.assert_close(both[:, 3:7], expected[1])
