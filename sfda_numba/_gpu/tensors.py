@@ -80,7 +80,10 @@ def maker(
 
 def stream(device: int) -> int:
     """As Triton and Inductor find it. The public way takes some microseconds."""
-    return torch._C._cuda_getCurrentRawStream(device)
+    try:
+        return torch._C._cuda_getCurrentRawStream(device)
+    except (AttributeError, TypeError):  # a later release may change a private name
+        return int(torch.cuda.current_stream(device).cuda_stream)
 
 
 class CurrentStream:

@@ -105,9 +105,12 @@ class TestLaunch:
         assert add(x, x)[0].stream is stream
         assert (gpu.launches[0].stream, gpu.waits) == (stream.ptr, [])
 
-    def test_torch_stream_and_device(self, gpu, torch_cuda):
+    @pytest.mark.parametrize("has_private_name", [True, False])
+    def test_torch_stream_and_device(self, gpu, torch_cuda, has_private_name):
         x, stream = torch_cuda.ones(8, device="cuda:1"), torch_cuda.cuda.Stream(1)
-        with torch_cuda.cuda.stream(stream):
+        with torch_cuda.cuda.stream(stream), pytest.MonkeyPatch.context() as patch:
+            if not has_private_name:
+                patch.delattr(torch_cuda._C, "_cuda_getCurrentRawStream")
             assert add(x, x)[0].device.index == 1
         (launch,) = gpu.launches
         assert (launch.device, launch.stream, gpu.waits) == (1, stream.cuda_stream, [])
