@@ -19,7 +19,8 @@ def test_the_checks_launch_every_kernel(gpu, monkeypatch, capsys):
     assert main(OPTIONS) == 0
     assert "Simulated GPU, compute capability 9.0" in capsys.readouterr().out
     launched = {launch.name for launch in gpu.launches}
-    assert launched == kernel_names("delta") | kernel_names("softmax") | {"copy"}
+    every = kernel_names("delta") | kernel_names("softmax") | {"copy"}
+    assert launched == every - {"clear_padding"}  # which only the PyTorch drop-ins launch
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,21 @@ import numpy as np
 import pytest
 
 from sfda_numba import prefix_factors, sfda, sfda_vjp
+from sfda_numba.torch import chunk_kda
 from tests.delta.cases import problem
 from tests.gpu.inspection import kernel_names, reports
 
 pytestmark = pytest.mark.simulated
 
 
-def test_every_kernel_assembles(gpu):
-    arguments = problem(900, H=1, N=2, controls=("phase", "permutation"))
+def test_every_kernel_assembles(gpu, torch_cuda):
+    arguments = problem(900, H=1, HV=2, N=2, controls=("phase", "permutation"))
     sfda_vjp(**arguments, cu_seqlens=[0, 1, 900], method="recurrent", backend="cuda")[1](1)
     prefix_factors(arguments["k"][:, :9], None, 1, backend="cuda")
-    assert {launch.name for launch in gpu.launches} == kernel_names("delta") | {"copy"}
+    x = torch_cuda.zeros(1, 3, 1, 16, device="cuda", requires_grad=True)
+    padded = torch_cuda.tensor([0, 2], device="cuda")
+    chunk_kda(x, x, x, x, x[..., 0], cu_seqlens=padded)[0].sum().backward()
+    assert {launch.name for launch in gpu.launches} >= kernel_names("delta") | {"copy"}
     assert all(report.registers for x in gpu.launches for report in reports(x).values())
 
 
