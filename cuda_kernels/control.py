@@ -28,6 +28,12 @@ def warp_number() -> Any:
 
 
 @primitive
+def barrier() -> Any:
+    """`syncthreads` for warps that reach it by different branches."""
+    return types.none, ptx.barrier
+
+
+@primitive
 def anew(number: Any) -> Any:
     """An int64 as it is. What follows from it is worked out here, and not held from long before."""
     return types.int64, ptx.opaque

@@ -129,6 +129,12 @@ def opaque(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _instruction(builder, "mov.b64 $0, $1;", [I64], [x], True)
 
 
+def barrier(builder: ir.IRBuilder) -> None:
+    """Unlike ``bar.sync``, the warps of a block may meet at different copies of it."""
+    assembly = ir.InlineAsm(ir.FunctionType(VOID, []), "barrier.sync 0;", "~{memory}", True)
+    builder.call(assembly, [], attrs=["nounwind", "convergent"])
+
+
 def keep_rolled(builder: ir.IRBuilder) -> None:
     """The text is for the assembler. LLVM leaves a convergent loop of unknown length alone."""
     _instruction(builder, ".pragma \\22nounroll\\22;", [], [], True)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import rolled, split, unrolled, warp_number
+from ..control import barrier, rolled, split, unrolled, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
@@ -35,7 +35,7 @@ from .record import Record, save_weights, saved_in
 from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
-from .tokens import Head, Tokens, expect, head_of, rows_of, weights_at
+from .tokens import Head, Tokens, chunk_squared_norms, expect, head_of, rows_of, weights_at
 
 BUFFERS = 2
 
@@ -112,7 +112,7 @@ def _build(mode: Mode, call: Call, job: Job, head: Head, step: int, factors: Fac
     if step + call.cut.producers < _steps(mode, piece):
         v = rows_of(call.values, piece, job.h)[:, first : first + TILE * call.cut.consumers]
         expect(mode, head, v, _start_of(mode, piece, step + call.cut.producers))
-    weights = weights_at(mode, head, t)
+    weights = weights_at(mode, head, t, chunk_squared_norms(mode, head.q[t:], head.k[t:]))
     if mode.records and not mode.is_reverse and first == 0:
         saved = call.record.weights[job.segment + (t >> SEGMENT_SHIFT), job.h]
         save_weights(mode, saved, t >> CHUNK_SHIFT & SEGMENT - 1, weights)
@@ -126,7 +126,7 @@ def _produce(mode: Mode, call: Call, memory: View, first_block: int, i: int) -> 
     for first in rolled(0, _steps(mode, job.piece), call.cut.producers):
         if first + i < _steps(mode, job.piece):
             _build(mode, call, job, head, first + i, _factors(mode, call, memory, buffer, i))
-        cuda.syncthreads()
+        barrier()
         buffer ^= 1
 
 
@@ -171,7 +171,7 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
 
     upcoming = read(mode, values[max(_start_of(mode, piece, 0), 0) :], TILE, TILE)
     for first in rolled(0, chunks, call.cut.producers):
-        cuda.syncthreads()
+        barrier()
         last = min(first + call.cut.producers, chunks) if TILE * j < call.final.shape[3] else 0
         for step in rolled(first, last):
             t = _start_of(mode, piece, step)

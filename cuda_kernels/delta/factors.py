@@ -181,7 +181,7 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
         erasers, queries = rounded(-x.erase * before), rounded(x.q * before)
         sources = x.k * reciprocal(before)
         writers = sources * total
-        if not (everywhere(total > MILD) & are_moderate):
+        if not (everywhere(any_row(total) > MILD) & are_moderate):
             is_mild = (before > MILD) & (running_products(weights.is_moderate) > 0)
             is_steep = row_sums(where(is_mild, 0, ones_like(before))) > 0
             erasers = rounded(where(is_steep, 0, erasers))

@@ -31,12 +31,13 @@ from .decays import between_tokens, whole_chunk
 from .mode import SEGMENT, Mode
 from .paths import Cotangents, slopes_by_channel, slopes_by_head
 from .record import Record, saved_in, saved_weights
-from .rows import sum_slabs, through_norms
+from .rows import remove_radial, sum_slabs
 from .sequences import SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at
 from .tape import Segment, Tape, store_factors, sum_columns, tape_in, triangle
 from .tokens import (
     Slab,
     Tokens,
+    Weights,
     expect,
     head_decay_at,
     head_of,
@@ -126,7 +127,7 @@ def _through_values(mode: Mode, call: Call, job: Job, i: int, c: int) -> Tile:
 
 @device
 def _write_slopes(
-    mode: Mode, call: Call, job: Job, i: int, c: int, found: Slab, key: Tile, beta: Tile
+    mode: Mode, call: Call, job: Job, i: int, c: int, found: Slab, key: Tile, weights: Weights
 ) -> None:
     """As PyTorch's gradients, which are the conjugates of these derivatives."""
     slopes, piece, h, t, first = call.slopes, job.piece, job.h, TILE * i, TILE * c
@@ -134,10 +135,10 @@ def _write_slopes(
     if mode.may_erase and slopes.erase.shape[3]:
         write(rows_of(slopes.erase, piece, h)[t:, first:], erase)
     else:
-        k, of_beta = k + beta * erase, of_beta + (key * erase).real
+        k, of_beta = k + weights.beta * erase, of_beta + (key * erase).real
     write(rows_of(slopes.beta_parts, piece, h)[t:, c:], row_sums(of_beta))
-    write(rows_of(slopes.q, piece, h)[t:, first:], conj(found.q) * call.tokens.scale)
-    write(rows_of(slopes.k, piece, h)[t:, first:], k)
+    write(rows_of(slopes.q, piece, h)[t:, first:], conj(found.q) * (weights.q * call.tokens.scale))
+    write(rows_of(slopes.k, piece, h)[t:, first:], k * weights.k)
     if mode.has_head_decay:
         write(rows_of(slopes.decay_parts, piece, h)[t:, c:], found.log_decay.real)
     else:
@@ -159,12 +160,12 @@ def _follow_paths(
     )  # fmt: skip
     if mode.has_head_decay:
         by_head = slopes_by_head(mode, x, head_decay_at(mode, head, TILE * i), given)
-        _write_slopes(mode, call, job, i, c, by_head, x.k, weights.beta)
+        _write_slopes(mode, call, job, i, c, by_head, x.k, weights)
     else:
         by_channel = slopes_by_channel(
             mode, x, mostly_valid(x.log_decay), weights.is_moderate, given
         )
-        _write_slopes(mode, call, job, i, c, by_channel, x.k, weights.beta)
+        _write_slopes(mode, call, job, i, c, by_channel, x.k, weights)
 
 
 @device
@@ -186,13 +187,13 @@ def _finish_rows(mode: Mode, call: Call, job: Job, i: int, is_for_keys: bool) ->
             mode, rows_of(slopes.beta_parts, piece, h)[t:], rows_of(slopes.beta, piece, h)[t:]
         )
         if head.normalize:
-            through_norms(mode, head.k[t:], weights.k, rows_of(slopes.k, piece, h)[t:])
+            remove_radial(mode, head.k[t:], weights.k, rows_of(slopes.k, piece, h)[t:])
     else:
         if mode.has_head_decay:
             parts = rows_of(slopes.decay_parts, piece, h)[t:]
             sum_slabs(mode, parts, rows_of(slopes.log_decay, piece, h)[t:])
         if head.normalize:
-            through_norms(mode, head.q[t:], weights.q, rows_of(slopes.q, piece, h)[t:])
+            remove_radial(mode, head.q[t:], weights.q, rows_of(slopes.q, piece, h)[t:])
 
 
 @device

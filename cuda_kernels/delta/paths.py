@@ -4,8 +4,9 @@ Each gradient is a sum over paths from a source, which is the first state or a w
 which is a read or the last state. A step's decay gets just the paths that cross it. Those all carry
 that decay, so its gradient is right in relative terms, where a running sum would cancel.
 
-In half precision, a running sum over the pairs within a chunk is safe, if the decay is mild or one
-for each head. Both ends of a path use the same rounded factors, so they cancel to float32's error.
+In half precision, all the pairs in a chunk are one product if the decay is one for each head, or is
+mild. The latter takes a running sum after all. Both ends of a path use the same rounded factors, so
+they cancel to float32's error, and no step may decay enough for that to show.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from ..tiles import (
     row_numbers,
     row_sums,
     where,
+    zeros_like,
 )
 from .decays import (
     LEVELS,
@@ -48,6 +50,8 @@ from .tokens import Slab
 # between the two bounds on their squared norm.
 _CENTRE = MILD**-0.5
 _LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-90, 2.0**90
+# At this log decay, a running sum's error is still below that of bfloat16.
+_STEEPEST_STEP = -8.0
 
 
 class Cotangents(NamedTuple):
@@ -92,7 +96,7 @@ def _meeting(mode: Mode, source: Tile, sink: Tile) -> Tile:
 @device
 def _crossing(before: Tile, after: Tile, size: int) -> Tile:
     """Each step's slope, from those of `Decays` in blocks of this size: `doubled` in reverse."""
-    total = where(is_later(0), before, 0)
+    total = zeros_like(before)
     for level in unrolled(LEVELS):
         half = TILE // 2 >> level
         if half < size:
@@ -139,23 +143,18 @@ def _through_pairs(
 
 
 @device
-def _with_all_pairs(
-    mode: Mode, paths: _Paths, x: Slab, given: Cotangents, sinks: Tile, sources: Tile
-) -> _Paths:
-    """Add every pair, for a running sum."""
+def _strictly_lower(given: Cotangents) -> tuple[Tile, Tile]:
     is_pair = row_numbers() > column_numbers()
-    erasures, overlaps = where(is_pair, given.erasures, 0), where(is_pair, given.overlaps, 0)
-    more = _through_pairs(mode, x, erasures, overlaps, sinks, sources)
-    before = paths.before + (more.before - more.after)
-    return _Paths(paths.q + more.q, paths.k + more.k, paths.erase + more.erase, before, paths.after)
+    return where(is_pair, given.erasures, 0), where(is_pair, given.overlaps, 0)
 
 
 @device
-def _is_mild(whole: Decays, is_moderate: Tile, given: Cotangents) -> bool:
+def _is_mild(log_decay: Tile, whole: Decays, is_moderate: Tile, given: Cotangents) -> bool:
     entries = given.overlaps * conj(given.overlaps) + given.erasures * conj(given.erasures)
     squares = column_sums(row_sums(entries.real))
     has_room = (squares > _LEAST_SQUARE) & (squares < _GREATEST_SQUARE)
-    return everywhere(has_room & (is_moderate > 0) & (whole.total > MILD))
+    is_gentle = (whole.total > MILD) & (log_decay > _STEEPEST_STEP)
+    return everywhere(has_room & (is_moderate > 0) & is_gentle)
 
 
 @device
@@ -164,12 +163,14 @@ def slopes_by_channel(
 ) -> Slab:
     """The slopes of the slab. That of `log_decay` is as in `_as_slope`."""
     whole = whole_chunk(mode, log_decay)
-    paths, carried = _through_states(mode, x, whole, given), _carried(mode, whole, given)
-    is_mild = mode.is_half and _is_mild(whole, is_moderate, given)
+    q, k, erase, before, after = _through_states(mode, x, whole, given)
+    carried = _carried(mode, whole, given)
+    is_mild = mode.is_half and _is_mild(log_decay, whole, is_moderate, given)
     if is_mild:
-        sinks = _CENTRE * whole.before
-        paths = _with_all_pairs(mode, paths, x, given, sinks, reciprocal(sinks))
-    q, k, erase, before, after = paths
+        (erasures, overlaps), sinks = _strictly_lower(given), _CENTRE * whole.before
+        more = _through_pairs(mode, x, erasures, overlaps, sinks, reciprocal(sinks))
+        q, k, erase = q + more.q, k + more.k, erase + more.erase
+        before += more.before - more.after
     slope = _crossing(before, after, TILE) + carried
     if not is_mild:
         decays = single_tokens(mode, log_decay)
@@ -190,8 +191,12 @@ def slopes_by_head(mode: Mode, x: Slab, log_decay: Tile, given: Cotangents) -> S
     The triangles' cotangents come multiplied by the decays `between_tokens`.
     """
     whole, ones = whole_chunk(mode, log_decay), ones_like(log_decay)
-    paths = _through_states(mode, x, whole, given)
-    q, k, erase, before, after = _with_all_pairs(mode, paths, x, given, ones, ones)
+    paths, (erasures, overlaps) = _through_states(mode, x, whole, given), _strictly_lower(given)
+    more = _through_pairs(mode, x, erasures, overlaps, ones, ones)
+    pairs = (erasures * dot(x.erase, x.k) + overlaps * dot(x.q, x.k)).real
+    from_then_on = _crossing(pairs, zeros_like(pairs), TILE)
+    crossing = row_sums(where(row_numbers() > column_numbers(), from_then_on, 0))
     diagonal = where(row_numbers() == column_numbers(), given.carried.real, 0)
-    carried = whole.total * column_sums(row_sums(diagonal))
-    return Slab(q, k, erase, _crossing(row_sums(before), row_sums(after), TILE) + carried)
+    slope = _crossing(row_sums(paths.before), row_sums(paths.after), TILE) + crossing
+    slope += whole.total * column_sums(row_sums(diagonal))
+    return Slab(paths.q + more.q, paths.k + more.k, paths.erase + more.erase, slope)

@@ -29,7 +29,7 @@ from .state import (
     start_update,
     store_state,
 )
-from .tokens import Tokens, head_of, read_slab, rows_of, valid, weighted, weights_at
+from .tokens import Tokens, head_of, read_slab, rows_of, squared_norms, valid, weighted, weights_at
 
 #: The most warps that share the channels of a state.
 WARPS = 8
@@ -74,7 +74,7 @@ def recurrent(
 
     load_state(mode, state, initial[n, h, first:, columns])
     for t in range(piece.stop - piece.start):
-        weights = weights_at(mode, head, t)
+        weights = weights_at(mode, head, t, squared_norms(mode, head.q[t:], head.k[t:], 1.0))
         value, erased = read(mode, v[t:].T, TILE, 1), blank
         for c in unrolled(mode.slabs):
             x = weighted(mode, head, read_slab(mode, head, t, first + TILE * c), weights)

@@ -9,8 +9,8 @@ from .tokens import LOADS
 
 
 @device
-def through_norms(mode: Mode, given: View, factors: Tile, slopes: View) -> None:
-    """Turn the slopes of rows that were normalised, by these factors, into the given rows'."""
+def remove_radial(mode: Mode, given: View, factors: Tile, slopes: View) -> None:
+    """A row that is normalised, by these factors, has no slope along itself."""
     products = real_zeros(mode, TILE, TILE)
     for first in rolled(0, given.shape[1], TILE * LOADS):
         for c in unrolled(LOADS):
@@ -25,7 +25,7 @@ def through_norms(mode: Mode, given: View, factors: Tile, slopes: View) -> None:
             read(mode, given[:, c + TILE :], TILE, TILE),
             read(mode, slopes[:, c + TILE :], TILE, TILE),
         )
-        write(slopes[:, c:], factors * (old - along * (factors * x)))
+        write(slopes[:, c:], old - along * (factors * x))
 
 
 @device

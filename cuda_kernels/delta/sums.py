@@ -2,8 +2,7 @@
 
 from numba import cuda
 
-from ..control import rolled, split
-from ..jit import WARP, kernel
+from ..jit import kernel
 from ..views import View
 
 THREADS = 256
@@ -11,10 +10,9 @@ THREADS = 256
 
 @kernel(threads=THREADS)
 def sum_groups(slopes: View, total: View) -> None:
-    """From (rows, group, columns) to (rows, columns). A warp has one row."""
-    row, lane = split(cuda.threadIdx.x, WARP)
-    row += cuda.blockIdx.x * (THREADS // WARP)
-    for column in rolled(lane, total.shape[1] if row < total.shape[0] else 0, WARP):
+    """From (rows, group, columns) to (rows, columns)."""
+    row, column = divmod(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, total.shape[1])
+    if row < total.shape[0]:
         terms = slopes[row, :, column]
         result = terms[0]
         for member in range(1, terms.shape[0]):

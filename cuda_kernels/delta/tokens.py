@@ -14,7 +14,9 @@ from ..jit import device
 from ..tiles import (
     TILE,
     Tile,
+    column_numbers,
     conj,
+    dot,
     everywhere,
     is_finite,
     like,
@@ -22,9 +24,11 @@ from ..tiles import (
     prefetch,
     read,
     real_zeros,
+    row_numbers,
     row_sums,
     rsqrt,
     where,
+    zeros,
 )
 from ..views import View, window
 from .mode import Mode
@@ -120,8 +124,8 @@ def expect(mode: Mode, head: Head, v: View, t: int) -> None:
 
 
 @device
-def _squares(mode: Mode, q: View, k: View, factor: float) -> tuple[Tile, Tile]:
-    """The squared norms of rows, once they are multiplied by the factor."""
+def squared_norms(mode: Mode, q: View, k: View, factor: float) -> tuple[Tile, Tile]:
+    """Those of the queries and of the keys, once they are multiplied by the factor."""
     of_q = of_k = real_zeros(mode, mode.tokens, TILE)
     for first in rolled(0, k.shape[1], TILE * LOADS):
         for c in unrolled(LOADS):  # two slices, so that the second is a constant offset
@@ -132,15 +136,29 @@ def _squares(mode: Mode, q: View, k: View, factor: float) -> tuple[Tile, Tile]:
 
 
 @device
-def weights_at(mode: Mode, head: Head, t: int) -> Weights:
-    beta = read(mode, head.beta[t:], mode.tokens, 1)
-    q_squares, k_squares = _squares(mode, head.q[t:], head.k[t:], 1.0)
+def chunk_squared_norms(mode: Mode, q: View, k: View) -> tuple[Tile, Tile]:
+    """The same for a chunk. The tensor cores take real half precision with no unpacking."""
+    if not mode.is_real_half:
+        return squared_norms(mode, q, k, 1.0)
+    of_q = of_k = zeros(mode, TILE, TILE)
+    for c in unrolled(mode.slabs):
+        x = read(mode, q[:, TILE * c :], TILE, TILE)
+        y = read(mode, k[:, TILE * c :], TILE, TILE)
+        of_q, of_k = dot(x, x, of_q), dot(y, y, of_k)
+    is_own = row_numbers() == column_numbers()
+    return row_sums(where(is_own, of_q.real, 0)), row_sums(where(is_own, of_k.real, 0))
+
+
+@device
+def weights_at(mode: Mode, head: Head, t: int, squares: tuple[Tile, Tile]) -> Weights:
+    """From the tokens' `squared_norms`."""
+    (q_squares, k_squares), beta = squares, read(mode, head.beta[t:], mode.tokens, 1)
     q = k = ones_like(k_squares)
     if head.normalize:
         q, k = rsqrt(q_squares + 1e-6), rsqrt(k_squares + 1e-6)
         if not everywhere(is_finite(q_squares + k_squares)):
             small = mode.shrinkage
-            small_q, small_k = _squares(mode, head.q[t:], head.k[t:], small)
+            small_q, small_k = squared_norms(mode, head.q[t:], head.k[t:], small)
             q = where(is_finite(q_squares), q, small * rsqrt(small_q))
             k = where(is_finite(k_squares), k, small * rsqrt(small_k))
     q_squares, k_squares = q_squares * q * q * head.scale * head.scale, k_squares * k * k

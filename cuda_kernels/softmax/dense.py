@@ -113,10 +113,11 @@ def _sum_part(
 @device
 def _is_last(ticket: View, parts: int) -> bool:
     """Whether all the other jobs have finished. This one can then read what they wrote."""
-    cuda.threadfence()
     cuda.syncwarp()
+    cuda.threadfence()
     before = warp_max(float(atomic_add(ticket, 1, 1)) if lane() == 0 else 0.0)
     cuda.threadfence()
+    cuda.syncwarp()
     return bool(before == parts - 1)
 
 

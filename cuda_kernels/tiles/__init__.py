@@ -24,6 +24,7 @@ from .arithmetic import (
     rsqrt,
     where,
     zeros,
+    zeros_like,
 )
 from .layout import TILE, Tile
 from .memory import PREFETCHED, prefetch, read, rounded_for, write
@@ -80,4 +81,5 @@ __all__ = [
     "workspace",
     "write",
     "zeros",
+    "zeros_like",
 ]

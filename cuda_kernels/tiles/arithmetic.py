@@ -168,9 +168,18 @@ def reciprocal(tile: TileType) -> Any:
     return _entrywise((tile,), compute)
 
 
+def _full_like(tile: TileType, value: int) -> Any:
+    return _entrywise((tile,), lambda _, x: filled((1, 1, 1), x.flat[0].type(value)))
+
+
+@primitive
+def zeros_like(tile: TileType) -> Any:
+    return _full_like(tile, 0)
+
+
 @primitive
 def ones_like(tile: TileType) -> Any:
-    return _entrywise((tile,), lambda _, x: filled((1, 1, 1), x.flat[0].type(1)))
+    return _full_like(tile, 1)
 
 
 @primitive

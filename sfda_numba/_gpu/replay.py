@@ -208,6 +208,12 @@ def _entry(*_signature: Hashable) -> _Entry:
 forget_plans = _entry.cache_clear
 
 
+def _is_capturing(library: Library, x: Any) -> bool:
+    """A trace may load kernels that the first call didn't, which a CUDA graph's capture forbids."""
+    layout = library.layout(x)
+    return layout is not None and cupy.cuda.runtime.streamIsCapturing(library.stream(layout[0]))
+
+
 def replayed(
     library: Library,
     name: Hashable,
@@ -236,7 +242,7 @@ def replayed(
         else:
             return run()
     entry = _entry(*signature)
-    if entry.has_run and not entry.is_traced:
+    if entry.has_run and not entry.is_traced and not _is_capturing(library, arrays[0]):
         entry.plan, entry.is_traced = _trace(library, values, call), True
     if plan := entry.plan:
         for written, other, low, high in plan.hazards:

@@ -94,6 +94,23 @@ def test_half_precision_with_grouped_heads_resets_and_packed_sequences(by_head):
     assert_within_the_tolerances_of_fla(in_half(arguments) | {"cu_seqlens": [0, 67, 67, 150]})
 
 
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("step", [-7, -45, -np.inf])
+def test_half_precision_gives_a_steep_step_its_own_small_gradient(by_head, step):
+    arguments = problem(64, 128, 32, H=1) | {"normalize": True}
+    arguments["log_decay"][:, 5::16] = step
+    arguments["log_decay"] = arguments["log_decay"][..., 0 if by_head else slice(None)]
+    got, want = (
+        sfda_vjp(**given, **way)[1](1)["log_decay"][:, 5::16]
+        for given, way in [
+            (sent(in_half(arguments)), {}),
+            (in_half(arguments), {"backend": "reference"}),
+        ]
+    )
+    error = got.get().astype(float) - want
+    assert np.linalg.norm(error.ravel()) <= 0.02 * np.linalg.norm(want.astype(float).ravel())
+
+
 @pytest.mark.parametrize("size", [1e-30, 1e-13, 1e11, 1e30])
 def test_half_precision_takes_cotangents_of_any_size(size):
     arguments = problem(64, 128, 32, H=1) | {"normalize": True}

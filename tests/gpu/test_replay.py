@@ -52,6 +52,15 @@ def test_aliasing_may_change(afresh):
     assert len(afresh) == 1
 
 
+def test_nothing_is_traced_during_a_capture(afresh, monkeypatch):
+    function, x = unchecked(lambda x: (copied(x),)), cupy.asarray(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(cupy.cuda.runtime, "streamIsCapturing", lambda _: True)
+        function(x), function(x)
+    function(x)
+    assert len(afresh) == 2
+
+
 def test_the_signature(afresh):
     function, x = unchecked(lambda x: (copied(x),)), cupy.arange(32, dtype=np.float32)
     variants = x[:8], x[1:9], x[:9], x[:16:2], x[7::-1], x[:8].astype(float)

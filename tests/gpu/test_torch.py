@@ -67,6 +67,25 @@ def test_drop_ins(torch_cuda, name, dtype):
         assert error <= (1e-5 if dtype == "float32" else 0.02)
 
 
+@pytest.mark.parametrize(("rows", "values", "cotangent"), [(10, 8, 8000), (1e-3, 1e-3, 1e-3)])
+def test_normalised_gradients_stay_in_the_range_of_float16(torch_cuda, rows, values, cotangent):
+    torch = torch_cuda
+    torch.manual_seed(0)
+    *given, pull = (
+        (size * torch.randn(1, 40, 1, 128)).half() for size in (rows, rows, values, cotangent)
+    )
+
+    def gradients(convert):
+        q, k, v = (convert(x).requires_grad_() for x in given)
+        output, _ = ours.sfda(q, k, v, None, 0.5, normalize=True)
+        return torch.autograd.grad(output, (q, k), convert(pull))
+
+    for got, want in zip(
+        gradients(lambda x: x.cuda()), gradients(torch.Tensor.double), strict=True
+    ):
+        assert (got.cpu() - want).norm() <= 0.008 * want.norm()
+
+
 @pytest.mark.simulated
 @each_function
 def test_drop_ins_never_wait(torch_cuda, gpu, name):

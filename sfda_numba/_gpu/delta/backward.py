@@ -106,5 +106,5 @@ def _find_slopes(
 def _sum_groups(slopes: Array, gradient: Array) -> None:
     """Both are contiguous, and each row of the gradient is the sum of some adjacent slopes."""
     total = gradient.reshape(-1, gradient.shape[3])
-    blocks = -(-len(total) * WARP // sums.THREADS)
+    blocks = -(-total.size // sums.THREADS)
     sums.sum_groups[blocks, sums.THREADS](slopes.reshape(len(total), -1, total.shape[1]), total)

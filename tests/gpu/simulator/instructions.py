@@ -194,7 +194,7 @@ _SPECIAL = {
     **dict.fromkeys(["add", "addc", "sub", "subc", "mul", "mad", "madc"], _sum),
     **dict.fromkeys(["ld", "st"], _transfer),
     "atom": _atomic,
-    "bar": _barrier,
+    **dict.fromkeys(["bar", "barrier"], _barrier),
     "prefetch": lambda out, m, _: m.left.clear(),
     "membar": lambda out, m: m.take("gl"),
     "mov": _move,

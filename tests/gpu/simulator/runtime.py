@@ -115,6 +115,7 @@ runtime = SimpleNamespace(
     getDevice=lambda: current.device,
     getDeviceCount=lambda: gpu.devices,
     getDeviceProperties=lambda device: {"name": b"Simulated GPU"},
+    streamIsCapturing=lambda stream: False,
     setDevice=_set_device,
 )
 memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
