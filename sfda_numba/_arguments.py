@@ -20,6 +20,9 @@ _EXPECTED = {INTEGER: "integers", REAL: "real numbers", NUMERIC: "real or comple
 _SURELY_FITS = 2**28
 _FLAGS = int, np.bool_
 _NESTED = list, tuple, collections.deque
+_UNMASKED = {bool, int, float, complex, np.float32, np.float64, np.ndarray}
+# Up to this length, looking at the types in a list is quicker than a call of NumPy.
+_SHORT_LIST = 64
 _SINGLE = frozenset("EefF")  # E is bfloat16
 _SINGLES, _DOUBLES = (tuple(map(np.dtype, pair)) for pair in ("fF", "dD"))
 
@@ -50,25 +53,44 @@ def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
 def convert(name: str, value: Any) -> Array:
     """`np.asarray`, which by itself would drop the mask of a masked array."""
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)  # an `__array__` method may return a masked array
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from error
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} can't be read as a NumPy array: {error}") from error
-    if _has_masked_entries(value, array.ndim):
-        raise ValueError(f"{name} has masked entries; fill them first, with `{name}.filled(...)`")
+    except np.ma.MaskError:  # a masked integer in a list
+        raise _masked_error(name) from None
+    if type(array) is not np.ndarray:
+        value, array = array, np.asarray(array)
+    elif not isinstance(value, _NESTED):
+        return array
+    if _has_masked_entries(value, array.ndim - _shows_no_masked_scalar(array)):
+        raise _masked_error(name)
     return array
 
 
-def _has_masked_entries(value: Any, ndim: int) -> bool:
-    """In an array or in nested lists of arrays. NumPy makes a masked scalar in a list NaN."""
+def _masked_error(name: str) -> ValueError:
+    return ValueError(f"{name} has masked entries; fill them first, with `{name}.filled(...)`")
+
+
+def _shows_no_masked_scalar(array: Array) -> bool:
+    """This spares a long list's search. NumPy refuses one among integers, and makes a float NaN."""
+    if array.dtype.kind != "f":
+        return array.dtype.kind in INTEGER
+    return array.size > _SHORT_LIST and not np.isnan(array).any()
+
+
+def _has_masked_entries(value: Any, depth: int) -> bool:
+    """In an array, or in those that lie within this many levels of nested lists."""
     if isinstance(value, np.ndarray):
         return bool(np.any(getattr(value, "mask", False)))
-    if ndim < 2 or not isinstance(value, _NESTED):
+    if depth < 1 or not isinstance(value, _NESTED):
         return False
-    if (kinds := set(map(type, value))) <= {*_NESTED}:
-        return ndim > 2 and _has_masked_entries([*itertools.chain.from_iterable(value)], ndim - 1)
-    return kinds != {np.ndarray} and any(_has_masked_entries(x, ndim - 1) for x in value)
+    if (kinds := set(map(type, value))) <= _UNMASKED:
+        return False
+    if kinds <= {*_NESTED}:
+        return depth > 1 and _has_masked_entries([*itertools.chain.from_iterable(value)], depth - 1)
+    return any(_has_masked_entries(x, depth - 1) for x in value)
 
 
 def _from_objects(name: str, array: Array) -> Array:

@@ -42,6 +42,28 @@ def test_masked_entries_are_refused_under_torch_compile(masked):
         torch.compile(lambda x: sfda_numba.torch.attention(x, x, masked), backend="eager")(x)
 
 
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")
+@pytest.mark.parametrize("module", ADAPTERS, ids=lambda x: x.__name__)
+@pytest.mark.parametrize("number", [1.0, 1, True, 1j, np.float32(1)], ids=repr)
+@pytest.mark.parametrize("length", [2, 200])
+def test_masked_scalars_are_refused(module, number, length):
+    """As a query, NaN would raise nothing."""
+    flat, x = [number] * length + [np.ma.array(number, mask=True)], np.ones(3)
+    for q in flat, [[entry] for entry in flat]:
+        with pytest.raises(ValueError, match="q has masked entries"):
+            module.attention(q, x, x)
+
+
+@pytest.mark.parametrize("module", ADAPTERS[:3], ids=lambda x: x.__name__)
+def test_an_object_that_converts_to_a_masked_array_is_refused(module):
+    class Variable:
+        def __array__(self, dtype=None, copy=None):
+            return MASKED
+
+    with pytest.raises(ValueError, match="v has masked entries"):
+        module.attention(MASKED.data, MASKED.data, Variable())
+
+
 def test_masked_chunks_are_refused():
     x, chunked = np.ones((2, 3)), da.from_array(MASKED, chunks=1)
     with pytest.raises(ValueError, match="v has masked entries"):
