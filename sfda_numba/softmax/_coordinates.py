@@ -12,6 +12,8 @@ from ._checks import extremes, greatest_size, size_of
 _SAMPLE_SIZE = 32
 # Points this many bandwidths apart have a kernel of zero in float64.
 _KERNEL_RADIUS = 40
+# Further apart, a rounding counts if it is more than this share of their distance.
+_TAIL_ROUNDING = 2.0**-40
 _UNIT_ROUNDOFF = 2.0**-53
 
 
@@ -53,19 +55,24 @@ def centre_of(points: Array, is_kept: Array) -> Array:
 
 
 def as_doubles(
-    queries: Array, points: Array, widths: Array, eps: float, is_kept: Array
+    queries: Array, points: Array, widths: Array, eps: float, skips_own: bool, is_kept: Array
 ) -> tuple[Array, Array]:
     """`centred`, which has nothing to round for integers that span no more than 2⁵³."""
     if queries.dtype == points.dtype and points.dtype.kind != "f" and queries.size and points.size:
         low, high = min(queries.min(), points.min()), max(queries.max(), points.max())
         if int(high) - int(low) <= 2**53:
             return (queries - low).astype(float), (points - low).astype(float)
-    return centred(Split.of(queries), Split.of(points), widths, eps, is_kept)
+    return centred(Split.of(queries), Split.of(points), widths, eps, skips_own, is_kept)
 
 
 @np.errstate(all="ignore")
 def centred(
-    queries: Split, points: Split, widths: Array, eps: float, is_kept: Array | bool = True
+    queries: Split,
+    points: Split,
+    widths: Array,
+    eps: float,
+    skips_own: bool,
+    is_kept: Array | bool = True,
 ) -> tuple[Array, Array]:
     """Both less a central point, in float64. `widths` are the bandwidths."""
     rounded = points.high + points.low
@@ -74,14 +81,16 @@ def centred(
         return queries.high + queries.low, rounded
     centre = centre_of(rounded, is_kept)
     (x, x_errors), (p, p_errors) = _difference(queries, centre), _difference(points, centre)
-    errors = [(abs(error) / widths).max(axis=1) for error in (x_errors, p_errors)]
-    if any((error > eps).any() for error in errors):
-        is_finite = np.isfinite(x / widths).all(axis=1)
-        _check_resolved(
-            _Rows(np.hstack([x, x_errors]), x / widths, errors[0]).take(is_finite),
-            _Rows(np.hstack([p, p_errors]), p / widths, errors[1]).take(is_kept),
-            eps,
-        )
+    # Each axis rounds by itself, so rows that share a fill value on one may differ on the others.
+    for axis, width in enumerate(widths):
+        sides = (x[:, axis], x_errors[:, axis]), (p[:, axis], p_errors[:, axis])
+        if any((abs(errors) > eps * width).any() for _, errors in sides):
+            x_rows, p_rows = (
+                _Rows(np.c_[column, errors], column[:, None] / width, abs(errors) / width)
+                for column, errors in sides
+            )
+            is_finite = np.isfinite(x / widths).all(axis=1)
+            _check_resolved(x_rows.take(is_finite), p_rows.take(is_kept), eps, skips_own)
     return x, p
 
 
@@ -99,7 +108,13 @@ def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def whitened(
-    queries: Array, points: Array, factor: Array, centre: Array, is_kept: Array, eps: float
+    queries: Array,
+    points: Array,
+    factor: Array,
+    centre: Array,
+    is_kept: Array,
+    eps: float,
+    skips_own: bool,
 ) -> tuple[Array, Array, float]:
     """Coordinates about this centre in which the kernel is the standard normal, and their size."""
     inverse = np.linalg.inv(factor)
@@ -116,7 +131,7 @@ def whitened(
             is_far = errors > eps
             result[is_far] = sum(gaps[is_far, a, None] * matrix[a] for a in range(len(factor)))
             sides.append(_Rows(*map(to_host, (given, result, errors))))
-        _check_resolved(sides[0], sides[1].take(to_host(is_kept)), eps)
+        _check_resolved(sides[0], sides[1].take(to_host(is_kept)), eps, skips_own)
     return x, p, size
 
 
@@ -131,7 +146,7 @@ class _Rows(NamedTuple):
         return _Rows(*(x[rows] for x in self))
 
 
-def _check_resolved(queries: _Rows, points: _Rows, eps: float) -> None:
+def _check_resolved(queries: _Rows, points: _Rows, eps: float, skips_own: bool) -> None:
     """Refuse a rounding above `eps` in a query or a point that is near a different one."""
     from scipy.spatial import KDTree  # it is slow to import
 
@@ -143,7 +158,10 @@ def _check_resolved(queries: _Rows, points: _Rows, eps: float) -> None:
         others = others.take(is_far & np.isfinite(others.scaled).all(axis=1))
         others = others.take(np.unique(others.exact, axis=0, return_index=True)[1])
         distances, nearest = KDTree(others.scaled).query(coarse.scaled, k=2, p=np.inf)
-        rows, ranks = np.nonzero(distances < _KERNEL_RADIUS)
+        # A query with no point of its own depends on its nearest ones, however far they are.
+        is_alone = skips_own | (distances[:, 0] > 0)
+        radii = np.maximum(is_alone * coarse.errors / _TAIL_ROUNDING, _KERNEL_RADIUS)
+        rows, ranks = np.nonzero(distances < radii[:, None])
         differ = (coarse.exact[rows] != others.exact[nearest[rows, ranks]]).any(axis=1)
         if differ.any():
             worst = coarse.take(rows[differ])

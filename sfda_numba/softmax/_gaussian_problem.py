@@ -80,15 +80,15 @@ class Given(NamedTuple):
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
+        skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         if exceeds_double(queries) or exceeds_double(points):
             is_kept = to_host(bias > -np.inf)
             queries, points = as_doubles(
-                to_host(queries), to_host(points), diagonal(factor), eps, is_kept
+                to_host(queries), to_host(points), diagonal(factor), eps, skips_own, is_kept
             )
         if IS_ACTIVE.get():
             arrays = queries, points, values
             queries, points, values = (without_bfloat16(to_device(x)) for x in arrays)
-        skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
         return cls(problem, factor, is_simple and not fault, fault, rows)
 
@@ -120,7 +120,7 @@ def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
     gain, replaced = problem.gain, None
     if len(queries) and len(points) and not fault:
         queries, points, gain, replaced = _whiten(
-            queries, points, given.factor, is_kept, bad_queries, problem.eps
+            queries, points, given.factor, is_kept, bad_queries, problem.eps, problem.leave_one_out
         )
     problem = problem._replace(queries=queries, points=points, values=values, gain=gain)
     for is_bad in bad_points, bad_values:
@@ -238,6 +238,7 @@ def _whiten(
     is_kept: Array,
     bad_queries: Array | None,
     eps: float,
+    skips_own: bool,
 ) -> tuple[Array, Array, Array, Array | None]:
     """Coordinates in which the kernel has independent axes, and its inverse variances there.
 
@@ -258,7 +259,9 @@ def _whiten(
     with np.errstate(all="ignore"):
         if is_full:
             with serial_blas_for(max(queries.size, points.size)):
-                queries, points, size = whitened(queries, points, factor, centre, is_kept, eps)
+                queries, points, size = whitened(
+                    queries, points, factor, centre, is_kept, eps, skips_own
+                )
             check_score(size * size, _SCORE)
             return queries, points, np.ones(len(widths)), is_moved
         if not _are_moderate(widths):

@@ -49,7 +49,7 @@ def accepts_times(
         if len(given) < len(positional) + len(keywords) or not given.keys() >= {*names}:
             return function(*positional, **keywords)  # it raises its own TypeError
         arguments = given["queries"], given["points"], width, given.get("eps")
-        ticks, rates = untraced(_in_ticks)(*arguments)
+        ticks, rates = untraced(_in_ticks)(*arguments, given.get("leave_one_out", False))
         found = function(**given | ticks)
         result, *pullbacks = found if isinstance(found, tuple) else [found]
         if is_density:
@@ -77,7 +77,7 @@ def _per_second(pullback: Callable[..., Gradients], rates: Array, *cotangents: A
 
 
 def _in_ticks(
-    queries: Any, points: Any, bandwidth: Any, eps: float | None
+    queries: Any, points: Any, bandwidth: Any, eps: float | None, leave_one_out: bool
 ) -> tuple[dict[str, Array], Array]:
     """Those three in float64, in their own shapes, and each axis's ticks in a second, or 1."""
     queries, points = _table("queries", queries), _table("points", points)
@@ -101,7 +101,7 @@ def _in_ticks(
         for i, name in enumerate(names)
     )
     width = bandwidths((widths.high + widths.low)[0], d)
-    x, p = centred(x_split, p_split, width, tolerance(eps, np.dtype(float)))
+    x, p = centred(x_split, p_split, width, tolerance(eps, np.dtype(float)), bool(leave_one_out))
     arrays = x.reshape(queries.shape), p.reshape(points.shape), width if spans.ndim else width[0]
     rates = np.array([1.0 if x is None else rate for x in units])
     return dict(zip(names, arrays, strict=True)), rates

@@ -75,6 +75,35 @@ def test_groups_too_far_apart_for_float64(backend):
             kernel_log_density(x, x, **kernel, backend=backend)
 
 
+@pytest.mark.parametrize("gap", [100, 1000])
+def test_a_far_pair_that_is_many_bandwidths_apart(gap):
+    """Their rounding matters only to a query that has no point of its own."""
+    _, points, _ = arrays(m=42)
+    points[-2:] = 1e13 + np.array([[0, 0], [gap, 3]])
+    ticks = np.r_[np.arange(40), 17 * 10**17, 17 * 10**17 + gap]
+    for x, kernel in [
+        (points, {"covariance": COVARIANCE}),
+        (ticks, {"bandwidth": 2}),
+        (ticks.view("M8[ns]"), {"bandwidth": np.timedelta64(2, "ns")}),
+    ]:
+        kernel["backend"] = "reference"
+        with pytest.raises(ValueError, match="float64 rounds their differences"):
+            kernel_log_density(x, x, leave_one_out=True, **kernel)
+        with pytest.raises(ValueError, match="float64 rounds their differences"):
+            kernel_log_density(x[-1:], x[:-1], **kernel)
+        if gap == 1000:
+            got = kernel_regression(x, x, np.arange(42), **kernel)
+            np.testing.assert_allclose(got[-2:], [40, 41], atol=1e-8)
+
+
+@pytest.mark.parametrize("fill", [2**63 - 1, -(2**63), 10**18])
+def test_rows_that_share_a_fill_value_on_one_axis(fill):
+    points = np.random.default_rng(0).integers(1, 30, (40, 2))
+    points[::7, 1], values = fill, np.cos(points[:, :1])
+    expected = gaussian_oracle(*[points.clip(-1000, 1000)] * 2, values, 3)
+    assert_within(both(points, points, values, 3, backend="reference"), expected, values, 1e-8)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("seed", range(40))
 def test_a_singular_covariance_is_refused(seed, dtype):
