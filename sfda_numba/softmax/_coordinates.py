@@ -37,6 +37,14 @@ def exceeds_double(x: Array) -> bool:
     return x.itemsize > 8 if x.dtype.kind == "f" else x.itemsize == 8 and greatest_size(x) > 2**53
 
 
+def with_exact_integers(given: Any, array: Array) -> Array:
+    """A table's array, in long doubles if a float or `pd.NA` beside its integers rounded them."""
+    if not hasattr(given, "iloc") or array.dtype != float or not (abs(array) >= 2**53).any():
+        return array
+    exact = np.where(np.isnan(array), np.nan, given.to_numpy(object)).astype(np.longdouble)
+    return array if np.array_equal(exact, array, equal_nan=True) else exact
+
+
 def centre_of(points: Array, is_kept: Array) -> Array:
     """On each axis, the median of the kept points' distinct coordinates. Ties go towards zero.
 

@@ -236,6 +236,23 @@ def test_bad_times(queries, points, bandwidth, error, message):
         kernel_log_density(queries, points, bandwidth)
 
 
+@pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
+@pytest.mark.parametrize("form", ["beside floats", "nullable frame", "nullable series"])
+def test_large_integers_in_a_table(form):
+    def table(start):
+        if form == "beside floats":
+            return pd.DataFrame({"tick": start + DAYS, "x": np.sin(DAYS)})
+        ticks = pd.Series([None, *(start + DAYS[1:])], dtype="Int64")
+        return ticks if "series" in form else pd.DataFrame({"tick": ticks, "x": np.sin(DAYS)})
+
+    (got, pullback), (want, expected) = (
+        kernel_regression_vjp(x, x, VALUES, 2, weights=DAYS, backend="reference")
+        for x in (table(17 * 10**17), table(0))
+    )
+    np.testing.assert_allclose(got, want, atol=1e-8)
+    np.testing.assert_allclose(pullback(1)["points"], expected(1)["points"], atol=1e-8)
+
+
 def test_missing_values_in_a_frame():
     _, points, values = arrays(m=20)
     weights = np.arange(20) % 3
