@@ -3,6 +3,7 @@
 import datetime
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -112,7 +113,10 @@ def _table(name: str, value: Any) -> Array:
     dtype = getattr(value, "dtype", None)
     if hasattr(dtype, "tz"):
         return np.asarray(value, cast(Any, dtype).base)
-    return convert(name, value)
+    array = convert(name, value)
+    if isinstance(value, list | tuple) and array.ndim == 1 and array.dtype.kind in _KINDS:
+        return _in_one_unit(name, [*value])
+    return array
 
 
 def _column(name: str, column: Array) -> Array:
@@ -121,14 +125,34 @@ def _column(name: str, column: Array) -> Array:
         kinds = {type(x) for x in entries if isinstance(x, np.generic) and x == x}
         if kinds in ({np.datetime64}, {np.timedelta64}):
             missing = kinds.pop()("NaT")
-            column = np.array([x if x == x else missing for x in entries])
+            column = _in_one_unit(name, [x if x == x else missing for x in entries])
         elif all(isinstance(x, np.datetime64 | np.timedelta64) for x in entries):
             column = np.array(entries)
     return column if column.dtype.kind in _KINDS else as_array(name, column, REAL)
 
 
+def _in_one_unit(name: str, times: list[Any]) -> Array:
+    """By itself, NumPy wraps around, as for the year 9999 beside nanoseconds."""
+    column = np.array(times)
+    for dtype in {x.dtype for x in times} - {column.dtype}:
+        _in_dtype(name, np.array([x for x in times if x.dtype == dtype]), column.dtype)
+    return column
+
+
+def _in_dtype(name: str, times: Array, dtype: np.dtype[Any] | str) -> Array:
+    converted = times.astype(dtype)
+    if not (np.isnat(times) | (converted.astype(times.dtype) == times)).all():
+        raise ValueError(
+            f"{name} has times that {converted.dtype} can't hold; expected queries and points in a "
+            "coarser unit"
+        )
+    return converted
+
+
 def _as_numpy_time(x: Any) -> Any:
-    """Python's and pandas' times as NumPy's, in UTC if they have a zone."""
+    """Python's and pandas' times as NumPy's, in UTC if they have a zone. `pd.NA` becomes NaN."""
+    if (pandas := sys.modules.get("pandas")) and x is pandas.NA:
+        return np.nan
     if not isinstance(x, datetime.date | datetime.timedelta):
         return x
     if hasattr(x, "asm8"):  # pandas' own conversion keeps nanoseconds
@@ -169,14 +193,6 @@ def _counts(name: str, column: Array, unit: np.dtype[Any]) -> Split:
         return Split.of(column)
     if name == "bandwidth":  # it needn't be a whole multiple
         return Split.of(column / _SECOND * (_SECOND / np.ones((), unit)))
-    counts, is_missing = (
-        column.astype(unit.str.replace("m", column.dtype.kind, 1)),
-        np.isnat(column),
-    )
-    if not (is_missing | (counts.astype(column.dtype) == column)).all():
-        raise ValueError(
-            f"{name} has times that {counts.dtype} can't hold; expected queries and points in a "
-            "coarser unit"
-        )
+    counts = _in_dtype(name, column, unit.str.replace("m", column.dtype.kind, 1))
     high, low = Split.of(counts.astype(np.int64))
-    return Split(np.where(is_missing, np.nan, high), low)
+    return Split(np.where(np.isnat(column), np.nan, high), low)

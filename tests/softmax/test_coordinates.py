@@ -185,7 +185,12 @@ def test_durations_single_times_and_missing_ones():
         got = kernel_regression(query, ZONED, VALUES, TWO_DAYS[1])
         np.testing.assert_allclose(got, want[2], atol=1e-8, strict=True)
     values, weights = np.r_[[[9]], VALUES], np.arange(8) > 0
-    for times in np.r_[np.datetime64("NaT", "D"), DATES], ZONED.insert(0, pd.NaT), [pd.NaT, *ZONED]:
+    for times in (
+        np.r_[np.datetime64("NaT", "D"), DATES],
+        ZONED.insert(0, pd.NaT),
+        [pd.NaT, *ZONED],
+        [pd.NA, *ZONED],
+    ):
         got = kernel_regression(times, times, values, TWO_DAYS[0], weights=weights)
         np.testing.assert_allclose(got, np.r_[[[np.nan]], want], atol=1e-8)
         with pytest.raises(ValueError, match="points isn't finite in row 0"):
@@ -222,6 +227,14 @@ def test_a_time_beside_a_number_with_gradients(backend):
         (DATES, DATES, np.timedelta64(1, "M"), ValueError, "no fixed length"),
         (DATES, DATES, -TWO_DAYS[0], ValueError, "positive"),
         (DATES, DATES, TWO_DAYS, ValueError, "bandwidth has shape"),
+        ([datetime.date.max, ZONED[0].as_unit("ns")], DATES, TWO_DAYS[0], ValueError, "can't hold"),
+        (
+            [np.datetime64("9999"), DATES[0].astype("M8[ns]")],
+            DATES,
+            TWO_DAYS[0],
+            ValueError,
+            "can't hold",
+        ),
         (
             DATES.astype("M8[ns]"),
             DATES + np.timedelta64(10**6, "D"),
