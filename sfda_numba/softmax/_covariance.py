@@ -9,18 +9,22 @@ from .._arguments import REAL, as_array
 from .._arrays import to_host
 from .._blas import serial_blas_for
 from .._problems import Array
+from ._coordinates import centre_of
 
 # For each axis, the least eigenvalue of the correlations that isn't taken for rounding, by whether
 # the matrix is in single precision. Estimating it from data errs by a few units in the last place.
 _NOISE = {True: 2.0**-20, False: 2.0**-44}
+# The means that np.cov subtracts in float64 are off by about this much of themselves.
+_MEAN_ERROR = 2.0**-48
 # Factoring in float64 errs by about this over that eigenvalue. It may take a sixteenth of `eps`.
 _FACTOR_ERROR, _SHARE = 2.0**-52, 1 / 16
 _DIGITS = 40
 
 
 @np.errstate(all="ignore")
-def cholesky_factor(covariance: ArrayLike, d: int, eps: float) -> Array:
+def cholesky_factor(covariance: ArrayLike, points: Array, eps: float) -> Array:
     """The lower factor, or just its diagonal if it has no more."""
+    d = points.shape[1]
     given = to_host(as_array("covariance", covariance, REAL))
     if given.shape != (d, d) and not (d == 1 and given.ndim == 0):
         raise ValueError(f"covariance has shape {given.shape}; expected {(d, d)}")
@@ -36,6 +40,8 @@ def cholesky_factor(covariance: ArrayLike, d: int, eps: float) -> Array:
     with serial_blas_for(matrix.size):
         least = np.linalg.eigvalsh(correlations + correlations.T)[0] / 2
     noise = d * _NOISE[given.dtype.kind == "f" and given.itemsize < 8]
+    if noise < least < d * _NOISE[True]:
+        noise += min(_variance_of_rounding(points, spreads), d * _NOISE[True])
     if least <= noise:
         raise ValueError(
             f"covariance is {matrix.tolist()}; expected it positive definite, but it is singular "
@@ -46,6 +52,22 @@ def cholesky_factor(covariance: ArrayLike, d: int, eps: float) -> Array:
         return _extended_cholesky(half + half.T)
     with serial_blas_for(matrix.size):
         return np.linalg.cholesky(half + half.T)
+
+
+def _variance_of_rounding(points: Array, spreads: Array) -> float:
+    """That of a central point in its own dtype, in units of these spreads.
+
+    It is all that keeps a column of float32 apart from those that it was computed from.
+    """
+    if points.dtype.kind != "f":
+        return 0.0
+    points = to_host(points)
+    is_finite = np.isfinite(points).all(axis=1)
+    if not is_finite.any():
+        return 0.0
+    rounding = max(float(np.finfo(points.dtype).eps), _MEAN_ERROR)
+    roundings = centre_of(points, is_finite) * rounding / spreads
+    return float(roundings @ roundings)
 
 
 def _extended_cholesky(matrix: Array) -> Array:

@@ -76,7 +76,7 @@ class Given(NamedTuple):
         dtype = result_dtype((queries, points, values))
         check_room("the result", (len(queries), values.shape[1] or 1), dtype)
         eps = tolerance(eps, dtype)
-        factor = _kernel_factor(bandwidth, covariance, points.shape[1], eps)
+        factor = _kernel_factor(bandwidth, covariance, points, eps)
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
@@ -185,12 +185,12 @@ def _check_counts(n: int, m: int, values: Array, leave_one_out: bool) -> None:
 
 
 def _kernel_factor(
-    bandwidth: Bandwidth | None, covariance: ArrayLike | None, d: int, eps: float
+    bandwidth: Bandwidth | None, covariance: ArrayLike | None, points: Array, eps: float
 ) -> Array:
     if covariance is None and bandwidth is not None:
-        return bandwidths(bandwidth, d)
+        return bandwidths(bandwidth, points.shape[1])
     if bandwidth is None and covariance is not None:
-        return cholesky_factor(covariance, d, eps)
+        return cholesky_factor(covariance, points, eps)
     state = "missing" if bandwidth is None else "given"
     raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
 

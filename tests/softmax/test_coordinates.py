@@ -113,6 +113,20 @@ def test_a_singular_covariance_is_refused(seed, dtype):
             kernel_log_density(p, p, covariance=np.cov(p.T, dtype=dtype) / 4)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mean"), [(np.float32, 0), (np.float32, 300), (np.float64, 1e11)]
+)
+def test_a_covariance_that_only_the_points_rounding_keeps_regular(dtype, mean):
+    for seed in range(40):
+        a, b = np.random.default_rng(seed).normal(mean, 1, (2, 200)).astype(dtype)
+        p = np.c_[a, 1.8 * a + 32]
+        with pytest.raises(ValueError, match="singular"):
+            kernel_log_density(p, p, covariance=np.cov(p.T) / 4)
+        p[:, 1] += max(1e-3, 1e-13 * mean) * (b - mean)
+        got = kernel_log_density(p[:2], p, covariance=np.cov(p.T) / 4, backend="reference")
+        assert np.isfinite(got).all()
+
+
 def test_a_nearly_singular_covariance_keeps_the_guarantee():
     a, b, c = 0.7, 0.7 * 1.8, 0.7 * 1.8**2 * (1 + 1e-11)
     x, y = 0.5, 0.9 + 8e-6
