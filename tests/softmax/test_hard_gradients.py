@@ -253,6 +253,20 @@ def test_each_query_picks_one_key(way, scale, d):
     assert not gradients["k"].any()
 
 
+@each_backend
+@pytest.mark.parametrize("size", [1234.5678, 10**2.3, 10**5.1])
+def test_keys_that_tie_to_within_rounding(size, backend):
+    """The query's last bit picks the winner, which is why the random cases have no such ties.
+
+    Either key may win, but the weights sum to 1, and a few more bits settle it.
+    """
+    keys = [[1.5, -1], [1, 0.5]]
+    q = size * np.array([[1.5 + 2.0**-49 * step, 0.5] for step in (-1, 0, 1)])
+    d_v = attention_vjp(q, keys, np.zeros((2, 3)), scale=1e20, backend=backend)[1](np.eye(3))["v"]
+    np.testing.assert_array_equal(d_v[:, [0, 2]], [[0, 1], [1, 0]])
+    assert d_v[:, 1].sum() == 1
+
+
 @pytest.mark.parametrize("name", ["attention", "causal", "regression", "leave_one_out"])
 @each_compiled
 def test_cells_with_origins_of_their_own(name, backend, monkeypatch):
