@@ -53,7 +53,7 @@ def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
 def convert(name: str, value: Any) -> Array:
     """`np.asarray`, which by itself would drop the mask of a masked array."""
     try:
-        array = np.asanyarray(value)  # an `__array__` method may return a masked array
+        array: Array = np.asanyarray(value)  # `__array__` may return a masked array
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from error
     except (TypeError, RuntimeError) as error:
