@@ -22,7 +22,7 @@ from ._checks import (
     without_bfloat16,
     without_faults,
 )
-from ._coordinates import as_doubles, centre_of, exceeds_double, whitened
+from ._coordinates import as_doubles, centre_of, exceeds_double, whitened, with_exact_integers
 from ._covariance import cholesky_factor
 
 #: Durations have become numbers by the time that a problem is made.
@@ -76,19 +76,19 @@ class Given(NamedTuple):
         dtype = result_dtype((queries, points, values))
         check_room("the result", (len(queries), values.shape[1] or 1), dtype)
         eps = tolerance(eps, dtype)
-        factor = _kernel_factor(bandwidth, covariance, points.shape[1], eps)
+        factor = _kernel_factor(bandwidth, covariance, points, eps)
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
         bias, fault = _log_weights(weights, log_weights, len(points))
+        skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         if exceeds_double(queries) or exceeds_double(points):
             is_kept = to_host(bias > -np.inf)
             queries, points = as_doubles(
-                to_host(queries), to_host(points), diagonal(factor), eps, is_kept
+                to_host(queries), to_host(points), diagonal(factor), eps, skips_own, is_kept
             )
         if IS_ACTIVE.get():
             arrays = queries, points, values
             queries, points, values = (without_bfloat16(to_device(x)) for x in arrays)
-        skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
         return cls(problem, factor, is_simple and not fault, fault, rows)
 
@@ -120,7 +120,7 @@ def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
     gain, replaced = problem.gain, None
     if len(queries) and len(points) and not fault:
         queries, points, gain, replaced = _whiten(
-            queries, points, given.factor, is_kept, bad_queries, problem.eps
+            queries, points, given.factor, is_kept, bad_queries, problem.eps, problem.leave_one_out
         )
     problem = problem._replace(queries=queries, points=points, values=values, gain=gain)
     for is_bad in bad_points, bad_values:
@@ -140,9 +140,10 @@ def _are_moderate(widths: Array) -> bool:
 def _as_coordinates(name: str, value: ArrayLike) -> Array:
     """An array on the host stays there, since a copy to the GPU would round a long double."""
     try:
-        return as_array(name, value, REAL)
+        array = as_array(name, value, REAL)
     except TypeError as error:
         raise TypeError(f"{error}. Times need a bandwidth that is a timedelta") from None
+    return array if array is value else with_exact_integers(value, array)
 
 
 def query_shape(queries: tuple[Any, ...], points: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -184,12 +185,12 @@ def _check_counts(n: int, m: int, values: Array, leave_one_out: bool) -> None:
 
 
 def _kernel_factor(
-    bandwidth: Bandwidth | None, covariance: ArrayLike | None, d: int, eps: float
+    bandwidth: Bandwidth | None, covariance: ArrayLike | None, points: Array, eps: float
 ) -> Array:
     if covariance is None and bandwidth is not None:
-        return bandwidths(bandwidth, d)
+        return bandwidths(bandwidth, points.shape[1])
     if bandwidth is None and covariance is not None:
-        return cholesky_factor(covariance, d, eps)
+        return cholesky_factor(covariance, points, eps)
     state = "missing" if bandwidth is None else "given"
     raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
 
@@ -238,6 +239,7 @@ def _whiten(
     is_kept: Array,
     bad_queries: Array | None,
     eps: float,
+    skips_own: bool,
 ) -> tuple[Array, Array, Array, Array | None]:
     """Coordinates in which the kernel has independent axes, and its inverse variances there.
 
@@ -258,7 +260,9 @@ def _whiten(
     with np.errstate(all="ignore"):
         if is_full:
             with serial_blas_for(max(queries.size, points.size)):
-                queries, points, size = whitened(queries, points, factor, centre, is_kept, eps)
+                queries, points, size = whitened(
+                    queries, points, factor, centre, is_kept, eps, skips_own
+                )
             check_score(size * size, _SCORE)
             return queries, points, np.ones(len(widths)), is_moved
         if not _are_moderate(widths):

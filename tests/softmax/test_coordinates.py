@@ -75,6 +75,35 @@ def test_groups_too_far_apart_for_float64(backend):
             kernel_log_density(x, x, **kernel, backend=backend)
 
 
+@pytest.mark.parametrize("gap", [100, 1000])
+def test_a_far_pair_that_is_many_bandwidths_apart(gap):
+    """Their rounding matters only to a query that has no point of its own."""
+    _, points, _ = arrays(m=42)
+    points[-2:] = 1e13 + np.array([[0, 0], [gap, 3]])
+    ticks = np.r_[np.arange(40), 17 * 10**17, 17 * 10**17 + gap]
+    for x, kernel in [
+        (points, {"covariance": COVARIANCE}),
+        (ticks, {"bandwidth": 2}),
+        (ticks.view("M8[ns]"), {"bandwidth": np.timedelta64(2, "ns")}),
+    ]:
+        kernel["backend"] = "reference"
+        with pytest.raises(ValueError, match="float64 rounds their differences"):
+            kernel_log_density(x, x, leave_one_out=True, **kernel)
+        with pytest.raises(ValueError, match="float64 rounds their differences"):
+            kernel_log_density(x[-1:], x[:-1], **kernel)
+        if gap == 1000:
+            got = kernel_regression(x, x, np.arange(42), **kernel)
+            np.testing.assert_allclose(got[-2:], [40, 41], atol=1e-8)
+
+
+@pytest.mark.parametrize("fill", [2**63 - 1, -(2**63), 10**18])
+def test_rows_that_share_a_fill_value_on_one_axis(fill):
+    points = np.random.default_rng(0).integers(1, 30, (40, 2))
+    points[::7, 1], values = fill, np.cos(points[:, :1])
+    expected = gaussian_oracle(*[points.clip(-1000, 1000)] * 2, values, 3)
+    assert_within(both(points, points, values, 3, backend="reference"), expected, values, 1e-8)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("seed", range(40))
 def test_a_singular_covariance_is_refused(seed, dtype):
@@ -82,6 +111,20 @@ def test_a_singular_covariance_is_refused(seed, dtype):
     for p in np.c_[a, 1.8 * a + 32], np.c_[a, a + 1e-4 * b, b]:
         with pytest.raises(ValueError, match="singular"):
             kernel_log_density(p, p, covariance=np.cov(p.T, dtype=dtype) / 4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mean"), [(np.float32, 0), (np.float32, 300), (np.float64, 1e11)]
+)
+def test_a_covariance_that_only_the_points_rounding_keeps_regular(dtype, mean):
+    for seed in range(40):
+        a, b = np.random.default_rng(seed).normal(mean, 1, (2, 200)).astype(dtype)
+        p = np.c_[a, 1.8 * a + 32]
+        with pytest.raises(ValueError, match="singular"):
+            kernel_log_density(p, p, covariance=np.cov(p.T) / 4)
+        p[:, 1] += max(1e-3, 1e-13 * mean) * (b - mean)
+        got = kernel_log_density(p[:2], p, covariance=np.cov(p.T) / 4, backend="reference")
+        assert np.isfinite(got).all()
 
 
 def test_a_nearly_singular_covariance_keeps_the_guarantee():
@@ -156,7 +199,12 @@ def test_durations_single_times_and_missing_ones():
         got = kernel_regression(query, ZONED, VALUES, TWO_DAYS[1])
         np.testing.assert_allclose(got, want[2], atol=1e-8, strict=True)
     values, weights = np.r_[[[9]], VALUES], np.arange(8) > 0
-    for times in np.r_[np.datetime64("NaT", "D"), DATES], ZONED.insert(0, pd.NaT), [pd.NaT, *ZONED]:
+    for times in (
+        np.r_[np.datetime64("NaT", "D"), DATES],
+        ZONED.insert(0, pd.NaT),
+        [pd.NaT, *ZONED],
+        [pd.NA, *ZONED],
+    ):
         got = kernel_regression(times, times, values, TWO_DAYS[0], weights=weights)
         np.testing.assert_allclose(got, np.r_[[[np.nan]], want], atol=1e-8)
         with pytest.raises(ValueError, match="points isn't finite in row 0"):
@@ -193,6 +241,14 @@ def test_a_time_beside_a_number_with_gradients(backend):
         (DATES, DATES, np.timedelta64(1, "M"), ValueError, "no fixed length"),
         (DATES, DATES, -TWO_DAYS[0], ValueError, "positive"),
         (DATES, DATES, TWO_DAYS, ValueError, "bandwidth has shape"),
+        ([datetime.date.max, ZONED[0].as_unit("ns")], DATES, TWO_DAYS[0], ValueError, "can't hold"),
+        (
+            [np.datetime64("9999"), DATES[0].astype("M8[ns]")],
+            DATES,
+            TWO_DAYS[0],
+            ValueError,
+            "can't hold",
+        ),
         (
             DATES.astype("M8[ns]"),
             DATES + np.timedelta64(10**6, "D"),
@@ -205,6 +261,23 @@ def test_a_time_beside_a_number_with_gradients(backend):
 def test_bad_times(queries, points, bandwidth, error, message):
     with pytest.raises(error, match=message):
         kernel_log_density(queries, points, bandwidth)
+
+
+@pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
+@pytest.mark.parametrize("form", ["beside floats", "nullable frame", "nullable series"])
+def test_large_integers_in_a_table(form):
+    def table(start):
+        if form == "beside floats":
+            return pd.DataFrame({"tick": start + DAYS, "x": np.sin(DAYS)})
+        ticks = pd.Series([None, *(start + DAYS[1:])], dtype="Int64")
+        return ticks if "series" in form else pd.DataFrame({"tick": ticks, "x": np.sin(DAYS)})
+
+    (got, pullback), (want, expected) = (
+        kernel_regression_vjp(x, x, VALUES, 2, weights=DAYS, backend="reference")
+        for x in (table(17 * 10**17), table(0))
+    )
+    np.testing.assert_allclose(got, want, atol=1e-8)
+    np.testing.assert_allclose(pullback(1)["points"], expected(1)["points"], atol=1e-8)
 
 
 def test_missing_values_in_a_frame():
