@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import barrier, rolled, split, unrolled, warp_number
+from ..control import anew, barrier, rolled, split, unrolled, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
@@ -183,7 +183,8 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
             if mode.is_reverse or not mode.records:
                 write(output[t:], rounded_for(output, result).T)
         buffer ^= 1
-    store_state(mode, state, call.final[job.slot, job.h, :, TILE * j :])
+    job = _job(call, anew(first_block))  # so that the loop needn't hold it in registers
+    store_state(mode, state, call.final[job.slot, job.h, :, TILE * (job.first_tile + own) :])
 
 
 def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:

@@ -10,7 +10,7 @@ V, U and O, the chunk is
 
 from typing import NamedTuple
 
-from ..control import rolled, unrolled
+from ..control import anew, rolled, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -40,7 +40,6 @@ from .decays import (
     Decays,
     between_tokens,
     doubled,
-    fully_doubled,
     parting,
     running_products,
     single_tokens,
@@ -48,7 +47,7 @@ from .decays import (
 )
 from .mode import Mode
 from .state import Fade, fade_of
-from .tokens import Head, Slab, Weights, head_decay_at, mostly_valid, read_slab, weighted
+from .tokens import Head, Slab, Weights, head_decay_at, mostly_valid, read_slab, valid, weighted
 
 _STEPS = TILE - 1
 
@@ -156,7 +155,7 @@ def _by_halving(sums: Overlaps, x: Slab, decays: Decays, rows: Tile) -> tuple[Ov
     """Add a slab's overlaps to these rows, for any decay. Also return its part of Y."""
     is_own = row_numbers() == column_numbers()
     sums = Overlaps(sums.erase, where(rows & is_own, sums.q + row_sums(x.q * x.k), sums.q))
-    for level in unrolled(LEVELS):
+    for level in rolled(LEVELS):  # unrolled, the levels would interleave and spill
         pairs, (before, after, _) = rows & parting(1 << level), decays
         more = _added(sums, -x.erase * before, x.q * before, x.k * after)
         sums = Overlaps(where(pairs, more.erase, sums.erase), where(pairs, more.q, sums.q))
@@ -173,21 +172,23 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
         given = read_slab(mode, head, t, TILE * c) if mode.is_complex else upcoming  # for room
         x, log_decay = weighted(mode, head, given, weights), mostly_valid(given.log_decay)
         upcoming = read_slab(mode, head, t, TILE * (c + 1))
-        single = single_tokens(mode, log_decay)
-        before, _, total = fully_doubled(single)
+        before, _, total = whole_chunk(mode, log_decay)
         _store_readers(mode, factors, c, x, before)
         _store_fade(mode, factors, c, total, log_decay)
 
         erasers, queries = rounded(-x.erase * before), rounded(x.q * before)
         sources = x.k * reciprocal(before)
-        writers = sources * total
-        if not (everywhere(any_row(total) > MILD) & are_moderate):
+        if everywhere(any_row(total) > MILD) & are_moderate:
+            sums, writers = _added(sums, erasers, queries, sources), sources * total
+        else:
             is_mild = (before > MILD) & (running_products(weights.is_moderate) > 0)
             is_steep = row_sums(where(is_mild, 0, ones_like(before))) > 0
-            erasers = rounded(where(is_steep, 0, erasers))
-            queries, sources = rounded(where(is_steep, 0, queries)), where(is_steep, 0, sources)
-            sums, writers = _by_halving(sums, x, single, is_steep)
-        sums = _added(sums, erasers, queries, sources)
+            mild_erasers, mild_queries = where(is_steep, 0, erasers), where(is_steep, 0, queries)
+            sums = _added(sums, mild_erasers, mild_queries, where(is_steep, 0, sources))
+            # To hold this slab or the next in registers meanwhile would make the assembler spill.
+            x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
+            sums, writers = _by_halving(sums, x, single_tokens(mode, valid(x.log_decay)), is_steep)
+            upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))
         _store_writers(mode, factors, c, writers)
     return sums
 

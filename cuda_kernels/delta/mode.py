@@ -9,6 +9,8 @@ from ..tiles import TILE
 SEGMENT = 4
 # A state of this size takes 64 of a warp's registers.
 _SMALL_STATE_BYTES = 8 * 1024
+# Building a chunk's factors takes about four times as long as applying them.
+_FEWEST_PRODUCERS = 4
 
 
 class Turn(enum.IntEnum):
@@ -75,19 +77,19 @@ class Mode(NamedTuple):
 
     @property
     def has_large_state(self) -> bool:
-        """Whether a warp needs over 168 registers. Any but real half precision has more to hold."""
+        """Whether it leaves few registers. Any but real half precision has more to hold."""
         room = _SMALL_STATE_BYTES >> (not self.is_real_half)
         return self.slabs * self.tile_bytes > room
 
     @property
     def warps(self) -> int:
         """The most in a block of the chunk method. They get 255 or 168 registers."""
-        return 8 if self.has_large_state else 12
+        return 12 if self.is_real_half and not self.has_large_state else 8
 
     @property
     def consumers(self) -> int:
         """The most of those that hold a part of the state."""
-        return 4 if self.has_large_state else 8
+        return self.warps - _FEWEST_PRODUCERS
 
     @property
     def held_chunks(self) -> int:
