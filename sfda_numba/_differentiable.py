@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arguments import NUMERIC, REAL, as_array
-from ._arrays import namespace, snapshots, stretched, to_device, unstretched
-from ._cpu.checksum import checksum
-from ._problems import Array
-from ._signatures import Arguments, bind, signature
+from ._core.arguments import NUMERIC, REAL, as_array
+from ._core.arrays import namespace, snapshots, stretched, to_device, unstretched
+from ._core.problems import Array
+from ._core.signatures import Arguments, bind, signature
+from ._cpu.runtime.checksum import checksum
 
 Gradients: TypeAlias = dict[str, Array]
 #: Contiguous arrays that the caller already has for results, by position, or gradients, by name.

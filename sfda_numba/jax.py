@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from ._arguments import as_array
-from ._arrays import snapshots
-from ._cpu.scratch import aligned, ask_for_huge_pages
+from ._core.arguments import as_array
+from ._core.arrays import snapshots
+from ._core.problems import Array
+from ._core.rounding import check_fits
+from ._core.signatures import Arguments, same_signature
+from ._cpu.runtime.scratch import aligned, ask_for_huge_pages
 from ._differentiable import Rule, Spec
-from ._problems import Array
-from ._rounding import check_fits
-from ._signatures import Arguments, same_signature
 from .delta._vjp import RULE as _DELTA
 from .softmax._attention_vjp import RULE as _ATTENTION
 from .softmax._gaussian_vjp import DENSITY as _DENSITY

@@ -15,9 +15,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arguments import INTEGER, REAL, Backend, Execution, as_array, check_flags, finite_scalar
 from ._budget import LEAST_EPS
-from ._problems import Array
+from ._core.arguments import INTEGER, REAL, Backend, Execution, as_array, check_flags, finite_scalar
+from ._core.problems import Array
 from .softmax import attention
 
 __all__ = [

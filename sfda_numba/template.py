@@ -11,10 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arguments import INTEGER, Backend, Execution, as_array, check_flags, check_room, result_dtype
+from ._core.arguments import (
+    INTEGER,
+    Backend,
+    Execution,
+    as_array,
+    check_flags,
+    check_room,
+    result_dtype,
+)
+from ._core.problems import Array, DeltaProblem, DeltaResult
+from ._core.symbols import as_indices, as_sequences, as_table, check_finite, one_hot
 from ._cpu import template as cpu
-from ._problems import Array, DeltaProblem, DeltaResult
-from ._symbols import as_indices, as_sequences, as_table, check_finite, one_hot
 from .delta._shapes import make_problem
 from .delta._values import check_overflow, with_safe_bounds
 from .reference import template as reference

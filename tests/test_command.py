@@ -10,7 +10,7 @@ import pytest
 from sfda_numba import merge_attention
 from sfda_numba._check import cpu, softmax
 from sfda_numba._check.command import main
-from sfda_numba._cpu import jit
+from sfda_numba._cpu.runtime import jit
 from sfda_numba._gpu import placement
 from tests.processes import ROOT, python
 

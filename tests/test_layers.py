@@ -10,11 +10,11 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 
 # A part imports only from itself and from the rows above its own.
 LAYERS = [
-    ["_forks"],
-    ["_problems", "_progress", "_blas", "_workers", "_cuda"],
-    ["reference", "_arrays", "_budget", "_overlap", "_rounding"],
-    ["_arguments", "_merging", "_norms", "_planning"],
-    ["_signatures", "_symbols", "_cpu"],
+    ["_cuda"],
+    ["_core"],
+    ["reference", "_budget"],
+    ["_merging", "_planning"],
+    ["_cpu"],
     ["_differentiable", "_gpu"],
     ["delta", "softmax"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
@@ -22,7 +22,7 @@ LAYERS = [
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-PLUMBING = "_problems", "_progress", "_blas"
+PLUMBING = tuple(f"sfda_numba._core.{name}." for name in ("problems", "progress", "blas"))
 
 
 def modules():
@@ -56,7 +56,8 @@ def test_imports_run_one_way():
             if name.split(".")[0] == "sfda_numba" and (other := part_of(name)) != part:
                 assert LEVELS[other] < LEVELS[part], f"{module} imports {name}"
                 if "reference" in (part, other):  # it shares no code with the kernels
-                    assert other in PLUMBING or part in ("delta", "softmax", "template"), module
+                    is_public = part in ("delta", "softmax", "template")
+                    assert name.startswith(PLUMBING) or is_public, module
 
 
 def test_every_package_is_listed():

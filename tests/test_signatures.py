@@ -1,6 +1,6 @@
 import pytest
 
-from sfda_numba._signatures import bind
+from sfda_numba._core.signatures import bind
 
 
 def function(a, b=2, *, c=3):

@@ -9,9 +9,9 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import sfda_numba
-from sfda_numba import _workers
-from sfda_numba._blas import serial_blas
-from sfda_numba._workers import worker_count
+from sfda_numba._core import workers as _workers
+from sfda_numba._core.blas import serial_blas
+from sfda_numba._core.workers import worker_count
 from tests.processes import python
 
 
@@ -48,7 +48,7 @@ def test_the_default_is_the_least_limit(monkeypatch, variables, allowed):
 def test_a_new_affinity_counts_at_once_in_a_child_and_soon_in_the_parent():
     program = """
         import os, time
-        from sfda_numba._workers import worker_count
+        from sfda_numba._core.workers import worker_count
         worker_count(-1)
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         if os.fork() == 0:
@@ -60,14 +60,14 @@ def test_a_new_affinity_counts_at_once_in_a_child_and_soon_in_the_parent():
 
 
 def test_where_joblib_has_no_processes():
-    program = "from sfda_numba._workers import worker_count; print(worker_count(-1))"
+    program = "from sfda_numba._core.workers import worker_count; print(worker_count(-1))"
     assert python("-c", program, JOBLIB_MULTIPROCESSING="0") == f"{worker_count(-1)}\n"
 
 
 def test_in_a_joblib_worker():
     program = """
         import joblib
-        from sfda_numba._workers import worker_count
+        from sfda_numba._core.workers import worker_count
         with joblib.parallel_config("loky", inner_max_num_threads=1):
             print(joblib.Parallel(2)([joblib.delayed(worker_count)(-1)]))
     """

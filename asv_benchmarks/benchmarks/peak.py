@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from sfda_numba._cpu.jit import kernel
+from sfda_numba._cpu.runtime.jit import kernel
+from sfda_numba._cpu.runtime.team import Team
 from sfda_numba._cpu.simd import fma, lanes, span
-from sfda_numba._cpu.team import Team
 
 from .measure import THREADS, ratio_of_times
 

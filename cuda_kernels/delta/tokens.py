@@ -38,7 +38,7 @@ from .sequences import Piece
 LOADS = 4
 # The range of a moderate row's squared norm.
 _LEAST_SQUARE, _GREATEST_SQUARE = 2.0**-32, 2.0**32
-# As in `sfda_numba._problems`, which the kernels can't import.
+# As in `sfda_numba._core.problems`, which the kernels can't import.
 _LARGEST_LOG_DECAY = 2.0**-16
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import scipy
 from tqdm import tqdm
 
-from .._workers import worker_count
+from .._core.workers import worker_count
 from . import cpu, cuda
 from .runner import Outcome, run_all
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._arguments import Backend
-from .._problems import Array
+from .._core.arguments import Backend
+from .._core.problems import Array
 
 # The kernels that pass work between threads are reached even on one core.
 _THREADS = 2

@@ -6,8 +6,8 @@ import pkgutil
 import llvmlite.binding as llvm
 
 from .. import _cpu
-from .._cpu import jit
-from .._workers import worker_count
+from .._core.workers import worker_count
+from .._cpu.runtime import jit
 from .comparison import Check
 from .delta import Delta, Factors, Template
 from .softmax import Attention, Gaussian, Merge

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._arguments import Backend
-from .._problems import Array
+from .._core.arguments import Backend
+from .._core.problems import Array
 from ..delta import sfda, sfda_vjp, wy_factors
 from ..template import dense_delta
 from .comparison import Comparison, max_error, name_of, normal, rms_error, send, sent

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Literal, NamedTuple
 
-from .._arguments import Backend
-from .._cpu import jit
+from .._core.arguments import Backend
+from .._cpu.runtime import jit
 from . import cuda
 from .comparison import Check
 

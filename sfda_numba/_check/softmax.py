@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._arguments import Backend
-from .._problems import Array
+from .._core.arguments import Backend
+from .._core.problems import Array
 from ..softmax import (
     attention,
     attention_vjp,

@@ -1,1 +1,1 @@
-"""The CPU backend: vectors, threads and the JIT decorators, and the kernels built on them."""
+"""The CPU backend: a runtime, a vector notation, and the kernels built on them."""

@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
-from .jit import inline
+from .runtime.jit import inline
 from .simd import Tile, astype, fma, maximum, polynomial, rint, shift_into_exponent, where
 from .simd.tiles import call_on_rows
 

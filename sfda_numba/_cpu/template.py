@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._problems import Array, DeltaProblem
-from . import threads
+from .._core.problems import Array, DeltaProblem
 from .delta.staging import normalize_rows
-from .jit import ALL_DTYPES, inline, kernel, step
-from .machine import VECTOR_BYTES, flush_denormals, restore_mode
-from .scratch import aligned, padded
+from .runtime import threads
+from .runtime.jit import ALL_DTYPES, inline, kernel, step
+from .runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
+from .runtime.scratch import aligned, padded
 from .simd import Erased, View, conj, fma, lane_sum, lanes, span, spans, zeros
 from .transfer import gather, readable
 

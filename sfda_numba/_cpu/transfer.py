@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .jit import complex_step, inline, step
-from .machine import VECTOR_BYTES
+from .runtime.jit import complex_step, inline, step
+from .runtime.machine import VECTOR_BYTES
 from .simd import (
     Tile,
     View,

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._arguments import as_array
-from .._arrays import IS_ACTIVE, namespace, to_device, to_host
-from .._signatures import Arguments, signature
+from .._core.arguments import as_array
+from .._core.arrays import IS_ACTIVE, namespace, to_device, to_host
+from .._core.signatures import Arguments, signature
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -14,8 +14,8 @@ import cupy
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from .._core.overlap import layout_of
 from .._cuda.jit import Launch
-from .._overlap import layout_of
 from .tracing import ALIGNMENT, Placeholder, Pointer, Tracer, UntraceableError
 
 # The most signatures that are remembered. A plan takes some kilobytes, and none on the GPU.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import cupy
 import numpy as np
 
-from .._arrays import IS_ACTIVE, TRACER
+from .._core.arrays import IS_ACTIVE, TRACER
 from .._cuda import casts, jit
 
 #: The widest access of a thread. A trace holds for any addresses with the same remainders.

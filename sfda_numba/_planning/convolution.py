@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._budget import Budget
-from .._problems import Array
+from .._core.problems import Array
 from .cells import Planner
 from .gaussian_taps import stencil, step_for
 from .splines import AXES

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._budget import spline_step
-from .._problems import Array
+from .._core.problems import Array
 from .costs import CHANNELS, Costs
 from .splines import AXES
 

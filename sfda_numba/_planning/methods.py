@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._budget import DROPPED_AXES, Budget
-from .._problems import Array, AttentionProblem, GaussianProblem
+from .._core.problems import Array, AttentionProblem, GaussianProblem
 from . import basis, columns
 from .costs import Costs
 from .forecast import trimming_pays

@@ -9,9 +9,9 @@ import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
 
-from .._arguments import as_array, convert
-from .._problems import Array
-from .._signatures import Arguments
+from .._core.arguments import as_array, convert
+from .._core.problems import Array
+from .._core.signatures import Arguments
 
 #: A Dask array, or a NumPy one, which stays whole until its blocks are known.
 Operand: TypeAlias = Any

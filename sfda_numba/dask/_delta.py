@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import delta
-from .._arguments import check_flags
-from .._problems import Array, DeltaProblem
-from .._signatures import Arguments, bind
+from .._core.arguments import check_flags
+from .._core.problems import Array, DeltaProblem
+from .._core.signatures import Arguments, bind
 from ..delta._shapes import ARRAYS, Layout, make_problem
 from ..delta._values import with_safe_bounds
 from ._chunks import (

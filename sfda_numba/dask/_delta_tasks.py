@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import Array
+from .._core.blas import serial_blas
+from .._core.problems import Array
 from ..delta import chunk_summary, sfda
 from ._graph import located
 

@@ -11,7 +11,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from .._signatures import Arguments, execution
+from .._core.signatures import Arguments, execution
 from ._chunks import Cuts, sizes
 
 Index: TypeAlias = tuple[int, ...]

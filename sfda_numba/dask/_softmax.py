@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import softmax
-from .._arguments import finite_scalar, result_dtype
-from .._signatures import Arguments, bind
+from .._core.arguments import finite_scalar, result_dtype
+from .._core.signatures import Arguments, bind
 from ..softmax._attention_problem import diagonal_of
 from ..softmax._attention_shapes import aligned, check_has_result, no_values
 from ..softmax._checks import as_reals, tolerance

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._budget import LEAST_EPS
-from .._problems import Array
-from .._signatures import Arguments
+from .._core.problems import Array
+from .._core.signatures import Arguments
 from ..softmax import attention, merge_attention
 from ._graph import located
 

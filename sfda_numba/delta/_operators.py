@@ -12,10 +12,10 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import as_array
-from .._arrays import namespace
+from .._core.arguments import as_array
+from .._core.arrays import namespace
+from .._core.problems import Array
 from .._gpu.placement import placed
-from .._problems import Array
 
 _placed = placed("state", unmoved=("self", "earlier"))
 

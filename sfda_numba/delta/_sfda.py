@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import Backend, Execution, check_choice, check_flags
-from .._arrays import is_placed, namespace, to_host
+from .._core.arguments import Backend, Execution, check_choice, check_flags
+from .._core.arrays import is_placed, namespace, to_host
+from .._core.problems import Array, DeltaProblem
 from .._cpu import delta as cpu
 from .._gpu.placement import placed
-from .._problems import Array, DeltaProblem
 from ..reference import delta as reference
 from ._shapes import ARRAYS, Layout, check_overwritable, make_problem
 from ._values import check_gates, check_overflow, clear_padding, with_safe_bounds

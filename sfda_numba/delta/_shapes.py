@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import (
+from .._core.arguments import (
     INTEGER,
     NUMERIC,
     REAL,
@@ -18,9 +18,9 @@ from .._arguments import (
     finite_scalar,
     result_dtype,
 )
-from .._arrays import IS_ACTIVE, is_placed, stretched
-from .._overlap import first_overlapping, layout_of, overlaps_itself
-from .._problems import Array, DeltaProblem
+from .._core.arrays import IS_ACTIVE, is_placed, stretched
+from .._core.overlap import first_overlapping, layout_of, overlaps_itself
+from .._core.problems import Array, DeltaProblem
 
 #: The arrays of a problem that have a token axis.
 TOKEN_ARRAYS = "q", "k", "v", "log_decay", "beta", "phase", "rotation", "permutation", "erase"

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import IS_ACTIVE, is_placed, to_host
-from .._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
+from .._core.arrays import IS_ACTIVE, is_placed, to_host
+from .._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from ._shapes import TOKEN_ARRAYS, longest_of
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import as_array, result_dtype
-from .._arrays import namespace, snapshot
+from .._core.arguments import as_array, result_dtype
+from .._core.arrays import namespace, snapshot
+from .._core.problems import Array, DeltaGradients, DeltaProblem
+from .._core.signatures import Arguments, execution, same_signature
 from .._cpu import delta as cpu
 from .._differentiable import Buffers, Gradients, Pullback, Rule, Spec, room_for
 from .._gpu.placement import placed
-from .._problems import Array, DeltaGradients, DeltaProblem
-from .._signatures import Arguments, execution, same_signature
 from ..reference import delta_gradients as reference
 from ._sfda import sfda, solve
 from ._shapes import ARRAYS, Layout, make_problem

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import Backend, Execution, as_array, check_room
-from .._arrays import namespace
-from .._blas import serial_blas
+from .._core.arguments import Backend, Execution, as_array, check_room
+from .._core.arrays import namespace
+from .._core.blas import serial_blas
+from .._core.norms import unit_rows
+from .._core.problems import Array, DeltaProblem, DeltaResult, FactorArrays
+from .._core.signatures import Arguments, bind, execution, same_signature
 from .._cpu import delta as cpu
 from .._gpu.placement import placed
-from .._norms import unit_rows
-from .._problems import Array, DeltaProblem, DeltaResult, FactorArrays
-from .._signatures import Arguments, bind, execution, same_signature
 from ..reference import wy as reference
 from ._operators import ChunkSummary, Control, DenseOperator, Operator, WYFactors, star
 from ._sfda import solve

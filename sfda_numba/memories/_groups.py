@@ -7,9 +7,9 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import INTEGER, as_array
-from .._problems import Array
-from .._symbols import as_index, as_indices, as_permutations, one_hot
+from .._core.arguments import INTEGER, as_array
+from .._core.problems import Array
+from .._core.symbols import as_index, as_indices, as_permutations, one_hot
 from ._memory import MOST_ROWS, Memory, gate_of
 
 # Half the angle between neighbouring roots of unity is then five times sfda's error of 1e-5.

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import INTEGER, Backend, as_array, check_flags, check_room, result_dtype
-from .._problems import Array
-from .._symbols import Check, as_sequences, check_entries, check_finite
+from .._core.arguments import INTEGER, Backend, as_array, check_flags, check_room, result_dtype
+from .._core.problems import Array
+from .._core.symbols import Check, as_sequences, check_entries, check_finite
 from ..delta import sfda
 
 # Single precision holds every number of a state up to this.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import INTEGER, REAL, as_array, result_dtype
-from .._problems import Array
-from .._symbols import Check, as_permutations, check_entries, check_finite
+from .._core.arguments import INTEGER, REAL, as_array, result_dtype
+from .._core.problems import Array
+from .._core.symbols import Check, as_permutations, check_entries, check_finite
 from ._memory import Memory, gate_of
 
 # What float64 can lose from the three angles of a symbol.

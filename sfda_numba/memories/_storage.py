@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._problems import Array
-from .._symbols import Check, as_index
+from .._core.problems import Array
+from .._core.symbols import Check, as_index
 from ._memory import MOST_ROWS, Memory, gate_of
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
+from .._core.blas import serial_blas
+from .._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from .progress import counted
 
 CHUNK = 16

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import Array, DeltaGradients, DeltaProblem
+from .._core.blas import serial_blas
+from .._core.problems import Array, DeltaGradients, DeltaProblem
 from .delta import Token, chunks_of, columns, norm, recurrent, star, token_at
 
 

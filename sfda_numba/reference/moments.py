@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._problems import Array
+from .._core.problems import Array
 
 _exact = np.vectorize(lambda x: Fraction(float(x)), otypes=[object])
 

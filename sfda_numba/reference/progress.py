@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeVar, cast
 
-from .._progress import new_bar
+from .._core.progress import new_bar
 
 _T = TypeVar("_T")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import Array, AttentionProblem, GaussianProblem
+from .._core.blas import serial_blas
+from .._core.problems import Array, AttentionProblem, GaussianProblem
 from .progress import counted
 
 # The most scores held at once.

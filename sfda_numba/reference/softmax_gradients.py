@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import Array, BackwardProblem, SoftmaxGradients
+from .._core.blas import serial_blas
+from .._core.problems import Array, BackwardProblem, SoftmaxGradients
 from .progress import counted
 
 # The most coordinates or values of pairs held at once.

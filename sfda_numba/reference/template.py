@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import Array, DeltaProblem
+from .._core.blas import serial_blas
+from .._core.problems import Array, DeltaProblem
 from .delta import chunks_of, star, token_at
 from .progress import counted
 

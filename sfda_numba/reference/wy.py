@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._blas import serial_blas
-from .._problems import DeltaProblem, FactorArrays
+from .._core.blas import serial_blas
+from .._core.problems import DeltaProblem, FactorArrays
 from .delta import prefix_factors, token_at
 
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import Backend, Execution, check_flags
-from .._arrays import namespace
+from .._core.arguments import Backend, Execution, check_flags
+from .._core.arrays import namespace
+from .._core.problems import Array, AttentionProblem
 from .._cpu import softmax as cpu
 from .._gpu.placement import placed
-from .._problems import Array, AttentionProblem
 from ..reference import softmax as reference
 from ._attention_problem import Given, checked
 from ._attention_shapes import check_has_result

@@ -7,15 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import (
-    check_choice,
-    check_flags,
-    check_room,
-    finite_scalar,
-    result_dtype,
-)
-from .._arrays import namespace, to_host
-from .._problems import ONLY_ENTRY, Array, AttentionProblem
+from .._core.arguments import check_choice, check_flags, check_room, finite_scalar, result_dtype
+from .._core.arrays import namespace, to_host
+from .._core.problems import ONLY_ENTRY, Array, AttentionProblem
 from ._attention_shapes import aligned, no_values
 from ._checks import (
     as_placed_reals,

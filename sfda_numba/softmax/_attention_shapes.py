@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._problems import Array
+from .._core.problems import Array
 from ._checks import with_columns
 
 _Shape = tuple[int, ...]

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import Execution, as_array, result_dtype
-from .._arrays import namespace, to_device
+from .._core.arguments import Execution, as_array, result_dtype
+from .._core.arrays import namespace, to_device
+from .._core.problems import Array, BackwardProblem
+from .._core.signatures import Arguments, execution, same_signature
 from .._cpu import softmax as cpu
 from .._differentiable import Gradients, Pullback, Rule, Spec, summed_to
 from .._gpu.placement import placed
-from .._problems import Array, BackwardProblem
-from .._signatures import Arguments, execution, same_signature
 from . import _backward_pass
 from ._attention import attention
 from ._attention_problem import Given, checked

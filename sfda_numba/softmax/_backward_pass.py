@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._arguments import Execution
-from .._arrays import namespace, to_device, to_host
+from .._core.arguments import Execution
+from .._core.arrays import namespace, to_device, to_host
+from .._core.problems import Array, BackwardProblem, SoftmaxGradients
 from .._cpu import softmax as cpu
-from .._problems import Array, BackwardProblem, SoftmaxGradients
 from ..reference import softmax_gradients as reference
 from . import _passes
 from ._checks import extremes, without_faults

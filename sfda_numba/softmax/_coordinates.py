@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import to_device, to_host
-from .._forks import importing
-from .._problems import Array
+from .._core.arrays import to_device, to_host
+from .._core.forks import importing
+from .._core.problems import Array
 from ._checks import extremes, greatest_size, size_of
 
 # The centre is found from about this many points.

@@ -5,10 +5,10 @@ import decimal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import REAL, as_array
-from .._arrays import to_host
-from .._blas import serial_blas_for
-from .._problems import Array
+from .._core.arguments import REAL, as_array
+from .._core.arrays import to_host
+from .._core.blas import serial_blas_for
+from .._core.problems import Array
 from ._coordinates import centre_of
 
 # For each axis, the least eigenvalue of the correlations that isn't taken for rounding, by whether

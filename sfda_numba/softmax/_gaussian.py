@@ -8,11 +8,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import REAL, Backend, Execution, as_array
-from .._arrays import namespace
+from .._core.arguments import REAL, Backend, Execution, as_array
+from .._core.arrays import namespace
+from .._core.problems import Array, GaussianProblem
 from .._cpu import softmax as cpu
 from .._gpu.placement import placed
-from .._problems import Array, GaussianProblem
 from ..reference import softmax as reference
 from ._checks import rounded
 from ._gaussian_problem import Bandwidth, Given, checked, diagonal

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import REAL, as_array, check_flags, check_room, result_dtype
-from .._arrays import IS_ACTIVE, namespace, to_device, to_host
-from .._blas import serial_blas_for
-from .._problems import Array, GaussianProblem
+from .._core.arguments import REAL, as_array, check_flags, check_room, result_dtype
+from .._core.arrays import IS_ACTIVE, namespace, to_device, to_host
+from .._core.blas import serial_blas_for
+from .._core.problems import Array, GaussianProblem
 from ._checks import (
     as_reals,
     check_score,

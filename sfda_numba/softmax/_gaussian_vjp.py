@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import as_array, result_dtype
-from .._arrays import namespace, to_device
-from .._blas import serial_blas_for
+from .._core.arguments import as_array, result_dtype
+from .._core.arrays import namespace, to_device
+from .._core.blas import serial_blas_for
+from .._core.problems import Array, BackwardProblem
+from .._core.signatures import Arguments, execution, same_signature
 from .._differentiable import Gradients, Pullback, Rule, Spec
-from .._problems import Array, BackwardProblem
-from .._signatures import Arguments, execution, same_signature
 from . import _backward_pass
 from ._gaussian import (
     heaviest,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import Backend, check_room, result_dtype
-from .._blas import serial_blas_for
+from .._core.arguments import Backend, check_room, result_dtype
+from .._core.blas import serial_blas_for
 from .._gpu.placement import placed
 from ._attention_vjp import attention_vjp
 from ._checks import as_matrices, as_reals, tolerance

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._arguments import Backend, Execution, check_room, result_dtype
-from .._arrays import recast
+from .._core.arguments import Backend, Execution, check_room, result_dtype
+from .._core.arrays import recast
 from .._cpu import softmax as cpu
 from .._gpu.placement import placed
 from .._merging import merge

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arguments import Execution
-from .._arrays import namespace, to_device
-from .._blas import serial_blas_for
 from .._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
-from .._cpu import softmax as cpu
-from .._problems import (
+from .._core.arguments import Execution
+from .._core.arrays import namespace, to_device
+from .._core.blas import serial_blas_for
+from .._core.problems import (
     Array,
     AttentionProblem,
     BackwardProblem,
@@ -25,6 +24,7 @@ from .._problems import (
     Probes,
     SoftmaxGradients,
 )
+from .._cpu import softmax as cpu
 from . import _attention, _gaussian
 from ._centring import centred, offset_of, without_cliffs
 from ._checks import extremes, greatest_size, size_of

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._arguments import REAL, as_array, convert
+from .._core.arguments import REAL, as_array, convert
+from .._core.problems import Array
 from .._differentiable import Gradients
-from .._problems import Array
 from ._checks import tolerance, with_columns
 from ._coordinates import Split, centred
 from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape

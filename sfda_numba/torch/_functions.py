@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._overlap import layout_at
-from .._problems import Array
+from .._core.overlap import layout_at
+from .._core.problems import Array
 from ..delta._shapes import TOKEN_ARRAYS, check_no_overlap
 from ..delta._vjp import PADDED_RULE
 from ..delta._vjp import RULE as DELTA

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._arguments import check_choice
+from .._core.arguments import check_choice
 from ._functions import sfda
 from ._passes import precise
 from ._rounding import rounded

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._arguments import as_array
+from .._core.arguments import as_array
+from .._core.signatures import Arguments
 from .._differentiable import Rule
-from .._signatures import Arguments
 from ._observers import has_observer
 from ._passes import MAY_STAY, Passes
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arrays import to_device
+from .._core.arrays import to_device
+from .._core.problems import Array
+from .._core.rounding import check_fits
+from .._core.signatures import Arguments
 from .._differentiable import Buffers, Rule, Spec
 from .._gpu.placement import Place, replayed
-from .._problems import Array
-from .._rounding import check_fits
-from .._signatures import Arguments
 
 _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._rounding import check_fits
+from .._core.rounding import check_fits
 from ._operators import _is_unobserved
 
 

@@ -95,7 +95,7 @@ def test_during_any_import_in_a_gaussian_call():
 def test_while_blas_is_limited():
     program = """
     from threadpoolctl import threadpool_info
-    from sfda_numba._blas import serial_blas
+    from sfda_numba._core.blas import serial_blas
 
     @serial_blas()
     def hold():

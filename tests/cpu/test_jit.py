@@ -7,7 +7,7 @@ import pytest
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
-from sfda_numba._cpu import jit
+from sfda_numba._cpu.runtime import jit
 from tests.damage import DAMAGES
 from tests.processes import ROOT, python
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sfda_numba._cpu.elementary import exp, sincos
-from sfda_numba._cpu.jit import REAL_DTYPES, kernel
+from sfda_numba._cpu.runtime.jit import REAL_DTYPES, kernel
 from sfda_numba._cpu.simd import clip, lanes, spans
 from tests.processes import python
 
@@ -48,7 +48,7 @@ def test_sincos(dtype):
 def test_checked_mode_catches_a_vector_that_overhangs(tmp_path):
     (tmp_path / "overhang.py").write_text("""
 import numpy as np, pytest
-from sfda_numba._cpu.jit import REAL_DTYPES, kernel
+from sfda_numba._cpu.runtime.jit import REAL_DTYPES, kernel
 from sfda_numba._cpu.simd import span
 
 @kernel(key=lambda *_: None)

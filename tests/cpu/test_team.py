@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from sfda_numba._cpu.team import Team, pieces
+from sfda_numba._cpu.runtime.team import Team, pieces
 
 
 def leaves_of(team, depth, leaf):

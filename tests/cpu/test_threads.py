@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from sfda_numba import sfda
-from sfda_numba._cpu import threads
-from sfda_numba._cpu.helpers import hire
-from sfda_numba._cpu.jit import kernel
-from sfda_numba._cpu.machine import pause
+from sfda_numba._cpu.runtime import threads
+from sfda_numba._cpu.runtime.helpers import hire
+from sfda_numba._cpu.runtime.jit import kernel
+from sfda_numba._cpu.runtime.machine import pause
 from tests.delta.cases import assert_identical, problem
 from tests.processes import python
 
@@ -99,7 +99,7 @@ def test_ctrl_c_at_any_moment_of_softmax_attention(workers):
 def test_ctrl_c_at_any_moment_of_forking_and_joining():
     program = """
     import random, signal, faulthandler
-    from sfda_numba._cpu.team import Team
+    from sfda_numba._cpu.runtime.team import Team
     faulthandler.dump_traceback_later(120, exit=True)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     random.seed(0)
@@ -125,8 +125,8 @@ def test_ctrl_c_at_any_moment_of_forking_and_joining():
 def test_bursts_of_ctrl_c_leave_no_threads(call):
     program = f"""
     import faulthandler, gc
-    from sfda_numba._cpu.helpers import idle
-    from sfda_numba._cpu.team import Team
+    from sfda_numba._cpu.runtime.helpers import idle
+    from sfda_numba._cpu.runtime.team import Team
     faulthandler.dump_traceback_later(120, exit=True)
     k = np.broadcast_to(np.float32(0.001), (8, 10**5, 1, 512))
 
@@ -220,7 +220,7 @@ def test_idle_helpers_sleep():
 def test_a_helpers_failed_bounds_check_reaches_the_caller():
     program = """
     import numpy as np
-    from sfda_numba._cpu import threads
+    from sfda_numba._cpu.runtime import threads
     from tests.cpu.test_threads import count_visits
     for seconds in 0.01, 1:
         arguments, load = (np.zeros(9, int), np.zeros(0, int), 10**6), threads.Load(9, seconds, 0)

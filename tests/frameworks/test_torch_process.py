@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sfda_numba.torch as ours
-from sfda_numba import _arguments
+from sfda_numba._core import arguments as _arguments
 from sfda_numba.torch import _observers, _operators
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from sfda_numba._cpu.machine import VECTOR_BYTES
+from sfda_numba._cpu.runtime.machine import VECTOR_BYTES
 from sfda_numba._cpu.softmax.costs import COSTS
 
 # The simulator gets this many times fewer points.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._problems import Array, DeltaProblem
-from .. import threads
+from ..._core.problems import Array, DeltaProblem
 from ..elementary import exp
-from ..jit import inline, kernel, step
-from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
-from ..scratch import aligned
+from ..runtime import threads
+from ..runtime.jit import inline, kernel, step
+from ..runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..runtime.scratch import aligned
 from ..simd import Erased, View, each, fma, holds, maximum, span, sqrt, typed, where, zeros
 from ..transfer import STRIP, gather_flipped, is_finite, readable, scatter_flipped
 from .frame import checked

@@ -11,7 +11,7 @@ sink, which is a pull or D. A step's decay gets just the paths that cross it. Th
 decay, so its gradient is right in relative terms, where a running sum over tokens would cancel.
 """
 
-from ..jit import complex_step, inline, step
+from ..runtime.jit import complex_step, inline, step
 from ..simd import (
     Span,
     Tile,

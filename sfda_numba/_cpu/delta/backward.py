@@ -9,10 +9,10 @@ segments for the cotangent alone, by the same arithmetic, so the cut doesn't aff
 
 from typing import NamedTuple
 
-from ..jit import ALL_DTYPES, inline, kernel, step
-from ..machine import flush_denormals, restore_mode
+from ..runtime.jit import ALL_DTYPES, inline, kernel, step
+from ..runtime.machine import flush_denormals, restore_mode
+from ..runtime.threads import Shift, claim, hand_over, report
 from ..simd import Erased, View, each
-from ..threads import Shift, claim, hand_over, report
 from ..transfer import clear, copy, gather
 from . import adjoint, chunk, staging, unstaging
 from . import frame as frames

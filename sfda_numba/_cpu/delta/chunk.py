@@ -14,7 +14,7 @@ multiplied by zero, so a NaN can't travel back in time.
 import math
 
 from ..elementary import exp
-from ..jit import inline, step
+from ..runtime.jit import inline, step
 from ..simd import (
     Span,
     Tile,

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from ..jit import ALL_DTYPES, inline, kernel, step
-from ..machine import flush_denormals, restore_mode
+from ..runtime.jit import ALL_DTYPES, inline, kernel, step
+from ..runtime.machine import flush_denormals, restore_mode
+from ..runtime.threads import Shift, claim, complain, hand_over, report
 from ..simd import Erased, View, clip, each, lanes, spans, typed
-from ..threads import Shift, claim, complain, hand_over, report
 from ..transfer import clear, copy, gather, is_finite
 from . import chunk
 from . import frame as frames

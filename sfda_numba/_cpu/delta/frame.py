@@ -9,9 +9,9 @@ import math
 
 import numpy as np
 
-from ..._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY
+from ..._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY
 from ..elementary import PI_LOW, exp, sincos
-from ..jit import complex_step, inline, step
+from ..runtime.jit import complex_step, inline, step
 from ..simd import (
     Span,
     Tile,

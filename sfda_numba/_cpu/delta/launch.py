@@ -5,8 +5,8 @@ import functools
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._problems import Array, DeltaGradients, DeltaProblem, DeltaResult
-from .. import threads
+from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
+from ..runtime import threads
 from ..transfer import converted, readable
 from . import abreast, backward
 from .forward import Options, States, forward

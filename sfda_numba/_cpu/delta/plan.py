@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..machine import VECTOR_BYTES
-from ..threads import Load, useful_threads
+from ..runtime.machine import VECTOR_BYTES
+from ..runtime.threads import Load, useful_threads
 from .workspace import CHUNK, Method, panel_width
 
 # Below this length, copying the state to scratch space costs more than it saves.

@@ -10,7 +10,7 @@ that a sequence that comes a token at a time gathers no bias.
 import numpy as np
 
 from ..elementary import exp
-from ..jit import inline, step
+from ..runtime.jit import inline, step
 from ..simd import Span, Tile, View, astype, clip, column_sum, conj, fma, lanes, span, spans, zeros
 from ..transfer import is_finite
 from .frame import checked

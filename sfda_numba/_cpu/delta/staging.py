@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..jit import inline, step
+from ..runtime.jit import inline, step
 from ..simd import Erased, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
 from ..transfer import gather
 from . import frame as frames

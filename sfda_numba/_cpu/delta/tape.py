@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..machine import VECTOR_BYTES
-from ..scratch import aligned, padded
+from ..runtime.machine import VECTOR_BYTES
+from ..runtime.scratch import aligned, padded
 from ..simd import View
 from . import workspace
 from .workspace import CHUNK, SEGMENT_UNIT, Controls, Factors, Frame, Tokens

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..jit import inline, step
+from ..runtime.jit import inline, step
 from ..simd import View, clip, fma, lane_sum, lanes, parts, prefetch, real, span, spans, zeros
 from ..transfer import copy
 from . import frame as frames

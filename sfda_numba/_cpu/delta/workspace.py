@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..machine import REGISTERS, VECTOR_BYTES
-from ..scratch import aligned, padded
+from ..runtime.machine import REGISTERS, VECTOR_BYTES
+from ..runtime.scratch import aligned, padded
 from ..simd import View
 
 #: Tokens in a chunk. As it grows, its pairs cost more and the passes over the state less.

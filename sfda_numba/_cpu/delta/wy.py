@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._problems import DeltaProblem, FactorArrays
-from .. import threads
+from ..._core.problems import DeltaProblem, FactorArrays
 from ..elementary import exp
-from ..jit import inline, kernel, step
-from ..machine import VECTOR_BYTES, flush_denormals, restore_mode
-from ..scratch import aligned, padded
+from ..runtime import threads
+from ..runtime.jit import inline, kernel, step
+from ..runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..runtime.scratch import aligned, padded
 from ..simd import View, fma, lanes, spans, transposed, zeros
 from ..transfer import clear, copy
 from . import frame as frames

@@ -19,7 +19,7 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ..machine import call_llvm
+from ..runtime.machine import call_llvm
 from .spans import SpanType
 from .tiles import TileType, constant, rows_of, shuffle, suffix, vector
 from .views import ViewType, itemsize

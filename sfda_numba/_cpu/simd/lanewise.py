@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from ..machine import call_llvm
+from ..runtime.machine import call_llvm
 from .tiles import (
     TileType,
     broadcast_type,

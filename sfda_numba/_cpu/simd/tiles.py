@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from ..machine import call_llvm
+from ..runtime.machine import call_llvm
 
 #: In annotations, a tile. Tiles exist only in compiled code.
 Tile: TypeAlias = Any

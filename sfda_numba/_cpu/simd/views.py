@@ -21,7 +21,7 @@ from numba.extending import (
 )
 from numba.np.numpy_support import as_dtype
 
-from ..machine import CACHE_LINE, VECTOR_BYTES, call_llvm
+from ..runtime.machine import CACHE_LINE, VECTOR_BYTES, call_llvm
 from .tiles import TileType
 
 #: In annotations, an array as a kernel sees it.

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._budget import largest_score, longest_reach
-from ..._problems import Array, BackwardProblem, SoftmaxGradients
-from ..._progress import progress_bar
-from ..jit import kernel
+from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
+from ..._core.progress import progress_bar
+from ..runtime.jit import kernel
+from ..runtime.team import Team
 from ..simd import View
-from ..team import Team
 from . import cells, sparse
 from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
 from .packing import query_rows

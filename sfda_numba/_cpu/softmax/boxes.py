@@ -14,7 +14,7 @@ import math
 from typing import NamedTuple
 
 from ..._planning.cells import ROUNDING
-from ..jit import inline, step
+from ..runtime.jit import inline, step
 from ..simd import (
     Span,
     Tile,

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._problems import Array
-from ..jit import kernel
+from ..._core.problems import Array
+from ..runtime.jit import kernel
 from ..simd import (
     View,
 )

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.convolution import is_worth_a_look, plan
 from ..._planning.costs import CHANNELS
-from ..._problems import Array
-from ..jit import kernel
+from ..runtime.jit import kernel
+from ..runtime.team import Team, pieces
 from ..simd import View, fma, lanes, span, spans, zeros
-from ..team import Team, pieces
 from . import boxes, cells, grids
 from .boxes import Scores
 from .results import Results, prefetch_row, write_means

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.splines import AXES
-from ..._problems import Array
 from . import moments
 from .cells import Cell
 from .merging import merge

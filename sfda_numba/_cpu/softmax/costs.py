@@ -1,7 +1,7 @@
 """What the steps of a softmax sum take on one core."""
 
 from ..._planning.costs import Costs
-from ..machine import VECTOR_BYTES
+from ..runtime.machine import VECTOR_BYTES
 
 COSTS = Costs(
     term=1.7e-10 / VECTOR_BYTES,

@@ -13,9 +13,9 @@ from ... import _budget
 from ..._budget import LARGEST_SINGLE_SCORE, RUN, SingleScores
 from ..._planning.costs import CHANNELS
 from ..elementary import LOG2_E, exp2, power_of_two
-from ..jit import inline, step
-from ..machine import REGISTERS, VECTOR_BYTES
-from ..scratch import aligned, padded
+from ..runtime.jit import inline, step
+from ..runtime.machine import REGISTERS, VECTOR_BYTES
+from ..runtime.scratch import aligned, padded
 from ..simd import (
     Span,
     Tile,

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.grids import density
 from ..._planning.splines import AXES, pieces_and_slopes
-from ..._problems import Array
-from ..jit import Constant
-from ..scratch import aligned
-from ..team import Team, pieces
+from ..runtime.jit import Constant
+from ..runtime.scratch import aligned
+from ..runtime.team import Team, pieces
 from . import splines
 from .boxes import Scores
 from .costs import COSTS

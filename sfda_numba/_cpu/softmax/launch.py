@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._blas import serial_blas_for
 from ..._budget import Budget
+from ..._core.blas import serial_blas_for
+from ..._core.problems import ONLY_ENTRY, Array, AttentionProblem, Probes
+from ..._core.progress import progress_bar
 from ..._planning import causal, methods
-from ..._problems import ONLY_ENTRY, Array, AttentionProblem, Probes
-from ..._progress import progress_bar
-from ..team import Team
+from ..runtime.team import Team
 from . import dense, prefix, sums, tree
 from .boxes import Scores
 from .costs import COSTS

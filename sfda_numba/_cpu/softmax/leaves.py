@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._budget import Budget, SingleScores
+from ..._core.problems import Array
 from ..._planning.cells import pairs_spared
 from ..._planning.costs import CHANNELS
-from ..._problems import Array
 from ..elementary import LOG2_E
-from ..jit import REAL_DTYPES, inline, kernel, step
-from ..machine import flush_denormals, restore_mode
-from ..scratch import reused
+from ..runtime.jit import REAL_DTYPES, inline, kernel, step
+from ..runtime.machine import flush_denormals, restore_mode
+from ..runtime.scratch import reused
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, transposed, zeros
 from . import boxes, direct, trimming
 from .boxes import CENTRE, HALF, REFERENCE, Scores

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._merging import LARGEST
-from ..._problems import Array
 from ..elementary import exp, log
-from ..jit import inline, kernel
-from ..machine import VECTOR_BYTES
+from ..runtime.jit import inline, kernel
+from ..runtime.machine import VECTOR_BYTES
+from ..runtime.team import Team, pieces
 from ..simd import Span, Tile, View, clip, fma, lanes, maximum, minimum, span, spans, where, zeros
-from ..team import Team, pieces
 
 # Rows are merged so many at a time, in the lanes.
 _ROWS = VECTOR_BYTES // 4

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.grids import LEAST_COUPLING, Grids, widened
 from ..._planning.splines import AXES
-from ..._problems import Array
-from ..scratch import aligned
-from ..team import Team, pieces
+from ..runtime.scratch import aligned
+from ..runtime.team import Team, pieces
 from . import grids, splines
 from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
 from .cells import Cell

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.costs import CHANNELS
-from ..._problems import Array
-from ..jit import kernel
-from ..scratch import padded
+from ..runtime.jit import kernel
+from ..runtime.scratch import padded
 from ..simd import Erased, View, maximum, spans
 from ..transfer import gather, readable
 from .boxes import ROW

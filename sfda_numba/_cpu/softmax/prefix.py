@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning import prefix as plan
-from ..._problems import Array
 from . import moments
 from .cells import Cell
 from .sums import Sum

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..._planning.splines import AXES
-from ..jit import inline, kernel
+from ..runtime.jit import inline, kernel
 from ..simd import (
     View,
     clip,

@@ -10,9 +10,9 @@ Queries and keys are laid out as in `boxes`.
 import math
 from typing import NamedTuple
 
+from ..._core.problems import SoftmaxGradients
 from ..._planning.cells import ROUNDING
-from ..._problems import SoftmaxGradients
-from ..jit import inline, kernel, step
+from ..runtime.jit import inline, kernel, step
 from ..simd import (
     Span,
     Tile,

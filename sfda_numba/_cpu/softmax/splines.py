@@ -13,8 +13,8 @@ from ..._planning.costs import CHANNELS
 from ..._planning.grids import FEWEST_NODES
 from ..._planning.splines import AXES
 from ..elementary import exp
-from ..jit import inline, kernel, step
-from ..machine import flush_denormals, restore_mode
+from ..runtime.jit import inline, kernel, step
+from ..runtime.machine import flush_denormals, restore_mode
 from ..simd import (
     Erased,
     Span,

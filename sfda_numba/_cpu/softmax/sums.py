@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._blas import serial_blas_for
 from ..._budget import GREATEST_OWN_SHARE, Budget
+from ..._core.blas import serial_blas_for
+from ..._core.problems import Array
 from ..._planning.cells import Planner
 from ..._planning.grids import Grids
-from ..._problems import Array
-from ..team import Team, pieces
+from ..runtime.team import Team, pieces
 from . import leaves, moments
 from .boxes import Scores
 from .cells import Cell

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.cells import DEEP
-from ..._problems import Array
 from . import cells, cores, moments
 from .boxes import CENTRE
 from .cells import Cell

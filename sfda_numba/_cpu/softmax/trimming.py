@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._planning.cells import BISECTIONS, MARGIN, SPENDING
 from ..elementary import exp
-from ..jit import inline, step
+from ..runtime.jit import inline, step
 from ..simd import (
     View,
     astype,

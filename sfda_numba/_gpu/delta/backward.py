@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..._arrays import xp
+from ..._core.arrays import xp
+from ..._core.problems import Array, DeltaGradients, DeltaProblem
 from ..._cuda.delta import gradients as kernels
 from ..._cuda.delta import sums
 from ..._cuda.delta.frame import Vectors
@@ -12,7 +13,6 @@ from ..._cuda.delta.sequences import SEGMENT_SHIFT
 from ..._cuda.delta.tape import tape_bytes
 from ..._cuda.jit import WARP, Static
 from ..._cuda.views import Packed
-from ..._problems import Array, DeltaGradients, DeltaProblem
 from . import passes, plan
 from .forward import initial_of
 from .operands import Operands, packed_like, readable, zero_padding

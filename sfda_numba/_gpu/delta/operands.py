@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._arrays import converted, is_placed, to_device, xp
+from ..._core.arrays import converted, is_placed, to_device, xp
+from ..._core.problems import Array, DeltaProblem
 from ..._cuda.delta.mode import Mode, Turn
 from ..._cuda.delta.sequences import Sequences, clear_padding, secure_bounds
 from ..._cuda.delta.tokens import Tokens
 from ..._cuda.jit import card
 from ..._cuda.views import Packed, is_packed
-from ..._problems import Array, DeltaProblem
 from .frame import Frame
 
 _HALF = "eE"

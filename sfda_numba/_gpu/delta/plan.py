@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..._arrays import xp
+from ..._core.arrays import xp
 from ..._cuda.delta import recurrent
 from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences

@@ -5,11 +5,11 @@ import math
 import cupy
 import numpy as np
 
+from ..._core.norms import unit_rows
+from ..._core.problems import LARGEST_LOG_DECAY, DeltaProblem, FactorArrays
 from ..._cuda.delta import wy as kernels
 from ..._cuda.delta.frame import Frames
 from ..._cuda.jit import WARP, Static
-from ..._norms import unit_rows
-from ..._problems import LARGEST_LOG_DECAY, DeltaProblem, FactorArrays
 from .operands import Operands
 from .plan import tiles_in
 

@@ -3,7 +3,7 @@
 import cupy
 import numpy as np
 
-from ..._arrays import compact, to_device, to_host
+from ..._core.arrays import compact, to_device, to_host
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import rows
 from ..._cuda.softmax.cells import Boxes, Scores

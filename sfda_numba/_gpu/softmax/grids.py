@@ -5,7 +5,8 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from ..._arrays import to_device, to_host
+from ..._core.arrays import to_device, to_host
+from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import splines, transform
 from ..._cuda.softmax.cells import Boxes, Scores
@@ -14,7 +15,6 @@ from ..._cuda.softmax.splines import SLOTS, Lattices
 from ..._cuda.softmax.transform import Matrices
 from ..._planning.grids import density
 from ..._planning.splines import pieces_and_slopes
-from ..._problems import Array
 from .lists import Lists, offsets_of, upload
 from .sums import Sum
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._arrays import to_device, to_host
+from ..._core.arrays import to_device, to_host
+from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import trimming
 from ..._cuda.softmax.cells import Boxes
 from ..._cuda.softmax.trimming import Maxima, Rules, Totals
 from ..._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
-from ..._problems import Array
 from .lists import Lists
 from .sums import Sum
 

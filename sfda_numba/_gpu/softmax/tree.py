@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.problems import Array
 from ..._planning.cells import DEEP, pairs_spared
 from ..._planning.grids import Grids
-from ..._problems import Array
 from . import costs, moments, pairs
 from .lists import Lists, offsets_of
 from .sums import Sum

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...._budget import GradientSizes
-from ... import threads
 from ...elementary import LOG2_E, exp2
-from ...jit import REAL_DTYPES, inline, kernel, step
-from ...machine import CACHE_LINE, REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
-from ...scratch import aligned, padded
+from ...runtime import threads
+from ...runtime.jit import REAL_DTYPES, inline, kernel, step
+from ...runtime.machine import CACHE_LINE, REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
+from ...runtime.scratch import aligned, padded
 from ...simd import (
     Erased,
     Span,

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...._budget import Budget, GradientSizes
-from ...._problems import Array, AttentionProblem
-from ... import threads
-from ...machine import CACHE_LINE
+from ...._core.problems import Array, AttentionProblem
+from ...runtime import threads
+from ...runtime.machine import CACHE_LINE
 from ...transfer import readable
 from ..costs import COSTS
 from . import adjoint

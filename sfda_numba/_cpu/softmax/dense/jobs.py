@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...._budget import SingleScores
-from ...jit import inline
+from ...runtime.jit import inline
 from ...simd import Erased, View
 
 #: Factors beyond this could overflow or underflow in single precision, whatever their product.

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...._budget import Budget
-from ...._problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
-from ... import threads
-from ...scratch import padded
+from ...._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
+from ...runtime import threads
+from ...runtime.scratch import padded
 from ...transfer import STRIP, readable
 from ..costs import COSTS
 from ..direct import KEYS, LATER_KEYS, NO_PAIRS, OWN_KEY, QUERIES

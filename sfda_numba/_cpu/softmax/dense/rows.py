@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ... import threads
 from ...elementary import exp
-from ...jit import inline, kernel, step
-from ...machine import VECTOR_BYTES
-from ...scratch import aligned, padded
+from ...runtime import threads
+from ...runtime.jit import inline, kernel, step
+from ...runtime.machine import VECTOR_BYTES
+from ...runtime.scratch import aligned, padded
 from ...simd import (
     Span,
     Tile,

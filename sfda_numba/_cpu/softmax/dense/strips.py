@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...._budget import RUN
-from ... import threads
 from ...elementary import LOG2_E
-from ...jit import REAL_DTYPES, inline, kernel, step
-from ...machine import flush_denormals, restore_mode
-from ...scratch import aligned
+from ...runtime import threads
+from ...runtime.jit import REAL_DTYPES, inline, kernel, step
+from ...runtime.machine import flush_denormals, restore_mode
+from ...runtime.scratch import aligned
 from ...simd import (
     View,
     any_lane,

@@ -2,7 +2,7 @@
 
 import math
 
-from ...jit import inline, step
+from ...runtime.jit import inline, step
 from ...simd import (
     Span,
     Tile,

@@ -12,11 +12,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..simd import View
 from . import atomics
 from .jit import kernel
 from .machine import give_way, pause
 from .scratch import aligned
-from .simd import View
 
 #: The words of a desk. While its helper `IS_WANTED` in Python, it doesn't linger.
 _STATE, IS_WANTED, _ENTRY, _ARGUMENTS = range(4)

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._arguments import INTEGER, as_array
-from ._problems import Array
+from .arguments import INTEGER, as_array
+from .problems import Array
 
 #: `check_entries`, or what stands in for it when a bad value is to give NaN.
 Check: TypeAlias = Callable[[str, Array, Any, str], None]

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ._forks import importing
+from .forks import importing
 
 #: Reports so much more work as done. Any thread may call it.
 Advance: TypeAlias = Callable[[float], None]

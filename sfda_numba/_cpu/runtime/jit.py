@@ -23,9 +23,9 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from .._forks import hold_across_fork
+from ..._core.forks import hold_across_fork
+from ..simd.views import Erased, ViewType
 from .cache import KernelCache
-from .simd.views import Erased, ViewType
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Signature = tuple[types.Type, ...]
@@ -213,5 +213,5 @@ class _Program(JITCodeLibrary):
 
 @functools.cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import IS_ACTIVE, is_placed
-from ._problems import Array
-from ._workers import worker_count
+from .arrays import IS_ACTIVE, is_placed
+from .problems import Array
+from .workers import worker_count
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 

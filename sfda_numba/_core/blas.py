@@ -13,7 +13,7 @@ from typing import Any
 import numpy  # noqa: F401  (the controller finds only libraries that are loaded)
 from threadpoolctl import ThreadpoolController
 
-from ._forks import hold_across_fork, run_in_child
+from .forks import hold_across_fork, run_in_child
 
 # OpenBLAS starts no thread for a matrix of fewer entries, and a limit costs some microseconds.
 _LEAST_THREADED = 4096

@@ -9,7 +9,7 @@ from typing import Any
 # `joblib.cpu_count` wraps this, but gives 1 where there are no semaphores for its own processes.
 from joblib.externals.loky import cpu_count
 
-from ._forks import run_in_child
+from .forks import run_in_child
 
 _MOST_WORKERS = 1024
 _VARIABLES = "OMP_NUM_THREADS", "NUMBA_NUM_THREADS"

@@ -21,14 +21,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._progress import progress_bar
+from ..._core.progress import progress_bar
+from ..simd import View
 from . import atomics, desks
 from .desks import hand_over
 from .helpers import Helper, dismiss, hire, idle, is_helper
 from .jit import inline
 from .machine import CACHE_LINE
 from .scratch import Recipe, reused
-from .simd import View
 
 __all__ = ["Load", "Shift", "claim", "complain", "hand_over", "report", "run", "useful_threads"]
 

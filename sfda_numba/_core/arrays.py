@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._problems import Array
+from .problems import Array
 
 #: True while a call runs on the GPU.
 IS_ACTIVE = contextvars.ContextVar("is_active", default=False)
@@ -78,7 +78,7 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
         return x
     if {x.dtype.char, dtype.char} != {"f", "d"}:
         return stretched(unstretched(x).astype(dtype, order="C"), x.shape)
-    from ._cuda import casts
+    from .._cuda import casts
 
     source = compact(x)
     target = namespace().empty(source.shape, dtype)

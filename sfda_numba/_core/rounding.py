@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._problems import Array
+from .problems import Array
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._problems import Array
+from .problems import Array
 
 
 def layout_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Array:

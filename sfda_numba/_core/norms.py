@@ -4,7 +4,7 @@ from typing import cast
 
 import numpy as np
 
-from ._problems import Array
+from .problems import Array
 
 _SMALLEST = 1e-3
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from .._progress import Advance, ignore
+from ..._core.progress import Advance, ignore
 from .helpers import Helper, dismiss, hire, idle
 
 _T = TypeVar("_T")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from .._forks import run_in_child
+from ..._core.forks import run_in_child
 from . import desks
 from .scratch import Shelf
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._problems import Array
+from ..._core.problems import Array
+from ..simd import View
 from .jit import inline, kernel
-from .simd import View
 
 # Up to this many bytes, a copy is quicker than a call of the kernel.
 _LARGEST_COPIED = 2**15

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ._arguments import Execution
+from .arguments import Execution
 
 #: Every argument of a call by name, defaults included.
 Arguments: TypeAlias = dict[str, Any]

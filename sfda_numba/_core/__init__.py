@@ -1,0 +1,1 @@
+"""What delta attention and softmax attention share, for every backend."""

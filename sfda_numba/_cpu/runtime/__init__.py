@@ -1,0 +1,1 @@
+"""Compilation, threads and scratch space, for the kernels of the CPU."""
