@@ -15,10 +15,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._budget import LEAST_EPS
 from ._core.arguments import INTEGER, REAL, Backend, Execution, as_array, check_flags, finite_scalar
 from ._core.problems import Array
 from .softmax import attention
+from .softmax._budget import LEAST_EPS
 
 __all__ = [
     "has_orthogonal",

@@ -12,8 +12,8 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 LAYERS = [
     ["_cuda"],
     ["_core"],
-    ["reference", "_budget"],
-    ["_merging", "_planning"],
+    ["reference", "softmax._budget"],
+    ["softmax._merging", "softmax._planning"],
     ["_cpu"],
     ["_differentiable", "_gpu"],
     ["delta", "softmax"],
@@ -44,8 +44,9 @@ def imports(module, path):
 
 
 def part_of(module):
-    _, *names = module.split(".")
-    return names[0] if names and names[0] in LEVELS else "__init__"
+    """The innermost part that holds it."""
+    names = module.split(".")[1:]
+    return next((x for x in (".".join(names[:2]), *names[:1]) if x in LEVELS), "__init__")
 
 
 def test_imports_run_one_way():

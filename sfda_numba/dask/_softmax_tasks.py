@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._budget import LEAST_EPS
 from .._core.problems import Array
 from .._core.signatures import Arguments
 from ..softmax import attention, merge_attention
+from ..softmax._budget import LEAST_EPS
 from ._graph import located
 
 

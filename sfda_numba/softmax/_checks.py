@@ -5,10 +5,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
 from .._core.arguments import REAL, as_array, finite_scalar
 from .._core.arrays import IS_ACTIVE, compact, is_placed, recast, to_device, to_host
 from .._core.problems import Array
+from ._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
 
 
 def as_placed_reals(name: str, value: ArrayLike) -> Array:

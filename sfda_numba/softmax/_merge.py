@@ -12,8 +12,8 @@ from .._core.arguments import Backend, Execution, check_room, result_dtype
 from .._core.arrays import recast
 from .._cpu import softmax as cpu
 from .._gpu.placement import placed
-from .._merging import merge
 from ._checks import as_reals, widened
+from ._merging import merge
 
 
 @placed(unmoved=("outputs", "lses"))

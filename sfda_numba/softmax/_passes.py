@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
 from .._core.arguments import Execution
 from .._core.arrays import namespace, to_device
 from .._core.blas import serial_blas_for
@@ -26,6 +25,7 @@ from .._core.problems import (
 )
 from .._cpu import softmax as cpu
 from . import _attention, _gaussian
+from ._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
 from ._centring import centred, offset_of, without_cliffs
 from ._checks import extremes, greatest_size, size_of
 

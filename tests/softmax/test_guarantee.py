@@ -5,11 +5,11 @@ import pytest
 from scipy.interpolate import BSpline
 
 from sfda_numba import attention, kernel_log_density, kernel_regression
-from sfda_numba._budget import spline_step
 from sfda_numba._cpu.softmax import cores
-from sfda_numba._planning.gaussian_taps import stencil
-from sfda_numba._planning.splines import pieces
 from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
+from sfda_numba.softmax._budget import spline_step
+from sfda_numba.softmax._planning.gaussian_taps import stencil
+from sfda_numba.softmax._planning.splines import pieces
 from tests.softmax.cases import (
     DISTRIBUTIONS,
     arrays,

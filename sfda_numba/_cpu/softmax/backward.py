@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._budget import largest_score, longest_reach
 from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
 from ..._core.progress import progress_bar
+from ...softmax._budget import largest_score, longest_reach
 from ..runtime.jit import kernel
 from ..runtime.team import Team
 from ..simd import View

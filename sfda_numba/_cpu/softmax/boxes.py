@@ -13,7 +13,7 @@ so `local(k)` is the lead of k over r at the centre.
 import math
 from typing import NamedTuple
 
-from ..._planning.cells import ROUNDING
+from ...softmax._planning.cells import ROUNDING
 from ..runtime.jit import inline, step
 from ..simd import (
     Span,

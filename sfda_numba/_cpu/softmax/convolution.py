@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.convolution import is_worth_a_look, plan
-from ..._planning.costs import CHANNELS
+from ...softmax._planning.convolution import is_worth_a_look, plan
+from ...softmax._planning.costs import CHANNELS
 from ..runtime.jit import kernel
 from ..runtime.team import Team, pieces
 from ..simd import View, fma, lanes, span, spans, zeros

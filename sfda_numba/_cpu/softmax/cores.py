@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.splines import AXES
+from ...softmax._planning.splines import AXES
 from . import moments
 from .cells import Cell
 from .merging import merge

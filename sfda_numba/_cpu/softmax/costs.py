@@ -1,6 +1,6 @@
 """What the steps of a softmax sum take on one core."""
 
-from ..._planning.costs import Costs
+from ...softmax._planning.costs import Costs
 from ..runtime.machine import VECTOR_BYTES
 
 COSTS = Costs(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ... import _budget
-from ..._budget import LARGEST_SINGLE_SCORE, RUN, SingleScores
-from ..._planning.costs import CHANNELS
+from ...softmax import _budget
+from ...softmax._budget import LARGEST_SINGLE_SCORE, RUN, SingleScores
+from ...softmax._planning.costs import CHANNELS
 from ..elementary import LOG2_E, exp2, power_of_two
 from ..runtime.jit import inline, step
 from ..runtime.machine import REGISTERS, VECTOR_BYTES

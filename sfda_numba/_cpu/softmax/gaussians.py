@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._budget import Budget
 from ..._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
 from ..._core.progress import progress_bar
-from ..._planning import methods
+from ...softmax._budget import Budget
+from ...softmax._planning import methods
 from ..runtime.team import Team
 from . import convolution, dense, sums, tree
 from .boxes import Scores

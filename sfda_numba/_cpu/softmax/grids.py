@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.grids import density
-from ..._planning.splines import AXES, pieces_and_slopes
+from ...softmax._planning.grids import density
+from ...softmax._planning.splines import AXES, pieces_and_slopes
 from ..runtime.jit import Constant
 from ..runtime.scratch import aligned
 from ..runtime.team import Team, pieces

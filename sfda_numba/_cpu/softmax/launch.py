@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._budget import Budget
 from ..._core.blas import serial_blas_for
 from ..._core.problems import ONLY_ENTRY, Array, AttentionProblem, Probes
 from ..._core.progress import progress_bar
-from ..._planning import causal, methods
+from ...softmax._budget import Budget
+from ...softmax._planning import causal, methods
 from ..runtime.team import Team
 from . import dense, prefix, sums, tree
 from .boxes import Scores

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._budget import Budget, SingleScores
 from ..._core.problems import Array
-from ..._planning.cells import pairs_spared
-from ..._planning.costs import CHANNELS
+from ...softmax._budget import Budget, SingleScores
+from ...softmax._planning.cells import pairs_spared
+from ...softmax._planning.costs import CHANNELS
 from ..elementary import LOG2_E
 from ..runtime.jit import REAL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode

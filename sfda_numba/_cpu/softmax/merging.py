@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.problems import Array
-from ..._merging import LARGEST
+from ...softmax._merging import LARGEST
 from ..elementary import exp, log
 from ..runtime.jit import inline, kernel
 from ..runtime.machine import VECTOR_BYTES

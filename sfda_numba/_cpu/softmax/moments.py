@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.grids import LEAST_COUPLING, Grids, widened
-from ..._planning.splines import AXES
+from ...softmax._planning.grids import LEAST_COUPLING, Grids, widened
+from ...softmax._planning.splines import AXES
 from ..runtime.scratch import aligned
 from ..runtime.team import Team, pieces
 from . import grids, splines

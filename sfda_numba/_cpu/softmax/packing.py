@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.costs import CHANNELS
+from ...softmax._planning.costs import CHANNELS
 from ..runtime.jit import kernel
 from ..runtime.scratch import padded
 from ..simd import Erased, View, maximum, spans

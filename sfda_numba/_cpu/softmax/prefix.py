@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning import prefix as plan
+from ...softmax._planning import prefix as plan
 from . import moments
 from .cells import Cell
 from .sums import Sum

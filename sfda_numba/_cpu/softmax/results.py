@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..._planning.splines import AXES
+from ...softmax._planning.splines import AXES
 from ..runtime.jit import inline, kernel
 from ..simd import (
     View,

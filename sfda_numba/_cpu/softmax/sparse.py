@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from ..._core.problems import SoftmaxGradients
-from ..._planning.cells import ROUNDING
+from ...softmax._planning.cells import ROUNDING
 from ..runtime.jit import inline, kernel, step
 from ..simd import (
     Span,

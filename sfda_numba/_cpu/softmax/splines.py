@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._planning import convolution, grids
-from ..._planning.costs import CHANNELS
-from ..._planning.grids import FEWEST_NODES
-from ..._planning.splines import AXES
+from ...softmax._planning import convolution, grids
+from ...softmax._planning.costs import CHANNELS
+from ...softmax._planning.grids import FEWEST_NODES
+from ...softmax._planning.splines import AXES
 from ..elementary import exp
 from ..runtime.jit import inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._budget import GREATEST_OWN_SHARE, Budget
 from ..._core.blas import serial_blas_for
 from ..._core.problems import Array
-from ..._planning.cells import Planner
-from ..._planning.grids import Grids
+from ...softmax._budget import GREATEST_OWN_SHARE, Budget
+from ...softmax._planning.cells import Planner
+from ...softmax._planning.grids import Grids
 from ..runtime.team import Team, pieces
 from . import leaves, moments
 from .boxes import Scores

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.cells import DEEP
+from ...softmax._planning.cells import DEEP
 from . import cells, cores, moments
 from .boxes import CENTRE
 from .cells import Cell

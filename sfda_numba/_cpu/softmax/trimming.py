@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._planning.cells import BISECTIONS, MARGIN, SPENDING
+from ...softmax._planning.cells import BISECTIONS, MARGIN, SPENDING
 from ..elementary import exp
 from ..runtime.jit import inline, step
 from ..simd import (

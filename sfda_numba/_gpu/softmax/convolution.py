@@ -8,7 +8,7 @@ from ..._cuda.jit import WARP
 from ..._cuda.softmax import rows
 from ..._cuda.softmax.cells import Boxes, Scores
 from ..._cuda.softmax.transform import Matrices
-from ..._planning.convolution import is_worth_a_look, plan
+from ...softmax._planning.convolution import is_worth_a_look, plan
 from . import grids
 from .lists import Lists, upload
 from .sums import Sum

@@ -4,7 +4,7 @@ These are estimates, from counts of instructions and bytes and the card's publis
 been measured.
 """
 
-from ..._planning.costs import Costs
+from ...softmax._planning.costs import Costs
 
 COSTS = Costs(
     # A warp of pairs waits about 4 cycles of one multiprocessor for shared memory, at d = 3.

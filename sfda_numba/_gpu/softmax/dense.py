@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._budget import GREATEST_SCORE, LARGEST_SINGLE_SCORE, Budget
 from ..._core.arrays import stretched, xp
 from ..._core.problems import Array
 from ..._cuda.jit import WARP, Static
@@ -14,6 +13,7 @@ from ..._cuda.softmax.dense import Buffers, Limits, Problem, attend_densely
 from ..._cuda.softmax.pairs import Operands, Variant, shared_bytes
 from ..._cuda.softmax.staging import COLUMNS, Inputs, Layout, Workspace, stage_inputs
 from ..._cuda.views import PACKET
+from ...softmax._budget import GREATEST_SCORE, LARGEST_SINGLE_SCORE, Budget
 from ..replay import CUPY, replayed
 from .pairs import MOST_PARTS, packets_for, part_keys, single_rates
 

@@ -13,8 +13,8 @@ from ..._cuda.softmax.cells import Boxes, Scores
 from ..._cuda.softmax.rows import Failures
 from ..._cuda.softmax.splines import SLOTS, Lattices
 from ..._cuda.softmax.transform import Matrices
-from ..._planning.grids import density
-from ..._planning.splines import pieces_and_slopes
+from ...softmax._planning.grids import density
+from ...softmax._planning.splines import pieces_and_slopes
 from .lists import Lists, offsets_of, upload
 from .sums import Sum
 

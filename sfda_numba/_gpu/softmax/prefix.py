@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 from ..._core.arrays import to_device, to_host
-from ..._planning.prefix import CUT, LABELS, labels, ranks
+from ...softmax._planning.prefix import CUT, LABELS, labels, ranks
 from . import costs, tree
 from .lists import Lists
 from .sums import Sum

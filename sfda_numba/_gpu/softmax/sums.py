@@ -5,14 +5,14 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from ..._budget import Budget
 from ..._core.arrays import to_device, to_host
 from ..._core.problems import Array, AttentionProblem, GaussianProblem
 from ..._core.progress import Advance
 from ..._cuda.softmax.cells import Scores
 from ..._cuda.softmax.rows import Points, Results
-from ..._planning.cells import Planner
-from ..._planning.costs import CHANNELS
+from ...softmax._budget import Budget
+from ...softmax._planning.cells import Planner
+from ...softmax._planning.costs import CHANNELS
 from . import costs
 from .lists import Lists
 

@@ -11,7 +11,7 @@ from ..._cuda.jit import WARP
 from ..._cuda.softmax import trimming
 from ..._cuda.softmax.cells import Boxes
 from ..._cuda.softmax.trimming import Maxima, Rules, Totals
-from ..._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
+from ...softmax._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
 from .lists import Lists
 from .sums import Sum
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.problems import Array
-from ..._planning.cells import DEEP, pairs_spared
-from ..._planning.grids import Grids
+from ...softmax._planning.cells import DEEP, pairs_spared
+from ...softmax._planning.grids import Grids
 from . import costs, moments, pairs
 from .lists import Lists, offsets_of
 from .sums import Sum

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...._budget import Budget, GradientSizes
 from ...._core.problems import Array, AttentionProblem
+from ....softmax._budget import Budget, GradientSizes
 from ...runtime import threads
 from ...runtime.machine import CACHE_LINE
 from ...transfer import readable

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...._budget import SingleScores
+from ....softmax._budget import SingleScores
 from ...runtime.jit import inline
 from ...simd import Erased, View
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._budget import Budget
 from ...._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
+from ....softmax._budget import Budget
 from ...runtime import threads
 from ...runtime.scratch import padded
 from ...transfer import STRIP, readable

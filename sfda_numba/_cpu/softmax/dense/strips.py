@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._budget import RUN
+from ....softmax._budget import RUN
 from ...elementary import LOG2_E
 from ...runtime import threads
 from ...runtime.jit import REAL_DTYPES, inline, kernel, step

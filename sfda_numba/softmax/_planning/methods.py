@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..._core.problems import Array, AttentionProblem, GaussianProblem
 from .._budget import DROPPED_AXES, Budget
-from .._core.problems import Array, AttentionProblem, GaussianProblem
 from . import basis, columns
 from .costs import Costs
 from .forecast import trimming_pays

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from .._core.problems import Array
+from ..._core.problems import Array
 
 #: The most axes of a grid.
 AXES = 4

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..._core.arrays import namespace
+from ..._core.problems import Array
 from .._budget import Budget
-from .._core.arrays import namespace
-from .._core.problems import Array
 from .costs import Costs
 
 # Columns in one call: enough to share its trimming, and few enough to keep its arrays small.

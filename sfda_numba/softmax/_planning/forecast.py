@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._core.problems import Array
+from ..._core.problems import Array
 from .basis import sample
 
 # So many queries are followed down to a leaf of this size, and meet a sample of so many keys there.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.problems import Array
 from .._budget import spline_step
-from .._core.problems import Array
 from .costs import CHANNELS, Costs
 from .splines import AXES
 

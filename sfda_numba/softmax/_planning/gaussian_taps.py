@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._core.problems import Array
+from ..._core.problems import Array
 from .splines import pieces
 
 # Beyond this many bandwidths, the Gaussian is below 1e-31.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._core.arrays import is_placed, namespace
-from ._core.problems import Array
+from .._core.arrays import is_placed, namespace
+from .._core.problems import Array
 
 #: Shares can add up to just over 1, so a mean of finite outputs is held to this.
 LARGEST = float(np.finfo(float).max)

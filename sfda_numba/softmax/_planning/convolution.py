@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.problems import Array
 from .._budget import Budget
-from .._core.problems import Array
 from .cells import Planner
 from .gaussian_taps import stencil, step_for
 from .splines import AXES

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.arrays import namespace, to_device, to_host
-from .._core.blas import serial_blas, serial_blas_for
-from .._core.problems import Array
+from ..._core.arrays import namespace, to_device, to_host
+from ..._core.blas import serial_blas, serial_blas_for
+from ..._core.problems import Array
 
 _SAMPLE = 24
 

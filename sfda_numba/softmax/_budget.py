@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._core.problems import AttentionProblem
+from .._core.problems import AttentionProblem
 
 #: The default and the least `eps`, by the size of the result's elements.
 DEFAULT_EPS = {4: 1e-5, 8: 1e-8}

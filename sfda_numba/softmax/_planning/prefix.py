@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._core.problems import Array
+from ..._core.problems import Array
 
 #: This share of the tail goes on the cut, and the rest on trimming each group's keys.
 CUT = 0.5
