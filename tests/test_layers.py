@@ -12,6 +12,7 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 LAYERS = [
     ["_cuda"],
     ["_core"],
+    ["softmax._problem"],
     ["reference", "softmax._budget"],
     ["softmax._merging", "softmax._planning"],
     ["_cpu"],
