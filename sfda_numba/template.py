@@ -22,7 +22,7 @@ from ._core.arguments import (
 )
 from ._core.problems import Array, DeltaProblem, DeltaResult
 from ._core.symbols import as_indices, as_sequences, as_table, check_finite, one_hot
-from ._cpu import template as cpu
+from ._cpu.delta import template as cpu
 from .delta._shapes import make_problem
 from .delta._values import check_overflow, with_safe_bounds
 from .reference import template as reference

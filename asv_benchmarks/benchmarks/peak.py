@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from sfda_numba._cpu.runtime.fork_join import ForkJoinPool
 from sfda_numba._cpu.runtime.jit import kernel
-from sfda_numba._cpu.runtime.team import Team
 from sfda_numba._cpu.simd import fma, lanes, span
 
 from .measure import THREADS, ratio_of_times
@@ -26,6 +26,6 @@ def share_of_peak(function, flop):
         return _multiply_add(np.zeros((2, 128), np.float32), 10**7)
 
     def saturate():
-        return sum(Team(THREADS).map(work, range(THREADS)))
+        return sum(ForkJoinPool(THREADS).map(work, range(THREADS)))
 
     return 100 * flop / saturate() * ratio_of_times(saturate, function)

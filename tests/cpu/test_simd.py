@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sfda_numba._cpu.elementary import exp, sincos
+from sfda_numba._cpu.primitives.elementary import exp, sincos
 from sfda_numba._cpu.runtime.jit import REAL_DTYPES, kernel
 from sfda_numba._cpu.simd import clip, lanes, spans
 from tests.processes import python

@@ -10,9 +10,9 @@ import pytest
 
 from sfda_numba import sfda
 from sfda_numba._cpu.runtime import threads
-from sfda_numba._cpu.runtime.helpers import hire
 from sfda_numba._cpu.runtime.jit import kernel
 from sfda_numba._cpu.runtime.machine import pause
+from sfda_numba._cpu.runtime.worker_pool import acquire
 from tests.delta.cases import assert_identical, problem
 from tests.processes import python
 
@@ -99,19 +99,19 @@ def test_ctrl_c_at_any_moment_of_softmax_attention(workers):
 def test_ctrl_c_at_any_moment_of_forking_and_joining():
     program = """
     import random, signal, faulthandler
-    from sfda_numba._cpu.runtime.team import Team
+    from sfda_numba._cpu.runtime.fork_join import ForkJoinPool
     faulthandler.dump_traceback_later(120, exit=True)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     random.seed(0)
-    Team(2).map(abs, range(4))  # compiles
+    ForkJoinPool(2).map(abs, range(4))  # compiles
     for _ in range(1000):
         try:
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
             for _ in range(1000):
-                Team(2).map(abs, range(4))
+                ForkJoinPool(2).map(abs, range(4))
         except KeyboardInterrupt:
             pass
-    print(Team(2).map(abs, [-1, -2]))
+    print(ForkJoinPool(2).map(abs, [-1, -2]))
     """
     assert python("-c", program) == "[1, 2]\n"
 
@@ -119,19 +119,19 @@ def test_ctrl_c_at_any_moment_of_forking_and_joining():
 @posix
 @pytest.mark.parametrize(
     "call",
-    ["sfda(k, k, k[..., :2], None, 1, workers=8)", "descend(Team(8), 20)"],
-    ids=["run", "team"],
+    ["sfda(k, k, k[..., :2], None, 1, workers=8)", "descend(ForkJoinPool(8), 20)"],
+    ids=["run", "pool"],
 )
 def test_bursts_of_ctrl_c_leave_no_threads(call):
     program = f"""
     import faulthandler, gc
-    from sfda_numba._cpu.runtime.helpers import idle
-    from sfda_numba._cpu.runtime.team import Team
+    from sfda_numba._cpu.runtime.worker_pool import idle
+    from sfda_numba._cpu.runtime.fork_join import ForkJoinPool
     faulthandler.dump_traceback_later(120, exit=True)
     k = np.broadcast_to(np.float32(0.001), (8, 10**5, 1, 512))
 
-    def descend(team, depth):
-        team.map(lambda _: descend(team, depth - 1), range(2)) if depth else time.sleep(0.002)
+    def descend(pool, depth):
+        pool.map(lambda _: descend(pool, depth - 1), range(2)) if depth else time.sleep(0.002)
 
     def interrupt(*_):
         if burst:
@@ -162,25 +162,25 @@ def test_bursts_of_ctrl_c_leave_no_threads(call):
     assert python("-c", SETUP + program) == "True True\n"
 
 
-def test_a_helper_that_is_dropped_ends():
-    thread = hire().thread
+def test_a_worker_that_is_dropped_ends():
+    thread = acquire().thread
     thread.join(60)
     assert not thread.is_alive()
 
 
 @kernel(key=lambda *_: None)
-def count_visits(visits, visitors, delay, room, shift):
-    if threads.hand_over(shift.desk):
+def count_visits(visits, visitors, delay, work, context):
+    if threads.hand_over(context.mailbox):
         return
-    job = threads.claim(shift)
+    job = threads.claim(context)
     while job < visits.shape[0]:
         for _ in range(delay):
             pause()
         visits[job] += 1
-        visitors[job] = shift.thread
+        visitors[job] = context.thread
         if job == 1000:
-            threads.complain(shift)
-        job = threads.claim(shift)
+            threads.flag_error(context)
+        job = threads.claim(context)
 
 
 def visit(jobs, workers, seconds, delay):
@@ -193,7 +193,7 @@ def visit(jobs, workers, seconds, delay):
 
 
 @pytest.mark.parametrize("seconds", [1e-3, 1])
-def test_each_job_is_done_once_whenever_the_helpers_come(seconds):
+def test_each_job_is_done_once_whenever_the_workers_come(seconds):
     """They may be asleep, lingering or about to leave, and may outlast the caller's patience."""
     rng = np.random.default_rng(0)
     for jobs, delay in [(2, 0), (5, 30), (3, 10_000), (1001, 0)] * 300:
@@ -203,11 +203,11 @@ def test_each_job_is_done_once_whenever_the_helpers_come(seconds):
             pass
 
 
-def test_helpers_take_part():
+def test_workers_take_part():
     assert any(visit(40, 2, 1e-2, 50_000) == {0, 1} for _ in range(20))
 
 
-def test_idle_helpers_sleep():
+def test_idle_workers_sleep():
     program = """
     time.sleep(0.2)
     start = time.process_time()
@@ -217,7 +217,7 @@ def test_idle_helpers_sleep():
     assert python("-c", SETUP + program, OPENBLAS_NUM_THREADS="1") == "True\n"
 
 
-def test_a_helpers_failed_bounds_check_reaches_the_caller():
+def test_a_workers_failed_bounds_check_reaches_the_caller():
     program = """
     import numpy as np
     from sfda_numba._cpu.runtime import threads

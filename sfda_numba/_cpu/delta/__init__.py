@@ -3,7 +3,7 @@
 `plan` cuts a problem into jobs, and `forward` walks each job a chunk of tokens at a time. A chunk
 is staged in a `workspace`, moved into the `frame` where only real decay is left, and then applied
 by one of two methods: `chunk` or `recurrent`. Many short sequences of tiny heads go
-`abreast` instead.
+`batched_recurrent` instead.
 
 `backward` takes a sequence a segment at a time, last first. It replays the segment from a saved
 state onto a `tape`, runs each chunk's `adjoint`, and hands the gradients to `unstaging`.

@@ -9,11 +9,11 @@ segments for the cotangent alone, by the same arithmetic, so the cut doesn't aff
 
 from typing import NamedTuple
 
+from ..primitives.packing import clear, copy, gather
 from ..runtime.jit import ALL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
-from ..runtime.threads import Shift, claim, hand_over, report
-from ..simd import Erased, View, each
-from ..transfer import clear, copy, gather
+from ..runtime.threads import WorkerContext, claim, hand_over, report
+from ..simd import AnyView, View, each
 from . import adjoint, chunk, staging, unstaging
 from . import frame as frames
 from .forward import checkpoint
@@ -28,8 +28,8 @@ _SHORTENING = 0.55
 
 class States(NamedTuple):
     bounds: View  # (N + 1,)
-    initial: Erased  # (N, HV, d, dv)
-    checkpoints: Erased  # (·, HV, d, dv)
+    initial: AnyView  # (N, HV, d, dv)
+    checkpoints: AnyView  # (·, HV, d, dv)
     #: (parts, N, HV, d, dv): that of the final state. Part 0's becomes that of the initial one.
     cotangent: View
 
@@ -50,16 +50,21 @@ class Segment(NamedTuple):
 
 @kernel(key=lambda operands, states, *_: states.cotangent.dtype, variants=ALL_DTYPES)
 def backward(
-    operands: Operands, states: States, targets: Targets, options: Options, tape: Tape, shift: Shift
+    operands: Operands,
+    states: States,
+    targets: Targets,
+    options: Options,
+    tape: Tape,
+    context: WorkerContext,
 ) -> None:
-    if hand_over(shift.desk):
+    if hand_over(context.mailbox):
         return
     batch, length, key_heads, _ = operands.k.shape
     group, size = operands.v.shape[2] // key_heads, tape.states.shape[0] * CHUNK
     parts, sequences = states.cotangent.shape[:2]
     mode = flush_denormals()
-    job = claim(shift)
-    while job < sequences * key_heads * parts and report(shift, 0):
+    job = claim(context)
+    while job < sequences * key_heads * parts and report(context, 0):
         n, part = job // (key_heads * parts), job % parts
         b, first_head = n if batch > 1 else 0, job // parts % key_heads * group
         first, last = states.bounds[n] - b * length, states.bounds[n + 1] - b * length
@@ -79,9 +84,9 @@ def backward(
                 _enter_frame(cotangent, operands, tape)
                 _rewind(segment, operands, targets, options, tape, head > first_head)
                 chunk.from_panels(tape.cotangent, cotangent)
-                if not report(shift, (segment.stop - start) * segment.is_own):
+                if not report(context, (segment.stop - start) * segment.is_own):
                     break
-        job = claim(shift)
+        job = claim(context)
     restore_mode(mode)
 
 

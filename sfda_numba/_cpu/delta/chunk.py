@@ -13,7 +13,8 @@ multiplied by zero, so a NaN can't travel back in time.
 
 import math
 
-from ..elementary import exp
+from ..primitives.elementary import exp
+from ..primitives.packing import copy, gather
 from ..runtime.jit import inline, step
 from ..simd import (
     Span,
@@ -32,7 +33,6 @@ from ..simd import (
     where,
     zeros,
 )
-from ..transfer import copy, gather
 from .frame import checked, defer_decay
 from .workspace import CHUNK, PANEL, ROWS, Factors, Frame, Tokens
 

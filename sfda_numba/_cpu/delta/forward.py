@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from ..primitives.packing import clear, copy, gather, is_finite
 from ..runtime.jit import ALL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
-from ..runtime.threads import Shift, claim, complain, hand_over, report
-from ..simd import Erased, View, clip, each, lanes, spans, typed
-from ..transfer import clear, copy, gather, is_finite
+from ..runtime.threads import WorkerContext, claim, flag_error, hand_over, report
+from ..simd import AnyView, View, clip, each, lanes, spans, typed
 from . import chunk
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
@@ -21,7 +21,7 @@ class States(NamedTuple):
     """The sequences, and their states at both ends."""
 
     bounds: View  # (N + 1,)
-    initial: Erased  # (N, HV, d, dv)
+    initial: AnyView  # (N, HV, d, dv)
     final: View  # (N, HV, d, dv)
     #: (N, HV): where `initial` isn't finite. Empty unless `final` is `initial` and overwrites it.
     had_faults: View
@@ -54,27 +54,27 @@ def checkpoint(checkpoints: View, token: int, segment: int) -> View:
 
 @kernel(key=lambda operands, *_: operands.output.dtype, variants=ALL_DTYPES)
 def forward(
-    operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
+    operands: Operands, states: States, options: Options, work: Workspace, context: WorkerContext
 ) -> None:
-    """Do jobs until there are none left, and complain unless all their results are finite."""
-    if hand_over(shift.desk):
+    """Do jobs until there are none left, and flag an error unless all their results are finite."""
+    if hand_over(context.mailbox):
         return
     sequences, heads, _, dv = states.final.shape
     groups, parts = -(-heads // options.heads), -(-dv // options.columns)
     all_finite = True
     mode = flush_denormals()
-    number = claim(shift)
-    while number < sequences * groups * parts and report(shift, 0):
+    number = claim(context)
+    while number < sequences * groups * parts and report(context, 0):
         first, left = number // parts % groups * options.heads, number % parts * options.columns
         columns = slice(left, min(left + options.columns, dv))
         job = Job(number // (groups * parts), first, min(options.heads, heads - first), columns)
         _begin(job, operands, states, work)
-        all_finite &= _walk(job, operands, states, options, work, shift)
+        all_finite &= _walk(job, operands, states, options, work, context)
         all_finite &= _finish(job, operands, states, work)
-        number = claim(shift)
+        number = claim(context)
     restore_mode(mode)
     if not all_finite:
-        complain(shift)
+        flag_error(context)
 
 
 @inline
@@ -99,7 +99,12 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
 
 @inline
 def _walk(
-    job: Job, operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
+    job: Job,
+    operands: Operands,
+    states: States,
+    options: Options,
+    work: Workspace,
+    context: WorkerContext,
 ) -> bool:
     """Take the job through its tokens, and return whether the outputs are finite."""
     batch, length = operands.v.shape[:2]
@@ -133,7 +138,7 @@ def _walk(
             if options.segment and end < stop and (end - start) % options.segment == 0:
                 saved = checkpoint(states.checkpoints, b * length + end, options.segment)
                 _export(work, h, operands, saved[head, :, job.columns], False)
-        if not report(shift, count * job.heads * size):
+        if not report(context, count * job.heads * size):
             break
     return all_finite
 

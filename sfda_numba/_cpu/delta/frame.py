@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from ..._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY
-from ..elementary import PI_LOW, exp, sincos
+from ..primitives.elementary import PI_LOW, exp, sincos
 from ..runtime.jit import complex_step, inline, step
 from ..simd import (
     Span,

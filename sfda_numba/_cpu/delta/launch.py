@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
+from ..primitives.packing import converted, readable
 from ..runtime import threads
-from ..transfer import converted, readable
-from . import abreast, backward
+from . import backward, batched_recurrent
 from .forward import Options, States, forward
 from .plan import plan
 from .staging import Operands
@@ -51,8 +51,10 @@ def solve(
     """Run a problem whose state isn't empty, and fill in any checkpoints for `gradients`."""
     dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
     final = initial if in_place and initial is not None else np.empty(shape, dtype)
-    if method != "chunk" and not in_place and abreast.suits(problem, output):
-        is_finite = abreast.solve(problem, _initial(problem), output, final, workers, progress)
+    if method != "chunk" and not in_place and batched_recurrent.suits(problem, output):
+        is_finite = batched_recurrent.solve(
+            problem, _initial(problem), output, final, workers, progress
+        )
         return DeltaResult(output, final, is_finite)
 
     batch, length, heads, _ = problem.v.shape
@@ -62,8 +64,8 @@ def solve(
     states = States(problem.bounds, _initial(problem), final, had_faults, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
     arguments = operands_of(problem, output), states, options
-    room = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
-    is_finite = threads.run(forward, arguments, room, chosen.load, workers, progress)
+    spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
+    is_finite = threads.run(forward, arguments, spec, chosen.load, workers, progress)
     return DeltaResult(output, final, is_finite, had_faults if in_place else None)
 
 
@@ -90,10 +92,10 @@ def gradients(
     targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
     options = backward.Options(problem.scale, problem.normalize)
     controls = problem.phase, problem.rotation, problem.permutation
-    room = tape, dtype, d, dv, any(x is not None for x in controls)
+    spec = tape, dtype, d, dv, any(x is not None for x in controls)
     load = threads.Load(jobs * parts, seconds, cotangent.size // dv)
     threads.run(
-        backward.backward, (operands, states, targets, options), room, load, workers, progress
+        backward.backward, (operands, states, targets, options), spec, load, workers, progress
     )
     result.initial_state[...] = d_states[0]
 

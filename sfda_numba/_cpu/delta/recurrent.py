@@ -9,10 +9,10 @@ that a sequence that comes a token at a time gathers no bias.
 
 import numpy as np
 
-from ..elementary import exp
+from ..primitives.elementary import exp
+from ..primitives.packing import is_finite
 from ..runtime.jit import inline, step
 from ..simd import Span, Tile, View, astype, clip, column_sum, conj, fma, lanes, span, spans, zeros
-from ..transfer import is_finite
 from .frame import checked
 from .workspace import Tokens
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+from ..primitives.packing import gather
 from ..runtime.jit import inline, step
-from ..simd import Erased, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
-from ..transfer import gather
+from ..simd import AnyView, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
 from . import frame as frames
 from .workspace import Controls, Frame, Tokens
 
@@ -18,16 +18,16 @@ class Operands(NamedTuple):
     The last axis of an absent one is empty. The backward pass has the cotangent for its `output`.
     """
 
-    q: Erased
-    k: Erased
-    v: Erased
-    log_decay: Erased
-    beta: Erased
-    phase: Erased
-    rotation: Erased
-    permutation: Erased
-    erase: Erased
-    output: Erased
+    q: AnyView
+    k: AnyView
+    v: AnyView
+    log_decay: AnyView
+    beta: AnyView
+    phase: AnyView
+    rotation: AnyView
+    permutation: AnyView
+    erase: AnyView
+    output: AnyView
 
 
 @inline

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ..primitives.packing import copy
 from ..runtime.jit import inline, step
 from ..simd import View, clip, fma, lane_sum, lanes, parts, prefetch, real, span, spans, zeros
-from ..transfer import copy
 from . import frame as frames
 from .staging import Operands, is_given
 from .tape import Slopes

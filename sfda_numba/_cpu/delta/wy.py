@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.problems import DeltaProblem, FactorArrays
-from ..elementary import exp
+from ..primitives.elementary import exp
+from ..primitives.packing import clear, copy
 from ..runtime import threads
 from ..runtime.jit import inline, kernel, step
 from ..runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
 from ..runtime.scratch import aligned, padded
 from ..simd import View, fma, lanes, spans, transposed, zeros
-from ..transfer import clear, copy
 from . import frame as frames
 from . import workspace
 from .launch import operands_of
@@ -33,7 +33,7 @@ _ENTRY_SECONDS = 1e-10
 _DTYPES = np.dtype(np.float64), np.dtype(np.complex128)
 
 
-class _Room(NamedTuple):
+class _Workspace(NamedTuple):
     tokens: Tokens
     controls: Controls
     frame: Frame
@@ -53,13 +53,13 @@ def factorize(problem: DeltaProblem, result: FactorArrays, workers: int, progres
     seconds = total * (length + CHUNK) * (3 * d + length) * dtype.itemsize / 8 * _ENTRY_SECONDS
     arguments = operands, problem.normalize, result
     load = threads.Load(batch * heads, seconds, total)
-    threads.run(_factorize, arguments, (_room, dtype, d, length), load, workers, progress)
+    threads.run(_factorize, arguments, (_workspace, dtype, d, length), load, workers, progress)
 
 
-def _room(dtype: np.dtype[Any], d: int, length: int) -> _Room:
+def _workspace(dtype: np.dtype[Any], d: int, length: int) -> _Workspace:
     channels = workspace.channel_count(dtype, d)
     columns = padded(length, _STRIP * VECTOR_BYTES // dtype.itemsize)
-    return _Room(
+    return _Workspace(
         workspace.new_tokens(dtype, channels, 0, CHUNK),
         workspace.new_controls(dtype, channels, CHUNK),
         workspace.new_frame(dtype, channels),
@@ -72,51 +72,55 @@ def _room(dtype: np.dtype[Any], d: int, length: int) -> _Room:
 
 @kernel(key=lambda operands, normalize, result, *_: result.Y.dtype, variants=_DTYPES)
 def _factorize(
-    operands: Operands, normalize: bool, result: FactorArrays, room: _Room, shift: threads.Shift
+    operands: Operands,
+    normalize: bool,
+    result: FactorArrays,
+    work: _Workspace,
+    context: threads.WorkerContext,
 ) -> None:
-    if threads.hand_over(shift.desk):
+    if threads.hand_over(context.mailbox):
         return
     batch, heads, prefixes, d, length = result.Y.shape
-    tokens, stride = room.tokens, CHUNK if prefixes == 1 else 1
+    tokens, stride = work.tokens, CHUNK if prefixes == 1 else 1
     # The paper's write key is beta·k, which staging leaves where the erase key would be.
     writers, readers = tokens.erase, tokens.k
     if is_given(operands.erase):
         writers, readers = readers, writers
     mode = flush_denormals()
-    job = threads.claim(shift)
-    while job < batch * heads and threads.report(shift, 0):
+    job = threads.claim(context)
+    while job < batch * heads and threads.report(context, 0):
         b, head = job // heads, job % heads
-        _begin(room, is_given(operands.permutation))
+        _begin(work, is_given(operands.permutation))
         for start in range(0, length, stride):
             stop = min(start + stride, length)
             chunk = window(operands, b, slice(start, stop), head, slice(0, 0))
-            stage(chunk, tokens, room.controls, room.frame, normalize)
+            stage(chunk, tokens, work.controls, work.frame, normalize)
             for t in range(start, stop):
                 own = t - start
-                _extend(room, t, tokens.log_decay[own], writers[own], readers[own])
+                _extend(work, t, tokens.log_decay[own], writers[own], readers[own])
             copy(transposed(readers[: stop - start, :d]), result.W[b, head, :, start:stop])
             if prefixes > 1 or stop == length:
-                _export(room, operands, result, b, head, min(start, prefixes - 1))
-            if not threads.report(shift, stop - start):
+                _export(work, operands, result, b, head, min(start, prefixes - 1))
+            if not threads.report(context, stop - start):
                 break
-        copy(room.M, result.M[b, head])
-        job = threads.claim(shift)
+        copy(work.M, result.M[b, head])
+        job = threads.claim(context)
     restore_mode(mode)
 
 
 @inline
-def _begin(room: _Room, permutes: bool) -> None:
-    frames.reset(room.frame, permutes)
-    clear(room.Y)
-    clear(room.M)
-    for c in spans(room.gamma.shape[0], lanes(room.gamma, 1)):
-        room.gamma[c] = 1.0
+def _begin(work: _Workspace, permutes: bool) -> None:
+    frames.reset(work.frame, permutes)
+    clear(work.Y)
+    clear(work.M)
+    for c in spans(work.gamma.shape[0], lanes(work.gamma, 1)):
+        work.gamma[c] = 1.0
 
 
 @step
-def _extend(room: _Room, t: int, decay: View, writer: View, reader: View) -> None:
+def _extend(work: _Workspace, t: int, decay: View, writer: View, reader: View) -> None:
     """Add token t. `decay` comes as logarithms, and `reader` becomes the new column of W."""
-    Y, M, overlaps, gamma = room.Y, room.M, room.overlaps, room.gamma
+    Y, M, overlaps, gamma = work.Y, work.M, work.overlaps, work.gamma
     for c in spans(gamma.shape[0], lanes(gamma, 1)):
         decay[c] = exp(frames.checked(decay[c]))
         gamma[c] *= decay[c]
@@ -140,16 +144,16 @@ def _extend(room: _Room, t: int, decay: View, writer: View, reader: View) -> Non
 
 @step
 def _export(
-    room: _Room, operands: Operands, result: FactorArrays, b: int, head: int, p: int
+    work: _Workspace, operands: Operands, result: FactorArrays, b: int, head: int, p: int
 ) -> None:
     """Take Γ and Y out of the frame, as prefix p."""
-    frame, Y = room.frame, result.Y[b, head, p]
-    copy(room.Y, Y)
-    turn_state(Y, operands, frame, room.controls.spare)
+    frame, Y = work.frame, result.Y[b, head, p]
+    copy(work.Y, Y)
+    turn_state(Y, operands, frame, work.controls.spare)
     if is_given(operands.permutation):
         frames.restore_order(Y, frame.slots)
     for i in range(Y.shape[0]):
         slot = frame.slots[i] if is_given(operands.permutation) else i
         result.sources[b, head, p, i] = slot
-        result.decays[b, head, p, i] = room.gamma[slot]
+        result.decays[b, head, p, i] = work.gamma[slot]
         result.angles[b, head, p, i] = frame.angle[0, slot]

@@ -24,7 +24,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from ..._core.forks import hold_across_fork
-from ..simd.views import Erased, ViewType
+from ..simd.views import AnyView, ViewType
 from .cache import KernelCache
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -70,7 +70,7 @@ def kernel(key: Callable[..., Any], variants: Iterable[Hashable] = (None,)) -> C
     """Compile an entry point that releases the GIL and is cached on disk.
 
     It takes scalars, arrays and named tuples of them. Arrays arrive as views, and unless they
-    are annotated as `Erased` their last axis must be contiguous. It is compiled once for each value
+    are annotated as `AnyView` their last axis must be contiguous. It is compiled for each value
     of `key`, a cheap function of the arguments that must determine all of their types; with
     ``NUMBA_BOUNDSCHECK=1`` that is checked. `variants` lists all the values of `key`, so that
     ``python -m sfda_numba`` knows when it has compiled them all.
@@ -109,7 +109,7 @@ def _types_of(values: tuple[Any, ...], owner: Any) -> _Signature:
 def _type_of(value: Any, annotation: Any) -> types.Type:
     if isinstance(value, Constant):
         return types.literal(int(value))
-    if annotation is Erased:
+    if annotation is AnyView:
         return ViewType(None, value.ndim, dense=False)
     if isinstance(value, np.ndarray):
         return ViewType(numba.from_dtype(value.dtype), value.ndim, dense=True)

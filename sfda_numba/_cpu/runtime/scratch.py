@@ -13,13 +13,13 @@ from numpy.typing import DTypeLike, NDArray
 from .machine import CACHE_LINE
 
 #: A function that allocates a workspace, and then its arguments.
-Recipe: TypeAlias = tuple[Any, ...]
+WorkspaceSpec: TypeAlias = tuple[Any, ...]
 #: One thread's latest small workspaces.
-Shelf: TypeAlias = dict[Any, Any]
+WorkspaceCache: TypeAlias = dict[Any, Any]
 
 _this_thread = threading.local()
 
-# What a shelf may keep between calls.
+# What a cache may keep between calls.
 _KEPT_COUNT = 8
 _KEPT_BYTES = 2**22
 _HUGE_BYTES = 2**22
@@ -43,16 +43,16 @@ def ask_for_huge_pages(array: NDArray[Any]) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
-def reused(recipe: Recipe, shelf: Shelf | None = None) -> Any:
-    """A workspace from a shelf, by default this thread's, as allocating would slow short calls."""
-    if shelf is None:
-        shelf = cast(Shelf, _this_thread.__dict__)
-    if (workspace := shelf.get(recipe)) is None:
-        workspace = recipe[0](*recipe[1:])
+def reused(spec: WorkspaceSpec, cache: WorkspaceCache | None = None) -> Any:
+    """A workspace from a cache, by default this thread's, as allocating would slow short calls."""
+    if cache is None:
+        cache = cast(WorkspaceCache, _this_thread.__dict__)
+    if (workspace := cache.get(spec)) is None:
+        workspace = spec[0](*spec[1:])
         if _bytes(workspace) <= _KEPT_BYTES:
-            if len(shelf) == _KEPT_COUNT:
-                del shelf[next(iter(shelf))]
-            shelf[recipe] = workspace
+            if len(cache) == _KEPT_COUNT:
+                del cache[next(iter(cache))]
+            cache[spec] = workspace
     return workspace
 
 

@@ -4,13 +4,13 @@ Numba's own threading layers are not used: they don't survive concurrent calls o
 they change other libraries' thread counts. Instead each thread runs the same kernel, which takes
 jobs from a shared counter until there are none left. Such a kernel has this outline::
 
-    def solve(*arguments, room, shift):
-        if hand_over(shift.desk):
+    def solve(*arguments, spec, context):
+        if hand_over(context.mailbox):
             return
-        job = claim(shift)
-        while job < jobs and report(shift, 0):
+        job = claim(context)
+        while job < jobs and report(context, 0):
             ...
-            job = claim(shift)
+            job = claim(context)
 """
 
 import contextlib
@@ -23,16 +23,25 @@ import numpy as np
 
 from ..._core.progress import progress_bar
 from ..simd import View
-from . import atomics, desks
-from .desks import hand_over
-from .helpers import Helper, dismiss, hire, idle, is_helper
+from . import atomics, mailbox
 from .jit import inline
 from .machine import CACHE_LINE
-from .scratch import Recipe, reused
+from .mailbox import hand_over
+from .scratch import WorkspaceSpec, reused
+from .worker_pool import Worker, acquire, idle, is_worker, shut_down
 
-__all__ = ["Load", "Shift", "claim", "complain", "hand_over", "report", "run", "useful_threads"]
+__all__ = [
+    "Load",
+    "WorkerContext",
+    "claim",
+    "flag_error",
+    "hand_over",
+    "report",
+    "run",
+    "useful_threads",
+]
 
-# The seconds that it takes to hand a call over to a helper that is asleep.
+# The seconds that it takes to hand a call over to a worker that is asleep.
 _START = 1e-5
 # Work expected to take longer leaves the calling thread free to notice Ctrl-C.
 _WORTH_WATCHING = 0.1
@@ -42,11 +51,11 @@ _WATCH_INTERVAL = 0.05
 _CLAIM = 2e-5
 
 # Row 0 of the counters is shared, and each thread has one more. No two rows share a cache line.
-_NEXT_JOB, _GRAIN, _COMPLAINT = range(3)
+_NEXT_JOB, _GRAIN, _ERROR_FLAG = range(3)
 _DONE, _STOP, _OWN_JOB, _OWN_END = range(4)
 _ROW = 2 * CACHE_LINE // 8
 
-_NO_DESK = np.empty(0, np.int64)
+_NO_MAILBOX = np.empty(0, np.int64)
 
 
 class Load(NamedTuple):
@@ -63,18 +72,18 @@ class Load(NamedTuple):
         return min(useful_threads(workers, self.seconds), self.jobs) or 1
 
 
-class Shift(NamedTuple):
+class WorkerContext(NamedTuple):
     """What one thread needs to `claim` jobs and `report` on them."""
 
     counters: View
     thread: int
-    desk: View
+    mailbox: View
 
 
 @inline
-def claim(shift: Shift) -> int:
+def claim(context: WorkerContext) -> int:
     """The number of a job that no other thread has."""
-    shared, own = shift.counters[0], shift.counters[1 + shift.thread]
+    shared, own = context.counters[0], context.counters[1 + context.thread]
     if own[_OWN_JOB] == own[_OWN_END]:
         count = 1 + shared[_GRAIN]
         own[_OWN_JOB] = atomics.add(shared, _NEXT_JOB, count)
@@ -84,17 +93,17 @@ def claim(shift: Shift) -> int:
 
 
 @inline
-def report(shift: Shift, amount: int) -> bool:
+def report(context: WorkerContext, amount: int) -> bool:
     """Count some work as done, and return whether to go on. Call it every few milliseconds."""
-    own = shift.counters[1 + shift.thread]
+    own = context.counters[1 + context.thread]
     atomics.store(own, _DONE, own[_DONE] + amount)
     return not atomics.load(own, _STOP)
 
 
 @inline
-def complain(shift: Shift) -> None:
+def flag_error(context: WorkerContext) -> None:
     """Make `run` return False."""
-    atomics.store(shift.counters[0], _COMPLAINT, 1)
+    atomics.store(context.counters[0], _ERROR_FLAG, 1)
 
 
 def useful_threads(workers: int, seconds: float) -> int:
@@ -106,49 +115,49 @@ def useful_threads(workers: int, seconds: float) -> int:
 def run(
     kernel: Callable[..., None],
     arguments: tuple[Any, ...],
-    room: Recipe,
+    spec: WorkspaceSpec,
     load: Load,
     workers: int,
     progress: bool,
 ) -> bool:
-    """Call the kernel on each useful thread, in its own room. Return False if one complains."""
+    """Call the kernel on each useful thread. Return False if one flags an error."""
     jobs, seconds, total = load
-    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING and not is_helper()
+    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING and not is_worker()
     counters = np.zeros((1 + threads, _ROW), np.int64)
     if threads == 1 and not is_watched:
-        kernel(*arguments, reused(room), Shift(counters, 0, _NO_DESK))
-        return not counters[0, _COMPLAINT]
+        kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
+        return not counters[0, _ERROR_FLAG]
 
     counters[0, _GRAIN] = jobs * _CLAIM / max(seconds, 8 * _CLAIM)
-    helpers: list[Helper] = []
+    acquired: list[Worker] = []
     try:
         for thread in range(not is_watched, threads):
-            helpers.append(helper := hire())
-            shift = Shift(counters, thread, helper.desk)
-            helper.post(kernel, (*arguments, reused(room, helper.shelf), shift))
+            acquired.append(worker := acquire())
+            context = WorkerContext(counters, thread, worker.mailbox)
+            worker.post(kernel, (*arguments, reused(spec, worker.workspaces), context))
         if is_watched:
-            _watch(helpers, counters[1:, _DONE], total, progress)
+            _watch(acquired, counters[1:, _DONE], total, progress)
         else:
-            kernel(*arguments, reused(room), Shift(counters, 0, _NO_DESK))
-            for helper in helpers:
-                if not desks.recall(helper.desk):
-                    helper.give()
-                    helper.wait()
-        for helper in helpers:
-            helper.arguments = ()
+            kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
+            for worker in acquired:
+                if not mailbox.recall(worker.mailbox):
+                    worker.give()
+                    worker.wait()
+        for worker in acquired:
+            worker.arguments = ()
     except BaseException:
         counters[1:, _STOP] = 1
-        dismiss(helpers)
+        shut_down(acquired)
         raise
-    idle.extend(reversed(helpers))
-    return not counters[0, _COMPLAINT]
+    idle.extend(reversed(acquired))
+    return not counters[0, _ERROR_FLAG]
 
 
-def _watch(helpers: list[Helper], done: View, total: int, progress: bool) -> None:
-    """Wait for the helpers, in steps short enough for a progress bar and for signals."""
-    for helper in helpers:
-        helper.give()
-    busy, shown = helpers.copy(), 0
+def _watch(acquired: list[Worker], done: View, total: int, progress: bool) -> None:
+    """Wait for the workers, in steps short enough for a progress bar and for signals."""
+    for worker in acquired:
+        worker.give()
+    busy, shown = acquired.copy(), 0
     with progress_bar(total, progress) as advance:
         while busy:
             with contextlib.suppress(Empty):

@@ -26,7 +26,6 @@ from .lanewise import (
     column_max,
     column_sum,
     conj,
-    flipped,
     fma,
     fused,
     imag,
@@ -44,14 +43,15 @@ from .lanewise import (
     shift_into_exponent,
     sqrt,
     times_i,
+    transposed_tile,
     where,
 )
 from .spans import Span, clip, positions, span, spans, unrolled
 from .tiles import Tile
-from .views import Erased, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
+from .views import AnyView, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
 
 __all__ = [
-    "Erased",
+    "AnyView",
     "Span",
     "Tile",
     "View",
@@ -62,7 +62,6 @@ __all__ = [
     "column_sum",
     "conj",
     "each",
-    "flipped",
     "fma",
     "fused",
     "has_step",
@@ -88,6 +87,7 @@ __all__ = [
     "sqrt",
     "times_i",
     "transposed",
+    "transposed_tile",
     "typed",
     "unrolled",
     "where",

@@ -277,7 +277,7 @@ def shift_into_exponent(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def flipped(_: Any, x: Any) -> Any:
+def transposed_tile(_: Any, x: Any) -> Any:
     """``x.T``, for a real square tile whose side is a power of two."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:

@@ -28,7 +28,7 @@ from .tiles import TileType
 View: TypeAlias = Any
 #: Likewise, for a kernel's parameter or a field of one whose dtype is known only at run time. It
 #: may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
-Erased: TypeAlias = Annotated[Any, "erased"]
+AnyView: TypeAlias = Annotated[Any, "erased"]
 
 # The offsets of `descr` in NumPy's `PyArrayObject`, and of `kind` in its `PyArray_Descr`.
 _DESCRIPTOR, _KIND = (object.__basicsize__ + words * np.intp().itemsize for words in (5, 1))
@@ -114,11 +114,11 @@ def transposed(_: Any, matrix: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         data, shape, strides, *rest = cgutils.unpack_tuple(builder, values[0], len(values[0].type))
-        flipped = (
+        swapped = (
             cgutils.pack_array(builder, cgutils.unpack_tuple(builder, extents)[::-1])
             for extents in (shape, strides)
         )
-        return cgutils.make_anonymous_struct(builder, [data, *flipped, *rest])
+        return cgutils.make_anonymous_struct(builder, [data, *swapped, *rest])
 
     return result(matrix), emit
 

@@ -14,8 +14,8 @@ import numpy as np
 from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
 from ..._core.progress import progress_bar
 from ...softmax._budget import largest_score, longest_reach
+from ..runtime.fork_join import ForkJoinPool
 from ..runtime.jit import kernel
-from ..runtime.team import Team
 from ..simd import View
 from . import cells, sparse
 from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
@@ -61,17 +61,17 @@ def gradients_by_cells(
     def solve(leaf: tuple[Array, Array]) -> SoftmaxGradients:
         queries, keys = leaf
         shaped = problem._replace(q=problem.q[:, : len(queries)], v=problem.v[:, : keys.shape[1]])
-        part, room = SoftmaxGradients.zeros(shaped, np), _room(keys)
-        sparse.solve(queries, keys, sources, scores, pruning, problem.wants_covariance, room, part)
-        team.advance(len(queries))
+        part, work = SoftmaxGradients.zeros(shaped, np), _workspace(keys)
+        sparse.solve(queries, keys, sources, scores, pruning, problem.wants_covariance, work, part)
+        pool.advance(len(queries))
         return part
 
     compact: list[CompactCell] = []
     leaves = _leaves(problem, queries, keys, scores, pruning, compact if may_hand_back else None)
     with progress_bar(len(rows), progress, delay=0.1) as advance:
-        team = Team(workers, advance)
+        pool = ForkJoinPool(workers, advance)
         while some := list(itertools.islice(leaves, _ROUND)):
-            for leaf, part in zip(some, team.map(solve, some), strict=True):
+            for leaf, part in zip(some, pool.map(solve, some), strict=True):
                 add_gradients(gradients, part, *_ids(*leaf))
         advance(len(rows))
     return compact
@@ -104,7 +104,7 @@ def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
     return math.log(keys.shape[1] / min(problem.eps, 1e-5)) + gain + 2 * max(q, k)
 
 
-def _room(keys: Array) -> Array:
+def _workspace(keys: Array) -> Array:
     return np.empty((sparse.ROOM_ROWS, keys.shape[1] + SLACK))
 
 
@@ -124,20 +124,20 @@ def _leaves(
 
     def is_crowded(queries: Array, keys: Array) -> bool:
         """Whether so many keys matter to each of a few queries that two sums would be cheaper."""
-        box, room = np.empty((5, queries.shape[1])), _room(keys)
+        box, work = np.empty((5, queries.shape[1])), _workspace(keys)
         sample = (queries[len(queries) * i // _SAMPLE :][:1] for i in range(_SAMPLE))
-        counts = (sparse.prune(x, keys, box, scores, pruning, room)[0] for x in sample)
+        counts = (sparse.prune(x, keys, box, scores, pruning, work)[0] for x in sample)
         return any(count >= _FEWEST_KEYS for count in counts)
 
     pending, unsigned = [(queries, keys)], scores._replace(gain=abs(scores.gain))
     while pending:
         queries, keys = pending.pop()
-        n, box, room = len(queries), np.empty((5, queries.shape[1])), _room(keys)
-        m, common = sparse.prune(queries, keys, box, scores, pruning, room)
+        n, box, work = len(queries), np.empty((5, queries.shape[1])), _workspace(keys)
+        m, common = sparse.prune(queries, keys, box, scores, pruning, work)
         if not m:
             continue
         keys, before = keys if m == keys.shape[1] else np.empty((len(keys), m)), keys
-        axis = cells.gather(before, room, keys, box, unsigned)
+        axis = cells.gather(before, work, keys, box, unsigned)
         if n * m <= _MOST_PAIRS or n <= _FEWEST_QUERIES:
             yield queries, keys
         elif compact is not None and _is_compact(problem, box) and is_crowded(queries, keys):

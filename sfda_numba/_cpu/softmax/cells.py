@@ -15,18 +15,18 @@ from .trimming import SLACK, Trimmed, copy_kept, trim
 
 @kernel(key=lambda *_: None)
 def _survey(
-    queries: View, keys: View, box: View, scores: Scores, tail: float, room: View
+    queries: View, keys: View, box: View, scores: Scores, tail: float, work: View
 ) -> tuple[int, int, float, float]:
     enclose_queries(queries, scores.gain.shape[0], box)
-    kept, near, tail, bias = trim(keys, box, scores, tail, room, True)
+    kept, near, tail, bias = trim(keys, box, scores, tail, work, True)
     return kept, near, tail, bias
 
 
 @kernel(key=lambda *_: None)
-def gather(keys: View, room: View, target: View, box: View, scores: Scores) -> int:
-    """Copy the keys that `room[1]` lists, enclose them, and return the `widest_axis`."""
+def gather(keys: View, work: View, target: View, box: View, scores: Scores) -> int:
+    """Copy the keys that `work[1]` lists, enclose them, and return the `widest_axis`."""
     if target.shape[1] < keys.shape[1]:
-        copy_kept(keys, room, target)
+        copy_kept(keys, work, target)
     enclose_keys(target, scores.gain.shape[0], box)
     return widest_axis(box, scores)
 
@@ -61,7 +61,7 @@ class Cell(NamedTuple):
 
     @classmethod
     def around(cls, queries: Array, keys: Array, scores: Scores, tail: float) -> "Cell":
-        box, room = np.empty((5, queries.shape[1])), np.empty((3, keys.shape[1] + SLACK))
-        trimmed = Trimmed(*_survey(queries, keys, box, scores, tail, room))
+        box, work = np.empty((5, queries.shape[1])), np.empty((3, keys.shape[1] + SLACK))
+        trimmed = Trimmed(*_survey(queries, keys, box, scores, tail, work))
         kept = keys if trimmed.kept == keys.shape[1] else np.empty((len(keys), trimmed.kept))
-        return cls(queries, kept, box, trimmed, gather(keys, room, kept, box, scores))
+        return cls(queries, kept, box, trimmed, gather(keys, work, kept, box, scores))

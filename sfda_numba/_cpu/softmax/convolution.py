@@ -7,8 +7,8 @@ import numpy as np
 from ..._core.problems import Array
 from ...softmax._planning.convolution import is_worth_a_look, plan
 from ...softmax._planning.costs import CHANNELS
+from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
-from ..runtime.team import Team, pieces
 from ..simd import View, fma, lanes, span, spans, zeros
 from . import boxes, cells, grids
 from .boxes import Scores
@@ -22,7 +22,7 @@ _STRIP = 32
 
 def solve(total: Sum, queries: Array, keys: Array) -> Array:
     """Write the results of the queries that one grid can settle, and return the others."""
-    gain, channels, team = total.scores.gain, total.values.shape[1], total.team
+    gain, channels, pool = total.scores.gain, total.values.shape[1], total.pool
     (n, m), d = (len(queries), keys.shape[1]), len(gain)
     if not is_worth_a_look(n, m, total.planner):
         return queries
@@ -38,11 +38,11 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
 
     nodes = grids.lattice(chosen.order, chosen.centre, chosen.half, chosen.intervals)
     top, flat = float(keys[d].max()), Scores(np.zeros(d), is_gaussian=False, skips_own=False)
-    grid, _ = team.together(
-        lambda: grids.spread(keys, total.values, box, top, flat, nodes, team),
+    grid, _ = pool.together(
+        lambda: grids.spread(keys, total.values, box, top, flat, nodes, pool),
         lambda: grids.sort_queries(queries, nodes, channels),
     )
-    _convolve_axes(grid, nodes, chosen.taps, team)
+    _convolve_axes(grid, nodes, chosen.taps, pool)
 
     least = chosen.least_density(float(grid[:, total.results.probes.shape[1]].max()))
     units = nodes.density / gain
@@ -52,13 +52,13 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
         _write_rows(
             own, totals, total.values, total.own, units, top, least, total.results, has_failed
         )
-        team.advance(len(own) - has_failed.sum())
+        pool.advance(len(own) - has_failed.sum())
         return np.asarray(own[has_failed])
 
-    return np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, team))
+    return np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, pool))
 
 
-def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, team: Team) -> None:
+def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:
     def convolve(lines: Array) -> None:
         length = (lines.shape[1] + len(taps)) * min(_STRIP, lines.shape[2]) + 128
         _convolve(lines, taps, np.zeros((2, length)))
@@ -70,15 +70,15 @@ def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, team: Team) -> None
         if axis == 0:
             strips = pieces(-(-lines.shape[2] // _STRIP), 2**19 // (size * _STRIP))
             parts = [lines[:, :, _STRIP * some.start : _STRIP * some.stop] for some in strips]
-        team.map(convolve, parts)
+        pool.map(convolve, parts)
 
 
 @kernel(key=lambda *_: None)
-def _convolve(lines: View, taps: View, room: View) -> None:
-    """Convolve along the middle axis, in place. `room` starts as zeros."""
+def _convolve(lines: View, taps: View, work: View) -> None:
+    """Convolve along the middle axis, in place. `work` starts as zeros."""
     count, size, inner = lines.shape
     width = min(_STRIP, inner)
-    source, target, margin = room[0], room[1], taps.shape[0] // 2 * width
+    source, target, margin = work[0], work[1], taps.shape[0] // 2 * width
     for outer in range(count):
         for left in range(0, inner, width):
             # The strip's rows are laid end to end, so that any width fills the vectors.
@@ -86,8 +86,8 @@ def _convolve(lines: View, taps: View, room: View) -> None:
             for i in range(size):
                 for c in spans(strip.shape[1], CHANNELS):
                     source[span(margin + i * width + c.start, c)] = strip[i, c]
-            for c in spans(size * width, lanes(room, 8)):
-                total = zeros(room, c)
+            for c in spans(size * width, lanes(work, 8)):
+                total = zeros(work, c)
                 for tap in range(taps.shape[0]):
                     total = fma(taps[tap], source[span(c.start + tap * width, c)], total)
                 target[c] = total

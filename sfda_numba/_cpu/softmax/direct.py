@@ -12,7 +12,7 @@ import numpy as np
 from ...softmax import _budget
 from ...softmax._budget import LARGEST_SINGLE_SCORE, RUN, SingleScores
 from ...softmax._planning.costs import CHANNELS
-from ..elementary import LOG2_E, exp2, power_of_two
+from ..primitives.elementary import LOG2_E, exp2, power_of_two
 from ..runtime.jit import inline, step
 from ..runtime.machine import REGISTERS, VECTOR_BYTES
 from ..runtime.scratch import aligned, padded

@@ -8,7 +8,7 @@ from ..._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProbl
 from ..._core.progress import progress_bar
 from ...softmax._budget import Budget
 from ...softmax._planning import methods
-from ..runtime.team import Team
+from ..runtime.fork_join import ForkJoinPool
 from . import convolution, dense, sums, tree
 from .boxes import Scores
 from .costs import COSTS
@@ -65,4 +65,6 @@ def gaussian(
     arrays = *problem[:4], problem.probes.vectors if problem.probes else None
     with progress_bar(len(problem.queries), progress, delay=0.1) as advance:
         wants_lse |= problem.leave_one_out
-        return sums.evaluate(walk, *arrays, scores, budget, wants_lse, Team(workers, advance))
+        return sums.evaluate(
+            walk, *arrays, scores, budget, wants_lse, ForkJoinPool(workers, advance)
+        )

@@ -10,9 +10,9 @@ import numpy as np
 from ..._core.problems import Array
 from ...softmax._planning.grids import density
 from ...softmax._planning.splines import AXES, pieces_and_slopes
+from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import Constant
 from ..runtime.scratch import aligned
-from ..runtime.team import Team, pieces
 from . import splines
 from .boxes import Scores
 from .costs import COSTS
@@ -70,7 +70,13 @@ def sort_queries(queries: Array, nodes: Lattice, channels: int) -> None:
 
 
 def spread(
-    keys: Array, values: Array, box: Array, bias: float, scores: Scores, nodes: Lattice, team: Team
+    keys: Array,
+    values: Array,
+    box: Array,
+    bias: float,
+    scores: Scores,
+    nodes: Lattice,
+    pool: ForkJoinPool,
 ) -> Array:
     """The moments of the keys; see `splines.spread`. Their sums don't depend on the workers."""
     order, sizes, channels, m = nodes.pieces.shape[1], shape(nodes), values.shape[1], keys.shape[1]
@@ -79,7 +85,7 @@ def spread(
     def add(part: slice, grid: Array) -> Array:
         stencils, own = Stencils.allocate(order), keys[:, part]
         for some in pieces(own.shape[1], int(16 * TASK_SECONDS / seconds)):
-            team.check()
+            pool.check()
             splines.spread(
                 Constant(order), own[:, some], values, box, bias, scores, nodes, stencils, grid
             )
@@ -97,11 +103,11 @@ def spread(
             slabs = [slice(*bounds) for bounds in itertools.pairwise(cuts)]
             grid = aligned(np.float64, count, channels)
             for half in slabs[::2], slabs[1::2]:
-                team.map(lambda slab: add(slab, grid), half)
+                pool.map(lambda slab: add(slab, grid), half)
             return grid
 
     share = max(-(-m // _MOST_COPIES), int(max(TASK_SECONDS, 2e-8 * count * channels) / seconds))
-    grid, *others = team.map(
+    grid, *others = pool.map(
         lambda part: add(part, aligned(np.float64, count, channels)), pieces(m, share)
     )
     while others:
@@ -115,7 +121,7 @@ def interpolate(
     nodes: Lattice,
     is_probed: bool,
     finish: Callable[[Array, Array], Any],
-    team: Team,
+    pool: ForkJoinPool,
 ) -> list[Any]:
     """Read the grid at the queries, and call `finish` on each batch of them and their totals."""
     order, channels = nodes.pieces.shape[1], grid.shape[1]
@@ -128,4 +134,4 @@ def interpolate(
         return finish(own, totals)
 
     size = int(TASK_SECONDS / COSTS.point_seconds(order, len(nodes.centre), reads * channels))
-    return team.map(read, pieces(len(queries), min(size, 2**15)))
+    return pool.map(read, pieces(len(queries), min(size, 2**15)))

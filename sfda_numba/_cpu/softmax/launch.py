@@ -9,7 +9,7 @@ from ..._core.problems import ONLY_ENTRY, Array, AttentionProblem, Probes
 from ..._core.progress import progress_bar
 from ...softmax._budget import Budget
 from ...softmax._planning import causal, methods
-from ..runtime.team import Team
+from ..runtime.fork_join import ForkJoinPool
 from . import dense, prefix, sums, tree
 from .boxes import Scores
 from .costs import COSTS
@@ -73,15 +73,15 @@ def attend(
         return by_pairs(problem)
 
     def solve_entry(number: int) -> tuple[Array, Array] | None:
-        return _attend_entry(problem, number, method, budget, wants_lse, team)
+        return _attend_entry(problem, number, method, budget, wants_lse, pool)
 
     rows = batch * int(n if problem.diagonal >= m - 1 else causal.visits(n, COSTS))
     # The low-rank searches of several entries overlap, so BLAS is limited once for them all.
     limit = serial_blas_for((batch - 1) * (n + m) * d)
     with progress_bar(rows, progress, delay=0.1) as advance, limit:
-        team = Team(workers, advance)
-        results = team.map(solve_entry, range(batch))
-        team.advance(rows)
+        pool = ForkJoinPool(workers, advance)
+        results = pool.map(solve_entry, range(batch))
+        pool.advance(rows)
     if batch == 1 and results[0]:
         return results[0][0][None], results[0][1][None]
 
@@ -102,14 +102,19 @@ def _part(probes: Probes | None, index: Any) -> Probes | None:
 
 
 def _attend_entry(
-    problem: AttentionProblem, number: int, method: str, budget: Budget, wants_lse: bool, team: Team
+    problem: AttentionProblem,
+    number: int,
+    method: str,
+    budget: Budget,
+    wants_lse: bool,
+    pool: ForkJoinPool,
 ) -> tuple[Array, Array] | None:
     """One batch entry, or None if it is better left to the dense method."""
 
     def solve(
         arrays: tuple[Array, Array, Array, Array], budget: Budget, probes: Probes | None = None
     ) -> tuple[Array, Array]:
-        return _attend_arrays(problem, arrays, probes, method, budget, wants_lse, team)
+        return _attend_arrays(problem, arrays, probes, method, budget, wants_lse, pool)
 
     if reduced := methods.low_rank(problem, number, method, budget):
         return methods.attend_reduced(problem, number, reduced, method, budget, COSTS, solve)
@@ -125,7 +130,7 @@ def _attend_arrays(
     method: str,
     budget: Budget,
     wants_lse: bool,
-    team: Team,
+    pool: ForkJoinPool,
 ) -> tuple[Array, Array]:
     """These queries, keys, values and bias, with the problem's scale and diagonal."""
     (q, k, v, bias), scale = arrays, problem.scale
@@ -140,12 +145,12 @@ def _attend_arrays(
         if not is_causal and (method != "auto" or methods.may_gain(n, m, d, dv, budget, COSTS)):
             walk = prefix.solve if method == "prefix" else tree.solve
             vectors = own.vectors if own else None
-            return sums.evaluate(walk, *arrays, vectors, scores, budget, wants_lse, team)
+            return sums.evaluate(walk, *arrays, vectors, scores, budget, wants_lse, pool)
         alone: dict[str, Any] = dict(zip(problem._fields, (x[None] for x in arrays), strict=False))
         alone |= {"which": ONLY_ENTRY, "scale": scale, "probes": _part(own, None)}
         part = problem._replace(**alone, diagonal=0 if is_causal else m)
         output, lse = dense.attend(part, budget, dense.Request(_DOUBLE, wants_lse, 1, False))
-        team.advance(n)
+        pool.advance(n)
         return output[0], lse[0]
 
     if problem.diagonal >= m - 1:
@@ -156,5 +161,5 @@ def _attend_arrays(
         rows, (means, logs) = part.queries, block(part.queries, part.keys, part.is_triangle, True)
         output[rows], lse[rows] = merge([output[rows], means], [lse[rows], logs], _DOUBLE, 1)
 
-    causal.cover(n, m, problem.diagonal, COSTS, add, team.map)
+    causal.cover(n, m, problem.diagonal, COSTS, add, pool.map)
     return output, lse if wants_lse else lse[:0]

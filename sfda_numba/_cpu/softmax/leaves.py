@@ -8,7 +8,7 @@ from ..._core.problems import Array
 from ...softmax._budget import Budget, SingleScores
 from ...softmax._planning.cells import pairs_spared
 from ...softmax._planning.costs import CHANNELS
-from ..elementary import LOG2_E
+from ..primitives.elementary import LOG2_E
 from ..runtime.jit import REAL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..runtime.scratch import reused
@@ -26,14 +26,14 @@ _pairs_spared = inline(pairs_spared)
 
 
 class _Branch(NamedTuple):
-    """The room for one descent."""
+    """The workspace for one descent."""
 
     #: (levels, 4): the cells that wait, as their first and last queries and keys in the pool.
     pending: View
     tails: View  # (levels,)
     root: View  # (d + 2, m): the given keys, which count as lying just before the pool
     pool: View  # (d + 2, ·): each other cell's keys, followed by its descendants'
-    room: View
+    work: View
 
 
 def solve(
@@ -68,10 +68,10 @@ def _descend(
         start, stop = pending[level, 2], pending[level, 3]
         own, keys = queries[first:last], branch.root if start < 0 else branch.pool[:, start:stop]
         boxes.enclose_queries(own, d, box)
-        trimmed = trimming.trim(keys, box, scores, branch.tails[level], branch.room, False)
+        trimmed = trimming.trim(keys, box, scores, branch.tails[level], branch.work, False)
         if trimmed.kept < stop - start:
             start, stop = stop, stop + trimmed.kept
-            trimming.copy_kept(keys, branch.room, branch.pool[:, start:stop])
+            trimming.copy_kept(keys, branch.work, branch.pool[:, start:stop])
             keys = branch.pool[:, start:stop]
         boxes.enclose_keys(keys, d, box)
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._merging import LARGEST
-from ..elementary import exp, log
+from ..primitives.elementary import exp, log
+from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import inline, kernel
 from ..runtime.machine import VECTOR_BYTES
-from ..runtime.team import Team, pieces
 from ..simd import Span, Tile, View, clip, fma, lanes, maximum, minimum, span, spans, where, zeros
 
 # Rows are merged so many at a time, in the lanes.
@@ -39,7 +39,7 @@ def merge(
     if n <= (size := _PIECE // (parts * (dv + 2))):
         merge_stacked(np.array(outputs, dtype), np.array(lses, float), output, lse)
     else:
-        Team(workers).map(merge_piece, pieces(n, size))
+        ForkJoinPool(workers).map(merge_piece, pieces(n, size))
     return output.reshape(shape), lse.reshape(shape[:-1])
 
 

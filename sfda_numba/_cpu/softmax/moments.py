@@ -5,8 +5,8 @@ import numpy as np
 from ..._core.problems import Array
 from ...softmax._planning.grids import LEAST_COUPLING, Grids, widened
 from ...softmax._planning.splines import AXES
+from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.scratch import aligned
-from ..runtime.team import Team, pieces
 from . import grids, splines
 from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
 from .cells import Cell
@@ -32,7 +32,7 @@ def _matrix(order: int, coupling: float, key_intervals: int, query_intervals: in
 
 
 def solve(
-    cell: Cell, chosen: Grids, values: Array, scores: Scores, results: Results, team: Team
+    cell: Cell, chosen: Grids, values: Array, scores: Scores, results: Results, pool: ForkJoinPool
 ) -> None:
     """Write the results of the cell's queries. `values` are as in `Sum`."""
     order, box, bias = chosen.order, cell.box, cell.trimmed.reference_bias
@@ -48,17 +48,17 @@ def solve(
         axes[:2, : len(units)] = key_steps, units
         write_rows(queries, totals, box, bias, scores, axes, order, results)
 
-    grid = grids.spread(cell.keys, values, box, bias, scores, key_nodes, team)
+    grid = grids.spread(cell.keys, values, box, bias, scores, key_nodes, pool)
     for axis in zip(coupling, chosen.key_intervals, chosen.query_intervals, strict=True):
-        grid = _transform(_matrix(order, *axis), grid, team)
+        grid = _transform(_matrix(order, *axis), grid, pool)
     grids.sort_queries(cell.queries, query_nodes, values.shape[1])
-    grids.interpolate(cell.queries, grid, query_nodes, len(results.probes) > 0, write, team)
+    grids.interpolate(cell.queries, grid, query_nodes, len(results.probes) > 0, write, pool)
 
 
-def _transform(matrix: Array, grid: Array, team: Team) -> Array:
+def _transform(matrix: Array, grid: Array, pool: ForkJoinPool) -> Array:
     (new, old), channels = matrix.shape, grid.shape[1]
     source = grid.reshape(old, -1, channels)
     target = aligned(np.float64, source.shape[1], new, channels)
     parts = pieces(len(target), int(grids.TASK_SECONDS / (5e-11 * matrix.size * channels)))
-    team.map(lambda part: splines.transform(matrix, source[:, part], target[part]), parts)
+    pool.map(lambda part: splines.transform(matrix, source[:, part], target[part]), parts)
     return target.reshape(-1, channels)

@@ -6,10 +6,10 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._planning.costs import CHANNELS
+from ..primitives.packing import gather, readable
 from ..runtime.jit import kernel
 from ..runtime.scratch import padded
-from ..simd import Erased, View, maximum, spans
-from ..transfer import gather, readable
+from ..simd import AnyView, View, maximum, spans
 from .boxes import ROW
 
 # Rows are finished so many at a time, while they are in the cache.
@@ -44,7 +44,7 @@ def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
 
 
 @kernel(key=lambda *_: None)
-def _copy_with_ids(q: Erased, rows: View) -> None:
+def _copy_with_ids(q: AnyView, rows: View) -> None:
     n, width = rows.shape
     for first in range(0, n, _BLOCK):
         gather(q[first : first + _BLOCK], rows[first:])
@@ -53,7 +53,7 @@ def _copy_with_ids(q: Erased, rows: View) -> None:
 
 
 @kernel(key=lambda *_: None)
-def _copy_with_ones(v: Erased, bias: View, rows: View, sizes: View) -> None:
+def _copy_with_ones(v: AnyView, bias: View, rows: View, sizes: View) -> None:
     """Also clear the rows of masked keys, and find each column's greatest size."""
     m, dv = v.shape
     for first in range(0, m, _BLOCK):

@@ -26,7 +26,7 @@ def solve(total: Sum, queries: Array, keys: Array) -> None:
         return keys.take(order, axis=1), needs[order]
 
     signs = [sign for sign in (1, -1) if (sign * labels).max() > 1]
-    ranked = dict(zip(signs, total.team.map(sort_from, signs), strict=True))
+    ranked = dict(zip(signs, total.pool.map(sort_from, signs), strict=True))
 
     def finish(number: int) -> None:
         own, label = queries[bounds[number] : bounds[number + 1]], int(labels[number])
@@ -41,4 +41,4 @@ def solve(total: Sum, queries: Array, keys: Array) -> None:
         else:
             total.by_pairs(own, cell.keys, cell.trimmed.tail)
 
-    total.team.map(finish, np.flatnonzero(np.diff(bounds)).tolist())
+    total.pool.map(finish, np.flatnonzero(np.diff(bounds)).tolist())

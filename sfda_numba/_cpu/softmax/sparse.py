@@ -131,13 +131,13 @@ def _swings(keys: View, c: Span, best: int, box: View, scores: Scores) -> Tile:
 
 @kernel(key=lambda *_: None)
 def prune(
-    queries: View, keys: View, box: View, scores: Scores, pruning: Pruning, room: View
+    queries: View, keys: View, box: View, scores: Scores, pruning: Pruning, work: View
 ) -> tuple[int, int]:
-    """Enclose the queries, and list in `room[1]` the keys that can matter to any of them.
+    """Enclose the queries, and list in `work[1]` the keys that can matter to any of them.
 
     Return how many there are, and how many of them all the queries see.
     """
-    d, width, leads = scores.gain.shape[0], lanes(keys, 4), room[_LEADS]
+    d, width, leads = scores.gain.shape[0], lanes(keys, 4), work[_LEADS]
     enclose_queries(queries, d, box)
     first, last = math.inf, -math.inf
     for i in range(queries.shape[0]):
@@ -161,7 +161,7 @@ def prune(
         leads[c] += (maximum(bias, pruning.least_bias) - keys[d, best]) + swing
     kept = shared = 0
     for j in range(m):
-        room[_PLACES, kept] = j
+        work[_PLACES, kept] = j
         kept += best < 0 or leads[j] >= floor - pruning.cut
         shared = kept if j < common else shared
     return kept, shared
@@ -175,7 +175,7 @@ def solve(
     scores: Scores,
     pruning: Pruning,
     wants_covariance: bool,
-    room: View,
+    work: View,
     gradients: SoftmaxGradients,
 ) -> None:
     """Add to the gradients, which have a batch of one and a row for each query and key given."""
@@ -183,18 +183,18 @@ def solve(
     for i in range(queries.shape[0]):
         row = queries[i, queries.shape[1] - 1]
         m, barred = _count_seen(keys, row + pruning.diagonal), row if scores.skips_own else -1.0
-        best, top = _elect(queries[i], keys[:, :m], m, barred, scores, room[_LEADS])
+        best, top = _elect(queries[i], keys[:, :m], m, barred, scores, work[_LEADS])
         if best < 0:
             continue
         count, bias, least = 0, keys[d, best], -pruning.cut
         for c in spans(m, width):
             judged = maximum(keys[d, clip(c, m)], pruning.least_bias) - bias
-            if any_lane(room[_LEADS, c] + judged > least):
+            if any_lane(work[_LEADS, c] + judged > least):
                 for j in range(c.start, min(c.stop, m)):
-                    room[_PLACES, count] = j
-                    count += room[_LEADS, j] + (max(keys[d, j], pruning.least_bias) - bias) > least
-        own = room[:, :count]
-        _weigh(i, int(row), keys, best, top, sources, pruning, room[_LEADS], own, gradients)
+                    work[_PLACES, count] = j
+                    count += work[_LEADS, j] + (max(keys[d, j], pruning.least_bias) - bias) > least
+        own = work[:, :count]
+        _weigh(i, int(row), keys, best, top, sources, pruning, work[_LEADS], own, gradients)
         if scores.is_gaussian:
             _add_spread(i, queries[i], keys, best, scores, wants_covariance, own, gradients)
         _add_coordinates(i, queries[i], keys, best, scores, own, gradients)
@@ -210,25 +210,25 @@ def _weigh(
     sources: Sources,
     pruning: Pruning,
     leads: View,
-    room: View,
+    work: View,
     gradients: SoftmaxGradients,
 ) -> None:
-    """Add to the gradients of the values and weights, and leave the scores' in `room[_WEIGHTS]`."""
+    """Add to the gradients of the values and weights, and leave the scores' in `work[_WEIGHTS]`."""
     d, g, d_lse = keys.shape[0] - 2, sources.d_output[row], sources.d_lse[row]
     origin, total, mean = sources.values[int(keys[d + 1, best])], 0.0, 0.0
-    for place in range(room.shape[1]):
-        j, tilt = int(room[_PLACES, place]), 0.0
+    for place in range(work.shape[1]):
+        j, tilt = int(work[_PLACES, place]), 0.0
         values = sources.values[int(keys[d + 1, j])]
         for channel in range(g.shape[0]):
             tilt += g[channel] * (values[channel] - origin[channel])
         weight = math.exp(leads[j] + (keys[d, j] - keys[d, best]) - top)
-        room[_WEIGHTS, place], room[_TILTS, place] = weight, tilt
+        work[_WEIGHTS, place], work[_TILTS, place] = weight, tilt
         total, mean = total + weight, mean + (weight * tilt if weight else 0.0)
     inverse, gradients.lse[0, i] = 1 / total, d_lse
-    for place in range(room.shape[1]):
-        j, p = int(room[_PLACES, place]), room[_WEIGHTS, place] * inverse
-        slope = (room[_TILTS, place] - mean * inverse) + d_lse
-        room[_WEIGHTS, place] = gradient = p * slope if p else 0.0
+    for place in range(work.shape[1]):
+        j, p = int(work[_PLACES, place]), work[_WEIGHTS, place] * inverse
+        slope = (work[_TILTS, place] - mean * inverse) + d_lse
+        work[_WEIGHTS, place] = gradient = p * slope if p else 0.0
         gradients.bias[0, j] += gradient
         for channel in range(g.shape[0]):
             gradients.v[0, j, channel] += p * g[channel]
@@ -245,11 +245,11 @@ def _times_exp(x: float, exponent: float) -> float:
 
 
 @inline
-def _pull(keys: View, axis: int, best: int, room: View) -> float:
+def _pull(keys: View, axis: int, best: int, work: View) -> float:
     """The sum of the scores' gradients times the keys' gaps from the best, on one axis."""
     total = 0.0
-    for place in range(room.shape[1]):
-        total += room[_WEIGHTS, place] * (keys[axis, int(room[_PLACES, place])] - keys[axis, best])
+    for place in range(work.shape[1]):
+        total += work[_WEIGHTS, place] * (keys[axis, int(work[_PLACES, place])] - keys[axis, best])
     return total
 
 
@@ -260,18 +260,18 @@ def _add_coordinates(
     keys: View,
     best: int,
     scores: Scores,
-    room: View,
+    work: View,
     gradients: SoftmaxGradients,
 ) -> None:
     for axis in range(scores.gain.shape[0]):
         gain, x = scores.gain[axis], query[axis]
         offset = keys[axis, best] - (x if scores.is_gaussian else 0.0)
-        pull = _pull(keys, axis, best, room)
+        pull = _pull(keys, axis, best, work)
         gradients.q[0, i, axis] = gain * (pull + gradients.lse[0, i] * offset)
-        for place in range(room.shape[1]):
-            j = int(room[_PLACES, place])
+        for place in range(work.shape[1]):
+            j = int(work[_PLACES, place])
             slope = gain * (x - keys[axis, j] if scores.is_gaussian else x)
-            gradients.k[0, j, axis] += room[_WEIGHTS, place] * slope
+            gradients.k[0, j, axis] += work[_WEIGHTS, place] * slope
 
 
 @step
@@ -282,18 +282,18 @@ def _add_spread(
     best: int,
     scores: Scores,
     is_full: bool,
-    room: View,
+    work: View,
     gradients: SoftmaxGradients,
 ) -> None:
     """With z = gap + offset, only the cotangent of `lse` meets the square of the offset."""
     d, d_lse, near, far = scores.gain.shape[0], gradients.lse[0, i], 0.0, 0.0
     for a in range(d):
-        offset, pull = keys[a, best] - query[a], _pull(keys, a, best, room)
+        offset, pull = keys[a, best] - query[a], _pull(keys, a, best, work)
         for b in range(0 if is_full else a, a + 1):
             square = other_pull = 0.0
-            for place in range(room.shape[1]):
-                j = int(room[_PLACES, place])
-                term = room[_WEIGHTS, place] * (keys[b, j] - keys[b, best])
+            for place in range(work.shape[1]):
+                j = int(work[_PLACES, place])
+                term = work[_WEIGHTS, place] * (keys[b, j] - keys[b, best])
                 square, other_pull = square + term * (keys[a, j] - keys[a, best]), other_pull + term
             other, unit = keys[b, best] - query[b], math.sqrt(scores.gain[a] * scores.gain[b])
             cross = pull * other + offset * other_pull + d_lse * offset * other

@@ -12,11 +12,11 @@ from ...softmax._planning import convolution, grids
 from ...softmax._planning.costs import CHANNELS
 from ...softmax._planning.grids import FEWEST_NODES
 from ...softmax._planning.splines import AXES
-from ..elementary import exp
+from ..primitives.elementary import exp
 from ..runtime.jit import inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..simd import (
-    Erased,
+    AnyView,
     Span,
     Tile,
     View,
@@ -109,7 +109,7 @@ def _locate(
 
 @kernel(key=lambda *_: None)
 def sort_by_node(
-    points: Erased, lattice: Lattice, starts: View, corners: View, order: View
+    points: AnyView, lattice: Lattice, starts: View, corners: View, order: View
 ) -> None:
     """A counting sort of the rows of `points`. `starts` has a zero for each node."""
     points, d = typed(points, np.float64), lattice.centre.shape[0]

@@ -10,7 +10,7 @@ from ..._core.problems import Array
 from ...softmax._budget import GREATEST_OWN_SHARE, Budget
 from ...softmax._planning.cells import Planner
 from ...softmax._planning.grids import Grids
-from ..runtime.team import Team, pieces
+from ..runtime.fork_join import ForkJoinPool, pieces
 from . import leaves, moments
 from .boxes import Scores
 from .cells import Cell
@@ -39,7 +39,7 @@ class Sum(NamedTuple):
     budget: Budget
     planner: Planner
     results: Results
-    team: Team
+    pool: ForkJoinPool
 
     @property
     def is_probed(self) -> bool:
@@ -55,16 +55,16 @@ class Sum(NamedTuple):
 
         def solve(part: slice) -> None:
             leaves.solve(queries[part], keys, self.values, self.scores, budget, self.results)
-            self.team.advance(part.stop - part.start)
+            self.pool.advance(part.stop - part.start)
 
         size = int(_TASK_SECONDS / (self.planner.pair_seconds * (keys.shape[1] + 200)))
         threads = max(self.threads_for(keys), _LEAST_THREADS)
-        self.team.map(solve, pieces(len(queries), max(size, 128)), threads)
+        self.pool.map(solve, pieces(len(queries), max(size, 128)), threads)
 
     def by_moments(self, cell: Cell, chosen: Grids) -> None:
-        moments.solve(cell, chosen, self.values, self.scores, self.results, self.team)
+        moments.solve(cell, chosen, self.values, self.scores, self.results, self.pool)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
-        self.team.advance(len(cell.queries) - len(failed))
+        self.pool.advance(len(cell.queries) - len(failed))
         self.by_pairs(failed, cell.keys, cell.trimmed.tail)
 
     def _subtract_own(self, queries: Array) -> Array:
@@ -93,14 +93,14 @@ def evaluate(
     scores: Scores,
     budget: Budget,
     wants_lse: bool,
-    team: Team,
+    pool: ForkJoinPool,
 ) -> tuple[Array, Array]:
     """The outputs and `lse` that `walk` writes, given the sum, its queries and its keys."""
     (n, d), dv = q.shape, v.shape[1]
     columns = dv if probes is None else dv + 2 * d
     if bias.max(initial=-np.inf) == -np.inf:
         return np.zeros((n, columns)), np.full(n if wants_lse else 0, -np.inf)
-    (values, units), keys, queries = team.together(
+    (values, units), keys, queries = pool.together(
         lambda: value_rows(v, bias), lambda: key_columns(k, bias), lambda: query_rows(q)
     )
     own = np.empty((0, 1))
@@ -116,7 +116,7 @@ def evaluate(
     probes = np.ascontiguousarray(probes * units if is_scaled else probes)
     output, lse = np.empty((n, columns)), np.empty(n if wants_lse else 0)
     results = Results(output, lse, probes)
-    walk(Sum(values, own, scores, budget, planner, results, team), queries, keys)
+    walk(Sum(values, own, scores, budget, planner, results, pool), queries, keys)
     if is_scaled:
         with np.errstate(over="ignore"):
             output[:, :dv] *= units

@@ -57,5 +57,5 @@ def _descend(
     descend = functools.partial(
         _descend, total, keys=keys, tail=tail, depth=depth + 1, may_peel=True
     )
-    total.team.map(descend, halves, max(total.threads_for(keys), _LEAST_THREADS))
+    total.pool.map(descend, halves, max(total.threads_for(keys), _LEAST_THREADS))
     return None

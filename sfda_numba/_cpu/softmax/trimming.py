@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...softmax._planning.cells import BISECTIONS, MARGIN, SPENDING
-from ..elementary import exp
+from ..primitives.elementary import exp
 from ..runtime.jit import inline, step
 from ..simd import (
     View,
@@ -68,19 +68,19 @@ def _choose_reference(keys: View, box: View, scores: Scores) -> float:
 
 @step
 def trim(
-    keys: View, box: View, scores: Scores, tail: float, room: View, fits_grid: bool
+    keys: View, box: View, scores: Scores, tail: float, work: View, fits_grid: bool
 ) -> Trimmed:
-    """Find the keys to keep. If there are few enough to copy, list them in `room[1]`.
+    """Find the keys to keep. If there are few enough to copy, list them in `work[1]`.
 
     Each key's weight, beside the reference's, has an upper and a lower bound over the box. The
     lightest keys are dropped for as long as their upper bounds add up to a small enough part of the
-    sum of all lower bounds. `room` has three rows, as long as the keys and `SLACK` more.
+    sum of all lower bounds. `work` has three rows, as long as the keys and `SLACK` more.
 
     If the cell `fits_grid` to its keys, a few outliers are worth a copy too.
     """
     m, width = keys.shape[1], lanes(keys, 4)
     bias = _choose_reference(keys, box, scores)
-    upper, lower, leads = room[0], room[1], room[2]
+    upper, lower, leads = work[0], work[1], work[2]
     for c in spans(m, width):
         lead, swing = local_scores(keys, clip(c, m), box, bias, scores)
         leads[c] = lead = existing(lead, c, m)
@@ -169,7 +169,7 @@ def _greatest(row: View, m: int) -> float:
 
 
 @step
-def copy_kept(keys: View, room: View, target: View) -> None:
+def copy_kept(keys: View, work: View, target: View) -> None:
     for row in range(keys.shape[0]):
         for j in range(target.shape[1]):
-            target[row, j] = keys[row, int(room[1, j])]
+            target[row, j] = keys[row, int(work[1, j])]

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....softmax._budget import GradientSizes
-from ...elementary import LOG2_E, exp2
+from ...primitives.elementary import LOG2_E, exp2
+from ...primitives.packing import STRIP, clear, copy, gather, gather_transposed
 from ...runtime import threads
 from ...runtime.jit import REAL_DTYPES, inline, kernel, step
 from ...runtime.machine import CACHE_LINE, REGISTERS, VECTOR_BYTES, flush_denormals, restore_mode
 from ...runtime.scratch import aligned, padded
 from ...simd import (
-    Erased,
+    AnyView,
     Span,
     View,
     astype,
@@ -33,7 +34,6 @@ from ...simd import (
     where,
     zeros,
 )
-from ...transfer import STRIP, clear, copy, gather, gather_flipped
 from ..direct import KEYS
 from .jobs import LARGEST_PLAIN
 from .surveys import GROUP, bias_range, clear_masked, greatest_entry, greatest_norm
@@ -51,13 +51,13 @@ _QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = ran
 
 
 class Inputs(NamedTuple):
-    q: Erased
-    k: Erased
-    v: Erased
+    q: AnyView
+    k: AnyView
+    v: AnyView
     bias: View
     which: View
-    d_output: Erased  # (batch, n, dv)
-    d_lse: Erased  # (batch, n, 1)
+    d_output: AnyView  # (batch, n, dv)
+    d_lse: AnyView  # (batch, n, 1)
 
 
 class Outputs(NamedTuple):
@@ -72,7 +72,7 @@ class Outputs(NamedTuple):
     sizes: View
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     keys: View  # (m, d)
     values: View  # (m, dv)
     bias: View  # (m,)
@@ -90,14 +90,14 @@ class Room(NamedTuple):
     tilts: View
 
 
-def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Room:
+def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Workspace:
     vector, rows = VECTOR_BYTES // dtype.itemsize, m + max(_ROWS, GROUP)
     # An odd number of cache lines in a row keeps the rows from competing for the same sets.
     width = padded(min(n, BLOCK), STRIP) + CACHE_LINE // dtype.itemsize
     key, value = padded(d, vector), padded(dv, vector)
     of_keys = (rows, key), (rows, value), (m + STRIP,), (rows, key), (rows, value)
     of_queries = (width, key), (width, value), (d, width), (dv, width), (1, width), (width, key)
-    return Room(*(aligned(dtype, *x) for x in (*of_keys, *of_queries, *[(rows, width)] * 2)))
+    return Workspace(*(aligned(dtype, *x) for x in (*of_keys, *of_queries, *[(rows, width)] * 2)))
 
 
 @kernel(key=lambda inputs, outputs, *_: outputs.q.dtype, variants=REAL_DTYPES)
@@ -106,34 +106,34 @@ def solve(
     outputs: Outputs,
     scale: float,
     diagonal: int,
-    room: Room,
-    shift: threads.Shift,
+    work: Workspace,
+    context: threads.WorkerContext,
 ) -> None:
     """Do jobs until there are none left."""
-    if threads.hand_over(shift.desk):
+    if threads.hand_over(context.mailbox):
         return
-    greatest = outputs.sizes[shift.thread]
+    greatest = outputs.sizes[context.thread]
     (parts, batch, m, _), n = outputs.k.shape, inputs.q.shape[1]
     mode = flush_denormals()
-    number = threads.claim(shift)
-    while number < parts * batch and threads.report(shift, 0):
+    number = threads.claim(context)
+    while number < parts * batch and threads.report(context, 0):
         part, b = divmod(number, batch)
         which, d_bias = inputs.which[b], outputs.bias[part, b]
-        _begin(inputs.k[which[1]], inputs.v[which[2]], inputs.bias[which[3]], room, greatest)
+        _begin(inputs.k[which[1]], inputs.v[which[2]], inputs.bias[which[3]], work, greatest)
         for c in spans(d_bias.shape[0], lanes(d_bias, 1)):
             d_bias[clip(c, m)] = 0.0
         for first in range(part * BLOCK, n, parts * BLOCK):
             rows = slice(first, first + BLOCK)
             q, g, d_lse = inputs.q[which[0], rows], inputs.d_output[b, rows], inputs.d_lse[b, rows]
-            _stage(q, g, d_lse, scale, room, greatest)
+            _stage(q, g, d_lse, scale, work, greatest)
             seen = max(0, min(m, first + q.shape[0] + diagonal))
-            _block(q.shape[0], seen, first + diagonal, room, d_bias, greatest)
-            _write(room.d_queries, scale, outputs.q[b, rows])
-            if not threads.report(shift, q.shape[0]):
+            _block(q.shape[0], seen, first + diagonal, work, d_bias, greatest)
+            _write(work.d_queries, scale, outputs.q[b, rows])
+            if not threads.report(context, q.shape[0]):
                 break
-        _write(room.d_keys, scale, outputs.k[part, b])
-        copy(room.d_values[:m], outputs.v[part, b])
-        number = threads.claim(shift)
+        _write(work.d_keys, scale, outputs.k[part, b])
+        copy(work.d_values[:m], outputs.v[part, b])
+        number = threads.claim(context)
     restore_mode(mode)
 
 
@@ -143,11 +143,11 @@ def _note(greatest: View, what: int, size: float) -> None:
 
 
 @step
-def _begin(k: View, v: View, bias: View, room: Room, greatest: View) -> None:
+def _begin(k: View, v: View, bias: View, work: Workspace, greatest: View) -> None:
     m, (low, high) = bias.shape[0], bias_range(bias)
     for first in range(0, m, KEYS):
         block, count = slice(first, first + KEYS), min(KEYS, m - first)
-        keys, values = room.keys[first:], room.values[first:]
+        keys, values = work.keys[first:], work.values[first:]
         gather(k[block], keys)
         gather(v[block], values)
         clear_masked(keys, keys.shape[1], bias[block])
@@ -155,61 +155,63 @@ def _begin(k: View, v: View, bias: View, room: Room, greatest: View) -> None:
         _note(greatest, _KEY, greatest_norm(keys, count))
         _note(greatest, _VALUE, greatest_entry(values[:count]))
     for c in spans(m, lanes(bias, 1)):
-        room.bias[c] = LOG2_E * (bias[clip(c, m)] - high)
+        work.bias[c] = LOG2_E * (bias[clip(c, m)] - high)
     _note(greatest, _BIAS, high - low)
-    for sums in room.d_keys, room.d_values:
+    for sums in work.d_keys, work.d_values:
         clear(sums[:m])
 
 
 @step
-def _stage(q: View, g: View, d_lse: View, scale: float, room: Room, greatest: View) -> None:
+def _stage(q: View, g: View, d_lse: View, scale: float, work: Workspace, greatest: View) -> None:
     count = q.shape[0]
-    gather(q, room.queries)
-    gather(g, room.probes)
-    gather_flipped(q, room.query_lanes)
-    gather_flipped(g, room.probe_lanes)
-    gather_flipped(d_lse, room.d_lse)
+    gather(q, work.queries)
+    gather(g, work.probes)
+    gather_transposed(q, work.query_lanes)
+    gather_transposed(g, work.probe_lanes)
+    gather_transposed(d_lse, work.d_lse)
     for axis in range(q.shape[1]):
-        for c in spans(count, lanes(room.query_lanes, 2)):
-            room.query_lanes[axis, c] *= LOG2_E * scale
-    clear(room.d_queries[:count])
-    _note(greatest, _QUERY, greatest_norm(room.queries, count))
-    _note(greatest, _COTANGENT, greatest_entry(room.probes[:count]))
-    _note(greatest, _LSE_COTANGENT, greatest_entry(room.d_lse[:, : -(-count // STRIP) * STRIP]))
+        for c in spans(count, lanes(work.query_lanes, 2)):
+            work.query_lanes[axis, c] *= LOG2_E * scale
+    clear(work.d_queries[:count])
+    _note(greatest, _QUERY, greatest_norm(work.queries, count))
+    _note(greatest, _COTANGENT, greatest_entry(work.probes[:count]))
+    _note(greatest, _LSE_COTANGENT, greatest_entry(work.d_lse[:, : -(-count // STRIP) * STRIP]))
 
 
 @inline
-def _block(count: int, seen: int, last_key: int, room: Room, d_bias: View, greatest: View) -> None:
+def _block(
+    count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
+) -> None:
     """The block's first query sees the keys up to `last_key`, and its last one sees so many."""
-    weights, tilts = room.weights, room.tilts
+    weights, tilts = work.weights, work.tilts
     width = -(-count // lanes(weights, 2)) * lanes(weights, 2)
-    _multiply(room.keys, room.query_lanes[:, :width], weights, seen, False)
-    _multiply(room.values, room.probe_lanes[:, :width], tilts, seen, False)
+    _multiply(work.keys, work.query_lanes[:, :width], weights, seen, False)
+    _multiply(work.values, work.probe_lanes[:, :width], tilts, seen, False)
     for strip in spans(count, lanes(weights, 2)):
-        _differentiate(strip, count, seen, last_key, room, d_bias, greatest)
+        _differentiate(strip, count, seen, last_key, work, d_bias, greatest)
     for j in range(seen, -(-seen // _ROWS) * _ROWS):
         for c in spans(count, lanes(weights, 2)):
             weights[j, c] = tilts[j, c] = 0.0
-    _multiply(weights, room.probes[:count], room.d_values, seen, True)
-    _multiply(tilts, room.queries[:count], room.d_keys, seen, True)
+    _multiply(weights, work.probes[:count], work.d_values, seen, True)
+    _multiply(tilts, work.queries[:count], work.d_keys, seen, True)
     for first in range(0, seen, _DEPTH):
         keys = slice(first, min(first + _DEPTH, seen))
-        _multiply(transposed(tilts[keys]), room.keys[keys], room.d_queries, count, True)
+        _multiply(transposed(tilts[keys]), work.keys[keys], work.d_queries, count, True)
 
 
 @inline
 def _differentiate(
-    c: Span, count: int, seen: int, last_key: int, room: Room, d_bias: View, greatest: View
+    c: Span, count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
 ) -> None:
     """Turn a strip's scores into p, and its t into the scores' gradients."""
-    weights, tilts = room.weights, room.tilts
+    weights, tilts = work.weights, work.tilts
     # The greatest score starts finite, so that a query with no key has weights of zero.
     top, last = (
         zeros(weights, c) - LARGEST_PLAIN,
         astype(positions(c), weights) + min(last_key, seen),
     )
     for j in range(seen):
-        scores = weights[j, c] + room.bias[j]
+        scores = weights[j, c] + work.bias[j]
         if j > last_key + c.start:
             scores = where(last < j, -math.inf, scores)
         weights[j, c], top = scores, maximum(scores, top)
@@ -224,7 +226,7 @@ def _differentiate(
     inverse = where(positions(c) < count, where(total == 0.0, 0.0, 1.0 / total), 0.0)
     factor, delta = astype(inverse, weights), astype(mean * inverse, weights)
 
-    deviation, d_lse = zeros(weights, c), room.d_lse[0, c]
+    deviation, d_lse = zeros(weights, c), work.d_lse[0, c]
     for j in range(seen):
         weights[j, c] = p = weights[j, c] * factor
         centred = p * (tilts[j, c] - delta)

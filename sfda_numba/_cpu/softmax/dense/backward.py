@@ -7,9 +7,9 @@ import numpy as np
 
 from ...._core.problems import Array, AttentionProblem
 from ....softmax._budget import Budget, GradientSizes
+from ...primitives.packing import readable
 from ...runtime import threads
 from ...runtime.machine import CACHE_LINE
-from ...transfer import readable
 from ..costs import COSTS
 from . import adjoint
 from .adjoint import BLOCK, Inputs, Outputs
@@ -70,6 +70,6 @@ def _run(
         np.zeros((load.threads(workers), count + CACHE_LINE // 8)),
     )
     arguments = inputs, outputs, problem.scale, problem.diagonal
-    room = adjoint.scratch, dtype, n, m, d, dv
-    threads.run(adjoint.solve, arguments, room, load, workers, progress)
+    work = adjoint.scratch, dtype, n, m, d, dv
+    threads.run(adjoint.solve, arguments, work, load, workers, progress)
     return outputs, GradientSizes(*outputs.sizes[:, :count].max(axis=0).tolist())

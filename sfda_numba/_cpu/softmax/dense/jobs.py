@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ....softmax._budget import SingleScores
 from ...runtime.jit import inline
-from ...simd import Erased, View
+from ...simd import AnyView, View
 
 #: Factors beyond this could overflow or underflow in single precision, whatever their product.
 LARGEST_PLAIN = 1e30
@@ -13,13 +13,13 @@ LARGEST_PLAIN = 1e30
 class Head(NamedTuple):
     """The arrays of all batch entries, or of one job."""
 
-    q: Erased
-    k: Erased
-    v: Erased
-    probes: Erased
+    q: AnyView
+    k: AnyView
+    v: AnyView
+    probes: AnyView
     bias: View
     #: These two have all the batch entries once for each part of the keys.
-    output: Erased
+    output: AnyView
     #: Its last axis is empty if it isn't wanted.
     lse: View
 

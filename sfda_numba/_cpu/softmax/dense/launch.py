@@ -7,9 +7,9 @@ import numpy as np
 
 from ...._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
 from ....softmax._budget import Budget
+from ...primitives.packing import STRIP, readable
 from ...runtime import threads
 from ...runtime.scratch import padded
-from ...transfer import STRIP, readable
 from ..costs import COSTS
 from ..direct import KEYS, LATER_KEYS, NO_PAIRS, OWN_KEY, QUERIES
 from ..merging import merge_stacked
@@ -80,8 +80,8 @@ def _solve(
     inputs = readable(q, precision), readable(k, precision), readable(v, precision)
     head = Head(*inputs, probes.vectors if probes else output, bias, output, lse)
 
-    def is_plain(kernel: Any, *room: Any) -> bool:
-        return threads.run(kernel, (head, which, options), room, load, workers, progress)
+    def is_plain(kernel: Any, *work: Any) -> bool:
+        return threads.run(kernel, (head, which, options), work, load, workers, progress)
 
     has_few = n <= rows.MOST_QUERIES and not probes and rule != OWN_KEY
     is_done = has_few and is_plain(rows.solve, rows.scratch, d, dv)

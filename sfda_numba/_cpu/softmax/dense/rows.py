@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...elementary import exp
+from ...primitives.elementary import exp
+from ...primitives.packing import gather, scatter
 from ...runtime import threads
 from ...runtime.jit import inline, kernel, step
 from ...runtime.machine import VECTOR_BYTES
@@ -34,7 +35,6 @@ from ...simd import (
     where,
     zeros,
 )
-from ...transfer import gather, scatter
 from ..direct import KEYS, LATER_KEYS, LOWEST
 from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
 from .surveys import bias_range
@@ -47,7 +47,7 @@ _ROWS = 8
 _LEAST_PLAIN = 1e-280
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     queries: View  # (queries, d)
     keys: View  # (KEYS, d)
     values: View  # (KEYS, dv)
@@ -61,43 +61,47 @@ class Room(NamedTuple):
     weighted: View  # (queries, dv)
 
 
-def scratch(d: int, dv: int) -> Room:
+def scratch(d: int, dv: int) -> Workspace:
     d, dv = padded(d, VECTOR_BYTES // 8), padded(dv, VECTOR_BYTES // 8)
     n = MOST_QUERIES
     shapes = (n, d), (KEYS, d), (KEYS, dv), (KEYS,), (n,), (n,), (n,), (n, dv)
-    return Room(*(aligned(np.float64, *shape) for shape in shapes))
+    return Workspace(*(aligned(np.float64, *shape) for shape in shapes))
 
 
 @kernel(key=lambda *_: None)
-def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> None:
-    """Do jobs until there are none left, or complain of a value that isn't plain."""
-    if threads.hand_over(shift.desk):
+def solve(
+    whole: Head, which: View, options: Options, work: Workspace, context: threads.WorkerContext
+) -> None:
+    """Do jobs until there are none left, or flag an error at a value that isn't plain."""
+    if threads.hand_over(context.mailbox):
         return
-    number = threads.claim(shift)
+    number = threads.claim(context)
     while number < job_count(whole, options):
         head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
-        if not (_sweep(head, first_id, options, room, shift) and _finish(head, options, room)):
-            threads.complain(shift)
+        if not (_sweep(head, first_id, options, work, context) and _finish(head, options, work)):
+            threads.flag_error(context)
             break
-        if not threads.report(shift, head.q.shape[0]):
+        if not threads.report(context, head.q.shape[0]):
             break
-        number = threads.claim(shift)
+        number = threads.claim(context)
 
 
 @inline
-def _sweep(head: Head, first_id: int, options: Options, room: Room, shift: threads.Shift) -> bool:
+def _sweep(
+    head: Head, first_id: int, options: Options, work: Workspace, context: threads.WorkerContext
+) -> bool:
     (n, d), (m, dv) = head.q.shape, head.v.shape
-    gather(head.q, room.queries)
+    gather(head.q, work.queries)
     size, (_, base) = 0.0, bias_range(head.bias)
     for i in range(n):
         if options.rule == LATER_KEYS:
             _, base = bias_range(head.bias[: max(0, first_id + i + 1)])
-        room.base[i], room.top[i], room.total[i] = base, LOWEST, 0.0
-        for c in spans(dv, lanes(room.top, 1)):
-            room.weighted[i, c] = 0.0
-        for c in spans(d, lanes(room.top, 1)):
-            room.queries[i, c] *= options.scale
-            size += lane_sum(abs(room.queries[i, c]))
+        work.base[i], work.top[i], work.total[i] = base, LOWEST, 0.0
+        for c in spans(dv, lanes(work.top, 1)):
+            work.weighted[i, c] = 0.0
+        for c in spans(d, lanes(work.top, 1)):
+            work.queries[i, c] *= options.scale
+            size += lane_sum(abs(work.queries[i, c]))
 
     for first in range(0, m, KEYS):
         block = slice(first, first + KEYS)
@@ -105,26 +109,26 @@ def _sweep(head: Head, first_id: int, options: Options, room: Room, shift: threa
         # Whole blocks of single precision are read where they lie.
         is_direct = bias.shape[0] == KEYS and _is_packed(k) and _is_packed(v)
         if not is_direct:
-            gather(k, room.keys)
-            gather(v, room.values)
+            gather(k, work.keys)
+            gather(v, work.values)
         for i in range(n):
             seen = first_id + i + 1 - first if options.rule == LATER_KEYS else KEYS
             count = max(0, min(seen, bias.shape[0]))
             if is_direct:
-                _score(room.queries[i], typed(k, np.float32), options.roots, room.weights)
+                _score(work.queries[i], typed(k, np.float32), options.roots, work.weights)
             else:
                 _score(
-                    room.queries[i],
-                    room.keys[: -(-count // _ROWS) * _ROWS],
+                    work.queries[i],
+                    work.keys[: -(-count // _ROWS) * _ROWS],
                     options.roots,
-                    room.weights,
+                    work.weights,
                 )
-            size += _weigh(bias[:count], i, room)
+            size += _weigh(bias[:count], i, work)
             if is_direct:
-                _add_values(room.weights, typed(v, np.float32)[:count], room.weighted[i])
+                _add_values(work.weights, typed(v, np.float32)[:count], work.weighted[i])
             else:
-                _add_values(room.weights, room.values[:count], room.weighted[i])
-        if not threads.report(shift, 0):
+                _add_values(work.weights, work.values[:count], work.weighted[i])
+        if not threads.report(context, 0):
             break
     return size < LARGEST_PLAIN
 
@@ -157,27 +161,27 @@ def _score(query: View, keys: View, roots: View, scores: View) -> None:
 
 
 @inline
-def _weigh(bias: View, i: int, room: Room) -> float:
+def _weigh(bias: View, i: int, work: Workspace) -> float:
     """Turn query i's scores into weights, and return the sum of their sizes."""
-    count, scores, width = bias.shape[0], room.weights, lanes(bias, 1)
+    count, scores, width = bias.shape[0], work.weights, lanes(bias, 1)
     size = total = zeros(scores, span(0, width))
-    peak = total + room.top[i]
+    peak = total + work.top[i]
     for c in spans(count, width):
-        exists, terms = positions(c) < count, bias[clip(c, count)] - room.base[i]
+        exists, terms = positions(c) < count, bias[clip(c, count)] - work.base[i]
         size += where(exists, abs(scores[c]), 0.0)
         scores[c] = biased = where(exists, scores[c] + terms, -math.inf)
         peak = maximum(biased, peak)
     top = lane_max(peak)
-    if top > room.top[i] and room.total[i] > 0:
-        shrink = math.exp(room.top[i] - top)
-        room.total[i] *= shrink
-        for c in spans(room.weighted.shape[1], width):
-            room.weighted[i, c] *= shrink
+    if top > work.top[i] and work.total[i] > 0:
+        shrink = math.exp(work.top[i] - top)
+        work.total[i] *= shrink
+        for c in spans(work.weighted.shape[1], width):
+            work.weighted[i, c] *= shrink
     for c in spans(count, width):
         scores[c] = weights = exp(scores[c] - top)
         total += weights
-    room.top[i] = top
-    room.total[i] += lane_sum(total)
+    work.top[i] = top
+    work.total[i] += lane_sum(total)
     return lane_sum(size)
 
 
@@ -204,19 +208,19 @@ def _add_values(weights: View, values: View, weighted: View) -> None:
 
 
 @inline
-def _finish(head: Head, options: Options, room: Room) -> bool:
+def _finish(head: Head, options: Options, work: Workspace) -> bool:
     n, dv = head.output.shape
     for i in range(n):
-        total, means = room.total[i], room.weighted[i]
+        total, means = work.total[i], work.weighted[i]
         faults = zeros(means, span(0, lanes(means, 1))) + (total - total)
         for c in spans(dv, lanes(means, 1)):
             means[c] = mean = means[c] * (1 / total if total else 0.0)
             faults += where(abs(mean) < _LEAST_PLAIN, abs(mean), mean - mean)
         # The base may be that of a key with no weight, and so have rounded away the others' biases.
-        is_swamped = total > 0 and min(room.base[i], -room.top[i]) > options.cut.largest_terms
+        is_swamped = total > 0 and min(work.base[i], -work.top[i]) > options.cut.largest_terms
         if is_swamped or lane_sum(faults) != 0:
             return False
         if head.lse.shape[0]:
-            head.lse[i] = room.base[i] + (room.top[i] + math.log(total))
-    scatter(room.weighted[:n], head.output)
+            head.lse[i] = work.base[i] + (work.top[i] + math.log(total))
+    scatter(work.weighted[:n], head.output)
     return True

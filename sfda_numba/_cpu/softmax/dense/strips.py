@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....softmax._budget import RUN
-from ...elementary import LOG2_E
+from ...primitives.elementary import LOG2_E
+from ...primitives.packing import copy, gather, gather_transposed, scatter_transposed
 from ...runtime import threads
 from ...runtime.jit import REAL_DTYPES, inline, kernel, step
 from ...runtime.machine import flush_denormals, restore_mode
@@ -31,7 +32,6 @@ from ...simd import (
     where,
     zeros,
 )
-from ...transfer import copy, gather, gather_flipped, scatter_flipped
 from .. import direct
 from ..direct import KEYS, LATER_KEYS, LOG4_E, NO_PAIRS, QUERIES, Operands, Sums
 from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
@@ -42,7 +42,7 @@ from .surveys import GROUP, bias_range, clear_masked, greatest_norm, squared_nor
 _LEAST_VALUE, _GREATEST_VALUE = 2.0**-4, 2.0**24
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     sums: Sums
     #: (channels,): each value column's greatest size so far, and the power of two that scales it.
     sizes: View
@@ -63,48 +63,52 @@ class Bounds(NamedTuple):
     high: float
 
 
-def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool) -> Room:
+def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool) -> Workspace:
     sums = direct.scratch(dtype, d, dv, is_probed, True)
     columns = (aligned(dtype, sums.values.shape[1]) for _ in range(2))
     lengths = QUERIES, sums.double.keys.shape[1]
-    return Room(sums, *columns, *(aligned(np.float64, length) for length in lengths))
+    return Workspace(sums, *columns, *(aligned(np.float64, length) for length in lengths))
 
 
-@kernel(key=lambda head, which, options, room, shift: room.sizes.dtype, variants=REAL_DTYPES)
-def solve(whole: Head, which: View, options: Options, room: Room, shift: threads.Shift) -> None:
-    """Do jobs until there are none left, and complain unless all their values were plain."""
-    if threads.hand_over(shift.desk):
+@kernel(key=lambda head, which, options, work, context: work.sizes.dtype, variants=REAL_DTYPES)
+def solve(
+    whole: Head, which: View, options: Options, work: Workspace, context: threads.WorkerContext
+) -> None:
+    """Do jobs until there are none left, and flag an error unless all their values were plain."""
+    if threads.hand_over(context.mailbox):
         return
-    is_plain, number = True, threads.claim(shift)
+    is_plain, number = True, threads.claim(context)
     while number < job_count(whole, options) and (is_plain or not options.is_wary):
         head, first_id = job(whole, which, options, number, options.rule == LATER_KEYS)
-        is_plain &= _attend(head, first_id, options, room, shift)
-        if not threads.report(shift, head.q.shape[0]):
+        is_plain &= _attend(head, first_id, options, work, context)
+        if not threads.report(context, head.q.shape[0]):
             break
-        number = threads.claim(shift)
+        number = threads.claim(context)
     if not is_plain:
-        threads.complain(shift)
+        threads.flag_error(context)
 
 
 @inline
-def _attend(head: Head, first_id: int, options: Options, room: Room, shift: threads.Shift) -> bool:
-    sums, count = room.sums, head.q.shape[0]
+def _attend(
+    head: Head, first_id: int, options: Options, work: Workspace, context: threads.WorkerContext
+) -> bool:
+    sums, count = work.sums, head.q.shape[0]
     for c in spans(count, lanes(sums.weights, 2)):
         sums.query_ids[c] = positions(c) + first_id
-    query_size, run_size = _stage_queries(head.q, options, room)
+    query_size, run_size = _stage_queries(head.q, options, work)
     bounds = Bounds(query_size, run_size, *bias_range(head.bias))
 
     base, key_size, mode = bounds.high, math.nan, flush_denormals()
     if _partial_limit(bounds, 0.0, head.k.shape[0], options) > 0:
-        key_size = _sweep(head, sums.single, base, bounds, options, room, shift)
+        key_size = _sweep(head, sums.single, base, bounds, options, work, context)
     if math.isnan(key_size):
         # Double scores keep their bias whole: the greatest may be of a key that a row never sees.
-        base, key_size = 0.0, _sweep(head, sums.double, 0.0, bounds, options, room, shift)
+        base, key_size = 0.0, _sweep(head, sums.double, 0.0, bounds, options, work, context)
     restore_mode(mode)
 
     size = query_size + key_size
     largest = math.sqrt(options.cut.largest_terms) if options.roots.shape[0] else LARGEST_PLAIN
-    return _finish(head, base, options, room) and size < largest
+    return _finish(head, base, options, work) and size < largest
 
 
 @inline
@@ -120,16 +124,16 @@ def _partial_limit(bounds: Bounds, key_size: float, m: int, options: Options) ->
 
 
 @step
-def _stage_queries(q: View, options: Options, room: Room) -> tuple[float, float]:
+def _stage_queries(q: View, options: Options, work: Workspace) -> tuple[float, float]:
     """Put the scaled queries in the lanes, in both precisions, and return their `Bounds`."""
-    (count, d), sums, roots = q.shape, room.sums, options.roots
+    (count, d), sums, roots = q.shape, work.sums, options.roots
     queries, width = sums.double.queries, lanes(sums.weights, 2)
-    gather_flipped(q, queries)
+    gather_transposed(q, queries)
     for axis in range(d if roots.shape[0] else 0):
         total = zeros(queries, span(0, width))
         for c in spans(count, width):
             total += queries[axis, c]
-        room.centre[axis] = centre = lane_sum(total) / count
+        work.centre[axis] = centre = lane_sum(total) / count
         for c in spans(count, width):
             gaps = where(positions(c) < count, queries[axis, c] - centre, 0.0)
             queries[axis, c] = gaps * roots[axis]
@@ -144,7 +148,7 @@ def _stage_queries(q: View, options: Options, room: Room) -> tuple[float, float]
                 sums.single.queries[axis, c], queries[axis, c] = LOG2_E * x, LOG4_E * x
                 run = fma(x, x, run)
             squares, largest_run = squares + run, maximum(run, largest_run)
-        room.query_squares[c] = squares
+        work.query_squares[c] = squares
         largest, faults = maximum(squares, largest), faults + (squares - squares)
     return math.sqrt(lane_max(largest) + lane_sum(faults)), math.sqrt(lane_max(largest_run))
 
@@ -156,35 +160,35 @@ def _sweep(
     base: float,
     bounds: Bounds,
     options: Options,
-    room: Room,
-    shift: threads.Shift,
+    work: Workspace,
+    context: threads.WorkerContext,
 ) -> float:
     """Sum over the keys in the operands' precision, and return their greatest norm.
 
     That is NaN if single scores turn out not to do, or if a key isn't finite.
     """
-    (queries, d), (m, dv), sums = head.q.shape, head.v.shape, room.sums
+    (queries, d), (m, dv), sums = head.q.shape, head.v.shape, work.sums
     keys, columns, rule = operands.keys, head.output.shape[1], options.rule
     is_single = lanes(keys, 1) > lanes(sums.top, 1)
     direct.begin(sums, queries, columns, is_single)
-    for c in spans(dv, lanes(room.sizes, 1)):
-        room.sizes[c], room.scales[c] = 0.0, 1.0
-    _stage_probes(head.probes, room)
+    for c in spans(dv, lanes(work.sizes, 1)):
+        work.sizes[c], work.scales[c] = 0.0, 1.0
+    _stage_probes(head.probes, work)
 
     key_size, limit, peak = 0.0, math.inf, 0.0
     for first in range(0, m, KEYS):
         block = slice(first, first + KEYS)
         bias = head.bias[block]
         count = bias.shape[0]
-        size = _stage_keys(head.k[block], bias, base, operands, options.roots, room)
+        size = _stage_keys(head.k[block], bias, base, operands, options.roots, work)
         if not (size <= key_size or math.isnan(key_size)):
             key_size = size
             if is_single:
                 limit = LOG2_E * _partial_limit(bounds, key_size, m, options)
         if not peak < limit:
             return math.nan
-        if _stage_values(head.v[block], bias, queries, room):
-            _stage_probes(head.probes, room)
+        if _stage_values(head.v[block], bias, queries, work):
+            _stage_probes(head.probes, work)
         if sums.probed_axes:
             copy(keys[:count, :d], sums.values[:, dv:])
         for c in spans(count if rule != NO_PAIRS else 0, lanes(bias, 1)):
@@ -195,17 +199,17 @@ def _sweep(
             operands, keys[:, :d], count, sums, queries, columns, rule, watches
         )
         peak = max(peak, found)
-        if not (peak < limit and threads.report(shift, 0)):
+        if not (peak < limit and threads.report(context, 0)):
             break
     return key_size if peak < limit else math.nan
 
 
 @inline
 def _stage_keys(
-    k: View, bias: View, base: float, operands: Operands, roots: View, room: Room
+    k: View, bias: View, base: float, operands: Operands, roots: View, work: Workspace
 ) -> float:
     """Stage a block's keys and bias, and return the greatest norm of an unmasked key."""
-    (count, d), keys, double = k.shape, operands.keys, room.sums.double.keys
+    (count, d), keys, double = k.shape, operands.keys, work.sums.double.keys
     is_single, width = lanes(keys, 1) > lanes(double, 1), lanes(double, 1)
     unit = LOG2_E if is_single else LOG4_E
     for c in spans(count, width):
@@ -218,7 +222,7 @@ def _stage_keys(
     gather(k, double)
     for j in range(count):
         for c in spans(d, width):
-            double[j, c] = (double[j, c] - room.centre[c]) * roots[c]
+            double[j, c] = (double[j, c] - work.centre[c]) * roots[c]
     clear_masked(double, d, bias)
     for rows in spans(count, GROUP):
         operands.bias[rows] -= unit / 2 * squared_norms(double, rows)
@@ -228,62 +232,62 @@ def _stage_keys(
 
 
 @step
-def _stage_values(v: View, bias: View, queries: int, room: Room) -> bool:
+def _stage_values(v: View, bias: View, queries: int, work: Workspace) -> bool:
     """Stage a block's values, each column times its scale. Return whether a scale has changed."""
-    (count, dv), values, has_changed = v.shape, room.sums.values, False
+    (count, dv), values, has_changed = v.shape, work.sums.values, False
     gather(v, values)
     clear_masked(values, dv, bias)
     for c in spans(dv, lanes(values, 1)):
-        sizes = room.sizes[c]
+        sizes = work.sizes[c]
         for rows in spans(count, GROUP):
             sizes = maximum(column_max(abs(values[rows, c])), sizes)
-        room.sizes[c], scaled = sizes, where(sizes > 0.0, sizes * room.scales[c], 1.0)
+        work.sizes[c], scaled = sizes, where(sizes > 0.0, sizes * work.scales[c], 1.0)
         if any_lane((scaled < _LEAST_VALUE) | (scaled > _GREATEST_VALUE)):
-            _rescale(range(c.start, min(c.stop, dv)), queries, room)
+            _rescale(range(c.start, min(c.stop, dv)), queries, work)
             has_changed = True
-        for j in range(count if any_lane(room.scales[c] != 1.0) else 0):
-            values[j, c] *= room.scales[c]
+        for j in range(count if any_lane(work.scales[c] != 1.0) else 0):
+            values[j, c] *= work.scales[c]
     return has_changed
 
 
 @step
-def _rescale(channels: range, queries: int, room: Room) -> None:
+def _rescale(channels: range, queries: int, work: Workspace) -> None:
     """Bring these value columns near 1, along with their sums so far."""
-    weighted = room.sums.weighted
-    limit = 126 if lanes(room.sizes, 1) > lanes(weighted, 1) else 1022
+    weighted = work.sums.weighted
+    limit = 126 if lanes(work.sizes, 1) > lanes(weighted, 1) else 1022
     for channel in channels:
-        exponent = math.frexp(room.sizes[channel])[1]
+        exponent = math.frexp(work.sizes[channel])[1]
         scale = math.ldexp(1.0, max(-limit, min(-exponent, limit)))
         for c in spans(queries, lanes(weighted, 1)):
-            weighted[channel, c] *= scale / room.scales[channel]
-        room.scales[channel] = scale
+            weighted[channel, c] *= scale / work.scales[channel]
+        work.scales[channel] = scale
 
 
 @step
-def _stage_probes(probes: View, room: Room) -> None:
+def _stage_probes(probes: View, work: Workspace) -> None:
     """Put any probes in the lanes, scaled so as to undo the scaling of the values."""
-    sums = room.sums
+    sums = work.sums
     if sums.probed_axes:
-        gather_flipped(probes, sums.probes)
+        gather_transposed(probes, sums.probes)
         for channel in range(probes.shape[1]):
             for c in spans(probes.shape[0], lanes(sums.weights, 2)):
-                sums.probes[channel, c] *= 1.0 / room.scales[channel]
+                sums.probes[channel, c] *= 1.0 / work.scales[channel]
 
 
 @step
-def _finish(head: Head, base: float, options: Options, room: Room) -> bool:
+def _finish(head: Head, base: float, options: Options, work: Workspace) -> bool:
     """Write the results, and return whether they and the values are plain."""
-    (count, columns), dv, sums = head.output.shape, head.v.shape[1], room.sums
+    (count, columns), dv, sums = head.output.shape, head.v.shape[1], work.sums
     direct.divide(sums, count, columns)
     size = zeros(sums.total, span(0, lanes(sums.total, 2)))
     for c in spans(count, lanes(sums.total, 2)):
         size += 0.0 * sums.total[c]
         for channel in range(columns):
-            if channel < dv and room.scales[channel] != 1.0:
-                sums.weighted[channel, c] *= 1.0 / room.scales[channel]
+            if channel < dv and work.scales[channel] != 1.0:
+                sums.weighted[channel, c] *= 1.0 / work.scales[channel]
             size += abs(sums.weighted[channel, c])
-    scatter_flipped(sums.weighted, head.output)
+    scatter_transposed(sums.weighted, head.output)
     for i in range(head.lse.shape[0]):
-        own = room.query_squares[i] / 2 if options.roots.shape[0] else 0.0
+        own = work.query_squares[i] / 2 if options.roots.shape[0] else 0.0
         head.lse[i] = base + (direct.log_total(sums, i) - own)
     return lane_sum(size) < LARGEST_PLAIN

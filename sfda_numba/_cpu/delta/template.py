@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.problems import Array, DeltaProblem
-from .delta.staging import normalize_rows
-from .runtime import threads
-from .runtime.jit import ALL_DTYPES, inline, kernel, step
-from .runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
-from .runtime.scratch import aligned, padded
-from .simd import Erased, View, conj, fma, lane_sum, lanes, span, spans, zeros
-from .transfer import gather, readable
+from ..._core.problems import Array, DeltaProblem
+from ..primitives.packing import gather, readable
+from ..runtime import threads
+from ..runtime.jit import ALL_DTYPES, inline, kernel, step
+from ..runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..runtime.scratch import aligned, padded
+from ..simd import AnyView, View, conj, fma, lane_sum, lanes, span, spans, zeros
+from .staging import normalize_rows
 
 # A tile of the product has so many rows and registers, which hides the latency of a multiply-add.
 _ROWS, _REGISTERS = 4, 2
@@ -31,17 +31,17 @@ _RATE, _OVERHEAD = 4e9, 200
 class Tokens(NamedTuple):
     """The arrays that run along the tokens, with (B, T, HV) or only T in front."""
 
-    q: Erased
-    k: Erased
-    v: Erased
-    beta: Erased
+    q: AnyView
+    k: AnyView
+    v: AnyView
+    beta: AnyView
     symbols: View
     output: View
     #: Its last axis is empty if it isn't wanted.
     history: View
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """Scratch space. Rows of length d are padded to whole tiles."""
 
     q: View
@@ -79,12 +79,14 @@ def solve(
     seconds = symbols.size * blocks * (products + _OVERHEAD) / _RATE
     arguments = tokens, transposes, problem.bounds, state, problem.scale, problem.normalize
     load = threads.Load(sequences * heads * blocks, seconds, output.size)
-    threads.run(_template, arguments, (_room, state.dtype, d, width, rows), load, workers, progress)
+    threads.run(
+        _template, arguments, (_workspace, state.dtype, d, width, rows), load, workers, progress
+    )
 
 
-def _room(dtype: np.dtype[Any], _d: int, width: int, rows: int) -> Room:
-    """A room is reused only for the same d, as the padding must stay zero."""
-    return Room(
+def _workspace(dtype: np.dtype[Any], _d: int, width: int, rows: int) -> Workspace:
+    """A workspace is reused only for the same d, as the padding must stay zero."""
+    return Workspace(
         q=aligned(dtype, _CHUNK, width),
         k=aligned(dtype, _CHUNK, width),
         v=aligned(dtype, _CHUNK, rows),
@@ -103,23 +105,23 @@ def _template(
     states: View,
     scale: float,
     normalize: bool,
-    room: Room,
-    shift: threads.Shift,
+    work: Workspace,
+    context: threads.WorkerContext,
 ) -> None:
     """A job is one sequence, one value head and a block of columns."""
-    if threads.hand_over(shift.desk):
+    if threads.hand_over(context.mailbox):
         return
     sequences, heads, d, dv = states.shape
     batch, length, key_heads, _ = whole.k.shape
     blocks = -(-dv // _COLUMNS)
     mode = flush_denormals()
-    job, goes_on = threads.claim(shift), True
+    job, goes_on = threads.claim(context), True
     while goes_on and job < sequences * heads * blocks:
         n, h, left = job // (heads * blocks), job // blocks % heads, job % blocks * _COLUMNS
         b, key_head = n if batch > 1 else 0, h // (heads // key_heads)
         columns, stop = slice(left, left + _COLUMNS), bounds[n + 1] - b * length
         state = states[n, h, :, columns]
-        _copy_transposed(state, room.state[: state.shape[1], :d])
+        _copy_transposed(state, work.state[: state.shape[1], :d])
         for first in range(bounds[n] - b * length, stop, _CHUNK):
             times = slice(first, min(first + _CHUNK, stop))
             chunk = Tokens(
@@ -131,35 +133,37 @@ def _template(
                 whole.output[b, times, h, columns],
                 whole.history[b, times, h, :, columns],
             )
-            _advance(chunk, transposes, scale, normalize, room)
-            goes_on = threads.report(shift, chunk.v.shape[0] * chunk.v.shape[1])
+            _advance(chunk, transposes, scale, normalize, work)
+            goes_on = threads.report(context, chunk.v.shape[0] * chunk.v.shape[1])
             if not goes_on:
                 break
-        _copy_transposed(room.state, state)
-        job = threads.claim(shift)
+        _copy_transposed(work.state, state)
+        job = threads.claim(context)
     restore_mode(mode)
 
 
 @inline
-def _advance(chunk: Tokens, transposes: View, scale: float, normalize: bool, room: Room) -> None:
+def _advance(
+    chunk: Tokens, transposes: View, scale: float, normalize: bool, work: Workspace
+) -> None:
     count, columns = chunk.v.shape
-    gather(chunk.q, room.q)
-    gather(chunk.k, room.k)
-    gather(chunk.v, room.v)
-    gather(chunk.beta, room.beta)
+    gather(chunk.q, work.q)
+    gather(chunk.k, work.k)
+    gather(chunk.v, work.v)
+    gather(chunk.beta, work.beta)
     if normalize:
-        normalize_rows(room.q[:count], room.shrinks)
-        normalize_rows(room.k[:count], room.shrinks)
+        normalize_rows(work.q[:count], work.shrinks)
+        normalize_rows(work.k[:count], work.shrinks)
     for t in range(count):
-        _multiply(room.state, transposes[chunk.symbols[t, 0]], columns, room.moved)
-        k, beta = room.k[t], room.beta[t, 0]
+        _multiply(work.state, transposes[chunk.symbols[t, 0]], columns, work.moved)
+        k, beta = work.k[t], work.beta[t, 0]
         for j in range(columns):
-            moved, column = room.moved[j], room.state[j]
-            write = beta * (room.v[t, j].conjugate() - _inner(k, moved))
+            moved, column = work.moved[j], work.state[j]
+            write = beta * (work.v[t, j].conjugate() - _inner(k, moved))
             for c in spans(k.shape[0], lanes(k, _REGISTERS)):
                 column[c] = fma(write, k[c], moved[c])
-            chunk.output[t, j] = scale * _inner(column, room.q[t])
-        _copy_transposed(room.state, chunk.history[t])
+            chunk.output[t, j] = scale * _inner(column, work.q[t])
+        _copy_transposed(work.state, chunk.history[t])
 
 
 @inline

@@ -5,13 +5,13 @@ import time
 
 import pytest
 
-from sfda_numba._cpu.runtime.team import Team, pieces
+from sfda_numba._cpu.runtime.fork_join import ForkJoinPool, pieces
 
 
-def leaves_of(team, depth, leaf):
+def leaves_of(pool, depth, leaf):
     if depth == 0:
         return [leaf()]
-    left, right = team.map(lambda _: leaves_of(team, depth - 1, leaf), range(2))
+    left, right = pool.map(lambda _: leaves_of(pool, depth - 1, leaf), range(2))
     return left + right
 
 
@@ -26,7 +26,7 @@ def test_no_more_than_the_workers_run_at_once(workers):
         running.remove(threading.get_ident())
         return count
 
-    counts = leaves_of(Team(workers), 6, leaf)
+    counts = leaves_of(ForkJoinPool(workers), 6, leaf)
     assert len(counts) == 64
     assert min(workers, 2) <= max(counts) <= workers
 
@@ -41,7 +41,7 @@ def test_a_failure_stops_every_thread_and_is_the_one_raised(error):
         time.sleep(0.001)
 
     with pytest.raises(error):
-        leaves_of(Team(4), 12, leaf)
+        leaves_of(ForkJoinPool(4), 12, leaf)
     assert next(calls) < 2**11
 
 
@@ -55,22 +55,22 @@ def test_nesting_takes_no_more_threads_than_the_workers():
         time.sleep(0.001)
         return threading.get_ident()
 
-    assert len(set(leaves_of(Team(8), 8, leaf))) <= 8
+    assert len(set(leaves_of(ForkJoinPool(8), 8, leaf))) <= 8
 
 
 def test_a_thread_that_waits_takes_other_work():
-    """The caller's item ends at once, and the helper's needs two threads."""
-    team, started, both = (
-        Team(2),
+    """The caller's item ends at once, and the worker's needs two threads."""
+    pool, started, both = (
+        ForkJoinPool(2),
         threading.Barrier(2, timeout=60),
         threading.Barrier(2, timeout=60),
     )
 
     def item(number):
         started.wait()
-        return sorted(team.map(lambda _: both.wait(), range(2 * number)))
+        return sorted(pool.map(lambda _: both.wait(), range(2 * number)))
 
-    assert team.map(item, range(2)) == [[], [0, 1]]
+    assert pool.map(item, range(2)) == [[], [0, 1]]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -79,6 +79,6 @@ def test_limited_calls_share_the_same_few_threads(count):
         time.sleep(0.001)
         return threading.get_ident()
 
-    team = Team(8)
-    found = team.map(lambda _: team.map(leaf, range(count), threads=2), range(40))
+    pool = ForkJoinPool(8)
+    found = pool.map(lambda _: pool.map(leaf, range(count), threads=2), range(40))
     assert len({thread for threads in found for thread in threads}) <= 2

@@ -8,20 +8,20 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..._core.forks import run_in_child
-from . import desks
-from .scratch import Shelf
+from . import mailbox
+from .scratch import WorkspaceCache
 
 
 class _Thread(threading.Thread):
     """Runs tasks until one fails or it is given `stop`.
 
     It keeps no reference to its owner, whose deletion also stops it. So no thread is left behind
-    when Ctrl-C comes while a `Helper` changes hands, or comes again while helpers are dismissed.
+    when Ctrl-C comes while a `Worker` changes hands, or comes again while workers are shut down.
     `start` and `join` are written in Python, and Ctrl-C can leave their locks broken. So the owner
     calls neither, and waits on a queue instead.
     """
 
-    def __init__(self, owner: "Helper") -> None:
+    def __init__(self, owner: "Worker") -> None:
         super().__init__(name="sfda_numba", daemon=True)
         self.tasks: SimpleQueue[Any] = SimpleQueue()
         self.outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -48,13 +48,13 @@ class _Thread(threading.Thread):
         self.ended.put(None)
 
 
-class Helper:
-    """It does one thing at a time: a task in Python, or the kernel's call that is on its desk."""
+class Worker:
+    """It does one thing at a time: a task in Python, or the kernel's call in its mailbox."""
 
     def __init__(self) -> None:
-        self.desk = desks.new_desk()
-        self.shelf: Shelf = {}
-        #: The arguments of the call on the desk, which only borrows their memory.
+        self.mailbox = mailbox.new_mailbox()
+        self.workspaces: WorkspaceCache = {}
+        #: The arguments of the call on the mailbox, which only borrows their memory.
         self.arguments: tuple[Any, ...] = ()
         # Compile here. An exit mustn't find the new thread inside the compiler.
         self._serve()
@@ -63,16 +63,16 @@ class Helper:
         self.wait()
 
     def post(self, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        """Have a kernel hand its call over, and see that the helper then looks at its desk."""
+        """Have a kernel hand its call over, and see that the worker then looks at its mailbox."""
         self.arguments = arguments
         kernel(*arguments)
-        # A helper that seems to linger may be about to leave, so one more spell is always queued.
+        # A worker that seems to linger may be about to leave, so one more spell is always queued.
         if self.thread.tasks.empty():
             self.thread.tasks.put(self._serve)
 
     def give(self, *tasks: Callable[[], Any]) -> None:
         """After any call that has been posted, it is to do these tasks and then end a `wait`."""
-        self.desk[desks.IS_WANTED] = True
+        self.mailbox[mailbox.IS_WANTED] = True
         for task in *tasks, self._report:
             self.thread.tasks.put(task)
 
@@ -82,33 +82,33 @@ class Helper:
             raise error
 
     def _serve(self) -> None:
-        desks.serve(self.desk)
+        mailbox.serve(self.mailbox)
 
     def _report(self) -> None:
-        self.desk[desks.IS_WANTED] = False
+        self.mailbox[mailbox.IS_WANTED] = False
         self.thread.outcomes.put(None)
 
 
-idle: list[Helper] = []
+idle: list[Worker] = []
 run_in_child(idle.clear)
 
 
-def hire() -> Helper:
-    """A helper of the caller's own, to be put back in `idle` or else dismissed."""
+def acquire() -> Worker:
+    """A worker of the caller's own, to be put back in `idle` or else shut down."""
     try:
         return idle.pop()
     except IndexError:
-        return Helper()
+        return Worker()
 
 
-def dismiss(helpers: Sequence[Helper]) -> None:
+def shut_down(workers: Sequence[Worker]) -> None:
     """End their threads, after any work. All are told first, as Ctrl-C may cut the wait short."""
-    for helper in helpers:
-        helper.thread.tasks.put(helper.thread.stop)
-    for helper in helpers:
-        helper.thread.ended.get()
+    for worker in workers:
+        worker.thread.tasks.put(worker.thread.stop)
+    for worker in workers:
+        worker.thread.ended.get()
 
 
-def is_helper() -> bool:
+def is_worker() -> bool:
     """Whether the current thread is one of the library's."""
     return isinstance(threading.current_thread(), _Thread)

@@ -9,9 +9,9 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev, Polynomial
 
-from .runtime.jit import inline
-from .simd import Tile, astype, fma, maximum, polynomial, rint, shift_into_exponent, where
-from .simd.tiles import call_on_rows
+from ..runtime.jit import inline
+from ..simd import Tile, astype, fma, maximum, polynomial, rint, shift_into_exponent, where
+from ..simd.tiles import call_on_rows
 
 #: What `math.pi` lacks.
 PI_LOW = 1.2246467991473532e-16

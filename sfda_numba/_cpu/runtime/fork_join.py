@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..._core.progress import Advance, ignore
-from .helpers import Helper, dismiss, hire, idle
+from .worker_pool import Worker, acquire, idle, shut_down
 
 _T = TypeVar("_T")
 
@@ -27,7 +27,7 @@ class _Stopped(Exception):
 
 @dataclass(eq=False)
 class _Fork:
-    """One call of `Team.map`."""
+    """One call of `ForkJoinPool.map`."""
 
     function: Callable[[Any], Any]
     items: Sequence[Any]
@@ -51,17 +51,17 @@ class _Fork:
 
 @dataclass(eq=False)
 class _Member:
-    """One thread's part in a team. The caller has rank 0."""
+    """One thread's part in a pool. The caller has rank 0."""
 
     rank: int
-    helper: Helper | None = None
+    worker: Worker | None = None
     #: The depth that a fork of its current item would have.
     depth: int = 0
     # A condition variable is written in Python, and Ctrl-C can leave it locked.
     wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
 
-class Team:
+class ForkJoinPool:
     """Keeps up to `workers` threads busy, however deeply calls of `map` are nested."""
 
     def __init__(self, workers: int, advance: Advance = ignore) -> None:
@@ -69,8 +69,8 @@ class Team:
         self._failure: BaseException | None = None
         self._lock = threading.Lock()
         self._members: dict[int, _Member] = {}  # by thread id
-        self._helpers: list[Helper] = []  # by rank
-        self._started: list[Helper] = []  # once for each task that they have been given
+        self._acquired: list[Worker] = []  # by rank
+        self._started: list[Worker] = []  # once for each task that they have been given
         self._forks: list[_Fork] = []  # oldest first
         self._asleep: dict[_Member, _Fork] = {}  # with the fork that each awaits
 
@@ -88,7 +88,7 @@ class Team:
     ) -> list[Any]:
         """``[function(item) for item in items]``, with the help of any workers that are free.
 
-        Only the team's first `threads` take part. That bounds the memory of all the calls with
+        Only the pool's first `threads` take part. That bounds the memory of all the calls with
         such a limit together, including what malloc keeps for each thread afterwards.
         """
         self.check()
@@ -104,7 +104,7 @@ class Team:
         return fork.results
 
     def _lead(self, root: _Fork) -> None:
-        """Run the outermost fork. Helpers stay with the team until it ends."""
+        """Run the outermost fork. Helpers stay with the pool until it ends."""
         try:
             self._members[threading.get_ident()] = member = _Member(0)
             self._fork_and_join(root, member)
@@ -113,15 +113,15 @@ class Team:
         except BaseException as error:
             self._failure = self._failure or error  # Python handles no signal before this line
             self._wake_all()
-            dismiss(self._helpers)
+            shut_down(self._acquired)
             raise self._failure from None
         self._members.clear()
         self._asleep.clear()
-        while self._helpers:
-            idle.append(self._helpers.pop())
+        while self._acquired:
+            idle.append(self._acquired.pop())
 
     def _help(self, root: _Fork, member: _Member) -> None:
-        """A helper's task. It ends when no item suits, so the caller seldom has to wait for it."""
+        """A worker's task. It ends when no item suits, so the caller seldom has to wait for it."""
         try:
             self._members[threading.get_ident()] = member
             while self._run_one(root, member):
@@ -138,24 +138,24 @@ class Team:
             self._forks.append(fork)
             sleepers = [x for x, awaited in self._asleep.items() if fork.suits(x, awaited)]
             for sleeper in sleepers[:wanted]:
-                if sleeper.helper and self._asleep[sleeper] is self._forks[0]:
+                if sleeper.worker and self._asleep[sleeper] is self._forks[0]:
                     del self._asleep[sleeper]
-                    self._start(sleeper.helper, sleeper)
+                    self._start(sleeper.worker, sleeper)
                 else:
                     self._wake([sleeper])
-            vacancies = min(self.workers, fork.threads) - 1 - len(self._helpers)
+            vacancies = min(self.workers, fork.threads) - 1 - len(self._acquired)
             for _ in range(min(wanted - len(sleepers), vacancies)):
-                self._helpers.append(helper := hire())
-                self._start(helper, _Member(len(self._helpers), helper))
+                self._acquired.append(worker := acquire())
+                self._start(worker, _Member(len(self._acquired), worker))
         # Run items, this fork's first, until all of its own are finished.
         while not fork.is_finished:
             if not self._run_one(fork, member) and not fork.is_finished:
                 with contextlib.suppress(Empty):
                     member.wakeups.get(timeout=_POLL_INTERVAL)
 
-    def _start(self, helper: Helper, member: _Member) -> None:
-        self._started.append(helper)
-        helper.give(functools.partial(self._help, self._forks[0], member))
+    def _start(self, worker: Worker, member: _Member) -> None:
+        self._started.append(worker)
+        worker.give(functools.partial(self._help, self._forks[0], member))
 
     def _run_one(self, awaited: _Fork, member: _Member) -> bool:
         """Run an item if any suits, and return whether one did. If none does, ask to be woken."""

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._core.problems import Array, DeltaProblem
-from ..elementary import exp
+from ..primitives.elementary import exp
+from ..primitives.packing import STRIP, gather_transposed, is_finite, readable, scatter_transposed
 from ..runtime import threads
 from ..runtime.jit import inline, kernel, step
 from ..runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
 from ..runtime.scratch import aligned
-from ..simd import Erased, View, each, fma, holds, maximum, span, sqrt, typed, where, zeros
-from ..transfer import STRIP, gather_flipped, is_finite, readable, scatter_flipped
+from ..simd import AnyView, View, each, fma, holds, maximum, span, sqrt, typed, where, zeros
 from .frame import checked
 from .staging import NORM_FLOOR
 from .workspace import SEGMENT_UNIT
@@ -44,19 +44,19 @@ class Sizes(NamedTuple):
 class Rows(NamedTuple):
     """The operands and the initial state, each `_merged`."""
 
-    q: Erased
-    k: Erased
-    v: Erased
-    log_decay: Erased
-    beta: Erased
+    q: AnyView
+    k: AnyView
+    v: AnyView
+    log_decay: AnyView
+    beta: AnyView
     #: It has no rows if it is absent.
-    erase: Erased
-    state: Erased
+    erase: AnyView
+    state: AnyView
 
 
 class Results(NamedTuple):
-    output: Erased  # (B, T · HV · dv)
-    state: Erased  # (B, HV · d · dv)
+    output: AnyView  # (B, T · HV · dv)
+    state: AnyView  # (B, HV · d · dv)
 
 
 class Options(NamedTuple):
@@ -67,7 +67,7 @@ class Options(NamedTuple):
     has_erase: bool
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """Each has a lane for each sequence of a job."""
 
     q: View
@@ -122,7 +122,7 @@ def solve(
     vectors = batch * (length + 1) * heads * (d + 2) * (dv + 4) * 8 / VECTOR_BYTES
     load = threads.Load(-(-batch // STRIP), vectors * _VECTOR_SECONDS, batch)
     arguments = rows, Results(output.reshape(batch, -1), final.reshape(batch, -1)), options
-    return threads.run(_solve, arguments, (_room, sizes), load, workers, progress)
+    return threads.run(_solve, arguments, (_workspace, sizes), load, workers, progress)
 
 
 def _merged(x: Array) -> Array:
@@ -136,41 +136,41 @@ def _merged(x: Array) -> Array:
     return x
 
 
-def _room(sizes: Sizes) -> Room:
+def _workspace(sizes: Sizes) -> Workspace:
     key_heads, heads, d, dv, decays, tokens = sizes
     staged = key_heads * d, key_heads * d, heads * dv, heads * decays, heads, heads * d
     counts = *(tokens * count for count in staged), heads * d * dv, d
-    return Room(*(aligned(np.float64, count, STRIP) for count in counts))
+    return Workspace(*(aligned(np.float64, count, STRIP) for count in counts))
 
 
 @kernel(key=lambda *_: None)
 def _solve(
-    rows: Rows, results: Results, options: Options, room: Room, shift: threads.Shift
+    rows: Rows, results: Results, options: Options, work: Workspace, context: threads.WorkerContext
 ) -> None:
     """A job is a strip of sequences. Complain unless all the results are finite."""
-    if threads.hand_over(shift.desk):
+    if threads.hand_over(context.mailbox):
         return
     sizes, length = options.sizes, options.length
     mode, all_finite = flush_denormals(), True
-    first = STRIP * threads.claim(shift)
-    while first < rows.q.shape[0] and threads.report(shift, 0):
+    first = STRIP * threads.claim(context)
+    while first < rows.q.shape[0] and threads.report(context, 0):
         strip = slice(first, first + STRIP)
         own = each(rows, strip)
-        _gather(own.state, 0, sizes.heads, sizes.d * sizes.dv, room.state)
+        _gather(own.state, 0, sizes.heads, sizes.d * sizes.dv, work.state)
         for start in range(0, length, sizes.tokens):
             stop = min(start + sizes.tokens, length)
-            _stage(own, start, stop, options, room)
+            _stage(own, start, stop, options, work)
             for t in range(stop - start):
                 for head in range(sizes.heads):
-                    _apply(t, head, options, room)
+                    _apply(t, head, options, work)
             size = sizes.heads * sizes.dv
-            all_finite &= _write(room.v, results.output[strip, start * size : stop * size])
-        all_finite &= _write(room.state, results.state[strip])
-        threads.report(shift, own.q.shape[0])
-        first = STRIP * threads.claim(shift)
+            all_finite &= _write(work.v, results.output[strip, start * size : stop * size])
+        all_finite &= _write(work.state, results.state[strip])
+        threads.report(context, own.q.shape[0])
+        first = STRIP * threads.claim(context)
     restore_mode(mode)
     if not all_finite:
-        threads.complain(shift)
+        threads.flag_error(context)
 
 
 @step
@@ -178,29 +178,31 @@ def _gather(merged: View, start: int, stop: int, size: int, target: View) -> Non
     """Stage from `start` to `stop` of what was axis 1, where each index has `size` entries."""
     _, _, pieces, length = merged.shape
     if length > size:
-        gather_flipped(merged[:, 0, 0, start * size : stop * size], target)
+        gather_transposed(merged[:, 0, 0, start * size : stop * size], target)
     else:
         for t in range(start, stop):
             for piece in range(pieces):
-                gather_flipped(merged[:, t, piece], target[(t - start) * size + piece * length :])
+                gather_transposed(
+                    merged[:, t, piece], target[(t - start) * size + piece * length :]
+                )
 
 
 @inline
-def _stage(own: Rows, start: int, stop: int, options: Options, room: Room) -> None:
+def _stage(own: Rows, start: int, stop: int, options: Options, work: Workspace) -> None:
     key_heads, heads, d, dv, decays, _ = options.sizes
-    _gather(own.q, start, stop, key_heads * d, room.q)
-    _gather(own.k, start, stop, key_heads * d, room.k)
-    _gather(own.v, start, stop, heads * dv, room.v)
-    _gather(own.log_decay, start, stop, heads * decays, room.decay)
-    _gather(own.beta, start, stop, heads, room.beta)
+    _gather(own.q, start, stop, key_heads * d, work.q)
+    _gather(own.k, start, stop, key_heads * d, work.k)
+    _gather(own.v, start, stop, heads * dv, work.v)
+    _gather(own.log_decay, start, stop, heads * decays, work.decay)
+    _gather(own.beta, start, stop, heads, work.beta)
     if options.has_erase:
-        _gather(own.erase, start, stop, heads * d, room.erase)
+        _gather(own.erase, start, stop, heads * d, work.erase)
     c = span(0, STRIP)
     for i in range((stop - start) * heads * decays):
-        room.decay[i, c] = exp(checked(room.decay[i, c]))
+        work.decay[i, c] = exp(checked(work.decay[i, c]))
     for first in range(0, (stop - start) * key_heads * d * options.normalize, d):
-        _normalize(room.q[first : first + d])
-        _normalize(room.k[first : first + d])
+        _normalize(work.q[first : first + d])
+        _normalize(work.k[first : first + d])
 
 
 @step
@@ -219,20 +221,20 @@ def _normalize(key: View) -> None:
 
 
 @inline
-def _apply(t: int, head: int, options: Options, room: Room) -> None:
+def _apply(t: int, head: int, options: Options, work: Workspace) -> None:
     """Advance one head by a staged token, and put its output in place of its value."""
     (key_heads, heads, d, dv, decays, _), c = options.sizes, span(0, STRIP)
     own, shared = t * heads + head, t * key_heads + head * key_heads // heads
-    q, k, v = room.q[shared * d :], room.k[shared * d :], room.v[own * dv :]
-    decay, state, beta = room.decay[own * decays :], room.state[head * d * dv :], room.beta[own, c]
+    q, k, v = work.q[shared * d :], work.k[shared * d :], work.v[own * dv :]
+    decay, state, beta = work.decay[own * decays :], work.state[head * d * dv :], work.beta[own, c]
     is_fine = decays > 1
     for i in range(d):
-        erase = room.erase[own * d + i, c] if options.has_erase else beta * k[i, c]
-        room.reader[i, c] = -decay[i * is_fine, c] * erase
+        erase = work.erase[own * d + i, c] if options.has_erase else beta * k[i, c]
+        work.reader[i, c] = -decay[i * is_fine, c] * erase
     for j in range(dv):
         write, read = beta * v[j, c], zeros(v, c)
         for i in range(d):
-            write = fma(room.reader[i, c], state[i * dv + j, c], write)
+            write = fma(work.reader[i, c], state[i * dv + j, c], write)
         for i in range(d):
             new = fma(k[i, c], write, decay[i * is_fine, c] * state[i * dv + j, c])
             state[i * dv + j, c], read = new, fma(q[i, c], new, read)
@@ -242,7 +244,7 @@ def _apply(t: int, head: int, options: Options, room: Room) -> None:
 @inline
 def _write(staged: View, target: View) -> bool:
     """Return whether what is written is finite."""
-    scatter_flipped(staged, target)
+    scatter_transposed(staged, target)
     if holds(target, np.float32):
         return is_finite(typed(target, np.float32))
     return is_finite(typed(target, np.float64))

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .runtime.jit import complex_step, inline, step
-from .runtime.machine import VECTOR_BYTES
-from .simd import (
+from ..runtime.jit import complex_step, inline, step
+from ..runtime.machine import VECTOR_BYTES
+from ..simd import (
     Tile,
     View,
     any_lane,
     astype,
     clip,
-    flipped,
     has_step,
     holds,
     lanes,
     parts,
     span,
     spans,
+    transposed_tile,
     typed,
     zeros,
 )
@@ -105,13 +105,13 @@ def gather(source: View, target: View) -> None:
 
 
 @step
-def _flip(source: View, target: View) -> None:
+def _transpose(source: View, target: View) -> None:
     """``target = source.T``, for the entries that the real `source` has."""
     (count, size), side = source.shape, lanes(target, 1)
     rows, columns = count // side * side, size // side * side if has_step(source, 1) else 0
     for r in spans(rows, side):
         for c in spans(columns, side):
-            target[c, r] = flipped(astype(source[r, c], target))
+            target[c, r] = transposed_tile(astype(source[r, c], target))
     for i in range(rows, count):
         for column in range(columns):
             target[column, i] = source[i, column]
@@ -121,15 +121,15 @@ def _flip(source: View, target: View) -> None:
 
 
 @step
-def gather_flipped(source: View, target: View) -> None:
+def gather_transposed(source: View, target: View) -> None:
     """Put the rows of a real `readable` matrix in the lanes, and zeros to fill the last strip."""
     count = source.shape[0]
     for column in range(source.shape[1] if count % STRIP else 0):
         target[column, span((count - 1) // STRIP * STRIP, STRIP)] = 0.0
     if holds(source, np.float32):
-        _flip(typed(source, np.float32), target)
+        _transpose(typed(source, np.float32), target)
     else:
-        _flip(typed(source, np.float64), target)
+        _transpose(typed(source, np.float64), target)
 
 
 @step
@@ -142,13 +142,13 @@ def scatter(source: View, target: View) -> None:
 
 
 @step
-def scatter_flipped(source: View, target: View) -> None:
+def scatter_transposed(source: View, target: View) -> None:
     """Likewise, from the lanes."""
     source = source[: target.shape[1], : target.shape[0]]
     if holds(target, np.float32):
-        _flip(source, typed(target, np.float32))
+        _transpose(source, typed(target, np.float32))
     else:
-        _flip(source, typed(target, np.float64))
+        _transpose(source, typed(target, np.float64))
 
 
 @step

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from asv_benchmarks.benchmarks.measure import peak_memory
 from sfda_numba import chunk_summary, sfda, sfda_vjp
-from sfda_numba._cpu.delta import abreast
+from sfda_numba._cpu.delta import batched_recurrent
 from tests.delta.cases import assert_close, assert_identical, assert_matches_reference, problem
 
 LAYOUTS = [
@@ -22,7 +22,7 @@ LAYOUTS = [
 
 def test_it_takes_such_problems(monkeypatch):
     calls = []
-    monkeypatch.setattr(abreast, "solve", lambda *_: calls.append(1) or True)
+    monkeypatch.setattr(batched_recurrent, "solve", lambda *_: calls.append(1) or True)
     sfda(**problem(B=16))
     sfda(**problem(B=16), method="chunk")
     assert len(calls) == 1

@@ -1,7 +1,7 @@
-"""A desk is where a kernel's call is left for a helper, which takes it with no need of the GIL.
+"""A mailbox is where a kernel's call is left for a worker, which takes it with no need of the GIL.
 
-Waking a thread takes as long as a step of decoding. So a helper that has served a call lingers at
-its desk for the next, and a caller that has done all the jobs itself takes its call back.
+Waking a thread takes as long as a step of decoding. So a worker that has served a call lingers at
+its mailbox for the next, and a caller that has done all the jobs itself takes its call back.
 """
 
 from typing import Any
@@ -18,18 +18,18 @@ from .jit import kernel
 from .machine import give_way, pause
 from .scratch import aligned
 
-#: The words of a desk. While its helper `IS_WANTED` in Python, it doesn't linger.
+#: The words of a mailbox. While its worker `IS_WANTED` in Python, it doesn't linger.
 _STATE, IS_WANTED, _ENTRY, _ARGUMENTS = range(4)
 _WORDS = 1024
 _EMPTY, _POSTED, _TAKEN = range(3)
 
 # One spell of waiting has so many pauses, and lasts some tens of microseconds.
 _PATIENCE = 2000
-# A helper gives way once in so many.
+# A worker gives way once in so many.
 _TURN = 32
 
 
-def new_desk() -> View:
+def new_mailbox() -> View:
     return aligned(np.int64, _WORDS)
 
 
@@ -38,8 +38,8 @@ def _entry_type(context: Any) -> ir.FunctionType:
     return context.call_conv.get_function_type(types.none, [types.voidptr])
 
 
-def _word(builder: ir.IRBuilder, desk: ir.Value, at: int, content: ir.Type) -> ir.Value:
-    word = atomics.address(builder, desk, ir.IntType(64)(at))
+def _word(builder: ir.IRBuilder, mailbox: ir.Value, at: int, content: ir.Type) -> ir.Value:
+    word = atomics.address(builder, mailbox, ir.IntType(64)(at))
     return builder.bitcast(word, content.as_pointer())
 
 
@@ -56,34 +56,34 @@ def _entry_of(context: Any, function: ir.Function, record: ir.LiteralStructType)
 
 
 @intrinsic
-def hand_over(_: Any, desk: Any) -> Any:
-    """Post the enclosing kernel's call, unless the desk has no size or this is its helper's call.
+def hand_over(_: Any, mailbox: Any) -> Any:
+    """Post the enclosing kernel's call, unless the mailbox has no size or its worker is calling.
 
     Return whether it was posted. The kernel must return nothing.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        (desk,), word = values, ir.IntType(64)
+        (mailbox,), word = values, ir.IntType(64)
         arguments = cgutils.make_anonymous_struct(builder, builder.function.args[2:])
         assert context.get_abi_sizeof(arguments.type) <= 8 * (_WORDS - _ARGUMENTS)
         entry = _entry_of(context, builder.function, arguments.type)
-        state = _word(builder, desk, _STATE, word)
+        state = _word(builder, mailbox, _STATE, word)
         posts = cgutils.alloca_once_value(builder, cgutils.false_bit)
         with (
-            builder.if_then(cgutils.is_not_null(builder, builder.extract_value(desk, [1, 0]))),
+            builder.if_then(cgutils.is_not_null(builder, builder.extract_value(mailbox, [1, 0]))),
             builder.if_then(builder.icmp_signed("==", builder.load(state), word(_EMPTY))),
         ):
-            builder.store(arguments, _word(builder, desk, _ARGUMENTS, arguments.type), align=8)
-            builder.store(entry, _word(builder, desk, _ENTRY, entry.type))
+            builder.store(arguments, _word(builder, mailbox, _ARGUMENTS, arguments.type), align=8)
+            builder.store(entry, _word(builder, mailbox, _ENTRY, entry.type))
             builder.store_atomic(word(_POSTED), state, "release", 8)
             builder.store(cgutils.true_bit, posts)
         return builder.load(posts)
 
-    return types.boolean(desk), emit
+    return types.boolean(mailbox), emit
 
 
 @intrinsic
-def _make_call(_: Any, desk: Any) -> Any:
+def _make_call(_: Any, mailbox: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         entry = builder.load(_word(builder, values[0], _ENTRY, _entry_type(context).as_pointer()))
         start = _word(builder, values[0], _ARGUMENTS, ir.IntType(8))
@@ -93,19 +93,21 @@ def _make_call(_: Any, desk: Any) -> Any:
         with cgutils.if_unlikely(builder, status.is_error):  # a bounds check has failed
             context.call_conv.return_status_propagate(builder, status)
 
-    return types.void(desk), emit
+    return types.void(mailbox), emit
 
 
 @kernel(key=lambda _: None)
-def serve(desk: View) -> None:
+def serve(mailbox: View) -> None:
     """Make the calls that are posted, until none comes for a while."""
     waited = 0
     while waited < _PATIENCE:
-        if atomics.load(desk, _STATE) == _POSTED and atomics.replace(desk, _STATE, _POSTED, _TAKEN):
-            _make_call(desk)
-            atomics.store(desk, _STATE, _EMPTY)
+        if atomics.load(mailbox, _STATE) == _POSTED and atomics.replace(
+            mailbox, _STATE, _POSTED, _TAKEN
+        ):
+            _make_call(mailbox)
+            atomics.store(mailbox, _STATE, _EMPTY)
             waited = 0
-        elif atomics.load(desk, IS_WANTED):
+        elif atomics.load(mailbox, IS_WANTED):
             return
         if waited % _TURN == 0:  # when the other cores are busy, this may be the caller's
             give_way()
@@ -114,11 +116,11 @@ def serve(desk: View) -> None:
 
 
 @kernel(key=lambda _: None)
-def recall(desk: View) -> bool:
-    """Take a call back, or else wait a while for its end. Return whether the desk is empty."""
-    atomics.replace(desk, _STATE, _POSTED, _EMPTY)
+def recall(mailbox: View) -> bool:
+    """Take a call back, or else wait a while for its end. Return whether the mailbox is empty."""
+    atomics.replace(mailbox, _STATE, _POSTED, _EMPTY)
     for _ in range(_PATIENCE):
-        if atomics.load(desk, _STATE) == _EMPTY:
+        if atomics.load(mailbox, _STATE) == _EMPTY:
             return True
         pause()
     return False
