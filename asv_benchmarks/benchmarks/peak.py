@@ -9,7 +9,7 @@ from sfda_numba._cpu.simd import fma, lanes, span
 from .measure import THREADS, ratio_of_times
 
 
-@kernel(key=lambda *_: None)
+@kernel()
 def _multiply_add(sums, steps):
     many, more = span(0, lanes(sums, 8)), span(0, lanes(sums, 4))
     x, y = sums[0, many], sums[1, more]

@@ -1,13 +1,17 @@
 """Compilation is lazy, and its cache is neither missed, stale nor trusted when damaged."""
 
 import shutil
+from typing import NamedTuple
 
 import numba
+import numpy as np
 import pytest
 from numba.core import event
 from numba.core.compiler_lock import global_compiler_lock
 
 from sfda_numba._cpu.runtime import jit
+from sfda_numba._cpu.runtime.arguments import Constant
+from sfda_numba._cpu.simd import AnyView, View
 from tests.damage import DAMAGES
 from tests.processes import ROOT, python
 
@@ -64,3 +68,39 @@ def test_a_damaged_file_is_compiled_again_and_replaced(tmp_path, monkeypatch, da
     (path,) = tmp_path.glob("*/*")
     path.write_bytes(damage(path.read_bytes()))
     assert [compiles(), compiles()] == [True, False]
+
+
+class Arrays(NamedTuple):
+    target: View
+    other: AnyView
+
+
+@jit.kernel()
+def fill(arrays: Arrays, count: int, value: float):
+    for i in range(count):
+        arrays.target[i] = value
+
+
+@pytest.mark.parametrize(
+    ("target", "other", "count"),
+    [
+        (np.zeros(4, np.float32), np.zeros(1), 2),
+        (np.zeros(4, np.int64), np.zeros(1), 2),
+        (np.zeros(4, np.dtype(float).newbyteorder()), np.zeros(1), 2),
+        (np.zeros((4, 4, 4)), np.zeros(1), 2),
+        (np.zeros(4), np.zeros((1, 1)), 2),
+        (np.zeros(4), None, 2),
+        (np.zeros(4), np.zeros(1), 3),
+    ],
+    ids=["itemsize", "kind", "byte order", "ndim", "ndim of any dtype", "no array", "constant"],
+)
+@pytest.mark.skipif(numba.config.BOUNDSCHECK, reason="the types are then compared in Python")
+def test_a_key_that_misses_a_change_of_type_raises(target, other, count):
+    right = np.zeros(4)
+    fill(Arrays(right, np.zeros(1)), Constant(2), 1)
+    with pytest.raises(TypeError, match="its key missed a change of type"):
+        fill(Arrays(target, other), Constant(count), 1)
+    assert not target.any()
+
+    fill(Arrays(right, np.zeros(1, np.int8)), Constant(2), 0.5)
+    assert right.tolist() == [0.5, 0.5, 0, 0]

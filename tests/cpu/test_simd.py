@@ -51,7 +51,7 @@ import numpy as np, pytest
 from sfda_numba._cpu.runtime.jit import REAL_DTYPES, kernel
 from sfda_numba._cpu.simd import span
 
-@kernel(key=lambda *_: None)
+@kernel()
 def clear(x, start):
     x[span(start, 8)] = 0.0
 

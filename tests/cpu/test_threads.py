@@ -168,7 +168,7 @@ def test_a_worker_that_is_dropped_ends():
     assert not thread.is_alive()
 
 
-@kernel(key=lambda *_: None)
+@kernel()
 def count_visits(visits, visitors, delay, work, context):
     if threads.hand_over(context.mailbox):
         return

@@ -143,7 +143,7 @@ def _workspace(sizes: Sizes) -> Workspace:
     return Workspace(*(aligned(np.float64, count, STRIP) for count in counts))
 
 
-@kernel(key=lambda *_: None)
+@kernel()
 def _solve(
     rows: Rows, results: Results, options: Options, work: Workspace, context: threads.WorkerContext
 ) -> None:

@@ -28,7 +28,7 @@ def _mix(state: Any, word: Any) -> Any:
     return (total << np.uint64(31) | total >> np.uint64(33)) * _FIRST
 
 
-@kernel(key=lambda *_: None)
+@kernel()
 def _absorb(words: View, state: View) -> None:
     a, b, c, d = state[0], state[1], state[2], state[3]
     for i in range(0, words.shape[0], 4):

@@ -7,7 +7,6 @@ third of the time and lets LLVM drop the fields of a named tuple that a step doe
 
 import functools
 import hashlib
-import inspect
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -24,11 +23,10 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from ..._core.forks import hold_across_fork
-from ..simd.views import AnyView, ViewType
+from .arguments import Signature, types_of
 from .cache import KernelCache
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_Signature = tuple[types.Type, ...]
 
 #: The variants of kernels that are compiled for each dtype of a set.
 REAL_DTYPES = np.dtype(np.float32), np.dtype(np.float64)
@@ -42,10 +40,6 @@ LOADED: dict[str, bool] = {}
 # The garbage collector frees LLVM's objects under the first lock, without the second.
 hold_across_fork(llvm.ffi.lib._lock)
 hold_across_fork(global_compiler_lock)
-
-
-class Constant(int):
-    """Marks an integer argument of a kernel that is compiled in, and so can be a span's width."""
 
 
 def step(function: _F) -> _F:
@@ -66,14 +60,18 @@ def complex_step(function: _F) -> _F:
     return _register(function, "noinline", lambda view: isinstance(view.dtype, types.Complex))
 
 
-def kernel(key: Callable[..., Any], variants: Iterable[Hashable] = (None,)) -> Callable[[_F], _F]:
+def kernel(
+    key: Callable[..., Any] | None = None, variants: Iterable[Hashable] = (None,)
+) -> Callable[[_F], _F]:
     """Compile an entry point that releases the GIL and is cached on disk.
 
     It takes scalars, arrays and named tuples of them. Arrays arrive as views, and unless they
-    are annotated as `AnyView` their last axis must be contiguous. It is compiled for each value
-    of `key`, a cheap function of the arguments that must determine all of their types; with
-    ``NUMBA_BOUNDSCHECK=1`` that is checked. `variants` lists all the values of `key`, so that
-    ``python -m sfda_numba`` knows when it has compiled them all.
+    are annotated as `AnyView` their last axis must be contiguous.
+
+    A kernel whose types vary needs a `key`: a cheap function of the arguments, for each value of
+    which it is compiled once. An array or `Constant` that doesn't match the compiled variant raises
+    `TypeError`. `variants` lists all the values of `key`, so that ``python -m sfda_numba`` knows
+    when it has compiled them all.
     """
 
     def decorate(function: _F) -> _F:
@@ -84,14 +82,14 @@ def kernel(key: Callable[..., Any], variants: Iterable[Hashable] = (None,)) -> C
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            variant = key(*arguments)
+            variant = key(*arguments) if key else None
             if variant not in programs:
                 assert variant in names, f"{variant} is not among the variants of {name}"
                 with global_compiler_lock:
-                    signature = _types_of(arguments, function)
+                    signature = types_of(arguments, function)
                     programs[variant], LOADED[names[variant]] = _program(function, signature)
-            if numba.config.BOUNDSCHECK:
-                assert programs[variant].signature.args == _types_of(arguments, function)
+            if numba.config.BOUNDSCHECK:  # compare the types of the scalars too
+                assert programs[variant].signature.args == types_of(arguments, function)
             return programs[variant].entry_point(*arguments)
 
         return cast(_F, call)
@@ -99,28 +97,9 @@ def kernel(key: Callable[..., Any], variants: Iterable[Hashable] = (None,)) -> C
     return decorate
 
 
-def _types_of(values: tuple[Any, ...], owner: Any) -> _Signature:
-    """Those of a function's arguments, or of a named tuple's fields."""
-    annotations = [*inspect.get_annotations(owner, eval_str=True).values()] or [Any] * len(values)
-    assert len(annotations) >= len(values)
-    return tuple(map(_type_of, values, annotations))
-
-
-def _type_of(value: Any, annotation: Any) -> types.Type:
-    if isinstance(value, Constant):
-        return types.literal(int(value))
-    if annotation is AnyView:
-        return ViewType(None, value.ndim, dense=False)
-    if isinstance(value, np.ndarray):
-        return ViewType(numba.from_dtype(value.dtype), value.ndim, dense=True)
-    if isinstance(value, tuple):
-        return types.BaseTuple.from_types(_types_of(value, type(value)), type(value))
-    return numba.typeof(value)
-
-
 def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None = None) -> _F:
     @functools.cache
-    def fragment(signature: _Signature) -> Any:
+    def fragment(signature: Signature) -> Any:
         if applies and not applies(signature[0]):
             return None
         result = _compile(function, signature, _Fragment)
@@ -130,7 +109,7 @@ def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None
     class Template(AbstractTemplate):
         key = function
 
-        def generic(self, arguments: _Signature, keywords: Any) -> Any:
+        def generic(self, arguments: Signature, keywords: Any) -> Any:
             signature = tuple(map(types.unliteral, arguments))
             result = fragment(signature)
             return result.signature if result else types.none(*signature)
@@ -148,7 +127,7 @@ def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None
 
 
 @functools.cache
-def _program(function: Callable[..., Any], signature: _Signature) -> tuple[Any, bool]:
+def _program(function: Callable[..., Any], signature: Signature) -> tuple[Any, bool]:
     """The compiled kernel, and whether it is in the cache on disk."""
     try:
         cache = KernelCache(function, _source_digest())
@@ -164,7 +143,7 @@ def _program(function: Callable[..., Any], signature: _Signature) -> tuple[Any, 
     return result, True
 
 
-def _compile(function: Callable[..., Any], signature: _Signature, library_type: Any) -> Any:
+def _compile(function: Callable[..., Any], signature: Signature, library_type: Any) -> Any:
     flags = compiler.Flags()
     flags.nrt = False  # kernels allocate nothing
     flags.error_model = "numpy"  # division by zero follows IEEE 754

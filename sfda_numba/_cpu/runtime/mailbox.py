@@ -96,7 +96,7 @@ def _make_call(_: Any, mailbox: Any) -> Any:
     return types.void(mailbox), emit
 
 
-@kernel(key=lambda _: None)
+@kernel()
 def serve(mailbox: View) -> None:
     """Make the calls that are posted, until none comes for a while."""
     waited = 0
@@ -115,7 +115,7 @@ def serve(mailbox: View) -> None:
         waited += 1
 
 
-@kernel(key=lambda _: None)
+@kernel()
 def recall(mailbox: View) -> bool:
     """Take a call back, or else wait a while for its end. Return whether the mailbox is empty."""
     atomics.replace(mailbox, _STATE, _POSTED, _EMPTY)

@@ -7,18 +7,10 @@ kernel serves every array.
 
 from typing import Annotated, Any, TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import (
-    NativeValue,
-    intrinsic,
-    make_attribute_wrapper,
-    models,
-    register_model,
-    unbox,
-)
+from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
 from numba.np.numpy_support import as_dtype
 
 from ..runtime.machine import CACHE_LINE, VECTOR_BYTES, call_llvm
@@ -29,9 +21,6 @@ View: TypeAlias = Any
 #: Likewise, for a kernel's parameter or a field of one whose dtype is known only at run time. It
 #: may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
 AnyView: TypeAlias = Annotated[Any, "erased"]
-
-# The offsets of `descr` in NumPy's `PyArrayObject`, and of `kind` in its `PyArray_Descr`.
-_DESCRIPTOR, _KIND = (object.__basicsize__ + words * np.intp().itemsize for words in (5, 1))
 
 
 class ViewType(types.Type):
@@ -53,26 +42,6 @@ class _ViewModel(models.StructModel):
 
 
 make_attribute_wrapper(ViewType, "shape", "shape")
-
-
-@unbox(ViewType)
-def _borrow(view_type: ViewType, array: ir.Value, c: Any) -> NativeValue:
-    native = c.context.make_array(types.Array(types.uint8, view_type.ndim, "A"))(
-        c.context, c.builder
-    )
-    address = c.builder.bitcast(native._getpointer(), c.pyapi.voidptr)
-    c.pyapi.numba_array_adaptor(array, address)
-    view = c.context.make_helper(c.builder, view_type)
-    view.data, view.shape, view.strides = native.data, native.shape, native.strides
-    if view_type.dtype is None:
-        descriptor = _field(c.builder, array, _DESCRIPTOR, c.pyapi.pyobj)
-        view.kind = _field(c.builder, descriptor, _KIND, ir.IntType(8))
-        view.itemsize = native.itemsize
-    return NativeValue(view._getvalue())
-
-
-def _field(builder: ir.IRBuilder, start: ir.Value, offset: int, content: ir.Type) -> ir.Value:
-    return builder.load(cgutils.pointer_add(builder, start, offset, content.as_pointer()))
 
 
 def itemsize(dtype: types.Type) -> int:

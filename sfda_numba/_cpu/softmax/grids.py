@@ -10,8 +10,8 @@ import numpy as np
 from ..._core.problems import Array
 from ...softmax._planning.grids import density
 from ...softmax._planning.splines import AXES, pieces_and_slopes
+from ..runtime.arguments import Constant
 from ..runtime.fork_join import ForkJoinPool, pieces
-from ..runtime.jit import Constant
 from ..runtime.scratch import aligned
 from . import splines
 from .boxes import Scores
