@@ -1,7 +1,7 @@
 """The gradients of one chunk, in the frame. The notation is that of `chunk`.
 
 Let D be the cotangent of the chunk's last state, ρ_t that of the read q_t* S_t, and w_t that of the
-write u_t. With the rows −w and ρ as *pulls*, which pair with the readers e and q:
+write u_t. With the rows −w and ρ as *d_reads*, which pair with the readers e and q:
 
     w_s = y_s* D + Σ_{t≥s} (y_ts* q_t) ρ_t − Σ_{t>s} (y_ts* e_t) w_t     by substitution, backwards
     D ← γ D + Σ_t γ_t (q_t ρ_t − e_t w_t)
@@ -27,7 +27,7 @@ from ..simd import (
     spans,
     zeros,
 )
-from .tape import Products, Slopes
+from .tape import Products, ChunkGradients
 from .workspace import CHUNK, PANEL, ROWS, Tokens
 
 
@@ -39,22 +39,22 @@ def conjugate(block: View) -> None:
 
 
 @step
-def solve_pulls(cotangent: View, overlaps: View, pulls: View, scale: float) -> None:
-    """Find one panel of the pulls, whose first rows come holding y* D.
+def solve_d_reads(cotangent: View, overlaps: View, d_reads: View, scale: float) -> None:
+    """Find one panel of the d_reads, whose first rows come holding y* D.
 
     The outputs' cotangent is replaced by conj(w).
     """
-    columns = span(0, lanes(pulls, PANEL))
+    columns = span(0, lanes(d_reads, PANEL))
     for s in range(CHUNK - 1, -1, -1):
-        pulls[CHUNK + s, columns] = read = scale * conj(cotangent[s, columns])
-        write = fma(overlaps[CHUNK + s, s].conjugate(), read, pulls[s, columns])
-        through_reads = zeros(pulls, columns)
+        d_reads[CHUNK + s, columns] = read = scale * conj(cotangent[s, columns])
+        write = fma(overlaps[CHUNK + s, s].conjugate(), read, d_reads[s, columns])
+        through_reads = zeros(d_reads, columns)
         for t in range(s + 1, CHUNK):
-            write = fma(overlaps[t, s].conjugate(), pulls[t, columns], write)
-            seen = overlaps[CHUNK + t, s].conjugate()
-            through_reads = fma(seen, pulls[CHUNK + t, columns], through_reads)
+            write = fma(overlaps[t, s].conjugate(), d_reads[t, columns], write)
+            overlap = overlaps[CHUNK + t, s].conjugate()
+            through_reads = fma(overlap, d_reads[CHUNK + t, columns], through_reads)
         write += through_reads
-        pulls[s, columns], cotangent[s, columns] = -write, conj(write)
+        d_reads[s, columns], cotangent[s, columns] = -write, conj(write)
 
 
 @step
@@ -86,7 +86,7 @@ def _match_rows(state: View, cotangent: View, target: View) -> None:
 
 
 @inline
-def carry_through(state: View, cotangent: View, carried: View, rotates: bool) -> None:
+def direct_paths(state: View, cotangent: View, carried: View, rotates: bool) -> None:
     """The paths from the first state straight to the last, without their decay."""
     _match_rows(state, cotangent, carried[0])
     if rotates:  # only the sum over each pair of rows matters
@@ -97,18 +97,20 @@ def carry_through(state: View, cotangent: View, carried: View, rotates: bool) ->
 
 
 @step
-def follow_paths(tokens: Tokens, products: Products, slopes: Slopes, rotates: bool) -> None:
-    """Fill in all the slopes but that of beta. `tokens.log_decay` holds λ."""
-    for c in spans(slopes.q.shape[1], lanes(slopes.phase, 1)):
-        _from_sources(tokens, products, slopes, c)
+def follow_paths(
+    tokens: Tokens, products: Products, gradients: ChunkGradients, rotates: bool
+) -> None:
+    """Fill in all the gradients but that of beta. `tokens.log_decay` holds λ."""
+    for c in spans(gradients.q.shape[1], lanes(gradients.phase, 1)):
+        _from_sources(tokens, products, gradients, c)
         if rotates:
-            _from_sinks(tokens, products, slopes, c, True)
-        _from_sinks(tokens, products, slopes, c, False)
+            _from_sinks(tokens, products, gradients, c, True)
+        _from_sinks(tokens, products, gradients, c, False)
 
 
 @inline
-def _from_sources(tokens: Tokens, products: Products, slopes: Slopes, c: Span) -> None:
-    """Decay the sources forward in time, which gives the readers' slopes."""
+def _from_sources(tokens: Tokens, products: Products, gradients: ChunkGradients, c: Span) -> None:
+    """Decay the sources forward in time, which gives the readers' gradients."""
     keys, pairs, lane = products.keys, products.pairs, span(0, c)
     gamma = zeros(products.gammas, c) + 1.0
     for t in range(CHUNK):
@@ -120,38 +122,38 @@ def _from_sources(tokens: Tokens, products: Products, slopes: Slopes, c: Span) -
         for s in range(t):
             keys[t, s, lane] = y = decay * keys[t - 1, s, lane]
             erase, q = fma(pairs[t, s], y, erase), fma(pairs[CHUNK + t, s], y, q)
-        slopes.erase[t, c], slopes.q[t, c] = erase, q
+        gradients.erase[t, c], gradients.q[t, c] = erase, q
 
 
 @inline
-def _turned(source: Tile, is_turned: bool) -> Tile:
-    return conj(quarter_turn(source) if is_turned else source)
+def _rotated(source: Tile, is_rotated: bool) -> Tile:
+    return conj(quarter_turn(source) if is_rotated else source)
 
 
 @inline
 def _from_sinks(
-    tokens: Tokens, products: Products, slopes: Slopes, c: Span, is_turned: bool
+    tokens: Tokens, products: Products, gradients: ChunkGradients, c: Span, is_rotated: bool
 ) -> None:
-    """Decay the sinks back in time, which gives the keys' slopes, and meet the sources on the way.
+    """Decay the sinks back in time, which gives the keys' gradients, and meet the sources on the way.
 
-    With the sources turned by a right angle, what would be the decay's slope is the rotation's.
+    With the sources turned by a right angle, what would be the decay's gradient is the rotation's.
     """
     pairs, read, lane = products.pairs, products.read, span(0, c)
     for s in range(CHUNK):
-        slopes.k[s, c] = products.written[s, c]
-    carried = products.carried[int(is_turned), c]
+        gradients.k[s, c] = products.written[s, c]
+    carried = products.carried[int(is_rotated), c]
     for t in range(CHUNK - 1, -1, -1):
         q, erase, decay = tokens.q[t, c], tokens.erase[t, c], tokens.log_decay[t, c]
-        carried = fma(q, _turned(read[CHUNK + t, c], is_turned), carried)
-        carried = fma(erase, _turned(read[t, c], is_turned), carried)
+        carried = fma(q, _rotated(read[CHUNK + t, c], is_rotated), carried)
+        carried = fma(erase, _rotated(read[t, c], is_rotated), carried)
         crossing, carried = products.gammas[t, lane] * carried, decay * carried
         for s in range(t):
-            sinks = fma(pairs[t, s].conjugate(), erase, slopes.k[s, c])
+            sinks = fma(pairs[t, s].conjugate(), erase, gradients.k[s, c])
             sinks = fma(pairs[CHUNK + t, s].conjugate(), q, sinks)
-            crossing = fma(_turned(products.keys[t, s, lane], is_turned), sinks, crossing)
-            slopes.k[s, c] = decay * sinks
-        slopes.k[t, c] = fma(pairs[CHUNK + t, t].conjugate(), q, slopes.k[t, c])
-        if is_turned:
-            slopes.rotation[t, c] = real(crossing)
+            crossing = fma(_rotated(products.keys[t, s, lane], is_rotated), sinks, crossing)
+            gradients.k[s, c] = decay * sinks
+        gradients.k[t, c] = fma(pairs[CHUNK + t, t].conjugate(), q, gradients.k[t, c])
+        if is_rotated:
+            gradients.rotation[t, c] = real(crossing)
         else:
-            slopes.log_decay[t, c], slopes.phase[t, c] = real(crossing), imag(crossing)
+            gradients.log_decay[t, c], gradients.phase[t, c] = real(crossing), imag(crossing)

@@ -23,7 +23,7 @@ from .unstaging import Targets
 from .workspace import CHUNK, Tokens
 
 # Skimming a segment saves this share of the time, so each part is that much shorter than the next.
-_SHORTENING = 0.55
+_PART_RATIO = 0.55
 
 
 class States(NamedTuple):
@@ -81,7 +81,7 @@ def backward(
                     saved = checkpoint(states.checkpoints, b * length + start, size)
                     chunk.to_panels(saved[head], tape.states[0])
                 _replay(segment, operands, options, tape)
-                _enter_frame(cotangent, operands, tape)
+                _cotangent_to_frame(cotangent, operands, tape)
                 _rewind(segment, operands, targets, options, tape, head > first_head)
                 chunk.from_panels(tape.cotangent, cotangent)
                 if not report(context, (segment.stop - start) * segment.is_own):
@@ -92,7 +92,7 @@ def backward(
 
 @inline
 def _first_segment(part: int, parts: int, count: int) -> int:
-    return count - round(count * (1 - _SHORTENING ** (parts - part)) / (1 - _SHORTENING**parts))
+    return count - round(count * (1 - _PART_RATIO ** (parts - part)) / (1 - _PART_RATIO**parts))
 
 
 @inline
@@ -119,14 +119,14 @@ def _replay(segment: Segment, operands: Operands, options: Options, tape: Tape) 
         staging.stage(current, tokens, each(tape.controls, n), frame, options.normalize)
         _pad(tokens, current.k.shape[0])
         chunk.build_readers(tokens, CHUNK, d, frame, factors, True)
-        chunk.build_writers(tokens, CHUNK, frame.lag, factors)
+        chunk.build_writers(tokens, CHUNK, frame.deferred, factors)
         for p in range(panels):
             for t in range(p, upcoming.k.shape[0], panels):
                 staging.prefetch_token(upcoming, t)
             if not segment.is_own:
                 continue
             state, writes = tape.states[n, p, : rows - 1], tape.writes[n, p]
-            v, unused = tokens.v[:, p * width :], tape.pulls[0]
+            v, unused = tokens.v[:, p * width :], tape.d_reads[0]
             chunk.read_state(state[:d], factors.readers[:CHUNK], writes)
             chunk.solve_writes(v, tokens.beta, factors.overlaps, writes, 0.0, unused)
             if n + 1 < chunks:
@@ -146,7 +146,7 @@ def _pad(tokens: Tokens, count: int) -> None:
 
 
 @inline
-def _enter_frame(cotangent: View, operands: Operands, tape: Tape) -> None:
+def _cotangent_to_frame(cotangent: View, operands: Operands, tape: Tape) -> None:
     """Bring the cotangent of the segment's last state into the frame there, and into panels."""
     frame, d, width = tape.frame, cotangent.shape[0], tape.cotangent.shape[2]
     for i in range(frame.angle.shape[1]):
@@ -159,7 +159,7 @@ def _enter_frame(cotangent: View, operands: Operands, tape: Tape) -> None:
         else:
             copy(columns, panel)
         clear(panel[d:])
-        staging.turn_state(panel[:d], operands, frame, tape.controls.spare[0])
+        staging.rotate_state(panel[:d], operands, frame, tape.controls.spare[0])
 
 
 @step
@@ -172,7 +172,7 @@ def _rewind(
     shares_keys: bool,
 ) -> None:
     """Take the cotangent back through the recorded chunks, and write their gradients."""
-    cotangent, pulls, products = tape.cotangent, tape.pulls, tape.products
+    cotangent, d_reads, products = tape.cotangent, tape.d_reads, tape.products
     (panels, rows, width), d = cotangent.shape, operands.k.shape[3]
     rotates = is_given(operands.rotation)
     for n in range((segment.stop - segment.start - 1) // CHUNK, -1, -1):
@@ -183,22 +183,22 @@ def _rewind(
         adjoint.conjugate(factors.writers)
 
         if segment.is_own:
-            adjoint.carry_through(state, cotangent, products.carried, rotates)
+            adjoint.direct_paths(state, cotangent, products.carried, rotates)
             adjoint.contract(cotangent, writes, products.written)
         for p in range(panels):
             for t in range(p, own.beta.shape[0] * segment.is_own, panels):
                 unstaging.prefetch_token(own, t)
             panel = cotangent[p, : rows - 1]
-            chunk.read_state(panel[:d], factors.writers, pulls[p])
-            adjoint.solve_pulls(
-                tokens.output[:, p * width :], factors.overlaps, pulls[p], options.scale
+            chunk.read_state(panel[:d], factors.writers, d_reads[p])
+            adjoint.solve_d_reads(
+                tokens.output[:, p * width :], factors.overlaps, d_reads[p], options.scale
             )
-            chunk.update_state(panel, panel, factors.readers, pulls[p], factors.gamma, True)
+            chunk.update_state(panel, panel, factors.readers, d_reads[p], factors.gamma, True)
         if not segment.is_own:
             continue
-        adjoint.contract(state, pulls, products.read)
-        adjoint.contract(writes, pulls, products.pairs)
-        adjoint.follow_paths(tokens, products, tape.slopes, rotates)
+        adjoint.contract(state, d_reads, products.read)
+        adjoint.contract(writes, d_reads, products.pairs)
+        adjoint.follow_paths(tokens, products, tape.gradients, rotates)
 
         controls, normalize = each(tape.controls, n), options.normalize
-        unstaging.unstage(tape.slopes, tokens, controls, operands, own, normalize, shares_keys)
+        unstaging.unstage(tape.gradients, tokens, controls, operands, own, normalize, shares_keys)

@@ -81,7 +81,7 @@ class Workspace(NamedTuple):
     reader: View
 
 
-def suits(problem: DeltaProblem, output: Array) -> bool:
+def applies_to(problem: DeltaProblem, output: Array) -> bool:
     """Whether this kernel can take the problem, and is the faster one.
 
     Packed sequences are a batch of one, and a summary's output has no columns. Longer sequences
@@ -227,16 +227,16 @@ def _apply(t: int, head: int, options: Options, work: Workspace) -> None:
     own, shared = t * heads + head, t * key_heads + head * key_heads // heads
     q, k, v = work.q[shared * d :], work.k[shared * d :], work.v[own * dv :]
     decay, state, beta = work.decay[own * decays :], work.state[head * d * dv :], work.beta[own, c]
-    is_fine = decays > 1
+    is_per_channel = decays > 1
     for i in range(d):
         erase = work.erase[own * d + i, c] if options.has_erase else beta * k[i, c]
-        work.reader[i, c] = -decay[i * is_fine, c] * erase
+        work.reader[i, c] = -decay[i * is_per_channel, c] * erase
     for j in range(dv):
         write, read = beta * v[j, c], zeros(v, c)
         for i in range(d):
             write = fma(work.reader[i, c], state[i * dv + j, c], write)
         for i in range(d):
-            new = fma(k[i, c], write, decay[i * is_fine, c] * state[i * dv + j, c])
+            new = fma(k[i, c], write, decay[i * is_per_channel, c] * state[i * dv + j, c])
             state[i * dv + j, c], read = new, fma(q[i, c], new, read)
         v[j, c] = options.scale * read
 

@@ -60,7 +60,7 @@ def build_readers(
 
     Return the log decay over the chunk of whichever of the first `d` channels decays least.
     """
-    decay, readers, lag = tokens.log_decay, factors.readers, frame.lag
+    decay, readers, deferred = tokens.log_decay, factors.readers, frame.deferred
     channels, width = decay.shape[1], lanes(decay, 1)
     weakest = zeros(decay, span(0, width)) - math.inf
     for c in spans(channels, width):
@@ -73,7 +73,7 @@ def build_readers(
         for c in spans(channels, width):
             decay[rows, c] = exp(checked(decay[rows, c]))
     for c in spans(channels, width):
-        gamma = lag[c]
+        gamma = deferred[c]
         for t in range(count):
             gamma *= decay[t, c]
             readers[t, c] = gamma * conj(tokens.erase[t, c])
@@ -84,27 +84,28 @@ def build_readers(
 
 
 @step
-def build_writers(tokens: Tokens, count: int, lag: View, factors: Factors) -> None:
+def build_writers(tokens: Tokens, count: int, deferred: View, factors: Factors) -> None:
     """Run the recursion for Y, and take its products with each erase key and query on the way."""
     writers, overlaps, decay = factors.writers, factors.overlaps, tokens.log_decay
     channels, width = writers.shape[1], lanes(writers, 1)
     for t in range(count):
         for earlier in spans(t, 4):
-            erased = seen = zeros(writers, (earlier, span(0, width)))
+            with_erase = with_query = zeros(writers, (earlier, span(0, width)))
             for c in spans(channels, width):
                 writers[earlier, c] = y = decay[t, c] * writers[earlier, c]
-                erased = fma(conj(tokens.erase[t, c]), y, erased)
-                seen = fma(conj(tokens.q[t, c]), y, seen)
-            overlaps[t, earlier], overlaps[CHUNK + t, earlier] = row_sums(erased), row_sums(seen)
+                with_erase = fma(conj(tokens.erase[t, c]), y, with_erase)
+                with_query = fma(conj(tokens.q[t, c]), y, with_query)
+            overlaps[t, earlier] = row_sums(with_erase)
+            overlaps[CHUNK + t, earlier] = row_sums(with_query)
         own = zeros(writers, span(0, width))
         for c in spans(channels, width):
             writers[t, c] = k = tokens.k[t, c]
             own = fma(conj(tokens.q[t, c]), k, own)
         overlaps[CHUNK + t, t] = lane_sum(own)
     for c in spans(channels, width):
-        ahead = 1.0 / lag[c]
+        inverse = 1.0 / deferred[c]
         for t in range(count):
-            writers[t, c] *= ahead
+            writers[t, c] *= inverse
 
 
 @step

@@ -10,11 +10,11 @@ from ..simd import AnyView, View, clip, each, lanes, spans, typed
 from . import chunk
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
-from .staging import Operands, is_given, prefetch_token, stage, turn_state, window
+from .staging import Operands, is_given, prefetch_token, stage, rotate_state, window
 from .workspace import CHUNK, Method, Workspace
 
 # Single precision can add this many chunks to a state before its rounding errors may show.
-_LONGEST_MEMORY = 64
+_UNCOMPENSATED_CHUNKS = 64
 
 
 class States(NamedTuple):
@@ -92,7 +92,7 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
             work.is_compensated[h] = False
             chunk.to_panels(initial, work.panels[h])
         elif work.method == Method.RECURRENT:
-            gather(initial, work.precise[h])
+            gather(initial, work.double_states[h])
         elif not is_in_place:
             gather(initial, final)
 
@@ -127,7 +127,7 @@ def _walk(
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
                 _apply_chunk(work, h, count, size, stop - end, upcoming, scale)
             elif work.method == Method.RECURRENT:
-                apply_to_copy(work.precise[h], size, tokens, count, work.precise_decay, scale)
+                apply_to_copy(work.double_states[h], size, tokens, count, work.double_decay, scale)
             else:
                 state = states.final[n, head, :, job.columns]
                 was_finite = apply_directly(state, tokens, count, work.decay, scale)
@@ -155,10 +155,10 @@ def _apply_chunk(
     panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
     d, width = upcoming.k.shape[1], panels.shape[2]
     weakest = chunk.build_readers(tokens, count, d, frame, factors, left == 0)
-    chunk.build_writers(tokens, count, frame.lag, factors)
+    chunk.build_writers(tokens, count, frame.deferred, factors)
 
-    remembers_long = weakest > -1 / _LONGEST_MEMORY and left > _LONGEST_MEMORY * CHUNK
-    if remembers_long and not work.is_compensated[h]:
+    has_long_memory = weakest > -1 / _UNCOMPENSATED_CHUNKS and left > _UNCOMPENSATED_CHUNKS * CHUNK
+    if has_long_memory and not work.is_compensated[h]:
         work.is_compensated[h] = errors.shape[0] > 0
         for p in range(errors.shape[0]):
             clear(errors[p])
@@ -185,11 +185,11 @@ def _export(work: Workspace, h: int, operands: Operands, state: View, is_last: b
     if work.method == Method.CHUNK:
         chunk.from_panels(work.panels[h], state)
     elif work.method == Method.RECURRENT:
-        copy(work.precise[h], state)
+        copy(work.double_states[h], state)
     for i in range(0 if is_last else state.shape[0]):
         for c in spans(state.shape[1], lanes(state, 1)):
-            state[i, clip(c, state.shape[1])] *= frame.lag[i]
-    turn_state(state, operands, frame, work.controls.spare)
+            state[i, clip(c, state.shape[1])] *= frame.deferred[i]
+    rotate_state(state, operands, frame, work.controls.spare)
     if is_given(operands.permutation):
         frames.restore_order(state, frame.slots)
 
@@ -197,12 +197,12 @@ def _export(work: Workspace, h: int, operands: Operands, state: View, is_last: b
 @inline
 def _finish(job: Job, operands: Operands, states: States, work: Workspace) -> bool:
     """Complete the final states. Return False if one has a fault that no output has shown."""
-    is_turned = is_given(operands.phase) or is_given(operands.rotation)
+    is_rotated = is_given(operands.phase) or is_given(operands.rotation)
     is_empty = states.bounds[job.sequence] == states.bounds[job.sequence + 1]
     all_finite = True
     for h in range(job.heads):
         state = states.final[job.sequence, job.first_head + h, :, job.columns]
         _export(work, h, operands, state, True)
-        if is_turned or is_empty or work.method != Method.DIRECT:
+        if is_rotated or is_empty or work.method != Method.DIRECT:
             all_finite &= is_finite(state)
     return all_finite

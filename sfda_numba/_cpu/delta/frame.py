@@ -35,15 +35,15 @@ from .workspace import Controls, Frame
 
 # Log decay is applied once it has summed to this. Dividing by what is pending is then harmless,
 # and the state meets one rounded factor for each fifth that it loses.
-_DUE = -0.25
+_APPLY_BELOW = -0.25
 
 
 @step
 def reset(frame: Frame, permutes: bool) -> None:
     """Start from the identity."""
-    for c in spans(frame.lag.shape[0], lanes(frame.lag, 1)):
+    for c in spans(frame.deferred.shape[0], lanes(frame.deferred, 1)):
         frame.angle[0, c] = frame.angle[1, c] = frame.pending[c] = 0.0
-        frame.lag[c] = 1.0
+        frame.deferred[c] = 1.0
     for i in range(frame.slots.shape[0] if permutes else 0):
         frame.slots[i] = i
 
@@ -66,12 +66,12 @@ def defer_decay(frame: Frame, c: Span, log_decay: Tile, gamma: View, is_last: bo
         exact = exp(pending)
         gamma[0, c] = exact
         gamma[1, c] = exact - gamma[0, c]
-        frame.lag[c] = 1.0
+        frame.deferred[c] = 1.0
     else:
         exponent = astype(pending, gamma)
-        decay, is_due = exp(exponent), exponent < _DUE
+        decay, is_due = exp(exponent), exponent < _APPLY_BELOW
         gamma[0, c] = where(is_due, decay, 1.0)
-        frame.lag[c] = where(is_due, 1.0, decay)
+        frame.deferred[c] = where(is_due, 1.0, decay)
         frame.pending[c] = where(is_due, 0.0, pending)
 
 
@@ -122,7 +122,7 @@ def share_in_pairs(block: View) -> None:
 
 
 @step
-def _follow(permutation: View, current: View, slots: View) -> bool:
+def _permute_slots(permutation: View, current: View, slots: View) -> bool:
     """One token of `advance_slots`. A slot is struck out when taken, which exposes a repeat."""
     d = permutation.shape[0]
     taken = 0
@@ -142,9 +142,9 @@ def advance_slots(permutation: View, current: View, slots: View, log_decay: View
     count, d = permutation.shape
     for t in range(count):
         if holds(permutation, np.int32):
-            is_valid = _follow(typed(permutation[t], np.int32), current, slots[t])
+            is_valid = _permute_slots(typed(permutation[t], np.int32), current, slots[t])
         else:
-            is_valid = _follow(typed(permutation[t], np.int64), current, slots[t])
+            is_valid = _permute_slots(typed(permutation[t], np.int64), current, slots[t])
         if not is_valid:
             for i in range(d):
                 slots[t, i], log_decay[t, i] = i, math.nan

@@ -51,7 +51,7 @@ def solve(
     """Run a problem whose state isn't empty, and fill in any checkpoints for `gradients`."""
     dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
     final = initial if in_place and initial is not None else np.empty(shape, dtype)
-    if method != "chunk" and not in_place and batched_recurrent.suits(problem, output):
+    if method != "chunk" and not in_place and batched_recurrent.applies_to(problem, output):
         is_finite = batched_recurrent.solve(
             problem, _initial(problem), output, final, workers, progress
         )

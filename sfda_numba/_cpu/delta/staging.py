@@ -78,7 +78,7 @@ def _squared_norm(row: View, factor: float) -> float:
 
 
 @step
-def normalize_rows(block: View, shrinks: View) -> None:
+def normalize_rows(block: View, inverse_norms: View) -> None:
     for t in range(block.shape[0]):
         row = block[t]
         factor, squared = 1.0, _squared_norm(row, 1.0)
@@ -86,7 +86,7 @@ def normalize_rows(block: View, shrinks: View) -> None:
             factor *= 2.0**-64
             squared = _squared_norm(row, factor)
         inverse = 1 / math.sqrt(squared + NORM_FLOOR * factor * factor)
-        shrinks[t] = factor * inverse
+        inverse_norms[t] = factor * inverse
         for c in spans(row.shape[0], lanes(row, 1)):
             row[c] = row[c] * factor * inverse
 
@@ -112,8 +112,8 @@ def stage(
     if is_given(chunk.phase):
         gather(chunk.phase, steps)
     if normalize:
-        normalize_rows(q, tokens.shrinks[0])
-        normalize_rows(k, tokens.shrinks[1])
+        normalize_rows(q, tokens.inverse_norms[0])
+        normalize_rows(k, tokens.inverse_norms[1])
 
     if is_given(chunk.permutation):
         frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)
@@ -145,7 +145,7 @@ def stage(
 
 
 @inline
-def turn_state(state: View, operands: Operands, frame: Frame, spare: View) -> None:
+def rotate_state(state: View, operands: Operands, frame: Frame, spare: View) -> None:
     """Turn the rows of a state by the frame's angles, if it has any."""
     if is_given(operands.phase):
         frames.redo_phases(state, frame.angle, spare)

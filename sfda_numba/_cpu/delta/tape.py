@@ -25,7 +25,7 @@ class Products(NamedTuple):
     gammas: View  # (CHUNK, a vector), real
 
 
-class Slopes(NamedTuple):
+class ChunkGradients(NamedTuple):
     """A chunk's gradients in the frame, each (CHUNK, channels). The last four are real."""
 
     q: View
@@ -49,9 +49,9 @@ class Tape(NamedTuple):
     writes: View  # (chunks, panels, 2 CHUNK, a panel), in the first CHUNK rows
     frame: Frame
     cotangent: View  # (panels, channels + 1, a panel): that of the current state
-    pulls: View  # (panels, 2 CHUNK, a panel)
+    d_reads: View  # (panels, 2 CHUNK, a panel)
     products: Products
-    slopes: Slopes
+    gradients: ChunkGradients
 
 
 def segment_length(d: int) -> int:
@@ -71,7 +71,7 @@ def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
         writes=aligned(dtype, chunks, panels, 2 * CHUNK, width),
         frame=workspace.new_frame(dtype, channels),
         cotangent=aligned(dtype, panels, channels + 1, width),
-        pulls=aligned(dtype, panels, 2 * CHUNK, width),
+        d_reads=aligned(dtype, panels, 2 * CHUNK, width),
         products=Products(
             read=aligned(dtype, 2 * CHUNK, channels),
             written=aligned(dtype, CHUNK, channels),
@@ -80,7 +80,7 @@ def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
             keys=aligned(dtype, CHUNK, CHUNK, vector),
             gammas=aligned(real, CHUNK, vector),
         ),
-        slopes=Slopes(
+        gradients=ChunkGradients(
             *aligned(dtype, 3, CHUNK, channels),
             *aligned(real, 3, CHUNK, channels),
             *aligned(real, 1, CHUNK, vector),

@@ -48,7 +48,7 @@ class Workspace(NamedTuple):
     k: View
     v: View
     beta: View
-    shrinks: View
+    inverse_norms: View
     #: (columns, d): the state, and its product with a matrix.
     state: View
     moved: View
@@ -91,7 +91,7 @@ def _workspace(dtype: np.dtype[Any], _d: int, width: int, rows: int) -> Workspac
         k=aligned(dtype, _CHUNK, width),
         v=aligned(dtype, _CHUNK, rows),
         beta=aligned(np.float64, _CHUNK, 1),
-        shrinks=aligned(np.float64, _CHUNK),
+        inverse_norms=aligned(np.float64, _CHUNK),
         state=aligned(dtype, rows, width),
         moved=aligned(dtype, rows, width),
     )
@@ -152,8 +152,8 @@ def _advance(
     gather(chunk.v, work.v)
     gather(chunk.beta, work.beta)
     if normalize:
-        normalize_rows(work.q[:count], work.shrinks)
-        normalize_rows(work.k[:count], work.shrinks)
+        normalize_rows(work.q[:count], work.inverse_norms)
+        normalize_rows(work.k[:count], work.inverse_norms)
     for t in range(count):
         _multiply(work.state, transposes[chunk.symbols[t, 0]], columns, work.moved)
         k, beta = work.k[t], work.beta[t, 0]

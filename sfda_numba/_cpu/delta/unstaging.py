@@ -1,4 +1,4 @@
-"""From a chunk's slopes in the frame to the caller's gradients: `staging`, backwards."""
+"""From a chunk's gradients in the frame to the caller's gradients: `staging`, backwards."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from ..runtime.jit import inline, step
 from ..simd import View, clip, fma, lane_sum, lanes, parts, prefetch, real, span, spans, zeros
 from . import frame as frames
 from .staging import Operands, is_given
-from .tape import Slopes
+from .tape import ChunkGradients
 from .workspace import Controls, Tokens
 
 
@@ -58,25 +58,25 @@ def _dot(x: View, y: View) -> float:
 
 
 @step
-def _through_beta(tokens: Tokens, slopes: Slopes, count: int, has_erase: bool) -> None:
-    """`tokens.output` goes from conj(w) to the values' slope. The default erase key is beta·k."""
+def _through_beta(tokens: Tokens, gradients: ChunkGradients, count: int, has_erase: bool) -> None:
+    """`tokens.output` goes from conj(w) to the values' gradient. The default erase key is beta·k."""
     for t in range(count):
-        beta, v, k, erase = tokens.beta[t, 0], tokens.output[t], slopes.k[t], slopes.erase[t]
-        slopes.beta[t, 0] = _dot(tokens.v[t], v)
+        beta, v, k, erase = tokens.beta[t, 0], tokens.output[t], gradients.k[t], gradients.erase[t]
+        gradients.beta[t, 0] = _dot(tokens.v[t], v)
         for c in spans(v.shape[0], lanes(v, 1)):
             v[c] *= beta
         if not has_erase:
-            slopes.beta[t, 0] += _dot(tokens.k[t], erase)
+            gradients.beta[t, 0] += _dot(tokens.k[t], erase)
             for c in spans(k.shape[0], lanes(k, 1)):
                 k[c] = fma(beta, erase[c], k[c])
 
 
 @step
-def _through_norm(units: View, shrinks: View, block: View) -> None:
+def _through_norm(units: View, inverse_norms: View, block: View) -> None:
     for t in range(block.shape[0]):
         along = _dot(units[t], block[t])
         for c in spans(block.shape[1], lanes(block, 1)):
-            block[t, c] = shrinks[t] * fma(-along, units[t, c], block[t, c])
+            block[t, c] = inverse_norms[t] * fma(-along, units[t, c], block[t, c])
 
 
 @step
@@ -92,16 +92,16 @@ def _fetch_from_slots(block: View, slots: View, spare: View) -> None:
 @step
 def _store(block: View, size: int, target: View, adds: bool) -> None:
     """Write or add `size` columns, or just their real parts if the target has room for no more."""
-    width, room = lanes(target, 1), target.shape[1]
+    width, capacity = lanes(target, 1), target.shape[1]
     for t in range(target.shape[0]):
         row = target[t]
-        if room == size:
+        if capacity == size:
             for c in spans(size, width):
                 x, j = real(block[t, c]), clip(c, size)
                 row[j] = row[j] + x if adds else x
         else:
             for pair in spans(size, lanes(block, 1)):
-                x, j = parts(block[t, pair]), clip(span(2 * pair.start, width), room)
+                x, j = parts(block[t, pair]), clip(span(2 * pair.start, width), capacity)
                 row[j] = row[j] + x if adds else x
 
 
@@ -125,24 +125,24 @@ def _store_gate(block: View, d: int, target: View) -> None:
 
 @inline
 def unstage(
-    slopes: Slopes,
+    gradients: ChunkGradients,
     tokens: Tokens,
     controls: Controls,
-    given: Operands,
+    operands: Operands,
     targets: Targets,
     normalize: bool,
     shares_keys: bool,
 ) -> None:
     """Write a chunk's gradients. If it `shares_keys` with an earlier head, add to that one's."""
-    count, d, dv = targets.beta.shape[0], given.k.shape[-1], given.v.shape[-1]
-    q, k, erase = keys = slopes.q[:count], slopes.k[:count], slopes.erase[:count]
-    key_count = 3 if is_given(given.erase) else 2
-    angle = slopes.rotation if is_given(given.rotation) else slopes.phase
+    count, d, dv = targets.beta.shape[0], operands.k.shape[-1], operands.v.shape[-1]
+    q, k, erase = keys = gradients.q[:count], gradients.k[:count], gradients.erase[:count]
+    key_count = 3 if is_given(operands.erase) else 2
+    angle = gradients.rotation if is_given(operands.rotation) else gradients.phase
 
-    _through_beta(tokens, slopes, count, is_given(given.erase))
+    _through_beta(tokens, gradients, count, is_given(operands.erase))
     if normalize:
-        _through_norm(tokens.q, tokens.shrinks[0], q)
-        _through_norm(tokens.k, tokens.shrinks[1], k)
+        _through_norm(tokens.q, tokens.inverse_norms[0], q)
+        _through_norm(tokens.k, tokens.inverse_norms[1], k)
 
     if is_given(targets.angle):
         sines = controls.sines
@@ -150,23 +150,23 @@ def unstage(
             for c in spans(sines.shape[1], lanes(sines, 1)):
                 sines[t, c] = -sines[t, c]
         for which in range(key_count):
-            if is_given(given.phase):
+            if is_given(operands.phase):
                 frames.undo_phases(keys[which], controls.cosines, sines)
             else:
                 frames.undo_rotations(keys[which], controls.cosines, sines)
 
-    if is_given(given.permutation):
+    if is_given(operands.permutation):
         slots = controls.slots[:count, :d]
         for which in range(key_count):
             _fetch_from_slots(keys[which], slots, controls.spare_key)
-        for gate in (slopes.log_decay, angle):
+        for gate in (gradients.log_decay, angle):
             _fetch_from_slots(gate, slots, controls.sines[0])
 
     _store(q, d, targets.q, shares_keys)
     _store(k, d, targets.k, shares_keys)
     _store(tokens.output, dv, targets.v, False)
-    if is_given(given.erase):
+    if is_given(operands.erase):
         _store(erase, d, targets.erase, False)
-    _store_gate(slopes.log_decay, d, targets.log_decay)
+    _store_gate(gradients.log_decay, d, targets.log_decay)
     _store_gate(angle, d, targets.angle)
-    _store_gate(slopes.beta, 1, targets.beta)
+    _store_gate(gradients.beta, 1, targets.beta)

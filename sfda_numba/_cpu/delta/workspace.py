@@ -39,7 +39,7 @@ class Tokens(NamedTuple):
     beta: View  # (tokens, a vector), real, in column 0
     v: View  # (tokens, columns)
     output: View  # (tokens, columns)
-    shrinks: View  # (2, tokens), real: the factors that have normalised q and k
+    inverse_norms: View  # (2, tokens), real: the factors that have normalised q and k
 
 
 class Controls(NamedTuple):
@@ -62,7 +62,7 @@ class Frame(NamedTuple):
 
     angle: View  # (heads, 2, channels), float64: a sum and its rounding error
     pending: View  # (heads, channels), float64: log decay that is yet to be applied
-    lag: View  # (heads, channels), real: exp(pending)
+    deferred: View  # (heads, channels), real: exp(pending)
     slots: View  # (heads, channels), int32
 
 
@@ -92,10 +92,10 @@ class Workspace(NamedTuple):
     errors: View
     is_compensated: View
     #: (heads, d, columns): the recurrent method's states, in double precision.
-    precise: View
+    double_states: View
     #: (2, tokens · channels): the recurrent methods' decays, real and float64.
     decay: View
-    precise_decay: View
+    double_decay: View
 
 
 def panel_width(dtype: np.dtype[Any]) -> int:
@@ -119,7 +119,7 @@ def new_tokens(dtype: np.dtype[Any], channels: int, columns: int, *rows: int) ->
         beta=aligned(real, *rows, VECTOR_BYTES // real.itemsize),
         v=aligned(dtype, *rows, columns),
         output=aligned(dtype, *rows, columns),
-        shrinks=aligned(real, *rows[:-1], 2, rows[-1]),
+        inverse_norms=aligned(real, *rows[:-1], 2, rows[-1]),
     )
 
 
@@ -139,7 +139,7 @@ def new_frame(dtype: np.dtype[Any], channels: int, *heads: int) -> Frame:
     return Frame(
         angle=aligned(np.float64, *heads, 2, channels),
         pending=aligned(np.float64, *heads, channels),
-        lag=aligned(np.finfo(dtype).dtype, *heads, channels),
+        deferred=aligned(np.finfo(dtype).dtype, *heads, channels),
         slots=aligned(np.int32, *heads, channels),
     )
 
@@ -172,7 +172,7 @@ def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Me
         panels=aligned(dtype, heads, panels, channels, width),
         errors=aligned(dtype, heads, panels if real == np.float32 else 0, channels, width),
         is_compensated=aligned(bool, heads),
-        precise=aligned(double, heads if is_recurrent else 0, d, columns),
+        double_states=aligned(double, heads if is_recurrent else 0, d, columns),
         decay=aligned(real, 2, count * channels),
-        precise_decay=aligned(np.float64, 2, count * channels),
+        double_decay=aligned(np.float64, 2, count * channels),
     )

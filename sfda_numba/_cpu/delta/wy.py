@@ -22,7 +22,7 @@ from ..simd import View, fma, lanes, spans, transposed, zeros
 from . import frame as frames
 from . import workspace
 from .launch import operands_of
-from .staging import Operands, is_given, stage, turn_state, window
+from .staging import Operands, is_given, stage, rotate_state, window
 from .workspace import CHUNK, Controls, Frame, Tokens
 
 # This many registers of independent sums hide the latency of a multiply-add.
@@ -149,7 +149,7 @@ def _export(
     """Take Γ and Y out of the frame, as prefix p."""
     frame, Y = work.frame, result.Y[b, head, p]
     copy(work.Y, Y)
-    turn_state(Y, operands, frame, work.controls.spare)
+    rotate_state(Y, operands, frame, work.controls.spare)
     if is_given(operands.permutation):
         frames.restore_order(Y, frame.slots)
     for i in range(Y.shape[0]):

@@ -100,10 +100,10 @@ class ForkJoinPool:
         if member:
             self._fork_and_join(fork, member)
         else:
-            self._lead(fork)
+            self._run_root(fork)
         return fork.results
 
-    def _lead(self, root: _Fork) -> None:
+    def _run_root(self, root: _Fork) -> None:
         """Run the outermost fork. Helpers stay with the pool until it ends."""
         try:
             self._members[threading.get_ident()] = member = _Member(0)
@@ -120,7 +120,7 @@ class ForkJoinPool:
         while self._acquired:
             idle.append(self._acquired.pop())
 
-    def _help(self, root: _Fork, member: _Member) -> None:
+    def _steal(self, root: _Fork, member: _Member) -> None:
         """A worker's task. It ends when no item suits, so the caller seldom has to wait for it."""
         try:
             self._members[threading.get_ident()] = member
@@ -155,7 +155,7 @@ class ForkJoinPool:
 
     def _start(self, worker: Worker, member: _Member) -> None:
         self._started.append(worker)
-        worker.give(functools.partial(self._help, self._forks[0], member))
+        worker.submit(functools.partial(self._steal, self._forks[0], member))
 
     def _run_one(self, awaited: _Fork, member: _Member) -> bool:
         """Run an item if any suits, and return whether one did. If none does, ask to be woken."""

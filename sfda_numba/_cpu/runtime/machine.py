@@ -88,7 +88,7 @@ def pause(_: Any) -> Any:
 
 
 @intrinsic
-def give_way(_: Any) -> Any:
+def yield_core(_: Any) -> Any:
     """Let any other thread that is waiting for this core have it."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:

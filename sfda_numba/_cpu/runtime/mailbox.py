@@ -15,18 +15,18 @@ from numba.extending import intrinsic
 from ..simd import View
 from . import atomics
 from .jit import kernel
-from .machine import give_way, pause
+from .machine import yield_core, pause
 from .scratch import aligned
 
-#: The words of a mailbox. While its worker `IS_WANTED` in Python, it doesn't linger.
-_STATE, IS_WANTED, _ENTRY, _ARGUMENTS = range(4)
+#: The words of a mailbox. While its worker `HAS_TASKS` in Python, it doesn't linger.
+_STATE, HAS_TASKS, _ENTRY, _ARGUMENTS = range(4)
 _WORDS = 1024
 _EMPTY, _POSTED, _TAKEN = range(3)
 
 # One spell of waiting has so many pauses, and lasts some tens of microseconds.
-_PATIENCE = 2000
+_POLLS_PER_ROUND = 2000
 # A worker gives way once in so many.
-_TURN = 32
+_POLLS_PER_YIELD = 32
 
 
 def new_mailbox() -> View:
@@ -97,29 +97,31 @@ def _make_call(_: Any, mailbox: Any) -> Any:
 
 
 @kernel()
-def serve(mailbox: View) -> None:
+def poll(mailbox: View) -> None:
     """Make the calls that are posted, until none comes for a while."""
     waited = 0
-    while waited < _PATIENCE:
+    while waited < _POLLS_PER_ROUND:
         if atomics.load(mailbox, _STATE) == _POSTED and atomics.replace(
             mailbox, _STATE, _POSTED, _TAKEN
         ):
             _make_call(mailbox)
             atomics.store(mailbox, _STATE, _EMPTY)
             waited = 0
-        elif atomics.load(mailbox, IS_WANTED):
+        elif atomics.load(mailbox, HAS_TASKS):
             return
-        if waited % _TURN == 0:  # when the other cores are busy, this may be the caller's
-            give_way()
+        if (
+            waited % _POLLS_PER_YIELD == 0
+        ):  # when the other cores are busy, this may be the caller's
+            yield_core()
         pause()
         waited += 1
 
 
 @kernel()
-def recall(mailbox: View) -> bool:
+def retract(mailbox: View) -> bool:
     """Take a call back, or else wait a while for its end. Return whether the mailbox is empty."""
     atomics.replace(mailbox, _STATE, _POSTED, _EMPTY)
-    for _ in range(_PATIENCE):
+    for _ in range(_POLLS_PER_ROUND):
         if atomics.load(mailbox, _STATE) == _EMPTY:
             return True
         pause()

@@ -42,13 +42,13 @@ __all__ = [
 ]
 
 # The seconds that it takes to hand a call over to a worker that is asleep.
-_START = 1e-5
+_START_SECONDS = 1e-5
 # Work expected to take longer leaves the calling thread free to notice Ctrl-C.
-_WORTH_WATCHING = 0.1
-_WATCH_INTERVAL = 0.05
+_LONG_SECONDS = 0.1
+_PROGRESS_INTERVAL = 0.05
 
 # A thread claims jobs for so many seconds at once, as the counter takes long to change cores.
-_CLAIM = 2e-5
+_CLAIM_SECONDS = 2e-5
 
 # Row 0 of the counters is shared, and each thread has one more. No two rows share a cache line.
 _NEXT_JOB, _GRAIN, _ERROR_FLAG = range(3)
@@ -108,8 +108,8 @@ def flag_error(context: WorkerContext) -> None:
 
 def useful_threads(workers: int, seconds: float) -> int:
     """How many of the workers to use for work that would take one of them this long."""
-    # They start one after another, so the time is about seconds / n + n * _START.
-    return max(1, min(workers, int(math.sqrt(seconds / _START))))
+    # They start one after another, so the time is about seconds / n + n * _START_SECONDS.
+    return max(1, min(workers, int(math.sqrt(seconds / _START_SECONDS))))
 
 
 def run(
@@ -122,26 +122,26 @@ def run(
 ) -> bool:
     """Call the kernel on each useful thread. Return False if one flags an error."""
     jobs, seconds, total = load
-    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING and not is_worker()
+    threads, is_long = load.threads(workers), seconds > _LONG_SECONDS and not is_worker()
     counters = np.zeros((1 + threads, _ROW), np.int64)
-    if threads == 1 and not is_watched:
+    if threads == 1 and not is_long:
         kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
         return not counters[0, _ERROR_FLAG]
 
-    counters[0, _GRAIN] = jobs * _CLAIM / max(seconds, 8 * _CLAIM)
+    counters[0, _GRAIN] = jobs * _CLAIM_SECONDS / max(seconds, 8 * _CLAIM_SECONDS)
     acquired: list[Worker] = []
     try:
-        for thread in range(not is_watched, threads):
+        for thread in range(not is_long, threads):
             acquired.append(worker := acquire())
             context = WorkerContext(counters, thread, worker.mailbox)
             worker.post(kernel, (*arguments, reused(spec, worker.workspaces), context))
-        if is_watched:
-            _watch(acquired, counters[1:, _DONE], total, progress)
+        if is_long:
+            _wait_with_progress(acquired, counters[1:, _DONE], total, progress)
         else:
             kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
             for worker in acquired:
-                if not mailbox.recall(worker.mailbox):
-                    worker.give()
+                if not mailbox.retract(worker.mailbox):
+                    worker.submit()
                     worker.wait()
         for worker in acquired:
             worker.arguments = ()
@@ -153,15 +153,15 @@ def run(
     return not counters[0, _ERROR_FLAG]
 
 
-def _watch(acquired: list[Worker], done: View, total: int, progress: bool) -> None:
+def _wait_with_progress(acquired: list[Worker], done: View, total: int, progress: bool) -> None:
     """Wait for the workers, in steps short enough for a progress bar and for signals."""
     for worker in acquired:
-        worker.give()
+        worker.submit()
     busy, shown = acquired.copy(), 0
     with progress_bar(total, progress) as advance:
         while busy:
             with contextlib.suppress(Empty):
-                busy[-1].wait(_WATCH_INTERVAL)
+                busy[-1].wait(_PROGRESS_INTERVAL)
                 busy.pop()
             before, shown = shown, int(done.sum())
             advance(shown - before)

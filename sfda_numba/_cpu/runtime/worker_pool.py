@@ -30,7 +30,7 @@ class _Thread(threading.Thread):
         self.stop = weakref.ref(owner, self.tasks.put)
 
     def launch(self) -> None:
-        """Start, and give that an outcome like a task's."""
+        """Start, and submit that an outcome like a task's."""
         try:
             self.start()
         except BaseException as error:
@@ -57,7 +57,7 @@ class Worker:
         #: The arguments of the call on the mailbox, which only borrows their memory.
         self.arguments: tuple[Any, ...] = ()
         # Compile here. An exit mustn't find the new thread inside the compiler.
-        self._serve()
+        self._poll()
         self.thread = _Thread(self)
         _thread.start_new_thread(self.thread.launch, ())  # only the main thread gets signals
         self.wait()
@@ -68,12 +68,12 @@ class Worker:
         kernel(*arguments)
         # A worker that seems to linger may be about to leave, so one more spell is always queued.
         if self.thread.tasks.empty():
-            self.thread.tasks.put(self._serve)
+            self.thread.tasks.put(self._poll)
 
-    def give(self, *tasks: Callable[[], Any]) -> None:
+    def submit(self, *tasks: Callable[[], Any]) -> None:
         """After any call that has been posted, it is to do these tasks and then end a `wait`."""
-        self.mailbox[mailbox.IS_WANTED] = True
-        for task in *tasks, self._report:
+        self.mailbox[mailbox.HAS_TASKS] = True
+        for task in *tasks, self._signal_done:
             self.thread.tasks.put(task)
 
     def wait(self, timeout: float | None = None) -> None:
@@ -81,11 +81,11 @@ class Worker:
         if error := self.thread.outcomes.get(timeout=timeout):
             raise error
 
-    def _serve(self) -> None:
-        mailbox.serve(self.mailbox)
+    def _poll(self) -> None:
+        mailbox.poll(self.mailbox)
 
-    def _report(self) -> None:
-        self.mailbox[mailbox.IS_WANTED] = False
+    def _signal_done(self) -> None:
+        self.mailbox[mailbox.HAS_TASKS] = False
         self.thread.outcomes.put(None)
 
 

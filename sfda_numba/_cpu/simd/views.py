@@ -20,7 +20,7 @@ from .tiles import TileType
 View: TypeAlias = Any
 #: Likewise, for a kernel's parameter or a field of one whose dtype is known only at run time. It
 #: may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
-AnyView: TypeAlias = Annotated[Any, "erased"]
+AnyView: TypeAlias = Annotated[Any, "any dtype"]
 
 
 class ViewType(types.Type):
@@ -50,30 +50,30 @@ def itemsize(dtype: types.Type) -> int:
 
 
 @intrinsic
-def holds(_: Any, erased: Any, scalar_type: Any) -> Any:
+def holds(_: Any, any_view: Any, scalar_type: Any) -> Any:
     """Whether an erased view has elements of this NumPy type."""
     dtype = as_dtype(scalar_type.instance_type)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        view = context.make_helper(builder, erased, values[0])
+        view = context.make_helper(builder, any_view, values[0])
         return builder.and_(
             builder.icmp_unsigned("==", view.kind, view.kind.type(ord(dtype.kind))),
             builder.icmp_unsigned("==", view.itemsize, view.itemsize.type(dtype.itemsize)),
         )
 
-    return types.boolean(erased, scalar_type), emit
+    return types.boolean(any_view, scalar_type), emit
 
 
 @intrinsic
-def typed(_: Any, erased: Any, like: Any) -> Any:
+def typed(_: Any, any_view: Any, like: Any) -> Any:
     """An erased view, as one of the NumPy type that it `holds`, or of another view's."""
     dtype = like.dtype if isinstance(like, ViewType) else like.instance_type
-    result = ViewType(dtype, erased.ndim, dense=False)
+    result = ViewType(dtype, any_view.ndim, dense=False)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return cgutils.make_anonymous_struct(builder, cgutils.unpack_tuple(builder, values[0], 3))
 
-    return result(erased, like), emit
+    return result(any_view, like), emit
 
 
 @intrinsic
