@@ -60,11 +60,8 @@ def test_nesting_takes_no_more_threads_than_the_workers():
 
 def test_a_thread_that_waits_takes_other_work():
     """The caller's item ends at once, and the worker's needs two threads."""
-    pool, started, both = (
-        ForkJoinPool(2),
-        threading.Barrier(2, timeout=60),
-        threading.Barrier(2, timeout=60),
-    )
+    pool = ForkJoinPool(2)
+    started, both = threading.Barrier(2, timeout=60), threading.Barrier(2, timeout=60)
 
     def item(number):
         started.wait()

@@ -186,15 +186,15 @@ def count_visits(visits, visitors, delay, work, context):
 def visit(jobs, workers, seconds, delay):
     visits, visitors = np.zeros((2, jobs), int)
     load = threads.Load(jobs, seconds, 0)
-    is_content = threads.run(count_visits, (visits, visitors, delay), (int,), load, workers, False)
+    succeeded = threads.run(count_visits, (visits, visitors, delay), (int,), load, workers, False)
     assert (visits == 1).all()
-    assert is_content == (jobs <= 1000)
+    assert succeeded == (jobs <= 1000)
     return set(visitors)
 
 
 @pytest.mark.parametrize("seconds", [1e-3, 1])
 def test_each_job_is_done_once_whenever_the_workers_come(seconds):
-    """They may be asleep, lingering or about to leave, and may outlast the caller's patience."""
+    """They may be asleep, polling or about to stop, and may outlast the caller's polling."""
     rng = np.random.default_rng(0)
     for jobs, delay in [(2, 0), (5, 30), (3, 10_000), (1001, 0)] * 300:
         visit(jobs, rng.integers(2, 6), seconds, delay)

@@ -60,7 +60,7 @@ def test_matches_the_reference(dtype, data):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "log_decay", "beta", "initial_state"])
-def test_a_fault_stays_in_its_sequence(name):
+def test_a_bad_value_stays_in_its_sequence(name):
     arguments = problem(B=37)
     clean = sfda(**arguments, normalize=True)
     arguments[name][33, 1] = np.nan

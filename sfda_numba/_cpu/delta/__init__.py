@@ -1,14 +1,15 @@
 """Delta attention on the CPU.
 
-`plan` cuts a problem into jobs, and `forward` walks each job a chunk of tokens at a time. A chunk
-is staged in a `workspace`, moved into the `frame` where only real decay is left, and then applied
-by one of two methods: `chunk` or `recurrent`. Many short sequences of tiny heads go
+`plan` cuts a problem into jobs, and `forward` runs each job a chunk of tokens at a time. `staging`
+packs a chunk into a `workspace` and moves it into the `frame` where only real decay is left. It is
+then applied by one of two methods: `chunk` or `recurrent`. Many short sequences of tiny heads go to
 `batched_recurrent` instead.
 
-`backward` takes a sequence a segment at a time, last first. It replays the segment from a saved
-state onto a `tape`, runs each chunk's `adjoint`, and hands the gradients to `unstaging`.
+`backward` takes a sequence a segment at a time, last first. It recomputes the segment from a
+checkpoint onto a `tape`, runs each chunk's `adjoint`, and hands the gradients to `unstaging`.
 
-`wy` stages tokens in the same way, and builds the factors of a chunk of any length.
+`wy` stages tokens in the same way, and builds the factors of a chunk of any length. `template` is
+the delta rule with dense transition matrices.
 """
 
 from .launch import gradients, solve, works_in_place

@@ -1,14 +1,14 @@
 """The gradients of one chunk, in the frame. The notation is that of `chunk`.
 
 Let D be the cotangent of the chunk's last state, ρ_t that of the read q_t* S_t, and w_t that of the
-write u_t. With the rows −w and ρ as *d_reads*, which pair with the readers e and q:
+write u_t. The rows −w and ρ are `d_reads`, the cotangents of the reads by e and q:
 
     w_s = y_s* D + Σ_{t≥s} (y_ts* q_t) ρ_t − Σ_{t>s} (y_ts* e_t) w_t     by substitution, backwards
     D ← γ D + Σ_t γ_t (q_t ρ_t − e_t w_t)
 
 Every other gradient is a sum over paths from a source, which is the first state or a write, to a
-sink, which is a pull or D. A step's decay gets just the paths that cross it. Those all carry that
-decay, so its gradient is right in relative terms, where a running sum over tokens would cancel.
+sink, which is a read or D. A step's decay gets just the paths that cross it. Those all carry that
+decay, so its gradient has a small relative error, where a running sum over tokens would cancel.
 """
 
 from ..runtime.jit import complex_step, inline, step
@@ -27,7 +27,7 @@ from ..simd import (
     spans,
     zeros,
 )
-from .tape import Products, ChunkGradients
+from .tape import ChunkGradients, Products
 from .workspace import CHUNK, PANEL, ROWS, Tokens
 
 
@@ -40,7 +40,7 @@ def conjugate(block: View) -> None:
 
 @step
 def solve_d_reads(cotangent: View, overlaps: View, d_reads: View, scale: float) -> None:
-    """Find one panel of the d_reads, whose first rows come holding y* D.
+    """Find one panel of `d_reads`, whose first rows hold y* D on entry.
 
     The outputs' cotangent is replaced by conj(w).
     """
@@ -134,9 +134,10 @@ def _rotated(source: Tile, is_rotated: bool) -> Tile:
 def _from_sinks(
     tokens: Tokens, products: Products, gradients: ChunkGradients, c: Span, is_rotated: bool
 ) -> None:
-    """Decay the sinks back in time, which gives the keys' gradients, and meet the sources on the way.
+    """Decay the sinks back in time, which gives the keys' gradients.
 
-    With the sources turned by a right angle, what would be the decay's gradient is the rotation's.
+    Their products with the sources give the decay's gradient. With the sources rotated by a right
+    angle, they give the rotation's instead.
     """
     pairs, read, lane = products.pairs, products.read, span(0, c)
     for s in range(CHUNK):

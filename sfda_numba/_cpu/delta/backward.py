@@ -1,10 +1,11 @@
 """The backward kernel. A job is one sequence and one key head, with all its value heads in turn.
 
 Each segment has a frame of its own, which starts as the identity, and defers no decay. So the state
-and its cotangent pass between segments as they truly are.
+and its cotangent pass between segments outside any frame.
 
-If there are too few such jobs, each is cut into parts in time. A part first skims the later
-segments for the cotangent alone, by the same arithmetic, so the cut doesn't affect the results.
+If there are too few such jobs, each is cut into parts in time. A part first propagates the
+state's cotangent through the later parts' segments, with the same arithmetic but no gradients, so
+the cut doesn't affect the results.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,8 @@ from .tape import Tape
 from .unstaging import Targets
 from .workspace import CHUNK, Tokens
 
-# Skimming a segment saves this share of the time, so each part is that much shorter than the next.
+# Propagating only the cotangent saves this share of a segment's time. So the parts take equally
+# long if each is this fraction of the next one's length.
 _PART_RATIO = 0.55
 
 
@@ -30,7 +32,7 @@ class States(NamedTuple):
     bounds: View  # (N + 1,)
     initial: AnyView  # (N, HV, d, dv)
     checkpoints: AnyView  # (·, HV, d, dv)
-    #: (parts, N, HV, d, dv): that of the final state. Part 0's becomes that of the initial one.
+    #: (parts, N, HV, d, dv): of the final state on entry. Part 0 ends with the initial state's.
     cotangent: View
 
 
@@ -44,7 +46,7 @@ class Segment(NamedTuple):
     head: int
     start: int
     stop: int
-    #: False if it is only skimmed.
+    #: False in a later part's segment, through which only the cotangent is propagated.
     is_own: bool
 
 

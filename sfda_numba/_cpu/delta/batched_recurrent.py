@@ -1,6 +1,6 @@
 """The recurrent method for many short sequences of tiny real heads, which would leave lanes empty.
 
-Each lane takes a sequence instead, in double precision, so staging is a transpose.
+Each SIMD lane takes a sequence instead, in double precision, so staging is a transpose.
 """
 
 from typing import NamedTuple
@@ -20,9 +20,9 @@ from .staging import NORM_FLOOR
 from .workspace import SEGMENT_UNIT
 
 _FEWEST_SEQUENCES = 16
-# The most for which this wins: value columns, and entries in the state of a head and of a sequence.
+# The largest sizes at which this kernel wins: dv, one head's state, and one sequence's states.
 _WIDEST, _LARGEST_HEAD, _LARGEST_STATE = 32, 144, 2048
-# Tokens are staged until their keys and values have so many entries.
+# Tokens are staged until their keys and values have this many entries.
 _STAGED = 32
 # Entries beyond this are scaled down before they are squared.
 _HUGE, _SHRINK = 2.0**400, 2.0**-600
@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     heads: int
     d: int
     dv: int
-    #: Of a head: d, or 1 if its channels share theirs.
+    #: Decays per head: d, or 1 if its channels share one.
     decays: int
     #: How many are staged at once.
     tokens: int
@@ -68,7 +68,7 @@ class Options(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Each has a lane for each sequence of a job."""
+    """Each array has a lane for each sequence of a job."""
 
     q: View
     k: View
@@ -113,7 +113,7 @@ def solve(
     log_decay = problem.log_decay if problem.log_decay.strides[3] else problem.log_decay[..., :1]
     beta = problem.beta[..., None]
     erase = beta[:0] if problem.erase is None else problem.erase
-    arrays = *problem[:3], log_decay, beta, erase, initial
+    arrays = problem.q, problem.k, problem.v, log_decay, beta, erase, initial
     rows = Rows(*(_merged(readable(x, problem.dtype)) for x in arrays))
 
     tokens = 1 << (_STAGED // (heads * (d + dv))).bit_length()
@@ -147,7 +147,7 @@ def _workspace(sizes: Sizes) -> Workspace:
 def _solve(
     rows: Rows, results: Results, options: Options, work: Workspace, context: threads.WorkerContext
 ) -> None:
-    """A job is a strip of sequences. Complain unless all the results are finite."""
+    """A job is a strip of sequences. Flag an error unless all the results are finite."""
     if threads.hand_over(context.mailbox):
         return
     sizes, length = options.sizes, options.length
@@ -243,7 +243,7 @@ def _apply(t: int, head: int, options: Options, work: Workspace) -> None:
 
 @inline
 def _write(staged: View, target: View) -> bool:
-    """Return whether what is written is finite."""
+    """Transpose into the caller's array, and return whether the values there are finite."""
     scatter_transposed(staged, target)
     if holds(target, np.float32):
         return is_finite(typed(target, np.float32))

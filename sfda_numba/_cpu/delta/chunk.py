@@ -8,7 +8,7 @@ With λ the decays, e the erase keys and γ_t = λ_t ⋯ λ_1, a chunk takes the
 
 where y_ts = λ_t ⋯ λ_{s+1} k_s comes from the paper's recursion Y_t = [λ_t Y_{t−1}, k_t]. That takes
 products alone, so no decay is too strong. No sum has a term for a later token, not even one
-multiplied by zero, so a NaN can't travel back in time.
+multiplied by zero, so a NaN can't reach an earlier token's output.
 """
 
 import math
@@ -39,7 +39,7 @@ from .workspace import CHUNK, PANEL, ROWS, Factors, Frame, Tokens
 
 @inline
 def to_panels(state: View, panels: View) -> None:
-    """Copy an erased state into panels, with zeros in any columns that it lacks."""
+    """Copy a state of any dtype into panels, with zeros in any columns that it lacks."""
     width = panels.shape[2]
     for p in range(-(-state.shape[1] // width)):
         gather(state[:, p * width :], panels[p])
@@ -123,7 +123,7 @@ def read_state(panel: View, readers: View, reads: View) -> None:
 def solve_writes(v: View, beta: View, overlaps: View, reads: View, scale: float, out: View) -> None:
     """Find the outputs for one panel of values, and leave the writes in the first rows of `reads`.
 
-    Rows past the end of a short chunk are computed from leftovers, and never used.
+    Rows past the end of a short chunk are computed from stale data, and never used.
     """
     columns = span(0, lanes(reads, PANEL))
     for t in range(CHUNK):
@@ -160,7 +160,7 @@ def update_state(
 
 @step
 def update_compensated(panel: View, errors: View, writers: View, writes: View, gamma: View) -> None:
-    """Likewise, but carry what the addition rounds away into the next one, as Kahan's sum does.
+    """`update_state` with Kahan summation: each addition's rounding error goes into the next.
 
     Where little decays, steady small writes would otherwise lose the same part of every chunk.
     """

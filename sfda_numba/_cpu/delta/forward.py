@@ -1,4 +1,4 @@
-"""The forward kernel: each thread takes jobs, and walks them through time."""
+"""The forward kernel: each thread claims jobs, and runs each from its first token to its last."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from ..simd import AnyView, View, clip, each, lanes, spans, typed
 from . import chunk
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
-from .staging import Operands, is_given, prefetch_token, stage, rotate_state, window
+from .staging import Operands, is_given, prefetch_token, rotate_state, stage, window
 from .workspace import CHUNK, Method, Workspace
 
 # Single precision can add this many chunks to a state before its rounding errors may show.
@@ -32,7 +32,7 @@ class States(NamedTuple):
 class Options(NamedTuple):
     scale: float
     normalize: bool
-    #: A job is one sequence, so many value heads, and so many columns of their states.
+    #: A job is one sequence, `heads` value heads, and `columns` columns of their states.
     heads: int
     columns: int
     #: Tokens between checkpoints, or 0 if none are wanted.
@@ -48,7 +48,7 @@ class Job(NamedTuple):
 
 @inline
 def checkpoint(checkpoints: View, token: int, segment: int) -> View:
-    """The states before a token of the whole batch that starts a later segment of its sequence."""
+    """The states saved before `token`, which counts through the batch and starts a segment."""
     return checkpoints[token // segment - 1]
 
 
@@ -149,7 +149,7 @@ def _apply_chunk(
 ) -> None:
     """Build the factors and apply them, with the next chunk's loads spread among the arithmetic.
 
-    The job has `size` columns. After these `count` tokens, so many are `left`.
+    The job has `size` columns. Its sequence has `left` more tokens after these `count`.
     """
     tokens, factors, frame = work.tokens, work.factors, each(work.frame, h)
     panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
@@ -180,7 +180,7 @@ def _apply_chunk(
 
 @step
 def _export(work: Workspace, h: int, operands: Operands, state: View, is_last: bool) -> None:
-    """Write out one head's true state. The direct method has it there already, in the frame."""
+    """Write one head's state out of the frame. `Method.DIRECT` has it in `state` already."""
     frame = each(work.frame, h)
     if work.method == Method.CHUNK:
         chunk.from_panels(work.panels[h], state)
@@ -196,7 +196,7 @@ def _export(work: Workspace, h: int, operands: Operands, state: View, is_last: b
 
 @inline
 def _finish(job: Job, operands: Operands, states: States, work: Workspace) -> bool:
-    """Complete the final states. Return False if one has a fault that no output has shown."""
+    """Complete the final states. Return False if one isn't finite, unless the outputs show it."""
     is_rotated = is_given(operands.phase) or is_given(operands.rotation)
     is_empty = states.bounds[job.sequence] == states.bounds[job.sequence + 1]
     all_finite = True

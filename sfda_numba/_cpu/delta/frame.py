@@ -1,8 +1,8 @@
-"""The frame in which the state only decays, and seldom.
+"""A change of frame, after which the state is only ever scaled by real decay.
 
 Phases, rotations and permutations are unitary, so they can act on the keys and queries in place
 of the state. That costs O(d) a token, and the state is touched once, at the end. Weak decay is
-put off in the same way: applied step by step, its rounding errors would all point one way.
+deferred in the same way: applied step by step, its rounding errors would all have one sign.
 """
 
 import math
@@ -33,8 +33,8 @@ from ..simd import (
 )
 from .workspace import Controls, Frame
 
-# Log decay is applied once it has summed to this. Dividing by what is pending is then harmless,
-# and the state meets one rounded factor for each fifth that it loses.
+# Log decay is applied once its sum falls below this. So dividing by the deferred decay is safe, and
+# the state is multiplied by a rounded factor only when it has decayed by at least a fifth.
 _APPLY_BELOW = -0.25
 
 
@@ -50,7 +50,7 @@ def reset(frame: Frame, permutes: bool) -> None:
 
 @inline
 def checked(log_decay: Tile) -> Tile:
-    """Positive entries as 0 if rounding explains them, and else as NaN, which gets reported."""
+    """Clamp to 0 what rounding has made positive. Larger entries become NaN, and so an error."""
     return where(log_decay > LARGEST_LOG_DECAY, math.nan, where(log_decay > 0.0, 0.0, log_decay))
 
 
@@ -59,7 +59,7 @@ def defer_decay(frame: Frame, c: Span, log_decay: Tile, gamma: View, is_last: bo
     """Add to the pending decay, and put the part that is due in `gamma`.
 
     At the end of a sequence all of it is due. It is then given with its rounding error, so that
-    a sequence that comes in many short calls gathers no bias.
+    a sequence that comes in many short calls accumulates no bias.
     """
     pending = frame.pending[c] + log_decay
     if is_last:
@@ -104,7 +104,7 @@ def undo_phases(block: View, cosines: View, sines: View) -> None:
 
 @step
 def undo_rotations(block: View, cosines: View, sines: View) -> None:
-    """Turn each pair of channels back by its angle, which both of them hold."""
+    """Rotate each pair of channels back by its angle, which the tables hold for both."""
     for t in range(block.shape[0]):
         for c in spans(block.shape[1], lanes(sines, 1)):
             x = block[t, c]
@@ -123,7 +123,7 @@ def share_in_pairs(block: View) -> None:
 
 @step
 def _permute_slots(permutation: View, current: View, slots: View) -> bool:
-    """One token of `advance_slots`. A slot is struck out when taken, which exposes a repeat."""
+    """One token of `advance_slots`. A slot is set to −1 once taken, which exposes a repeat."""
     d = permutation.shape[0]
     taken = 0
     for i in range(d):
@@ -138,7 +138,7 @@ def _permute_slots(permutation: View, current: View, slots: View) -> bool:
 
 @step
 def advance_slots(permutation: View, current: View, slots: View, log_decay: View) -> None:
-    """Tabulate the slot that holds each row after each token. A bad permutation decays by NaN."""
+    """Tabulate the slot that holds each row after each token. Bad input sets the decay to NaN."""
     count, d = permutation.shape
     for t in range(count):
         if holds(permutation, np.int32):
@@ -175,7 +175,7 @@ def _tabulate(angle: View, table: View) -> None:
 
 @complex_step
 def redo_phases(state: View, angle: View, spare: View) -> None:
-    """Turn the state out of the frame, in float64 so that many short calls gather no bias."""
+    """Take the state out of the frame, in float64 so that many short calls accumulate no bias."""
     _tabulate(angle, spare)
     d, columns = state.shape
     for i in range(d):

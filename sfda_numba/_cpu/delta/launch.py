@@ -16,15 +16,16 @@ from .tape import segment_length, tape
 from .unstaging import Targets
 from .workspace import workspace
 
-# Up to this length a state is updated where it lies. Longer calls work on a copy, which is cheap
-# beside them and leaves the state whole if they fail.
+# Up to this many tokens, a state is updated in place. Longer calls work on a copy, which adds
+# little to their time and leaves the state intact if they fail.
 _LONGEST_IN_PLACE = 16
 
 # The backward pass takes about this many times as long as the forward one.
 _BACKWARD_COST = 3
-# Further parts of a sequence would do little but skim. Each has a tape, which is small beside the
-# inputs of so many segments.
-_MOST_PARTS, _SEGMENTS_PER_PART = 4, 16
+# The backward pass cuts a sequence into at most this many parts, as each repeats some of the work.
+_MOST_PARTS = 4
+# Each part needs a tape, which is small compared with the inputs of this many segments.
+_SEGMENTS_PER_PART = 16
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
@@ -77,7 +78,7 @@ def gradients(
     workers: int,
     progress: bool,
 ) -> None:
-    """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
+    """Fill in `result`. On entry, its `initial_state` holds the final state's cotangent."""
     dtype, (sequences, _, d, dv) = problem.dtype, problem.state_shape
     operands = operands_of(problem, readable(cotangent, dtype))
     tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
@@ -89,7 +90,8 @@ def gradients(
     if parts > 1:
         d_states = d_states.repeat(parts, axis=0)
     states = backward.States(problem.bounds, _initial(problem), checkpoints, d_states)
-    targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
+    real = np.finfo(dtype).dtype
+    targets = Targets(*(getattr(result, name).view(real) for name in Targets._fields))
     options = backward.Options(problem.scale, problem.normalize)
     controls = problem.phase, problem.rotation, problem.permutation
     spec = tape, dtype, d, dv, any(x is not None for x in controls)

@@ -11,7 +11,7 @@ from .workspace import CHUNK, Method, panel_width
 
 # Below this length, copying the state to scratch space costs more than it saves.
 _SHORTEST_COPIED = 6
-# A double-precision state of up to this many vectors is updated before a chunk's factors are built.
+# For a float64 state of up to this many vectors, the recurrence beats building a chunk's factors.
 _TINY_STATE = 14
 # Heads share a job until a token's keys make this many contiguous bytes, or until their states
 # would crowd the second-level cache.
@@ -25,7 +25,7 @@ _RATE = 4e9
 
 class Plan(NamedTuple):
     method: Method
-    #: A job is one sequence, so many value heads, and so many columns of their states.
+    #: A job is one sequence, `heads` value heads, and `columns` columns of their states.
     heads: int
     columns: int
     load: Load
@@ -40,7 +40,7 @@ def plan(
     method: str,
     workers: int,
 ) -> Plan:
-    """Plan for so many tokens in all, of which the longest sequence has `longest`."""
+    """Plan for `tokens` tokens in all, of which the longest sequence has `longest`."""
     sequences, all_heads, d, dv = state_shape
     width, mean = panel_width(dtype), tokens / sequences
     panels = -(-dv // width)
@@ -61,7 +61,7 @@ def plan(
 
     row_bytes = d * dtype.itemsize
     most = max(1, min(all_heads, _RUN_BYTES // row_bytes, _STATE_BYTES // (row_bytes * dv)))
-    if longest < CHUNK:  # nothing to stream, and small jobs make up for a thread's late start
+    if longest < CHUNK:  # as in decoding: smaller jobs balance a thread that starts late
         most = max(1, min(most, _STATE_BYTES // 4 // (row_bytes * dv)))
     shapes = [(heads, panels * width) for heads in range(most, 0, -1)]
     # Columns are independent, but each part of a head repeats its setup.

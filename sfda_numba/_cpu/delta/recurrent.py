@@ -1,10 +1,10 @@
 """The recurrent method: two sweeps over the state for each token.
 
 A long sequence works on a double-precision copy of the state, because single precision would round
-away steps that are small. A few tokens update the state where it lies, as decoding needs.
+away steps that are small. A few tokens update the state in place, as decoding needs.
 
 The two rows of `decay` have the state's precision. They hold each decay and its rounding error, so
-that a sequence that comes a token at a time gathers no bias.
+that a sequence that comes a token at a time accumulates no bias.
 """
 
 import numpy as np
@@ -18,7 +18,7 @@ from .workspace import Tokens
 
 # This many registers of independent sums hide the latency of a multiply-add.
 _STRIP = 4
-# A state in main memory is swept so many rows at a time, which reads it nearly in order.
+# A state in main memory is swept this many rows at a time, which reads it nearly in order.
 _BAND = 8
 
 
@@ -44,7 +44,7 @@ def _add_product(state: View, rows: range, columns: Span, weights: View, total: 
 def _update(
     state: View, rows: range, columns: Span, k: View, q: View, decay: View, write: Tile, read: Tile
 ) -> Tile:
-    """Decay these rows and add the write. Add to the read what they then hold for the query."""
+    """Decay `rows` and add the write. Return `read` plus their product with the query."""
     for i in rows:
         old = state[i, columns]
         state[i, columns] = new = fma(k[i], write, fma(decay[0, i], old, decay[1, i] * old))
@@ -70,7 +70,7 @@ def _apply_to_strip(
 def _apply_in_registers(
     state: View, rows: Span, j: Span, tokens: Tokens, count: int, decay: View, scale: float
 ) -> None:
-    """The same for a strip so short that the time to store and reload it would set the pace."""
+    """`_apply_to_strip` for one or two rows, where storing and reloading them would dominate."""
     held = state[rows, j]
     for t in range(count):
         factors = decay[0, span(t * rows.stop, rows), None]
@@ -105,7 +105,7 @@ def apply_to_copy(
 
 @step
 def apply_directly(state: View, tokens: Tokens, count: int, decay: View, scale: float) -> bool:
-    """Likewise for a state in the caller's memory. Return whether it was finite to begin with."""
+    """Advance a state in the caller's memory. Return whether it was finite to begin with."""
     d, size = state.shape
     _tabulate_decay(tokens.log_decay, count, d, decay)
     wide, narrow = lanes(state, _STRIP), lanes(state, 1)
@@ -127,7 +127,7 @@ def apply_directly(state: View, tokens: Tokens, count: int, decay: View, scale: 
                 c = span(start, narrow)
                 write[c] = _add_product(state, rows, clip(c, size), erase, write[c])
 
-        if t == 0:  # a fault in the state shows in the write, which saves a sweep to look for one
+        if t == 0:  # a finite write implies a finite state, which saves a sweep to check it
             was_finite = is_finite(tokens.v[:1, :size]) or is_finite(state)
 
         for first in range(0, d, _BAND):

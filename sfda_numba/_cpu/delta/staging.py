@@ -15,7 +15,7 @@ NORM_FLOOR = 1e-6
 class Operands(NamedTuple):
     """The arrays with a token axis: all (B, T, heads, ·), or one head's chunk as (tokens, ·).
 
-    The last axis of an absent one is empty. The backward pass has the cotangent for its `output`.
+    The last axis of an absent one is empty. In the backward pass, `output` is its cotangent.
     """
 
     q: AnyView
@@ -55,7 +55,7 @@ def window(whole: Operands, b: int, tokens: slice, head: int, columns: slice) ->
 
 @inline
 def prefetch_token(chunk: Operands, t: int) -> None:
-    """A head's tokens lie too far apart for the processor to see them coming."""
+    """A head's tokens lie too far apart for the hardware prefetcher."""
     prefetch(chunk.q[t])
     prefetch(chunk.k[t])
     prefetch(chunk.v[t])
@@ -120,7 +120,7 @@ def stage(
         slots = controls.slots[:count, :d]
         for which in range(key_count):
             frames.move_to_slots(keys[which], slots, controls.spare_key)
-        frames.move_to_slots(log_decay, slots, controls.sines[0])  # which is filled only later
+        frames.move_to_slots(log_decay, slots, controls.sines[0])  # `sines` is still free
         if is_given(chunk.phase):
             frames.move_to_slots(steps, slots, controls.spare[0])
 
@@ -146,7 +146,7 @@ def stage(
 
 @inline
 def rotate_state(state: View, operands: Operands, frame: Frame, spare: View) -> None:
-    """Turn the rows of a state by the frame's angles, if it has any."""
+    """Rotate the rows of a state by the frame's angles, if it has any."""
     if is_given(operands.phase):
         frames.redo_phases(state, frame.angle, spare)
     if is_given(operands.rotation):

@@ -14,11 +14,11 @@ from .workspace import CHUNK, SEGMENT_UNIT, Controls, Factors, Frame, Tokens
 class Products(NamedTuple):
     """A chunk's sums over the value columns; see `adjoint`."""
 
-    read: View  # (2 CHUNK, channels): the first state times each pull
+    read: View  # (2 CHUNK, channels): the first state times each row of `d_reads`
     written: View  # (CHUNK, channels): the last state's cotangent times each write
-    pairs: View  # (2 CHUNK, CHUNK): each write times each pull
+    pairs: View  # (2 CHUNK, CHUNK): each write times each row of `d_reads`
     #: (3, channels): each row of the first state times its row of that cotangent; the same with the
-    #: state turned by a right angle; and a spare row.
+    #: state rotated by a right angle; and a spare row.
     carried: View
     #: For one vector of channels, the decayed keys y_ts and the decays γ_t.
     keys: View  # (CHUNK, CHUNK, a vector)
@@ -48,14 +48,14 @@ class Tape(NamedTuple):
     states: View
     writes: View  # (chunks, panels, 2 CHUNK, a panel), in the first CHUNK rows
     frame: Frame
-    cotangent: View  # (panels, channels + 1, a panel): that of the current state
-    d_reads: View  # (panels, 2 CHUNK, a panel)
+    cotangent: View  # (panels, channels + 1, a panel): of the current state
+    d_reads: View  # (panels, 2 CHUNK, a panel): the cotangents of the reads
     products: Products
     gradients: ChunkGradients
 
 
 def segment_length(d: int) -> int:
-    """Tokens between checkpoints: enough that those take no more room than the values."""
+    """Tokens between checkpoints: enough that those take no more memory than the values."""
     return padded(max(d, 1), SEGMENT_UNIT)
 
 

@@ -18,11 +18,11 @@ from ..runtime.scratch import aligned, padded
 from ..simd import AnyView, View, conj, fma, lane_sum, lanes, span, spans, zeros
 from .staging import normalize_rows
 
-# A tile of the product has so many rows and registers, which hides the latency of a multiply-add.
+# The rows and registers of a tile of the product: enough to hide the latency of a multiply-add.
 _ROWS, _REGISTERS = 4, 2
 # A job's columns of the state. Each pass over a matrix serves this many.
 _COLUMNS = 16
-# Tokens are staged so many at a time.
+# Tokens are staged this many at a time.
 _CHUNK = 16
 # A rough rate of vector multiply-adds per second, and what else a token costs in that unit.
 _RATE, _OVERHEAD = 4e9, 200
@@ -70,7 +70,7 @@ def solve(
     width, rows = padded(d, unit), padded(min(dv, _COLUMNS), _ROWS)
     transposes = aligned(state.dtype, len(matrices), d, width)
     transposes[..., :d] = matrices.mT
-    q, k, v = (readable(x, state.dtype) for x in problem[:3])
+    q, k, v = (readable(x, state.dtype) for x in (problem.q, problem.k, problem.v))
     beta = readable(problem.beta[..., None], np.float64)
     tokens = Tokens(q, k, v, beta, symbols[..., None], output, history)
 

@@ -59,7 +59,7 @@ def _dot(x: View, y: View) -> float:
 
 @step
 def _through_beta(tokens: Tokens, gradients: ChunkGradients, count: int, has_erase: bool) -> None:
-    """`tokens.output` goes from conj(w) to the values' gradient. The default erase key is beta·k."""
+    """Turn `tokens.output` from conj(w) into v's gradient. The default erase key is beta·k."""
     for t in range(count):
         beta, v, k, erase = tokens.beta[t, 0], tokens.output[t], gradients.k[t], gradients.erase[t]
         gradients.beta[t, 0] = _dot(tokens.v[t], v)
@@ -91,7 +91,7 @@ def _fetch_from_slots(block: View, slots: View, spare: View) -> None:
 
 @step
 def _store(block: View, size: int, target: View, adds: bool) -> None:
-    """Write or add `size` columns, or just their real parts if the target has room for no more."""
+    """Write or add `size` columns, or just their real parts if the target is a real array."""
     width, capacity = lanes(target, 1), target.shape[1]
     for t in range(target.shape[0]):
         row = target[t]

@@ -10,7 +10,7 @@ from ..runtime.machine import REGISTERS, VECTOR_BYTES
 from ..runtime.scratch import aligned, padded
 from ..simd import View
 
-#: Tokens in a chunk. As it grows, its pairs cost more and the passes over the state less.
+#: Tokens in a chunk. A longer one has more pairs of tokens, but fewer passes over the state.
 CHUNK = 8
 #: A tile of a matrix product is ROWS rows of PANEL registers: half of all registers, which is
 #: enough to hide the latency of a multiply-add and leaves room for the operands.
@@ -57,7 +57,7 @@ class Frame(NamedTuple):
     """What separates the stored state from the true one, for each head of a job.
 
     Row i of the true state is ``exp(pending + i·angle)[slot] * stored[slot]``, for
-    ``slot = slots[i]``. Beside a rotation, an angle turns a pair of rows instead.
+    ``slot = slots[i]``. With `rotation`, an angle turns a pair of rows instead.
     """
 
     angle: View  # (heads, 2, channels), float64: a sum and its rounding error
@@ -87,8 +87,8 @@ class Workspace(NamedTuple):
     reads: View
     #: (heads, panels, channels, a panel): the chunk method's states. A panel stays in the cache.
     panels: View
-    #: What rounding has taken from the panels, for the heads that are compensated. It has no panels
-    #: in double precision.
+    #: Kahan's compensation terms for `panels`, used by the heads that `is_compensated` marks. It
+    #: has no panels in double precision.
     errors: View
     is_compensated: View
     #: (heads, d, columns): the recurrent method's states, in double precision.
@@ -109,7 +109,7 @@ def channel_count(dtype: np.dtype[Any], d: int) -> int:
 
 
 def new_tokens(dtype: np.dtype[Any], channels: int, columns: int, *rows: int) -> Tokens:
-    """Room for ``rows[-1]`` tokens. Here and below, any other sizes come first, for `each`."""
+    """Space for ``rows[-1]`` tokens. Here and below, extra sizes are leading axes, for `each`."""
     real = np.finfo(dtype).dtype
     return Tokens(
         q=aligned(dtype, *rows, channels),
@@ -154,7 +154,7 @@ def new_factors(dtype: np.dtype[Any], channels: int, *chunks: int) -> Factors:
 
 
 def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Method) -> Workspace:
-    """Room for jobs of so many columns and heads."""
+    """Space for jobs of `heads` heads and `columns` value columns."""
     real, double = np.finfo(dtype).dtype, np.promote_types(dtype, np.float64)
     channels, width = channel_count(dtype, d), panel_width(dtype)
     is_recurrent = method == Method.RECURRENT

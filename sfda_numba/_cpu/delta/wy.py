@@ -22,7 +22,7 @@ from ..simd import View, fma, lanes, spans, transposed, zeros
 from . import frame as frames
 from . import workspace
 from .launch import operands_of
-from .staging import Operands, is_given, stage, rotate_state, window
+from .staging import Operands, is_given, rotate_state, stage, window
 from .workspace import CHUNK, Controls, Frame, Tokens
 
 # This many registers of independent sums hide the latency of a multiply-add.
@@ -119,7 +119,7 @@ def _begin(work: _Workspace, permutes: bool) -> None:
 
 @step
 def _extend(work: _Workspace, t: int, decay: View, writer: View, reader: View) -> None:
-    """Add token t. `decay` comes as logarithms, and `reader` becomes the new column of W."""
+    """Add token t. `decay` holds logarithms on entry, and `reader` becomes the new column of W."""
     Y, M, overlaps, gamma = work.Y, work.M, work.overlaps, work.gamma
     for c in spans(gamma.shape[0], lanes(gamma, 1)):
         decay[c] = exp(frames.checked(decay[c]))

@@ -13,7 +13,7 @@ from ..runtime.jit import inline
 from ..simd import Tile, astype, fma, maximum, polynomial, rint, shift_into_exponent, where
 from ..simd.tiles import call_on_rows
 
-#: What `math.pi` lacks.
+#: π − `math.pi`.
 PI_LOW = 1.2246467991473532e-16
 
 LOG2_E = 1 / math.log(2)
@@ -27,7 +27,7 @@ _SIN, _COS = (
     tuple(tuple((-1) ** n / math.factorial(2 * n + odd) for n in range(terms)) for terms in (7, 11))
     for odd in (1, 0)
 )
-# 2**x on |x| ≤ 1/2, interpolated at Chebyshev's points: within 1.2e-7 and 1e-15, relatively.
+# 2**x on |x| ≤ 1/2, interpolated at Chebyshev points: within 1.2e-7 and 1e-15, relatively.
 _EXP2 = tuple(
     tuple(
         Chebyshev.interpolate(np.exp2, degree, (-0.5, 0.5)).convert(kind=Polynomial).coef.tolist()
@@ -65,12 +65,11 @@ def exp(x: Tile) -> Tile:
 
 @inline
 def exp2(x: Tile) -> Tile:
-    """``2**x``, likewise. It is cheaper than `exp`, but not exact at 0."""
+    """``2**x``, for `x` below the point of overflow. Cheaper than `exp`, but not exact at 0."""
     x, rounder = maximum(_for_precision(x, _LEAST_POWER), x), _for_precision(x, _ROUNDER)
     biased = x + rounder
-    return polynomial(x - (biased - rounder), _for_precision(x, _EXP2)) * shift_into_exponent(
-        biased
-    )
+    rest = x - (biased - rounder)
+    return polynomial(rest, _for_precision(x, _EXP2)) * shift_into_exponent(biased)
 
 
 @inline

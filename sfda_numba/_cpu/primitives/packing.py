@@ -1,4 +1,4 @@
-"""Moving blocks between the caller's arrays and scratch space.
+"""Packing, as in BLAS: copying blocks between the caller's arrays and aligned scratch space.
 
 Strides, dtypes and ragged edges are dealt with here, so that the arithmetic sees none of them.
 """
@@ -28,7 +28,7 @@ from ..simd import (
 )
 
 _READABLE = frozenset(map(np.dtype, "fdFD"))
-#: So many queries in single precision fill a strip, which is two vectors.
+#: The lanes of a strip: two vectors of float32. A kernel gives each lane a query or a sequence.
 STRIP = 2 * VECTOR_BYTES // 4
 
 
@@ -122,7 +122,7 @@ def _transpose(source: View, target: View) -> None:
 
 @step
 def gather_transposed(source: View, target: View) -> None:
-    """Put the rows of a real `readable` matrix in the lanes, and zeros to fill the last strip."""
+    """``target = source.T`` for a real `readable` matrix, padded with zeros to whole strips."""
     count = source.shape[0]
     for column in range(source.shape[1] if count % STRIP else 0):
         target[column, span((count - 1) // STRIP * STRIP, STRIP)] = 0.0
@@ -134,7 +134,7 @@ def gather_transposed(source: View, target: View) -> None:
 
 @step
 def scatter(source: View, target: View) -> None:
-    """`copy` to an erased real matrix whose rows are contiguous."""
+    """`copy` to a real `AnyView` whose rows are contiguous."""
     if holds(target, np.float32):
         copy(source, typed(target, np.float32))
     else:
@@ -143,7 +143,7 @@ def scatter(source: View, target: View) -> None:
 
 @step
 def scatter_transposed(source: View, target: View) -> None:
-    """Likewise, from the lanes."""
+    """``target = source.T`` for a real `AnyView`, ignoring the padding of `source`."""
     source = source[: target.shape[1], : target.shape[0]]
     if holds(target, np.float32):
         _transpose(source, typed(target, np.float32))
@@ -157,10 +157,10 @@ def is_finite(matrix: View) -> bool:
     count, size = matrix.shape
     width = lanes(matrix, 1)
     whole = size // width * width
-    faults = not_finite(zeros(matrix, span(0, width)))
+    is_bad = not_finite(zeros(matrix, span(0, width)))
     for row in range(count if whole else 0):
         for c in spans(whole, width):
-            faults |= not_finite(matrix[row, c])
+            is_bad |= not_finite(matrix[row, c])
     for row in range(count if whole < size else 0):
-        faults |= not_finite(matrix[row, clip(span(whole, width), size)])
-    return not any_lane(faults)
+        is_bad |= not_finite(matrix[row, clip(span(whole, width), size)])
+    return not any_lane(is_bad)

@@ -1,1 +1,1 @@
-"""Compilation, threads and scratch space, for the kernels of the CPU."""
+"""What the CPU's kernels run on: compilation, the thread pool and scratch space."""

@@ -1,6 +1,7 @@
 """Counters that threads share: the entries of a one-dimensional view of int64.
 
-A thread that loads what another has stored also sees all that the other wrote before.
+Loads acquire and stores release: a thread that loads what another has stored also sees all that the
+other wrote before.
 """
 
 from typing import Any
@@ -45,7 +46,7 @@ def add(_: Any, counters: Any, at: Any, amount: Any) -> Any:
 
 @intrinsic
 def replace(_: Any, counters: Any, at: Any, old: Any, new: Any) -> Any:
-    """Store `new` only if the counter is `old`, and return whether it was."""
+    """Compare and swap: store `new` only if the counter is `old`, and return whether it was."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         outcome = builder.cmpxchg(address(builder, *values[:2]), *values[2:], "acq_rel", "acquire")

@@ -16,7 +16,7 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 class KernelCache(FunctionCache):
-    """Numba's cache, made stale by a change of `source_digest` and not just of the entry point."""
+    """Numba's cache, but stale whenever `source_digest` changes, not just the kernel's file."""
 
     def __init__(self, function: Callable[..., Any], source_digest: str) -> None:
         super().__init__(function)

@@ -38,7 +38,7 @@ def _absorb(words: View, state: View) -> None:
 
 
 def checksum(x: Array) -> bytes:
-    """Of the entries, for comparison with that of the same array at another time."""
+    """A digest of the entries, to compare with the same array's at another time."""
     if x.nbytes <= _LARGEST_COPIED:
         return x.tobytes()
     state, tails = np.zeros(4, np.uint64), []

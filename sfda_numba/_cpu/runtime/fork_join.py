@@ -17,7 +17,7 @@ from .worker_pool import Worker, acquire, idle, shut_down
 
 _T = TypeVar("_T")
 
-# A sleeping thread looks up this often, in seconds, as Ctrl-C may interrupt the one that wakes it.
+# Seconds after which a sleeping thread checks for work anyway: Ctrl-C can make it miss its wake-up.
 _POLL_INTERVAL = 0.1
 
 
@@ -32,7 +32,7 @@ class _Fork:
     function: Callable[[Any], Any]
     items: Sequence[Any]
     results: list[Any]
-    #: How many calls enclose it.
+    #: How many calls of `map` enclose it.
     depth: int
     #: Only members of lower rank than this take its items.
     threads: int
@@ -43,21 +43,24 @@ class _Fork:
     def is_finished(self) -> bool:
         return self.finished == len(self.items)
 
-    def suits(self, member: "_Member", awaited: "_Fork") -> bool:
-        """Stealing nothing shallower than the awaited fork bounds the depth of a thread's stack."""
-        is_open = self.claimed < len(self.items)
-        return is_open and member.rank < self.threads and self.depth >= awaited.depth
+    def is_open_to(self, member: "_Member", awaited: "_Fork") -> bool:
+        """Whether `member` may take one of its items while waiting for the fork `awaited`.
+
+        It takes nothing shallower than that one, which bounds the depth of its stack.
+        """
+        has_items = self.claimed < len(self.items)
+        return has_items and member.rank < self.threads and self.depth >= awaited.depth
 
 
 @dataclass(eq=False)
 class _Member:
-    """One thread's part in a pool. The caller has rank 0."""
+    """One thread's state within a pool. The calling thread has rank 0, and no `worker`."""
 
     rank: int
     worker: Worker | None = None
-    #: The depth that a fork of its current item would have.
+    #: The depth of any fork that its current item starts.
     depth: int = 0
-    # A condition variable is written in Python, and Ctrl-C can leave it locked.
+    # Not a `threading.Condition`, which is written in Python, so Ctrl-C can leave it locked.
     wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
 
@@ -70,7 +73,7 @@ class ForkJoinPool:
         self._lock = threading.Lock()
         self._members: dict[int, _Member] = {}  # by thread id
         self._acquired: list[Worker] = []  # by rank
-        self._started: list[Worker] = []  # once for each task that they have been given
+        self._started: list[Worker] = []  # an entry for each `submit` not yet awaited
         self._forks: list[_Fork] = []  # oldest first
         self._asleep: dict[_Member, _Fork] = {}  # with the fork that each awaits
 
@@ -88,8 +91,8 @@ class ForkJoinPool:
     ) -> list[Any]:
         """``[function(item) for item in items]``, with the help of any workers that are free.
 
-        Only the pool's first `threads` take part. That bounds the memory of all the calls with
-        such a limit together, including what malloc keeps for each thread afterwards.
+        Only threads of rank below `threads` take part. As all such calls share those few threads,
+        that bounds their total memory, including what malloc keeps for each thread afterwards.
         """
         self.check()
         member = self._members.get(threading.get_ident())
@@ -104,7 +107,7 @@ class ForkJoinPool:
         return fork.results
 
     def _run_root(self, root: _Fork) -> None:
-        """Run the outermost fork. Helpers stay with the pool until it ends."""
+        """Run the outermost fork. The pool keeps the workers that it acquires until this ends."""
         try:
             self._members[threading.get_ident()] = member = _Member(0)
             self._fork_and_join(root, member)
@@ -121,7 +124,7 @@ class ForkJoinPool:
             idle.append(self._acquired.pop())
 
     def _steal(self, root: _Fork, member: _Member) -> None:
-        """A worker's task. It ends when no item suits, so the caller seldom has to wait for it."""
+        """A worker's task. It returns when no item is free, so the caller seldom waits for it."""
         try:
             self._members[threading.get_ident()] = member
             while self._run_one(root, member):
@@ -132,14 +135,15 @@ class ForkJoinPool:
             raise
 
     def _fork_and_join(self, fork: _Fork, member: _Member) -> None:
+        """Offer the items to sleeping threads and then to new workers, and work on them too."""
         wanted = len(fork.items) - (member.rank < fork.threads)
         with self._lock:
             self.check()
             self._forks.append(fork)
-            sleepers = [x for x, awaited in self._asleep.items() if fork.suits(x, awaited)]
+            sleepers = [x for x, awaited in self._asleep.items() if fork.is_open_to(x, awaited)]
             for sleeper in sleepers[:wanted]:
                 if sleeper.worker and self._asleep[sleeper] is self._forks[0]:
-                    del self._asleep[sleeper]
+                    del self._asleep[sleeper]  # its `_steal` has returned, so it needs another
                     self._start(sleeper.worker, sleeper)
                 else:
                     self._wake([sleeper])
@@ -158,13 +162,13 @@ class ForkJoinPool:
         worker.submit(functools.partial(self._steal, self._forks[0], member))
 
     def _run_one(self, awaited: _Fork, member: _Member) -> bool:
-        """Run an item if any suits, and return whether one did. If none does, ask to be woken."""
+        """Run an item and return True, or if none is free, register as asleep and return False."""
         with self._lock:
             self.check()
             self._asleep.pop(member, None)
             if awaited.is_finished:
                 return False
-            fork = next((x for x in (awaited, *self._forks) if x.suits(member, awaited)), None)
+            fork = next((x for x in (awaited, *self._forks) if x.is_open_to(member, awaited)), None)
             if fork is None:
                 self._asleep[member] = awaited
                 return False

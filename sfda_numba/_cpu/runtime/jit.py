@@ -28,16 +28,16 @@ from .cache import KernelCache
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-#: The variants of kernels that are compiled for each dtype of a set.
+#: Common values of a kernel's `variants`.
 REAL_DTYPES = np.dtype(np.float32), np.dtype(np.float64)
 ALL_DTYPES = *REAL_DTYPES, np.dtype(np.complex64), np.dtype(np.complex128)
 
 #: The name of every variant of the kernels that have been imported.
 DECLARED: set[str] = set()
-#: Those that this process has run, and whether each is in the cache on disk.
+#: The variants that this process has run, and whether each is in the cache on disk.
 LOADED: dict[str, bool] = {}
 
-# The garbage collector frees LLVM's objects under the first lock, without the second.
+# Both are needed: the garbage collector frees LLVM's objects under the first lock alone.
 hold_across_fork(llvm.ffi.lib._lock)
 hold_across_fork(global_compiler_lock)
 
@@ -53,7 +53,7 @@ def inline(function: _F) -> _F:
 
 
 def complex_step(function: _F) -> _F:
-    """Like `step`, for one that is reached only when its first argument is a complex view.
+    """Like `step`, for a function that is reached only when its first argument is a complex view.
 
     Numba types both sides of a branch, so for a real view this compiles to nothing.
     """
@@ -98,6 +98,8 @@ def kernel(
 
 
 def _register(function: _F, inlining: str, applies: Callable[[Any], bool] | None = None) -> _F:
+    """Teach Numba to call `function`, as a no-op if `applies` rejects its first argument."""
+
     @functools.cache
     def fragment(signature: Signature) -> Any:
         if applies and not applies(signature[0]):
@@ -162,7 +164,7 @@ def _compile(function: Callable[..., Any], signature: Signature, library_type: A
 
 
 class _Fragment(JITCodeLibrary):
-    """A step's LLVM IR, left as it is."""
+    """A step's LLVM IR, left unoptimised until it is linked into a kernel."""
 
     def _optimize_functions(self, module: llvm.ModuleRef) -> None:
         module.data_layout = self._codegen._data_layout

@@ -10,14 +10,13 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
-    ","
-)
+_FEATURE_LIST = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = set(_FEATURE_LIST.split(","))
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
-#: The size of a vector register. Any value is right; LLVM splits vectors that are too wide.
-VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if {"+avx", "+avx2"} & {*_FEATURES} else 16
+#: The size of a vector register. Any value works: LLVM splits vectors that are too wide.
+VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if {"+avx", "+avx2"} & _FEATURES else 16
 #: How many vector registers there are.
 REGISTERS = 32 if VECTOR_BYTES == 64 or _IS_ARM else 16
 CACHE_LINE = 64

@@ -1,7 +1,8 @@
-"""A mailbox is where a kernel's call is left for a worker, which takes it with no need of the GIL.
+"""Passing a kernel call to a worker thread, which runs it without taking the GIL.
 
-Waking a thread takes as long as a step of decoding. So a worker that has served a call lingers at
-its mailbox for the next, and a caller that has done all the jobs itself takes its call back.
+The call goes in the worker's mailbox, as a function pointer and its arguments. Waking a thread
+takes as long as a step of decoding, so after each call a worker polls briefly for the next. A
+caller that finishes all the jobs before the worker starts retracts the call instead of waiting.
 """
 
 from typing import Any
@@ -15,17 +16,18 @@ from numba.extending import intrinsic
 from ..simd import View
 from . import atomics
 from .jit import kernel
-from .machine import yield_core, pause
+from .machine import pause, yield_core
 from .scratch import aligned
 
-#: The words of a mailbox. While its worker `HAS_TASKS` in Python, it doesn't linger.
+#: A mailbox is an array of int64 with these fields. `HAS_TASKS` tells the worker to stop polling,
+#: because Python tasks are queued for it.
 _STATE, HAS_TASKS, _ENTRY, _ARGUMENTS = range(4)
 _WORDS = 1024
 _EMPTY, _POSTED, _TAKEN = range(3)
 
-# One spell of waiting has so many pauses, and lasts some tens of microseconds.
+# A round lasts some tens of microseconds, about as long as waking a thread would.
 _POLLS_PER_ROUND = 2000
-# A worker gives way once in so many.
+# If the other cores are busy, a polling worker may be on the caller's, so it yields regularly.
 _POLLS_PER_YIELD = 32
 
 
@@ -34,7 +36,7 @@ def new_mailbox() -> View:
 
 
 def _entry_type(context: Any) -> ir.FunctionType:
-    """In Numba's convention, a function of the address of a call's arguments."""
+    """The type of ``entry(arguments: void*)``, in Numba's calling convention."""
     return context.call_conv.get_function_type(types.none, [types.voidptr])
 
 
@@ -44,7 +46,7 @@ def _word(builder: ir.IRBuilder, mailbox: ir.Value, at: int, content: ir.Type) -
 
 
 def _entry_of(context: Any, function: ir.Function, record: ir.LiteralStructType) -> ir.Function:
-    """A function that calls this one with the arguments in a record."""
+    """A trampoline that loads a `record` of arguments and calls `function` with them."""
     entry = ir.Function(function.module, _entry_type(context), f"{function.name}.entry")
     entry.linkage = "internal"
     builder = ir.IRBuilder(entry.append_basic_block())
@@ -57,9 +59,10 @@ def _entry_of(context: Any, function: ir.Function, record: ir.LiteralStructType)
 
 @intrinsic
 def hand_over(_: Any, mailbox: Any) -> Any:
-    """Post the enclosing kernel's call, unless the mailbox has no size or its worker is calling.
+    """Post the enclosing kernel's call to a worker's mailbox, and return whether it was posted.
 
-    Return whether it was posted. The kernel must return nothing.
+    It isn't if the call should run here: when `mailbox` has length 0, as the calling thread's does,
+    or when this is the worker running the posted call. The kernel must return nothing.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -98,20 +101,17 @@ def _make_call(_: Any, mailbox: Any) -> Any:
 
 @kernel()
 def poll(mailbox: View) -> None:
-    """Make the calls that are posted, until none comes for a while."""
+    """Run posted calls, until a whole round passes without one or Python tasks are queued."""
     waited = 0
     while waited < _POLLS_PER_ROUND:
-        if atomics.load(mailbox, _STATE) == _POSTED and atomics.replace(
-            mailbox, _STATE, _POSTED, _TAKEN
-        ):
+        is_posted = atomics.load(mailbox, _STATE) == _POSTED
+        if is_posted and atomics.replace(mailbox, _STATE, _POSTED, _TAKEN):
             _make_call(mailbox)
             atomics.store(mailbox, _STATE, _EMPTY)
             waited = 0
         elif atomics.load(mailbox, HAS_TASKS):
             return
-        if (
-            waited % _POLLS_PER_YIELD == 0
-        ):  # when the other cores are busy, this may be the caller's
+        if waited % _POLLS_PER_YIELD == 0:
             yield_core()
         pause()
         waited += 1
@@ -119,7 +119,7 @@ def poll(mailbox: View) -> None:
 
 @kernel()
 def retract(mailbox: View) -> bool:
-    """Take a call back, or else wait a while for its end. Return whether the mailbox is empty."""
+    """Cancel a call that hasn't started, or wait a round for it to end. False if it still runs."""
     atomics.replace(mailbox, _STATE, _POSTED, _EMPTY)
     for _ in range(_POLLS_PER_ROUND):
         if atomics.load(mailbox, _STATE) == _EMPTY:

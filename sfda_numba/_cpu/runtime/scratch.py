@@ -12,16 +12,17 @@ from numpy.typing import DTypeLike, NDArray
 
 from .machine import CACHE_LINE
 
-#: A function that allocates a workspace, and then its arguments.
+#: ``(allocate, *arguments)``, where ``allocate(*arguments)`` makes a workspace.
 WorkspaceSpec: TypeAlias = tuple[Any, ...]
-#: One thread's latest small workspaces.
+#: One thread's latest small workspaces, by their specs.
 WorkspaceCache: TypeAlias = dict[Any, Any]
 
 _this_thread = threading.local()
 
-# What a cache may keep between calls.
+# A cache keeps at most this many workspaces, each of at most this size.
 _KEPT_COUNT = 8
 _KEPT_BYTES = 2**22
+# NumPy's own threshold for huge pages.
 _HUGE_BYTES = 2**22
 
 
@@ -36,7 +37,7 @@ def aligned(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
 
 
 def ask_for_huge_pages(array: NDArray[Any]) -> None:
-    """Do for a large foreign array what NumPy does for its own, which spares most page faults."""
+    """Spare most page faults in another library's large array, as NumPy does for its own."""
     if sys.platform == "linux" and array.nbytes >= _HUGE_BYTES:
         start = padded(array.ctypes.data, mmap.PAGESIZE)
         size = array.ctypes.data + array.nbytes - start
@@ -44,7 +45,7 @@ def ask_for_huge_pages(array: NDArray[Any]) -> None:
 
 
 def reused(spec: WorkspaceSpec, cache: WorkspaceCache | None = None) -> Any:
-    """A workspace from a cache, by default this thread's, as allocating would slow short calls."""
+    """A workspace from `cache`, by default this thread's. Allocating would slow short calls."""
     if cache is None:
         cache = cast(WorkspaceCache, _this_thread.__dict__)
     if (workspace := cache.get(spec)) is None:

@@ -4,7 +4,7 @@ Numba's own threading layers are not used: they don't survive concurrent calls o
 they change other libraries' thread counts. Instead each thread runs the same kernel, which takes
 jobs from a shared counter until there are none left. Such a kernel has this outline::
 
-    def solve(*arguments, spec, context):
+    def solve(*arguments, workspace, context):
         if hand_over(context.mailbox):
             return
         job = claim(context)
@@ -43,16 +43,18 @@ __all__ = [
 
 # The seconds that it takes to hand a call over to a worker that is asleep.
 _START_SECONDS = 1e-5
-# Work expected to take longer leaves the calling thread free to notice Ctrl-C.
+# Longer work runs on workers alone, so that the calling thread can handle Ctrl-C and show progress.
 _LONG_SECONDS = 0.1
 _PROGRESS_INTERVAL = 0.05
 
-# A thread claims jobs for so many seconds at once, as the counter takes long to change cores.
+# A thread claims about this much work at once, as moving the counter between cores is slow.
 _CLAIM_SECONDS = 2e-5
 
-# Row 0 of the counters is shared, and each thread has one more. No two rows share a cache line.
+# The counters have a row that all threads share. A claim takes 1 + `_GRAIN` jobs.
 _NEXT_JOB, _GRAIN, _ERROR_FLAG = range(3)
+# Then each thread has a row: its progress, its stop flag, and the range of jobs it has claimed.
 _DONE, _STOP, _OWN_JOB, _OWN_END = range(4)
+# No two rows share a cache line.
 _ROW = 2 * CACHE_LINE // 8
 
 _NO_MAILBOX = np.empty(0, np.int64)
@@ -64,11 +66,11 @@ class Load(NamedTuple):
     jobs: int
     #: A rough time for a single thread.
     seconds: float
-    #: The sum that the threads `report`.
+    #: The sum of the amounts that the threads will `report`, for the progress bar.
     total: int
 
     def threads(self, workers: int) -> int:
-        """How many of these `run` uses."""
+        """How many of the `workers` `run` uses."""
         return min(useful_threads(workers, self.seconds), self.jobs) or 1
 
 
@@ -107,7 +109,7 @@ def flag_error(context: WorkerContext) -> None:
 
 
 def useful_threads(workers: int, seconds: float) -> int:
-    """How many of the workers to use for work that would take one of them this long."""
+    """How many of the `workers` to use for work that would take one of them `seconds`."""
     # They start one after another, so the time is about seconds / n + n * _START_SECONDS.
     return max(1, min(workers, int(math.sqrt(seconds / _START_SECONDS))))
 
@@ -120,8 +122,11 @@ def run(
     workers: int,
     progress: bool,
 ) -> bool:
-    """Call the kernel on each useful thread. Return False if one flags an error."""
-    jobs, seconds, total = load
+    """Call ``kernel(*arguments, workspace, context)`` on each of the useful threads.
+
+    Each has its own workspace, made from `spec`. Return False if any thread calls `flag_error`.
+    """
+    jobs, seconds = load.jobs, load.seconds
     threads, is_long = load.threads(workers), seconds > _LONG_SECONDS and not is_worker()
     counters = np.zeros((1 + threads, _ROW), np.int64)
     if threads == 1 and not is_long:
@@ -136,7 +141,7 @@ def run(
             context = WorkerContext(counters, thread, worker.mailbox)
             worker.post(kernel, (*arguments, reused(spec, worker.workspaces), context))
         if is_long:
-            _wait_with_progress(acquired, counters[1:, _DONE], total, progress)
+            _wait_with_progress(acquired, counters[1:, _DONE], load.total, progress)
         else:
             kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
             for worker in acquired:

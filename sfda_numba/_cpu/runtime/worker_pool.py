@@ -1,4 +1,4 @@
-"""The library's threads, which sleep between calls."""
+"""The thread pool: daemon workers that are started on demand, and sleep between calls."""
 
 import _thread
 import threading
@@ -15,10 +15,11 @@ from .scratch import WorkspaceCache
 class _Thread(threading.Thread):
     """Runs tasks until one fails or it is given `stop`.
 
-    It keeps no reference to its owner, whose deletion also stops it. So no thread is left behind
-    when Ctrl-C comes while a `Worker` changes hands, or comes again while workers are shut down.
-    `start` and `join` are written in Python, and Ctrl-C can leave their locks broken. So the owner
-    calls neither, and waits on a queue instead.
+    It refers to its `Worker` only weakly, and stops when that is collected. So no thread leaks if
+    Ctrl-C comes between `acquire` and the storing of its result, or during `shut_down`.
+
+    `start` and `join` are written in Python, and Ctrl-C can leave their locks held. So the `Worker`
+    calls neither itself, and waits on `outcomes` and `ended` instead.
     """
 
     def __init__(self, owner: "Worker") -> None:
@@ -26,11 +27,12 @@ class _Thread(threading.Thread):
         self.tasks: SimpleQueue[Any] = SimpleQueue()
         self.outcomes: SimpleQueue[BaseException | None] = SimpleQueue()
         self.ended: SimpleQueue[None] = SimpleQueue()
-        # The callback gets this reference itself. It is written in C, so no signal interrupts it.
+        # When the owner dies, the callback queues this very reference, which `run` takes as the
+        # order to stop. The callback is C code, so no signal can interrupt it.
         self.stop = weakref.ref(owner, self.tasks.put)
 
     def launch(self) -> None:
-        """Start, and submit that an outcome like a task's."""
+        """Start the thread, and put the success or failure of that in `outcomes`."""
         try:
             self.start()
         except BaseException as error:
@@ -49,35 +51,35 @@ class _Thread(threading.Thread):
 
 
 class Worker:
-    """It does one thing at a time: a task in Python, or the kernel's call in its mailbox."""
+    """A pool thread. It runs Python tasks, and the kernel calls in its mailbox, one at a time."""
 
     def __init__(self) -> None:
         self.mailbox = mailbox.new_mailbox()
         self.workspaces: WorkspaceCache = {}
-        #: The arguments of the call on the mailbox, which only borrows their memory.
+        #: Keeps the posted call's arrays alive, as the mailbox holds only their addresses.
         self.arguments: tuple[Any, ...] = ()
-        # Compile here. An exit mustn't find the new thread inside the compiler.
+        # Compile `poll` on this thread, so that the interpreter can't exit while a daemon compiles.
         self._poll()
         self.thread = _Thread(self)
-        _thread.start_new_thread(self.thread.launch, ())  # only the main thread gets signals
+        _thread.start_new_thread(self.thread.launch, ())  # out of reach of Ctrl-C
         self.wait()
 
     def post(self, kernel: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        """Have a kernel hand its call over, and see that the worker then looks at its mailbox."""
+        """Put a kernel call in the mailbox, and make sure that the worker will poll for it."""
         self.arguments = arguments
-        kernel(*arguments)
-        # A worker that seems to linger may be about to leave, so one more spell is always queued.
+        kernel(*arguments)  # returns at once; see `mailbox.hand_over`
+        # The worker may be about to stop polling, so queue another polling round.
         if self.thread.tasks.empty():
             self.thread.tasks.put(self._poll)
 
     def submit(self, *tasks: Callable[[], Any]) -> None:
-        """After any call that has been posted, it is to do these tasks and then end a `wait`."""
+        """Queue tasks, to run after any posted call. Each `submit` must be matched by a `wait`."""
         self.mailbox[mailbox.HAS_TASKS] = True
         for task in *tasks, self._signal_done:
             self.thread.tasks.put(task)
 
     def wait(self, timeout: float | None = None) -> None:
-        """Wait for what was given, or raise `queue.Empty` after the timeout."""
+        """Wait for the submitted tasks and raise their error, or `queue.Empty` on a timeout."""
         if error := self.thread.outcomes.get(timeout=timeout):
             raise error
 
@@ -94,7 +96,7 @@ run_in_child(idle.clear)
 
 
 def acquire() -> Worker:
-    """A worker of the caller's own, to be put back in `idle` or else shut down."""
+    """Take an idle worker, or start one. The caller must return it to `idle` or shut it down."""
     try:
         return idle.pop()
     except IndexError:
@@ -102,7 +104,7 @@ def acquire() -> Worker:
 
 
 def shut_down(workers: Sequence[Worker]) -> None:
-    """End their threads, after any work. All are told first, as Ctrl-C may cut the wait short."""
+    """Stop the workers once their tasks end. All are told first, as Ctrl-C may end the wait."""
     for worker in workers:
         worker.thread.tasks.put(worker.thread.stop)
     for worker in workers:
@@ -110,5 +112,5 @@ def shut_down(workers: Sequence[Worker]) -> None:
 
 
 def is_worker() -> bool:
-    """Whether the current thread is one of the library's."""
+    """Whether the current thread belongs to the pool."""
     return isinstance(threading.current_thread(), _Thread)

@@ -1,6 +1,6 @@
 """Explicit vector code for Numba kernels, in NumPy's notation.
 
-LLVM's auto-vectoriser doesn't keep a block of a matrix in registers, so kernels say so themselves:
+LLVM's auto-vectoriser doesn't keep a block of a matrix in registers, so kernels do it explicitly:
 
 - A `View` is an array argument: borrowed memory, with no reference count and no negative indices.
 - A `Span` is a slice whose length is known at compile time.

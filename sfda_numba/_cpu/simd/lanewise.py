@@ -56,7 +56,7 @@ def _bits(row: ir.Value) -> ir.VectorType:
     )
 
 
-def _turn(builder: ir.IRBuilder, row: ir.Value, group: int = 1) -> ir.Value:
+def _swap_and_negate(builder: ir.IRBuilder, row: ir.Value, group: int = 1) -> ir.Value:
     """(a, b) → (−b, a), where a and b are `group` components each."""
     swapped = shuffle(builder, row, (lane ^ group for lane in range(len(row.type))))
     return _negate_where(builder, swapped, [True] * group + [False] * group)
@@ -78,7 +78,7 @@ def _multiply_add(context: Any, builder: ir.IRBuilder, signature: Any, values: A
             terms = [(shuffle(builder, x, (lane & ~1 for lane in range(result.size))), y)]
         if not any(real[:2]):
             imaginary = shuffle(builder, x, (lane | 1 for lane in range(result.size)))
-            terms.append((imaginary, _turn(builder, y)))
+            terms.append((imaginary, _swap_and_negate(builder, y)))
         row = addend[0] if addend else builder.fmul(*terms.pop())
         for term in terms:
             row = call_on_rows(builder, "fmuladd", *term, row)
@@ -241,13 +241,13 @@ def imag(_: Any, x: Any) -> Any:
 @intrinsic
 def times_i(_: Any, x: Any) -> Any:
     """``1j * x`` for a complex tile."""
-    return x.is_complex and (x(x), _each_row(_turn))
+    return x.is_complex and (x(x), _each_row(_swap_and_negate))
 
 
 @intrinsic
 def quarter_turn(_: Any, x: Any) -> Any:
     """Each pair of neighbouring lanes (a, b) as (−b, a)."""
-    return x(x), _each_row(lambda builder, row: _turn(builder, row, 1 + x.is_complex))
+    return x(x), _each_row(lambda builder, row: _swap_and_negate(builder, row, 1 + x.is_complex))
 
 
 @intrinsic

@@ -18,13 +18,13 @@ from .tiles import TileType
 
 #: In annotations, an array as a kernel sees it.
 View: TypeAlias = Any
-#: Likewise, for a kernel's parameter or a field of one whose dtype is known only at run time. It
-#: may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
+#: An array argument, or a field of one, with any strides and a dtype known only at run time. The
+#: kernel tests the dtype with `holds`, and then reads the array through `typed`.
 AnyView: TypeAlias = Annotated[Any, "any dtype"]
 
 
 class ViewType(types.Type):
-    """`dtype` is None if erased. A `dense` view's last axis is known to be contiguous."""
+    """`dtype` is None for an `AnyView`. A `dense` view's last axis is known to be contiguous."""
 
     def __init__(self, dtype: types.Type | None, ndim: int, dense: bool) -> None:
         self.dtype, self.ndim, self.dense = dtype, ndim, dense
@@ -51,7 +51,7 @@ def itemsize(dtype: types.Type) -> int:
 
 @intrinsic
 def holds(_: Any, any_view: Any, scalar_type: Any) -> Any:
-    """Whether an erased view has elements of this NumPy type."""
+    """Whether an `AnyView` has elements of this NumPy type."""
     dtype = as_dtype(scalar_type.instance_type)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -66,7 +66,7 @@ def holds(_: Any, any_view: Any, scalar_type: Any) -> Any:
 
 @intrinsic
 def typed(_: Any, any_view: Any, like: Any) -> Any:
-    """An erased view, as one of the NumPy type that it `holds`, or of another view's."""
+    """Cast an `AnyView` to the dtype that it `holds`, given as a NumPy type or another view."""
     dtype = like.dtype if isinstance(like, ViewType) else like.instance_type
     result = ViewType(dtype, any_view.ndim, dense=False)
 
@@ -106,7 +106,7 @@ def has_step(_: Any, view: Any, step: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def lanes(_: Any, view: Any, registers: Any) -> Any:
-    """How many of the view's elements fill so many registers, as a compile-time constant."""
+    """How many of the view's elements fill `registers` registers, as a compile-time constant."""
     count = registers.literal_value * VECTOR_BYTES // itemsize(view.dtype)
 
     def emit(context: Any, *_: Any) -> ir.Value:
