@@ -1,5 +1,6 @@
 """Delta attention and softmax attention at any temperature, on NumPy arrays, with Numba."""
 
+from . import softmax as softmax  # first, as the backends import its budget and planning
 from .delta import chunk_summary, prefix_factors, prefix_outputs, sfda, sfda_vjp, wy_factors
 from .softmax import (
     attention,

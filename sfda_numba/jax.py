@@ -16,11 +16,11 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from ._core.arguments import as_array
 from ._core.arrays import snapshots
+from ._core.differentiation import Rule, Spec
 from ._core.problems import Array
 from ._core.rounding import check_fits
 from ._core.signatures import Arguments, same_signature
 from ._cpu.runtime.scratch import aligned, ask_for_huge_pages
-from ._differentiable import Rule, Spec
 from .delta._vjp import RULE as _DELTA
 from .softmax._attention_vjp import RULE as _ATTENTION
 from .softmax._gaussian_vjp import DENSITY as _DENSITY

@@ -15,7 +15,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._core.arguments import INTEGER, REAL, Backend, Execution, as_array, check_flags, finite_scalar
+from ._backends import execution
+from ._core.arguments import INTEGER, REAL, Backend, as_array, check_flags, finite_scalar
 from ._core.problems import Array
 from .softmax import attention
 from .softmax._budget import LEAST_EPS
@@ -371,7 +372,7 @@ def _log_count(k: Array) -> float:
 
 
 def _oracle(backend: Backend, workers: int, progress: bool) -> _Oracle:
-    Execution.of(backend, workers, progress, True)  # an empty input makes no call to check them
+    execution(backend, workers, progress, True)  # an empty input makes no call to check them
     return functools.partial(attention, backend=backend, workers=workers, progress=progress)
 
 

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ._backends import execution
 from ._core.arguments import (
     INTEGER,
     Backend,
-    Execution,
     as_array,
     check_flags,
     check_room,
     result_dtype,
 )
+from ._core.arrays import is_on_gpu
+from ._core.backend import Execution
 from ._core.problems import Array, DeltaProblem, DeltaResult
 from ._core.symbols import as_indices, as_sequences, as_table, check_finite, one_hot
-from ._cpu import template as cpu
 from .delta._shapes import make_problem
 from .delta._values import check_overflow, with_safe_bounds
-from .reference import template as reference
 
 __all__ = ["affine_lift", "dense_delta", "one_hot_matrices", "run_affine", "run_automaton"]
 
@@ -109,24 +109,28 @@ def dense_delta(
     >>> output.ravel(), state.ravel()
     (array([ 0.,  5., 10.]), array([ 5., 10.]))
     """
-    how = Execution.of(backend, workers, progress, check_values)
-    if how.is_cuda:
+    how = execution(backend, workers, progress, check_values)
+    if not how.backend.dense_delta:
         raise NotImplementedError(
-            "backend is 'cuda', but dense matrices have no GPU kernel; use 'cpu'"
+            f"backend is {backend!r}, but dense matrices have no GPU kernel; use 'cpu'"
         )
     check_flags(every_state=every_state)
+    given = {"q": q, "k": k, "v": v, "beta": beta, "initial_state": initial_state}
+    for name, x in (given | {"cu_seqlens": cu_seqlens}).items():
+        if is_on_gpu(x):
+            as_array(name, x)  # it raises
     problem, layout = make_problem(
-        q, k, v, None, beta, None, None, None, None, scale, normalize, initial_state, cu_seqlens
+        q, k, v, None, beta, None, None, None, None, scale, normalize, initial_state, cu_seqlens, np
     )
-    matrices, given = _as_matrices(matrices, layout.d), as_array("symbols", symbols, INTEGER)
-    symbols = layout.gate("symbols", given, INTEGER, ())
+    matrices, indices = _as_matrices(matrices, layout.d), as_array("symbols", symbols, INTEGER)
+    symbols = layout.gate("symbols", indices, INTEGER, ())
     if every_state:
         check_room("the states", (*symbols.shape, layout.d, layout.dv), problem.dtype)
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if check_values:
         check_finite("matrices", matrices)
-        as_indices("symbols", given, len(matrices))
+        as_indices("symbols", indices, len(matrices))
     elif (is_unknown := (symbols < 0) | (symbols >= len(matrices))).any():
         symbols = np.where(is_unknown, len(matrices), symbols.astype(np.intp))
         matrices = np.concatenate([matrices, np.full((1, layout.d, layout.d), np.nan)])
@@ -152,10 +156,8 @@ def _solve(
         state[...] = problem.initial_state
     if state.size:
         matrices, symbols = matrices.astype(state.dtype), symbols.astype(np.intp)
-        if how.is_reference:
-            reference.solve(problem, matrices, symbols, output, state, history, how.progress)
-        else:
-            cpu.solve(problem, matrices, symbols, output, state, history, how.workers, how.progress)
+        assert how.backend.dense_delta
+        how.backend.dense_delta(problem, matrices, symbols, output, state, history, how)
     with np.errstate(over="ignore", under="ignore"):
         state = state.astype(problem.dtype)
 

@@ -12,10 +12,11 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 LAYERS = [
     ["_cuda"],
     ["_core"],
-    ["reference", "softmax._budget"],
-    ["softmax._merging", "softmax._planning"],
+    ["softmax._budget", "softmax._merging"],
+    ["reference", "softmax._planning"],
     ["_cpu"],
-    ["_differentiable", "_gpu"],
+    ["_gpu"],
+    ["_backends"],
     ["delta", "softmax"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
     ["_check"],
@@ -57,8 +58,8 @@ def test_imports_run_one_way():
             if name.split(".")[0] == "sfda_numba" and (other := part_of(name)) != part:
                 assert LEVELS[other] < LEVELS[part], f"{module} imports {name}"
                 if "reference" in (part, other):  # it shares no code with the kernels
-                    is_public = part in ("delta", "softmax", "template")
-                    assert name.startswith(PLUMBING) or is_public, module
+                    is_adapter = module in ("sfda_numba._backends", "sfda_numba.reference.backend")
+                    assert name.startswith(PLUMBING) or is_adapter, module
 
 
 def test_every_package_is_listed():

@@ -4,14 +4,13 @@ import collections
 import itertools
 import math
 import sys
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import IS_ACTIVE, is_placed
+from .arrays import is_on_gpu
 from .problems import Array
-from .workers import worker_count
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
 
@@ -28,17 +27,25 @@ _SINGLES, _DOUBLES = (tuple(map(np.dtype, pair)) for pair in ("fF", "dD"))
 
 
 def as_array(name: str, value: ArrayLike | None, kinds: str = NUMERIC) -> Array:
-    """The argument as a plain array of one of these kinds of dtype, sharing memory if it can.
-
-    During a call on the GPU, an array that is there stays there, and bfloat16 stays as it is.
-    """
+    """The argument as a NumPy array of one of these kinds of dtype, sharing memory if it can."""
     if type(value) is np.ndarray and value.dtype.kind in kinds:
         return value
     if value is None:
         raise TypeError(f"{name} is None; expected {_EXPECTED[kinds]}")
-    array = cast(Array, value) if is_placed(value) else convert(name, value)
-    if is_placed(array) and str(array.dtype.char) == "E" and "f" in kinds:
-        return array
+    return _of_kind(name, convert(name, value), kinds)
+
+
+def as_operand(name: str, value: Any, kinds: str = NUMERIC) -> Array:
+    """`as_array` for a function that runs on the GPU too. An array there stays, even bfloat16."""
+    if type(value) is np.ndarray and value.dtype.kind in kinds:
+        return value
+    if not is_on_gpu(value):
+        return as_array(name, value, kinds)
+    is_bfloat16 = value.dtype.char == "E" and "f" in kinds
+    return cast(Array, value) if is_bfloat16 else _of_kind(name, value, kinds)
+
+
+def _of_kind(name: str, array: Array, kinds: str) -> Array:
     if array.dtype.kind == "O":  # Python's numbers, as in a table of mixed columns
         array = _from_objects(name, array)
     elif array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # such as bfloat16
@@ -109,9 +116,9 @@ def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dty
     return _SINGLES[is_complex]
 
 
-def check_room(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """Refuse a result that the host can't allocate, before any time is spent on it."""
-    if (size := math.prod(shape) * dtype.itemsize) > _SURELY_FITS and not IS_ACTIVE.get():
+def check_room(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], xp: Any = np) -> None:
+    """Refuse a result that NumPy can't allocate, before any time is spent on it."""
+    if (size := math.prod(shape) * dtype.itemsize) > _SURELY_FITS and xp is np:
         try:
             np.empty(size, np.uint8)
         except (MemoryError, ValueError):
@@ -125,7 +132,7 @@ def finite_scalar(name: str, value: Any) -> float:
     """The argument as a finite float."""
     if type(value) is float and math.isfinite(value):
         return value
-    array = as_array(name, value, REAL)
+    array = as_operand(name, value, REAL)
     if array.ndim:
         raise ValueError(f"{name} has shape {array.shape}; expected a scalar")
     if not math.isfinite(array):
@@ -142,28 +149,3 @@ def check_flags(**flags: Any) -> None:
     for name, value in flags.items():
         if not isinstance(value, _FLAGS):
             raise TypeError(f"{name} is {value!r}; expected True or False")
-
-
-class Execution(NamedTuple):
-    """The options that every function has."""
-
-    #: Never "auto": a call with arrays on the GPU has become "cuda" by now.
-    backend: Backend
-    workers: int
-    progress: bool
-    check_values: bool
-
-    @classmethod
-    def of(cls, backend: Backend, workers: int, progress: bool, check_values: bool) -> "Execution":
-        check_flags(progress=progress, check_values=check_values)
-        check_choice("backend", backend, ("auto", "cpu", "cuda", "reference"))
-        chosen: Backend = "cpu" if backend == "auto" else backend
-        return cls(chosen, worker_count(workers), progress, check_values)
-
-    @property
-    def is_reference(self) -> bool:
-        return self.backend == "reference"
-
-    @property
-    def is_cuda(self) -> bool:
-        return self.backend == "cuda"

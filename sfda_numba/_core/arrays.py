@@ -1,69 +1,57 @@
-"""Inside a call on the GPU, arrays are CuPy's. This is what code for any backend needs of them."""
+"""Arrays of NumPy or CuPy, for code that serves both. Most of NumPy's functions dispatch."""
 
-import contextvars
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .problems import Array
 
-#: True while a call runs on the GPU.
-IS_ACTIVE = contextvars.ContextVar("is_active", default=False)
-#: What stands for CuPy while such a call is traced.
-TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
-
 _IMMUTABLE = frozenset([type(None), bool, int, float, str])
 
 
-def is_placed(x: Any) -> bool:
-    """Whether this is an array on the GPU, during a call there."""
-    return IS_ACTIVE.get() and type(x) in (sys.modules["cupy"].ndarray, namespace().ndarray)
+class Traced:
+    """A stand-in for an array on the GPU, with a namespace that records what is allocated."""
+
+    xp: Any
 
 
-def namespace() -> Any:
-    """The module that makes arrays where the call runs. Most other functions of NumPy dispatch."""
-    return (TRACER.get() or sys.modules["cupy"]) if IS_ACTIVE.get() else np
+def namespace(x: Any) -> Any:
+    """The module that makes arrays where this one lives. It is NumPy for anything else."""
+    if type(x) is np.ndarray:
+        return np
+    if isinstance(x, Traced):
+        return x.xp
+    cupy = sys.modules.get("cupy")
+    return cupy if type(x) is getattr(cupy, "ndarray", None) else np
 
 
-class _Namespace:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(namespace(), name)
-
-
-#: The `namespace` of the moment. A call can be replayed only if it allocates through this.
-xp = _Namespace()
+def is_on_gpu(x: Any) -> bool:
+    return type(x) is not np.ndarray and namespace(x) is not np
 
 
 def to_host(x: Any) -> Any:
     """Wait for an array on the GPU, and copy it. Anything else stays as it is."""
-    if not is_placed(x):
+    if not is_on_gpu(x):
         return x
     copy = unstretched(x).get()
     copy = copy.astype(np.float32) if copy.dtype.char == "E" else copy
     return stretched(copy, x.shape)
 
 
-def to_device(x: Any) -> Any:
-    """A NumPy array where the call runs, with no wait. Anything else stays as it is.
+def to_device(x: Any, xp: Any, dtype: np.dtype[Any] | None = None) -> Any:
+    """Copy a NumPy array to this namespace, with no wait. Anything else stays as it is.
 
-    Half precision becomes single: after a copy, less accurate arithmetic would save no time.
+    By default, half precision becomes single: after a copy, it would save no time.
     """
-    if not (IS_ACTIVE.get() and isinstance(x, np.ndarray)):
+    if xp is np or not isinstance(x, np.ndarray):
         return x
-    return converted(x, np.dtype({"e": "f", "g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char)))
-
-
-def converted(x: Any, dtype: np.dtype[Any]) -> Any:
-    """`recast`, but an array on the host is also copied to the GPU, less its repeats."""
-    if is_placed(x):
-        return recast(x, dtype)
+    if dtype is None:
+        dtype = np.dtype({"e": "f", "g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char))
     with np.errstate(over="ignore", under="ignore"):
         source = unstretched(x).astype(dtype, order="C", copy=False)
-    cupy = namespace()
     # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.
-    is_scalar = source.size == 1
-    copy = cupy.full(source.shape, source.flat[0], dtype) if is_scalar else cupy.asarray(source)
+    copy = xp.full(source.shape, source.flat[0], dtype) if source.size == 1 else xp.asarray(source)
     return stretched(copy, x.shape)
 
 
@@ -72,7 +60,7 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
 
     On the GPU, an axis that is broadcast stays so, and float32's denormal numbers are kept.
     """
-    if not is_placed(x):
+    if not is_on_gpu(x):
         return x.astype(dtype, copy=False)
     if x.dtype == dtype:
         return x
@@ -81,9 +69,19 @@ def recast(x: Any, dtype: np.dtype[Any]) -> Any:
     from .._cuda import casts
 
     source = compact(x)
-    target = namespace().empty(source.shape, dtype)
+    target = namespace(x).empty(source.shape, dtype)
     casts.copy[casts.grid(source.size)](source.ravel(), target.ravel())
     return stretched(target, x.shape)
+
+
+def without_bfloat16(x: Array) -> Array:
+    """A real array in a dtype that NumPy's functions take."""
+    return x if x.dtype.kind in "biuf" else x.astype(np.float32)
+
+
+def widened(x: Array) -> Array:
+    """On the GPU, float32 as float64, because CuPy flushes float32's denormal numbers to zero."""
+    return cast(Array, recast(x, np.dtype(float))) if is_on_gpu(x) and x.dtype == np.float32 else x
 
 
 def compact(x: Any) -> Any:
@@ -93,7 +91,7 @@ def compact(x: Any) -> Any:
 
 def snapshot(x: Any) -> Any:
     """An argument as it is now, whatever the caller does next. A broadcast axis stays so."""
-    if type(x) is np.ndarray or is_placed(x):
+    if type(x) is np.ndarray or is_on_gpu(x):
         if 0 in x.strides:
             return stretched(unstretched(x).copy("K"), x.shape)
         return x.copy("K")

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from .arguments import Execution
-
 #: Every argument of a call by name, defaults included.
 Arguments: TypeAlias = dict[str, Any]
 
@@ -33,11 +31,6 @@ def bind(function: Callable[..., Any], positional: Sequence[Any], keywords: Argu
     ):
         signature(function).bind(*positional, **keywords)
     return defaults | given
-
-
-def execution(arguments: Arguments) -> Execution:
-    names = "backend", "workers", "progress", "check_values"
-    return Execution.of(*(arguments[name] for name in names))
 
 
 def same_signature(function: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -1,1 +1,1 @@
-"""The CUDA backend: from problems to launches. Only `arrays` and `placement` load without it."""
+"""The CUDA backend: from problems to launches. `backend` and `placement` load without CuPy."""

@@ -1,6 +1,7 @@
 """Running a call where its arrays live, and giving back the same kind of array."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import importlib
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from .._core.arguments import as_array
-from .._core.arrays import IS_ACTIVE, namespace, to_device, to_host
+from .._core.arguments import as_operand
+from .._core.arrays import to_host
 from .._core.signatures import Arguments, signature
+from .arrays import to_device
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _ON_HOST = frozenset([np.ndarray, type(None), bool, int, float, str])
 _NAMES = {"numpy": "the host", "cupy": "CuPy", "torch": "PyTorch", "numba": "Numba"}
+# Only the outermost call rewords an error for lack of memory.
+_IS_ENTERED = contextvars.ContextVar("is_entered", default=False)
 
 
 def placed(
@@ -133,14 +137,14 @@ class Place(NamedTuple):
                 inside = self._borrow(x, place)
                 originals[id(inside)] = x, inside
                 return inside
-            return to_device(as_array(name, x)) if name in arrays and x is not None else x
+            return to_device(as_operand(name, x)) if name in arrays and x is not None else x
 
         def give_back(x: Any) -> Any:
             if id(x) in originals:
                 return originals[id(x)][0]
             if callable(x):
                 return functools.partial(self._again, x)
-            return self._lend(x) if type(x) is namespace().ndarray else x
+            return self._lend(x) if type(x) is _cupy().ndarray else x
 
         with self._entered():
             inside = {
@@ -159,9 +163,9 @@ class Place(NamedTuple):
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
         """Work on the caller's device and stream, and for PyTorch, with its pool of memory."""
-        cuda, is_nested = _cupy().cuda, IS_ACTIVE.get()
+        cuda, is_nested = _cupy().cuda, _IS_ENTERED.get()
         with contextlib.ExitStack() as stack:
-            stack.callback(IS_ACTIVE.reset, IS_ACTIVE.set(True))
+            stack.callback(_IS_ENTERED.reset, _IS_ENTERED.set(True))
             stack.enter_context(cuda.Device(self.device))
             if self.library == "torch":
                 stream = _tensors().CurrentStream(self.device)
@@ -190,10 +194,10 @@ class Place(NamedTuple):
         if home.library == "torch":
             return _tensors().borrow(x)
         if home.library != "numba":
-            return namespace().asarray(x)
+            return _cupy().asarray(x)
         # CuPy waits for any stream that it is told of, and isn't told of strides of zero.
-        dense = namespace().asarray(x.bind(0) if home.stream is self.stream else x)
-        return namespace().ndarray(x.shape, x.dtype, dense.data, x.strides)
+        dense = _cupy().asarray(x.bind(0) if home.stream is self.stream else x)
+        return _cupy().ndarray(x.shape, x.dtype, dense.data, x.strides)
 
     def _lend(self, x: Any) -> Any:
         if self.library == "torch":

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, NoReturn
 import cupy
 import numpy as np
 
-from .._core.arrays import IS_ACTIVE, TRACER
+from .._core.arrays import Traced
 from .._cuda import casts, jit
+from .arrays import TRACER
 
 #: The widest access of a thread. A trace holds for any addresses with the same remainders.
 ALIGNMENT = 16
@@ -49,8 +50,8 @@ class Allocation(NamedTuple):
 class _Buffer:
     """An argument or an allocation. It lives as long as its views, as memory would."""
 
-    def __init__(self, number: int, interface: dict[str, Any]) -> None:
-        self.number, self.__array_interface__ = number, interface
+    def __init__(self, tracer: "Tracer", number: int, interface: dict[str, Any]) -> None:
+        self.tracer, self.number, self.__array_interface__ = tracer, number, interface
         self.start: int = interface["data"][0]
 
 
@@ -58,7 +59,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise UntraceableError("a placeholder has no values")
 
 
-class Placeholder(jit.Symbolic):
+class Placeholder(jit.Symbolic, Traced):
     """An array's layout. NumPy works out its views, from an address that must never be read."""
 
     __array_ufunc__ = None
@@ -70,7 +71,7 @@ class Placeholder(jit.Symbolic):
     )
 
     def __init__(self, buffer: _Buffer, layout: np.ndarray[Any, Any]) -> None:
-        self._buffer, self._layout = buffer, layout
+        self._buffer, self._layout, self.xp = buffer, layout, buffer.tracer
 
     @property
     def data(self) -> Pointer:
@@ -113,7 +114,7 @@ class Placeholder(jit.Symbolic):
             _refuse()
         if self.flags.c_contiguous and not copy:
             return self
-        target: Placeholder = TRACER.get().empty(self.shape, dtype)
+        target: Placeholder = self.xp.empty(self.shape, dtype)
         source = self[(None,) * (4 - self.ndim)]
         if source.ndim > 4 or source.size >= 2**32:
             _refuse()
@@ -122,7 +123,7 @@ class Placeholder(jit.Symbolic):
 
 
 class Tracer:
-    """It takes CuPy's place as the `namespace`, and keeps the record of one call.
+    """It takes CuPy's place as the array namespace, and keeps the record of one call.
 
     The buffers are numbered as they come: first the arguments, and then the allocations.
     """
@@ -136,7 +137,6 @@ class Tracer:
 
     def run(self, call: Callable[[], Any]) -> Any:
         context = contextvars.copy_context()
-        context.run(IS_ACTIVE.set, True)
         context.run(TRACER.set, self)
         context.run(jit.RECORDER.set, self._record)
         return context.run(call)
@@ -153,7 +153,7 @@ class Tracer:
         """For a new buffer. It seems no better aligned than `ALIGNMENT` can promise."""
         start = _ORIGIN + _SPACING * len(self._buffers) + ALIGNMENT + address % ALIGNMENT
         interface = {"shape": tuple(shape), "strides": strides, "data": (start, False)}
-        buffer = _Buffer(len(self._buffers), interface | {"typestr": f"|V{dtype.itemsize}"})
+        buffer = _Buffer(self, len(self._buffers), interface | {"typestr": f"|V{dtype.itemsize}"})
         self._buffers.append(weakref.ref(buffer))
         return Placeholder(buffer, np.asarray(buffer).view(dtype))
 

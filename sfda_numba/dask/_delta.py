@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import delta
-from .._core.arguments import check_flags
+from .._core.arguments import INTEGER, as_array, check_flags
 from .._core.problems import Array, DeltaProblem
 from .._core.signatures import Arguments, bind
 from ..delta._shapes import ARRAYS, Layout, make_problem
@@ -109,7 +109,9 @@ def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
     nothing = np.empty((0, 0))
     delta.sfda(nothing, nothing, nothing, None, 0, method=arguments["method"])  # only to check it
     names = *ARRAYS, "scale", "normalize", "cu_seqlens"
-    problem, layout = make_problem(**{name: arguments[name] for name in names}, is_chunked=True)
+    if arguments["cu_seqlens"] is not None:  # they cut the graph, so they must be on the host
+        arguments |= {"cu_seqlens": as_array("cu_seqlens", arguments["cu_seqlens"], INTEGER)}
+    problem, layout = make_problem(**{name: arguments[name] for name in names}, xp=da)
     return with_safe_bounds(problem, True) if layout.is_packed else problem, layout
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from .._core.signatures import Arguments, execution
+from .._backends import execution_of
+from .._core.signatures import Arguments
 from ._chunks import Cuts, sizes
 
 Index: TypeAlias = tuple[int, ...]
@@ -78,7 +79,7 @@ def block(x: da.Array, index: Index) -> Key:
 
 def task_options(arguments: Arguments) -> Arguments:
     """The options that every function has, checked, to pass on to each call on a block."""
-    if execution(arguments).progress:
+    if execution_of(arguments).progress:
         raise ValueError(
             "progress is True, but the results are lazy; expected False. Compute them under "
             "dask.diagnostics.ProgressBar or distributed.progress"

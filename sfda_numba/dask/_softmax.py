@@ -123,9 +123,9 @@ def _checked(arguments: Arguments) -> tuple[int, np.dtype[Any]]:
         [], [], [], **{x: arguments[x] for x in ("method", "return_lse", "enable_gqa")}
     )
     check_has_result(arguments["v"], arguments["return_lse"])
-    q, k = (as_reals(name, arguments[name]) for name in "qk")
+    q, k = (as_reals(name, arguments[name], np) for name in "qk")
     v, bias, mask = (
-        None if arguments[name] is None else as_reals(name, arguments[name])
+        None if arguments[name] is None else as_reals(name, arguments[name], np)
         for name in ("v", *_PER_KEY)
     )
     q, k, v, *_ = aligned(

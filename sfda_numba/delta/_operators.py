@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import as_array
+from .._core.arguments import as_operand
 from .._core.arrays import namespace
 from .._core.problems import Array
 from .._gpu.placement import placed
@@ -35,6 +35,11 @@ class Operator(abc.ABC):
     def shape(self) -> tuple[int, ...]:
         """That of `dense`: (B, HV, d, d), or (d, d) for arguments with no batch and head axes."""
 
+    @property
+    @abc.abstractmethod
+    def _xp(self) -> Any:
+        """The namespace of its arrays."""
+
     @abc.abstractmethod
     def _times(self, x: Array) -> Array: ...
 
@@ -54,7 +59,7 @@ class Operator(abc.ABC):
     @_placed
     def dense(self) -> Array:
         """The matrix."""
-        identity = namespace().eye(self.shape[-1], dtype=np.float32)
+        identity = self._xp.eye(self.shape[-1], dtype=np.float32)
         return self._times(np.broadcast_to(identity, self.shape))
 
     @_placed
@@ -72,7 +77,7 @@ class Operator(abc.ABC):
         return None
 
     def _checked(self, state: ArrayLike) -> Array:
-        array = as_array("state", state)
+        array = as_operand("state", state)
         if array.shape[:-1] != self.shape[:-1]:
             sizes = ", ".join(map(str, self.shape[:-1]))
             raise ValueError(f"state has shape {array.shape}; expected ({sizes}, dv)")
@@ -88,6 +93,10 @@ class DenseOperator(Operator):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.matrix.shape
+
+    @property
+    def _xp(self) -> Any:
+        return namespace(self.matrix)
 
     def _times(self, x: Array) -> Array:
         return self.matrix @ x
@@ -123,6 +132,10 @@ class Control(Operator):
     def shape(self) -> tuple[int, ...]:
         d = self.factors.shape[-1] * (1 + self.is_rotation)
         return *self.factors.shape[:-1], d, d
+
+    @property
+    def _xp(self) -> Any:
+        return namespace(self.factors)
 
     def _scale(self, factors: Array, x: Array) -> Array:
         factors = factors[..., None]
@@ -179,6 +192,10 @@ class WYFactors(Operator):
     def shape(self) -> tuple[int, ...]:
         return self.gamma.shape
 
+    @property
+    def _xp(self) -> Any:
+        return namespace(self.Y)
+
     def _times(self, x: Array) -> Array:
         return cast(Array, self.gamma._times(x) - self.Y @ (self.M @ (star(self.W) @ x)))
 
@@ -208,7 +225,7 @@ def _beside(left: Array, right: Array) -> Array:
 
 
 def _as_factors(control: Control) -> WYFactors:
-    none = namespace().empty((*control.shape[:-1], 0), np.float32)
+    none = namespace(control.factors).empty((*control.shape[:-1], 0), np.float32)
     return WYFactors(control, none, none[..., :0, :], none)
 
 
@@ -232,7 +249,7 @@ class ChunkSummary:
     @_placed
     def apply(self, state: ArrayLike) -> Array:
         """The state after the chunk, from the one before it."""
-        array = as_array("state", state)
+        array = as_operand("state", state)
         if array.shape != self.writes.shape:
             raise ValueError(f"state has shape {array.shape}; expected {self.writes.shape}")
         return self.transition.apply(array) + self.writes

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.arguments import Backend, Execution, check_choice, check_flags
-from .._core.arrays import is_placed, namespace, to_host
+from .._backends import execution
+from .._core.arguments import Backend, check_choice, check_flags
+from .._core.arrays import is_on_gpu, to_host
+from .._core.backend import Execution
 from .._core.problems import Array, DeltaProblem
-from .._cpu import delta as cpu
 from .._gpu.placement import placed
-from ..reference import delta as reference
 from ._shapes import ARRAYS, Layout, check_overwritable, make_problem
 from ._values import check_gates, check_overflow, clear_padding, with_safe_bounds
 
@@ -158,12 +158,12 @@ def sfda(
     >>> np.rint(np.angle(output.conj().ravel()) * 5 / (2 * np.pi)).astype(int) % 5
     array([2, 4, 4, 1, 2])
     """
-    how = Execution.of(backend, workers, progress, check_values)
+    how = execution(backend, workers, progress, check_values)
     problem, layout = make_problem(
         q, k, v, log_decay, beta, phase, rotation, permutation, erase,
-        scale, normalize, initial_state, cu_seqlens,
+        scale, normalize, initial_state, cu_seqlens, how.backend.xp,
     )  # fmt: skip
-    output = namespace().empty(problem.v.shape, problem.dtype)
+    output = how.backend.xp.empty(problem.v.shape, problem.dtype)
     return solve(problem, layout, method, initial_state, overwrite_state, output, None, how)
 
 
@@ -180,34 +180,24 @@ def solve(
     """The results of `sfda`. The backend fills in `output`, and any checkpoints that it needs."""
     check_choice("method", method, ("auto", "chunk", "recurrent"))
     check_flags(overwrite_state=overwrite_state)
-    _, workers, progress, check_values = how
-    padded = output
+    backend, check_values, padded = how.backend, how.check_values, output
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
         output = clear_padding(padded, problem)
     if overwrite_state:
-        check_overwritable(initial_state, problem)
+        check_overwritable(initial_state, problem, backend.xp)
 
     if 0 in problem.state_shape:
         if check_values:
             check_gates(problem)
         output[...] = 0
-        state = namespace().zeros(problem.state_shape, problem.dtype)
+        state = backend.xp.zeros(problem.state_shape, problem.dtype)
         in_place = False
     else:
-        if how.is_cuda:
-            from .._gpu import delta as gpu
-            from .._gpu.capability import delta_method
-
-            in_place = overwrite_state and is_placed(initial_state) and not check_values
-            result = gpu.solve(problem, delta_method(method), in_place, output, check_values)
-        elif how.is_reference:
-            in_place, result = False, reference.solve(problem, method, output, progress)
-        else:
-            in_place = overwrite_state and cpu.works_in_place(problem)
-            if check_values and in_place:
-                check_gates(problem)
-            result = cpu.solve(problem, method, in_place, output, checkpoints, workers, progress)
+        in_place = overwrite_state and backend.works_in_place(problem, how)
+        if check_values and in_place:  # an error must leave the state as it was
+            check_gates(problem)
+        result = backend.delta_forward(problem, method, in_place, output, checkpoints, how)
         if check_values and not result.is_finite:
             check_gates(problem)
             check_overflow(problem, result)
@@ -217,5 +207,5 @@ def solve(
     if not overwrite_state:
         return output, state
     if not in_place:
-        initial_state[...] = state if is_placed(initial_state) else to_host(state)
+        initial_state[...] = state if is_on_gpu(initial_state) else to_host(state)
     return output, initial_state

@@ -12,13 +12,13 @@ from .._core.arguments import (
     INTEGER,
     NUMERIC,
     REAL,
-    as_array,
+    as_operand,
     check_flags,
     check_room,
     finite_scalar,
     result_dtype,
 )
-from .._core.arrays import IS_ACTIVE, is_placed, stretched
+from .._core.arrays import is_on_gpu, stretched
 from .._core.overlap import first_overlapping, layout_of, overlaps_itself
 from .._core.problems import Array, DeltaProblem
 
@@ -71,7 +71,7 @@ class Layout:
         scalar: bool = False,
     ) -> Array:
         """A gate of shape (B, T, HV) plus any of these endings, broadcast to the first."""
-        array = as_array(name, value, kinds)
+        array = as_operand(name, value, kinds)
         tokens = self.batch, self.length, self.heads
         if array.shape == tokens + endings[0] and not self.is_bare:
             return array
@@ -118,16 +118,16 @@ def make_problem(
     normalize: bool,
     initial_state: ArrayLike | None,
     cu_seqlens: ArrayLike | None,
+    xp: Any,
     first: str = "q",
-    is_chunked: bool = False,
 ) -> tuple[DeltaProblem, Layout]:
     """Check everything about the arguments of `sfda` except the values in its arrays.
 
     A function with no queries passes its keys for them, and "k" as the name of the `first` array.
-    Unless the call `is_chunked`, its results must fit in memory.
+    `xp` is the namespace of the results. If that is NumPy, they must fit in the host's memory.
     """
     check_flags(normalize=normalize)
-    q, k, v = as_array(first, q), as_array("k", k), as_array("v", v)
+    q, k, v = as_operand(first, q), as_operand("k", k), as_operand("v", v)
     layout = Layout(q, k, v, cu_seqlens is not None, first)
     d = decays = layout.d
 
@@ -154,15 +154,14 @@ def make_problem(
     bounds = None if cu_seqlens is None else _packed_bounds(cu_seqlens, layout)
     state_shape = layout.batch if bounds is None else len(bounds) - 1, layout.heads, d, layout.dv
     if initial_state is not None:
-        initial_state = layout.full_state(as_array("initial_state", initial_state), state_shape)
+        initial_state = layout.full_state(as_operand("initial_state", initial_state), state_shape)
 
     is_complex = phase is not None
     for x in q, k, v, erase, initial_state:
         is_complex = is_complex or (x is not None and x.dtype.kind == "c")
     dtype = result_dtype((q, k, v), is_complex)
-    if not is_chunked:
-        check_room("the output", v.shape, dtype)
-        check_room("the state", state_shape, dtype)
+    check_room("the output", v.shape, dtype, xp)
+    check_room("the state", state_shape, dtype, xp)
     problem = DeltaProblem(
         layout.full(q),
         layout.full(k),
@@ -186,7 +185,7 @@ def make_problem(
 
 def longest_of(bounds: Array, length: int) -> int:
     """The length of the longest packed sequence, or a bound that needs no wait for the GPU."""
-    return length if is_placed(bounds) else int(np.diff(bounds).max(initial=0))
+    return length if is_on_gpu(bounds) else int(np.diff(bounds).max(initial=0))
 
 
 @functools.lru_cache(maxsize=8)
@@ -195,19 +194,19 @@ def _even_bounds(batch: int, length: int) -> Array:
 
 
 def _packed_bounds(cu_seqlens: ArrayLike, layout: Layout) -> Array:
-    bounds = as_array("cu_seqlens", cu_seqlens, INTEGER)
+    bounds = as_operand("cu_seqlens", cu_seqlens, INTEGER)
     if bounds.ndim != 1 or not len(bounds):
         raise ValueError(f"cu_seqlens has shape {bounds.shape}; expected (N + 1,) for N sequences")
     if layout.batch != 1:
         raise ValueError(f"cu_seqlens is given with B = {layout.batch}; expected B = 1")
-    return bounds if is_placed(bounds) else bounds.astype(np.int64)
+    return bounds if is_on_gpu(bounds) else bounds.astype(np.int64)
 
 
-def check_overwritable(state: Any, problem: DeltaProblem) -> None:
+def check_overwritable(state: Any, problem: DeltaProblem, xp: Any) -> None:
     """Raise unless the final state can be written into the caller's initial one."""
     if state is None:
         raise ValueError("overwrite_state is True, but initial_state is None; expected an array")
-    if not (isinstance(state, np.ndarray) or is_placed(state)):
+    if not (isinstance(state, np.ndarray) or is_on_gpu(state)):
         raise TypeError(
             f"initial_state is a {type(state).__name__}; overwrite_state needs an array"
         )
@@ -216,14 +215,14 @@ def check_overwritable(state: Any, problem: DeltaProblem) -> None:
             f"initial_state has dtype {state.dtype}; overwrite_state needs the result's, "
             f"{problem.dtype}"
         )
-    if not (is_placed(state) or state.flags.writeable):
+    if not (is_on_gpu(state) or state.flags.writeable):
         raise ValueError("initial_state is read-only; overwrite_state needs a writable array")
     state = problem.initial_state
     others: Sequence[Any] = _token_arrays(problem)
-    if IS_ACTIVE.get():  # only arrays in the same place can overlap
-        layout = layout_of if is_placed(state) else np.asarray
+    if xp is not np:  # only arrays in the same place can overlap
+        layout = layout_of if is_on_gpu(state) else np.asarray
         others = [
-            layout(x) if x is not None and is_placed(x) == is_placed(state) else None
+            layout(x) if x is not None and is_on_gpu(x) == is_on_gpu(state) else None
             for x in others
         ]
         state = layout(state)

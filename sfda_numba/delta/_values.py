@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import IS_ACTIVE, is_placed, to_host
+from .._core.arrays import is_on_gpu, to_host
 from .._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from ._shapes import TOKEN_ARRAYS, longest_of
 
@@ -19,7 +19,7 @@ def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
     Any padding is cut off. Bounds on the GPU that mustn't be waited for are left to the backend.
     """
     bounds, length = problem.bounds, problem.v.shape[1]
-    if is_placed(bounds):
+    if is_on_gpu(bounds):
         if not check_values and len(bounds) > 1:
             return problem
         bounds = to_host(bounds).astype(np.int64)
@@ -57,10 +57,7 @@ def clear_padding(array: Array, problem: DeltaProblem) -> Array:
 
 def check_gates(problem: DeltaProblem) -> None:
     """Raise if a gate or control is out of range."""
-    if IS_ACTIVE.get():
-        gates = "log_decay", "phase", "rotation", "permutation"
-        problem = problem._replace(**{name: to_host(getattr(problem, name)) for name in gates})
-    gate = problem.log_decay
+    gate = to_host(problem.log_decay)
     # For a step of decoding, `argmax` is much the quicker. But it stops at a NaN, and may copy.
     is_good = gate.size and gate.flags.c_contiguous and gate.item(gate.argmax()) <= 0
     if not is_good and (largest := np.fmax.reduce(gate, axis=None, initial=0)) > LARGEST_LOG_DECAY:
@@ -70,18 +67,18 @@ def check_gates(problem: DeltaProblem) -> None:
         )
     for name, angles in ("phase", problem.phase), ("rotation", problem.rotation):
         if angles is not None:
-            sizes = np.abs(angles, dtype=np.float64)
+            sizes = np.abs(to_host(angles), dtype=np.float64)
             if (largest := sizes.max(initial=0, where=sizes < np.inf)) > LARGEST_ANGLE:
                 raise ValueError(
                     f"{name} has a step of {largest:g} radians; expected at most {LARGEST_ANGLE:g}"
                 )
     if problem.permutation is not None:
-        d = problem.permutation.shape[3]
-        is_bad = (np.sort(problem.permutation) != np.arange(d)).any(axis=3)
+        permutation, d = to_host(problem.permutation), problem.permutation.shape[3]
+        is_bad = (np.sort(permutation) != np.arange(d)).any(axis=3)
         if is_bad.any():
             b, t, h = np.argwhere(is_bad)[0]
             raise ValueError(
-                f"permutation is {problem.permutation[b, t, h]} at batch {b}, token {t}, head {h}; "
+                f"permutation is {permutation[b, t, h]} at batch {b}, token {t}, head {h}; "
                 f"expected each of 0 to {d - 1} once"
             )
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arguments import as_array, result_dtype
-from .._core.arrays import namespace, snapshot
+from .._backends import backend_named, execution_of
+from .._core.arguments import as_operand, result_dtype
+from .._core.arrays import snapshot
+from .._core.backend import Execution
+from .._core.differentiation import Buffers, Gradients, Pullback, Rule, Spec, room_for
 from .._core.problems import Array, DeltaGradients, DeltaProblem
-from .._core.signatures import Arguments, execution, same_signature
-from .._cpu import delta as cpu
-from .._differentiable import Buffers, Gradients, Pullback, Rule, Spec, room_for
+from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
-from ..reference import delta_gradients as reference
 from ._sfda import sfda, solve
 from ._shapes import ARRAYS, Layout, make_problem
 from ._values import clear_padding, with_safe_bounds
@@ -76,16 +76,15 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
     arguments = RULE.bind(*positional, **keywords)
     initial = arguments["initial_state"]
     overwritten = {"initial_state": snapshot(initial)} if arguments["overwrite_state"] else {}
-    return RULE.vjp(arguments, ("output", "state"), **overwritten)
+    return RULE.vjp(
+        arguments, ("output", "state"), backend_named(arguments["backend"]).checksum, **overwritten
+    )
 
 
-def _problem(arguments: Arguments, allows_padding: bool) -> tuple[DeltaProblem, Layout]:
-    problem, layout = make_problem(*_OF_THE_PROBLEM(arguments))
-    return problem._replace(allows_padding=True) if allows_padding else problem, layout
-
-
-def _checkpoints_shape(tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...]:
-    return tokens // cpu.segment_length(d), heads, d, dv
+def _problem(arguments: Arguments, allows_padding: bool) -> tuple[DeltaProblem, Layout, Execution]:
+    how = execution_of(arguments)
+    problem, layout = make_problem(*_OF_THE_PROBLEM(arguments), xp=how.backend.xp)  # type: ignore[misc]
+    return problem._replace(allows_padding=True) if allows_padding else problem, layout, how
 
 
 def _saved_shape(checkpoints: tuple[int, ...]) -> tuple[int]:
@@ -95,12 +94,14 @@ def _saved_shape(checkpoints: tuple[int, ...]) -> tuple[int]:
 def _forward(
     arguments: Arguments, saves: bool, buffers: Buffers, allows_padding: bool = False
 ) -> Sequence[Array]:
-    (problem, layout), how = _problem(arguments, allows_padding), execution(arguments)
-    output, saved, checkpoints = room_for(buffers, 0, problem.v.shape, problem.dtype), [], None
-    if saves and not how.is_cuda:
-        shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
+    problem, layout, how = _problem(arguments, allows_padding)
+    backend, saved, checkpoints = how.backend, [], None
+    output = room_for(buffers, 0, problem.v.shape, problem.dtype, backend.xp)
+    if saves and (
+        shape := backend.checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
+    ):
         # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
-        saved = [room_for(buffers, 2, _saved_shape(shape), problem.dtype, zeroed=True)]
+        saved = [room_for(buffers, 2, _saved_shape(shape), problem.dtype, backend.xp, zeroed=True)]
         checkpoints = saved[0][:-_SPARE].reshape(shape)
     target = arguments["initial_state"], arguments["overwrite_state"]
     results = solve(problem, layout, arguments["method"], *target, output, checkpoints, how)
@@ -116,8 +117,8 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
     is_bare = len(v.shape) == 2
     sequences = (bounds.shape[0] - 1,) if bounds is not None else () if is_bare else v.shape[:1]
     tokens = math.prod(v.shape[: 2 - is_bare])
-    checkpoints = _checkpoints_shape(tokens, *(1, *sizes)[-3:])
-    saved = [] if arguments["backend"] == "cuda" else [Spec(_saved_shape(checkpoints), dtype)]
+    checkpoints = backend_named(arguments["backend"]).checkpoints_shape(tokens, *(1, *sizes)[-3:])
+    saved = [Spec(_saved_shape(checkpoints), dtype)] if checkpoints else []
     return [Spec(v.shape, dtype), Spec((*sequences, *sizes), dtype)], saved
 
 
@@ -128,35 +129,29 @@ def _backward(
     buffers: Buffers,
     allows_padding: bool = False,
 ) -> Gradients:
-    (problem, layout), how = _problem(arguments, allows_padding), execution(arguments)
+    problem, layout, how = _problem(arguments, allows_padding)
     d_output, d_state = layout.full(cotangents[0]), cotangents[1].reshape(problem.state_shape)
     log_decay = arguments["log_decay"]
     decays = 0 if log_decay is None else problem.log_decay.shape[3]
-    is_per_head = log_decay is not None and as_array("log_decay", log_decay).ndim in (1, 3)
-    result = padded = _allocate(problem, 1 if is_per_head else decays, d_state, buffers)
+    is_per_head = log_decay is not None and as_operand("log_decay", log_decay).ndim in (1, 3)
+    result = padded = _allocate(
+        problem, 1 if is_per_head else decays, d_state, buffers, how.backend.xp
+    )
     if layout.is_packed:
         problem = with_safe_bounds(problem, how.check_values)
         d_output = d_output[:, : problem.v.shape[1]]
         by_token = (clear_padding(x, problem) for x in padded[:-1])
         result = DeltaGradients._make([*by_token, padded.initial_state])
-    shape = _checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
-    is_saved = [(x.shape, x.dtype) for x in saved] == [(_saved_shape(shape), problem.dtype)]
-    if not (is_saved or how.is_cuda):
-        saved = _forward(arguments | {"overwrite_state": False}, True, {}, allows_padding)[2:]
+    checkpoints, tokens = None, layout.batch * layout.length
+    if shape := how.backend.checkpoints_shape(tokens, *problem.state_shape[1:]):
+        if [(x.shape, x.dtype) for x in saved] != [(_saved_shape(shape), problem.dtype)]:
+            saved = _forward(arguments | {"overwrite_state": False}, True, {}, allows_padding)[2:]
+        checkpoints = saved[0][:-_SPARE].reshape(shape)
     if 0 in problem.state_shape:
         for gradient in result:
             gradient[...] = 0
-    elif how.is_cuda:
-        from .._gpu import delta as gpu
-        from .._gpu.capability import require_bfloat16
-
-        require_bfloat16("delta attention's backward pass", "arrays on the host with backend='cpu'")
-        gpu.gradients(problem, d_output, result)
-    elif how.is_reference:
-        reference.gradients(problem, d_output, result)
     else:
-        checkpoints = saved[0][:-_SPARE].reshape(shape)
-        cpu.gradients(problem, checkpoints, d_output, result, how.workers, how.progress)
+        how.backend.delta_backward(problem, checkpoints, d_output, result, how)
 
     found = {**padded._asdict(), "phase": padded.angle, "rotation": padded.angle}
     found["beta"] = padded.beta[..., 0]
@@ -168,24 +163,24 @@ def _backward(
 
 
 def _allocate(
-    problem: DeltaProblem, decays: int, d_state: Array, buffers: Buffers
+    problem: DeltaProblem, decays: int, d_state: Array, buffers: Buffers, xp: Any
 ) -> DeltaGradients:
     real, tokens = np.finfo(problem.dtype).dtype, problem.beta.shape
 
     def like(name: str) -> Array:
         array = getattr(problem, name)
         if array is None:
-            return room_for({}, name, (*tokens, 0), real)
+            return room_for({}, name, (*tokens, 0), real, xp)
         return room_for(
-            buffers, name, array.shape, problem.dtype if array.dtype.kind == "c" else real
+            buffers, name, array.shape, problem.dtype if array.dtype.kind == "c" else real, xp
         )
 
     return DeltaGradients(
         q=like("q"),
         k=like("k"),
         v=like("v"),
-        log_decay=room_for(buffers, "log_decay", (*tokens, decays), real),
-        beta=namespace().empty((*tokens, 1), real),
+        log_decay=room_for(buffers, "log_decay", (*tokens, decays), real, xp),
+        beta=xp.empty((*tokens, 1), real),
         angle=like("rotation" if problem.phase is None else "phase"),
         erase=like("erase"),
         initial_state=d_state.astype(problem.dtype, order="C"),

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import Backend, Execution, as_array, check_room
-from .._core.arrays import namespace
+from .._backends import execution_of
+from .._core.arguments import Backend, as_operand, check_room
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.norms import unit_rows
 from .._core.problems import Array, DeltaProblem, DeltaResult, FactorArrays
-from .._core.signatures import Arguments, bind, execution, same_signature
-from .._cpu import delta as cpu
+from .._core.signatures import Arguments, bind, same_signature
 from .._gpu.placement import placed
-from ..reference import wy as reference
 from ._operators import ChunkSummary, Control, DenseOperator, Operator, WYFactors, star
 from ._sfda import solve
 from ._shapes import ARRAYS, Layout, make_problem
@@ -167,7 +166,7 @@ def prefix_outputs(
     if problem.erase is not None:
         values *= problem.beta[..., None]
     state = problem.initial_state
-    state = namespace().zeros(problem.state_shape) if state is None else state
+    state = how.backend.xp.zeros(problem.state_shape) if state is None else state
     residuals = values.swapaxes(1, 2) - star(prefixes.W) @ state
     reads = star(prefixes.gamma.apply_adjoint(queries))[..., 0, :] @ state
     for t in range(layout.length):
@@ -214,7 +213,7 @@ def chunk_summary(
     """
     problem, layout, how = _checked(bind(wy_factors, (k, log_decay, beta), keywords) | {"v": v})
     batch, heads, d, dv = problem.state_shape
-    output = namespace().empty((*problem.beta.shape, 0), problem.dtype)
+    output = how.backend.xp.empty((*problem.beta.shape, 0), problem.dtype)
     if layout.length <= d:
         transition: Operator = _factorize(problem, layout, how, every_prefix=False).last()
         return ChunkSummary(
@@ -223,8 +222,8 @@ def chunk_summary(
 
     # Columns that start as the identity, and are never written to, end as the transition.
     shape = batch, heads, d, dv + d
-    check_room("the summary", shape, problem.dtype)
-    initial = np.broadcast_to(namespace().eye(d, dv + d, dv, problem.dtype), shape)
+    check_room("the summary", shape, problem.dtype, how.backend.xp)
+    initial = np.broadcast_to(how.backend.xp.eye(d, dv + d, dv, problem.dtype), shape)
     problem = problem._replace(initial_state=initial, state_shape=shape)
     _, state = solve(problem, layout, "auto", None, False, output, None, how)
     return ChunkSummary(DenseOperator(state[..., dv:].copy()), state[..., :dv].copy())
@@ -232,10 +231,12 @@ def chunk_summary(
 
 def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout, Execution]:
     """The problem of a call that may have no queries, values, scale or initial state."""
-    how, k = execution(arguments), as_array("k", arguments["k"])
+    how, k = execution_of(arguments), as_operand("k", arguments["k"])
     gates = [arguments[name] for name in _GATES]
     if "v" not in arguments:
-        given = [as_array(name, x) for name, x in zip(_GATES, gates, strict=True) if x is not None]
+        given = [
+            as_operand(name, x) for name, x in zip(_GATES, gates, strict=True) if x is not None
+        ]
         shape = k.shape[:-1]
         if k.ndim == 4 and shape[2]:
             counts = [x.shape[2] for x in (k, *given) if x.ndim > 2]
@@ -245,7 +246,7 @@ def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout, Execution]:
     problem, layout = make_problem(
         arguments.get("q", k), k, arguments["v"], log_decay, beta, phase, rotation, permutation,
         erase, arguments.get("scale"), arguments["normalize"], arguments.get("initial_state"), None,
-        first="q" if "q" in arguments else "k",
+        how.backend.xp, first="q" if "q" in arguments else "k",
     )  # fmt: skip
     if "q" not in arguments:  # the keys have stood in for them, and needn't be read twice
         problem = problem._replace(q=np.broadcast_to(np.float32(0), problem.k.shape))
@@ -278,9 +279,9 @@ def _factorize(
     """With the problem's dtype, and without the axes that the layout has dropped, if given."""
     (batch, length, heads), d, dtype = problem.beta.shape, problem.k.shape[3], problem.dtype
     double, rows = np.promote_types(dtype, float), (batch, heads, length if every_prefix else 1, d)
-    check_room("Y", (*rows, length), double)
-    check_room("M", (batch, heads, length, length), double)
-    xp = namespace()
+    xp = how.backend.xp
+    check_room("Y", (*rows, length), double, xp)
+    check_room("M", (batch, heads, length, length), double, xp)
     result = FactorArrays(
         decays=xp.ones(rows),
         angles=xp.zeros(rows),
@@ -291,14 +292,8 @@ def _factorize(
     )
     if not result.W.size:
         result.M[:] = xp.eye(length)
-    elif how.is_cuda:
-        from .._gpu import delta as gpu
-
-        gpu.factorize(problem, result)
-    elif how.is_reference:
-        reference.factorize(problem, result)
     else:
-        cpu.factorize(problem, result, how.workers, how.progress)
+        how.backend.wy_factors(problem, result, how)
 
     Y, M, W = (x.astype(dtype, copy=False) for x in result[3:])
     if how.check_values:

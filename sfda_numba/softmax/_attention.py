@@ -7,13 +7,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import Backend, Execution, check_flags
+from .._backends import execution
+from .._core.arguments import Backend, check_flags
 from .._core.arrays import namespace
+from .._core.backend import Execution
+from .._core.inputs import SoftmaxInputs
 from .._core.problems import Array, AttentionProblem
-from .._cpu import softmax as cpu
 from .._gpu.placement import placed
-from ..reference import softmax as reference
-from ._attention_problem import Given, checked
+from ._attention_problem import checked, parse_attention
 from ._attention_shapes import check_has_result
 from ._checks import rounded
 
@@ -122,14 +123,16 @@ def attention(
     """
     check_flags(return_lse=return_lse, enable_gqa=enable_gqa)
     check_has_result(v, return_lse)
-    how = Execution.of(backend, workers, progress, check_values)
-    given = Given.of(q, k, v, scale, bias, mask, causal, eps, method, enable_gqa)
-    found = None
-    if how.backend == "cpu":
-        found = cpu.attend_unchecked(given.problem(), method, return_lse, how.workers, progress)
-    elif how.is_cuda:
-        found = _unchecked_gpu_results(given, method, how.check_values)
-    output, lse = found or _checked_results(given, method, return_lse, how)
+    how = execution(backend, workers, progress, check_values)
+    given = parse_attention(
+        q, k, v, scale, bias, mask, causal, eps, method, enable_gqa, how.backend.xp
+    )
+    if found := how.backend.try_attention(given, return_lse, how):
+        output, lse, may_be_invalid = found
+        if check_values and may_be_invalid:
+            checked(given, check_values)
+    else:
+        output, lse = _checked_results(given, method, return_lse, how)
     rows = given.rows
     if v is None:
         return None, lse.reshape(rows)
@@ -137,26 +140,9 @@ def attention(
     return (output, lse.reshape(rows)) if return_lse else output
 
 
-def _unchecked_gpu_results(
-    given: Given, method: str, check_values: bool
-) -> tuple[Array, Array] | None:
-    """Those of the dense method, if it is the one. Only after its alarm are the values searched."""
-    from .._gpu import softmax as gpu  # it needs CuPy
-
-    arrays = gpu.Arrays(given.q, given.k, given.v, given.bias, given.mask)
-    found = gpu.attend_unchecked(
-        arrays, given.batch, given.scale, given.diagonal, given.eps, given.dtype, method
-    )
-    if found is None:
-        return None
-    if check_values and found.alarm.item():
-        checked(given, check_values)
-    return found.output, found.lse
-
-
 @np.errstate(under="ignore")
 def _checked_results(
-    given: Given, method: str, wants_lse: bool, how: Execution
+    given: SoftmaxInputs, method: str, wants_lse: bool, how: Execution
 ) -> tuple[Array, Array]:
     problem, faults = checked(given, how.check_values)
     output, lse = solve(problem, method, wants_lse, how)
@@ -176,12 +162,6 @@ def solve(
     """The outputs and `lse` of each batch entry, in float64, from the chosen backend."""
     batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
     if not (batch and n and m):
-        columns, xp = dv + 2 * d if problem.probes else dv, namespace()
+        columns, xp = dv + 2 * d if problem.probes else dv, namespace(problem.q)
         return xp.zeros((batch, n, columns)), xp.full((batch, n), -np.inf)
-    if how.is_reference:
-        return reference.attend(problem, how.progress)
-    if how.is_cuda:
-        from .._gpu import softmax as gpu  # it needs CuPy
-
-        return gpu.attend(problem, method, how.progress)
-    return cpu.attend(problem, method, wants_lse, how.workers, how.progress)
+    return how.backend.attend(problem, method, wants_lse, how)

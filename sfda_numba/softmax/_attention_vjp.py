@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import Execution, as_array, result_dtype
+from .._backends import backend_named, execution_of
+from .._core.arguments import as_operand, result_dtype
 from .._core.arrays import namespace, to_device
+from .._core.backend import Execution
+from .._core.differentiation import Gradients, Pullback, Rule, Spec, summed_to
+from .._core.inputs import SoftmaxInputs
 from .._core.problems import Array, BackwardProblem
-from .._core.signatures import Arguments, execution, same_signature
-from .._cpu import softmax as cpu
-from .._differentiable import Gradients, Pullback, Rule, Spec, summed_to
+from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
 from . import _backward_pass
 from ._attention import attention
-from ._attention_problem import Given, checked
+from ._attention_problem import checked, parse_attention
 
 _OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "enable_gqa"
 
@@ -64,7 +66,7 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     """
     arguments = RULE.bind(*positional, **keywords)
     names = ("output", "lse") if arguments["return_lse"] else ("output",)
-    results, pullback = RULE.vjp(arguments, names)
+    results, pullback = RULE.vjp(arguments, names, backend_named(arguments["backend"]).checksum)
     if arguments["v"] is not None:
         return results, pullback
 
@@ -79,7 +81,7 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
 def _forward(arguments: Arguments, *_: Any) -> Sequence[Array]:
     results = attention(**arguments)
     if arguments["v"] is None:  # an output with no columns stands for None
-        return namespace().empty((*results[1].shape, 0)), results[1]
+        return namespace(results[1]).empty((*results[1].shape, 0)), results[1]
     return results if arguments["return_lse"] else [results]
 
 
@@ -99,36 +101,37 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 def _backward(
     arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
 ) -> Gradients:
-    how, method = execution(arguments), arguments["method"]
-    given = Given.of(*(arguments[name] for name in _OF_THE_PROBLEM))
+    how, method = execution_of(arguments), arguments["method"]
+    given = parse_attention(
+        **{name: arguments[name] for name in _OF_THE_PROBLEM}, xp=how.backend.xp
+    )
     batch, n, dv = math.prod(given.batch), given.q.shape[-2], given.v.shape[-1]
-    d_lse = cotangents[1] if len(cotangents) > 1 else namespace().zeros(batch * n)
+    d_lse = cotangents[1] if len(cotangents) > 1 else namespace(given.q).zeros(batch * n)
     g, d_lse = cotangents[0].reshape(batch, n, dv), d_lse.reshape(batch, n)
-    wants_bias, found = arguments["bias"] is not None, None
-    if how.backend == "cpu":
-        problem = given.problem()
-        found = cpu.gradients_unchecked(
-            problem, method, (g, d_lse), wants_bias, how.workers, how.progress
-        )
+    found = how.backend.try_attention_gradients(
+        given, (g, d_lse), arguments["bias"] is not None, how
+    )
     gradients = {}
     for name, x in zip(
         RULE.variables, found or _checked_gradients(given, method, g, d_lse, how), strict=True
     ):
         if arguments[name] is not None:
             x = summed_to(x.reshape(*given.batch, *x.shape[1:]), getattr(given, name).shape)
-            gradients[name] = x.reshape(as_array(name, arguments[name]).shape)
+            gradients[name] = x.reshape(as_operand(name, arguments[name]).shape)
     return gradients
 
 
 def _checked_gradients(
-    given: Given, method: str, g: Array, d_lse: Array, how: Execution
+    given: SoftmaxInputs, method: str, g: Array, d_lse: Array, how: Execution
 ) -> list[Array]:
     """Each entry's gradients of q, k, v and the bias, for any values and by any method."""
     with np.errstate(under="ignore", over="ignore", invalid="ignore"):
         problem, faults = checked(given, how.check_values)
     batch, n = d_lse.shape
     q, k, v, bias = (
-        np.broadcast_to(x, (batch, *x.shape[1:])) if len(x) in (1, batch) else x[to_device(which)]
+        np.broadcast_to(x, (batch, *x.shape[1:]))
+        if len(x) in (1, batch)
+        else x[to_device(which, namespace(x))]
         for x, which in zip(problem[:4], problem.which.T, strict=True)
     )
 

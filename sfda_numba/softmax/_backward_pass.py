@@ -9,11 +9,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._core.arguments import Execution
 from .._core.arrays import namespace, to_device, to_host
+from .._core.backend import Execution
 from .._core.problems import Array, BackwardProblem, SoftmaxGradients
-from .._cpu import softmax as cpu
-from ..reference import softmax_gradients as reference
+from .._cpu.softmax import add_gradients
 from . import _passes
 from ._checks import extremes, without_faults
 
@@ -32,7 +31,7 @@ def gradients(
     if problem.d_lse.size and problem.bias.size:
         found, is_left = _passes.within_reach(problem, method, how)
     else:
-        found, is_left = SoftmaxGradients.zeros(problem, namespace()), None
+        found, is_left = SoftmaxGradients.zeros(problem, namespace(problem.q)), None
     if is_left is not None:
         is_left = to_host(is_left)
         for entry in np.flatnonzero(is_left.any(axis=1)).tolist():
@@ -40,7 +39,7 @@ def gradients(
             alone = problem._replace(**dict(zip(problem._fields, arrays, strict=False)))
             rest = _by_cells(alone, np.flatnonzero(is_left[entry]), method, how)
             for whole, part in zip(found, rest, strict=True):
-                whole[entry : entry + 1] += to_device(part)
+                whole[entry : entry + 1] += to_device(part, namespace(whole))
 
     for is_bad in bad_g, bad_lse:
         if is_bad is not None:
@@ -57,20 +56,17 @@ def _by_cells(
 ) -> SoftmaxGradients:
     """The gradients from these queries of a batch of one. Its arrays and these are on the host."""
     found = SoftmaxGradients.zeros(problem, np)
-    if how.is_reference:
-        reference.add_gradients(problem, rows, found, how.progress)
-        return found
-    cells = cpu.gradients_by_cells(problem, rows, True, found, how.workers, how.progress)
+    cells = how.backend.add_pairwise_gradients(problem, rows, True, found, how)
     method = "halfspace" if method == "prefix" else method
     left = [_add_cell(problem, cell, found, method, how) for cell in cells]
     if len(rows := np.concatenate([rows[:0], *left])):
-        cpu.gradients_by_cells(problem, rows, False, found, how.workers, how.progress)
+        how.backend.add_pairwise_gradients(problem, rows, False, found, how)
     return found
 
 
 def _add_cell(
     problem: BackwardProblem,
-    cell: cpu.CompactCell,
+    cell: tuple[Array, Array, Array],
     found: SoftmaxGradients,
     method: str,
     how: Execution,
@@ -91,7 +87,7 @@ def _add_cell(
         if size:
             x, own = np.full((1, size, *x.shape[2:]), padding, float), x
             x[:, places] = own
-        return cast(Array, to_device(x))
+        return cast(Array, to_device(x, how.backend.xp))
 
     local = problem._replace(
         q=chosen(problem.q, queries, rows, problem.q[0, queries[0]]),
@@ -102,8 +98,8 @@ def _add_cell(
         d_lse=chosen(problem.d_lse, queries, rows, 0),
         diagonal=diagonal,
     )
-    part, is_left = _passes.about(local, to_device(origin), method, how)
+    part, is_left = _passes.about(local, to_device(origin, how.backend.xp), method, how)
     q, lse, *of_keys, spread, trace = map(to_host, part)
     own = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_keys), spread, trace
-    cpu.add_gradients(found, SoftmaxGradients(*own), queries, keys)
+    add_gradients(found, SoftmaxGradients(*own), queries, keys)
     return queries[:0] if is_left is None else cast(Array, queries[to_host(is_left)[0, rows]])

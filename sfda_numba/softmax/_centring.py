@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._core.arrays import is_placed, namespace
+from .._core.arrays import is_on_gpu, namespace
 from .._core.problems import Array
 
 
@@ -11,7 +11,7 @@ def offset_of(points: Array, is_kept: Array) -> Array | None:
     if not points.size:
         return None
     first = np.take_along_axis(points, is_kept.argmax(axis=-1)[..., None, None], axis=-2)
-    is_far = namespace().ones(first.shape, bool)
+    is_far = namespace(points).ones(first.shape, bool)
     for rows in slice(64), slice(None):  # a few points usually settle it
         gaps = abs(points[..., rows, :] - first.astype(float)) * is_kept[..., rows, None]
         is_far &= gaps.max(axis=-2, keepdims=True) < abs(first.astype(float)) / 4
@@ -41,7 +41,7 @@ def without_cliffs(bias: Array, enough: float) -> Array:
 
 
 def _running_maximum(rows: Array) -> Array:
-    if not is_placed(rows):
+    if not is_on_gpu(rows):
         return np.maximum.accumulate(rows, axis=1)
     # CuPy's only scans are sums and products.
     for shift in (2**x for x in range((rows.shape[1] - 1).bit_length())):

@@ -5,30 +5,16 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import REAL, as_array, finite_scalar
-from .._core.arrays import IS_ACTIVE, compact, is_placed, recast, to_device, to_host
+from .._core.arguments import REAL, as_operand, finite_scalar
+from .._core.arrays import compact, is_on_gpu, recast, to_device, to_host
 from .._core.problems import Array
 from ._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
 
 
-def as_placed_reals(name: str, value: ArrayLike) -> Array:
-    """A real array where the call runs. On the GPU, it may be of bfloat16."""
-    array = as_array(name, value, REAL)
-    return cast(Array, to_device(array)) if IS_ACTIVE.get() else array
-
-
-def without_bfloat16(array: Array) -> Array:
-    return array if array.dtype.kind in REAL else array.astype(np.float32)
-
-
-def as_reals(name: str, value: ArrayLike) -> Array:
-    """A real array where the call runs, with bfloat16 widened."""
-    return without_bfloat16(as_placed_reals(name, value))
-
-
-def as_matrices(name: str, value: ArrayLike) -> Array:
-    """`as_reals`, `with_columns`."""
-    return with_columns(name, as_reals(name, value))
+def as_reals(name: str, value: ArrayLike, xp: Any) -> Array:
+    """A real array in this namespace. On the GPU, it may be of bfloat16."""
+    array = as_operand(name, value, REAL)
+    return array if xp is np else cast(Array, to_device(array, xp))
 
 
 def with_columns(name: str, array: Array) -> Array:
@@ -36,12 +22,6 @@ def with_columns(name: str, array: Array) -> Array:
     if array.ndim == 0:
         raise ValueError(f"{name} is the scalar {array}; expected an array")
     return array[:, None] if array.ndim == 1 else array
-
-
-def widened(array: Array) -> Array:
-    """On the GPU, float32 as float64, where CuPy's arithmetic doesn't flush its least values."""
-    is_single = is_placed(array) and array.dtype == np.float32
-    return cast(Array, recast(array, np.dtype(float))) if is_single else array
 
 
 def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
@@ -55,7 +35,7 @@ def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
 
 def extremes(*arrays: Array) -> list[tuple[float, float]]:
     """The least and the greatest of each one's entries and zero. On the GPU, this waits once."""
-    if not is_placed(arrays[0]):
+    if not is_on_gpu(arrays[0]):
         least, most = np.minimum.reduce, np.maximum.reduce
         return [(float(least(x, None, initial=0)), float(most(x, None, initial=0))) for x in arrays]
     arrays = tuple(map(compact, arrays))  # CuPy gives a strided reduction only one block

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import to_device, to_host
+from .._core.arrays import namespace, to_device, to_host
 from .._core.forks import importing
 from .._core.problems import Array
 from ._checks import extremes, greatest_size, size_of
@@ -59,8 +59,8 @@ def centre_of(points: Array, is_kept: Array) -> Array:
             every = np.unique(to_host(points[kept, axis]))
             distinct = set(every[:: 1 + len(every) // _SAMPLE_SIZE].tolist())
         medians.append(sorted(distinct, key=abs)[(len(distinct) - 1) // 2])
-    centre: Array = np.array(medians, float)
-    return centre if isinstance(points, np.ndarray) else to_device(centre)
+    centre: Array = to_device(np.array(medians, float), namespace(points))
+    return centre
 
 
 def as_doubles(
@@ -127,7 +127,7 @@ def whitened(
 ) -> tuple[Array, Array, float]:
     """Coordinates about this centre in which the kernel is the standard normal, and their size."""
     inverse = np.linalg.inv(factor)
-    matrix = to_device(inverse.T)
+    matrix = to_device(inverse.T, namespace(points))
     x, p = (queries - centre) @ matrix, (points - centre) @ matrix
     size = max(map(size_of, extremes(x, p)))
     condition = max(map(sum, (abs(inverse) @ abs(factor)).tolist()))

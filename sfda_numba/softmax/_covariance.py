@@ -5,7 +5,7 @@ import decimal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import REAL, as_array
+from .._core.arguments import REAL, as_operand
 from .._core.arrays import to_host
 from .._core.blas import serial_blas_for
 from .._core.problems import Array
@@ -25,7 +25,7 @@ _DIGITS = 40
 def cholesky_factor(covariance: ArrayLike, points: Array, eps: float) -> Array:
     """The lower factor, or just its diagonal if it has no more."""
     d = points.shape[1]
-    given = to_host(as_array("covariance", covariance, REAL))
+    given = to_host(as_operand("covariance", covariance, REAL))
     if given.shape != (d, d) and not (d == 1 and given.ndim == 0):
         raise ValueError(f"covariance has shape {given.shape}; expected {(d, d)}")
     matrix = given.astype(np.float64).reshape(d, d)

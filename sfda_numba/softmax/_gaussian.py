@@ -8,12 +8,12 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.arguments import REAL, Backend, Execution, as_array
+from .._backends import execution
+from .._core.arguments import REAL, Backend, as_operand
 from .._core.arrays import namespace
+from .._core.backend import Execution
 from .._core.problems import Array, GaussianProblem
-from .._cpu import softmax as cpu
 from .._gpu.placement import placed
-from ..reference import softmax as reference
 from ._checks import rounded
 from ._gaussian_problem import Bandwidth, Given, checked, diagonal
 from ._times import accepts_times
@@ -86,10 +86,19 @@ def kernel_regression(
     >>> kernel_regression([0.5, 100], points=[0, 1], values=[10, 20], bandwidth=0.1).round(6)
     array([15., 20.])
     """
-    how = Execution.of(backend, workers, progress, check_values)
-    values = as_array("values", values, REAL)
+    how = execution(backend, workers, progress, check_values)
+    values = as_operand("values", values, REAL)
     given = Given.of(
-        queries, points, values, bandwidth, covariance, weights, log_weights, leave_one_out, eps
+        queries,
+        points,
+        values,
+        bandwidth,
+        covariance,
+        weights,
+        log_weights,
+        leave_one_out,
+        eps,
+        how.backend.xp,
     )
     fitted, _ = _results(given, False, how)
     bias, is_weighted = given.problem.bias, weights is not None or log_weights is not None
@@ -149,9 +158,18 @@ def kernel_log_density(
     >>> kernel_log_density([0, 100], points=[0, 1], bandwidth=0.1).round(4).tolist()
     [0.6905, -490049.3095]
     """
-    how = Execution.of(backend, workers, progress, check_values)
+    how = execution(backend, workers, progress, check_values)
     given = Given.of(
-        queries, points, None, bandwidth, covariance, weights, log_weights, leave_one_out, eps
+        queries,
+        points,
+        None,
+        bandwidth,
+        covariance,
+        weights,
+        log_weights,
+        leave_one_out,
+        eps,
+        how.backend.xp,
     )
     (_, log_pdf), bias = _results(given, True, how), given.problem.bias
     if len(bias) and not given.fault:
@@ -168,14 +186,16 @@ def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Arra
     """The outputs in the problem's dtype, and if wanted, the logarithms of the sums."""
     problem = given.problem
     (n, _), (m, dv) = problem.queries.shape, problem.values.shape
-    if how.backend == "cpu" and n and m and given.is_ready:
-        found = cpu.gaussian_unchecked(problem, problem.dtype, wants_lse, how.workers, how.progress)
+    if n and m and given.is_ready:
+        found = how.backend.try_gaussian(problem, wants_lse, how)
         if found:
             return found
     with np.errstate(under="ignore", over="ignore"):
         problem, faults = checked(given, how.check_values)
         if faults.is_spoilt:
-            return namespace().full((n, dv), np.nan, problem.dtype), namespace().full(n, np.nan)
+            return how.backend.xp.full((n, dv), np.nan, problem.dtype), how.backend.xp.full(
+                n, np.nan
+            )
         output, lse = solve(problem, wants_lse, how)
         output = rounded(output, problem.dtype, faults.largest_value)
     if faults.bad_queries is not None:
@@ -188,15 +208,9 @@ def solve(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Ar
     """The outputs and the logarithms of the sums, in float64, from the chosen backend."""
     (n, d), (m, dv) = problem.queries.shape, problem.values.shape
     if not (n and m):
-        xp = namespace()
+        xp = namespace(problem.queries)
         return xp.zeros((n, dv + 2 * d if problem.probes else dv)), xp.full(n, -np.inf)
-    if how.is_reference:
-        return reference.gaussian(problem, how.progress)
-    if how.is_cuda:
-        from .._gpu import softmax as gpu  # it needs CuPy
-
-        return gpu.gaussian(problem, how.progress)
-    return cpu.gaussian(problem, wants_lse, how.workers, how.progress)
+    return how.backend.gaussian(problem, wants_lse, how)
 
 
 @np.errstate(under="ignore", over="ignore")
@@ -217,4 +231,4 @@ def log_total_weight(bias: Array, leave_one_out: bool) -> Any:
 
 def heaviest(bias: Array) -> Array:
     """True for one point with the greatest weight."""
-    return cast(Array, namespace().arange(len(bias)) == bias.argmax())
+    return cast(Array, namespace(bias).arange(len(bias)) == bias.argmax())

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import REAL, as_array, check_flags, check_room, result_dtype
-from .._core.arrays import IS_ACTIVE, namespace, to_device, to_host
+from .._core.arguments import REAL, as_operand, check_flags, check_room, result_dtype
+from .._core.arrays import namespace, to_device, to_host, widened, without_bfloat16
 from .._core.blas import serial_blas_for
 from .._core.problems import Array, GaussianProblem
 from ._checks import (
@@ -17,9 +17,7 @@ from ._checks import (
     extremes,
     size_of,
     tolerance,
-    widened,
     with_columns,
-    without_bfloat16,
     without_faults,
 )
 from ._coordinates import as_doubles, centre_of, exceeds_double, whitened, with_exact_integers
@@ -62,6 +60,7 @@ class Given(NamedTuple):
         log_weights: ArrayLike | None,
         leave_one_out: bool,
         eps: float | None,
+        xp: Any,
     ) -> "Given":
         """A density has no values, and its problem has no value columns."""
         check_flags(leave_one_out=leave_one_out)
@@ -70,25 +69,25 @@ class Given(NamedTuple):
         queries, points = as_rows(queries, rows), with_columns("points", points)
         check_coordinates(queries, points, shape)
         if values is not None:
-            values = with_columns("values", as_reals("values", values))
+            values = with_columns("values", without_bfloat16(as_reals("values", values, xp)))
         values = points[:, :0] if values is None else values
         _check_counts(len(queries), len(points), values, leave_one_out)
         dtype = result_dtype((queries, points, values))
-        check_room("the result", (len(queries), values.shape[1] or 1), dtype)
+        check_room("the result", (len(queries), values.shape[1] or 1), dtype, xp)
         eps = tolerance(eps, dtype)
         factor = _kernel_factor(bandwidth, covariance, points, eps)
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
-        bias, fault = _log_weights(weights, log_weights, len(points))
+        bias, fault = _log_weights(weights, log_weights, len(points), xp)
         skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         if exceeds_double(queries) or exceeds_double(points):
             is_kept = to_host(bias > -np.inf)
             queries, points = as_doubles(
                 to_host(queries), to_host(points), diagonal(factor), eps, skips_own, is_kept
             )
-        if IS_ACTIVE.get():
+        if xp is not np:
             arrays = queries, points, values
-            queries, points, values = (without_bfloat16(to_device(x)) for x in arrays)
+            queries, points, values = (without_bfloat16(to_device(x, xp)) for x in arrays)
         problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
         return cls(problem, factor, is_simple and not fault, fault, rows)
 
@@ -140,7 +139,7 @@ def _are_moderate(widths: Array) -> bool:
 def _as_coordinates(name: str, value: ArrayLike) -> Array:
     """An array on the host stays there, since a copy to the GPU would round a long double."""
     try:
-        array = as_array(name, value, REAL)
+        array = as_operand(name, value, REAL)
     except TypeError as error:
         raise TypeError(f"{error}. Times need a bandwidth that is a timedelta") from None
     return array if array is value else with_exact_integers(value, array)
@@ -199,7 +198,7 @@ def bandwidths(bandwidth: Any, d: int) -> Array:
     """One for each axis."""
     if type(bandwidth) in (float, int) and 0 < bandwidth < 1e308:
         return np.array([bandwidth] * d, float)
-    widths: Array = to_host(as_array("bandwidth", bandwidth, REAL)).astype(np.float64)
+    widths: Array = to_host(as_operand("bandwidth", bandwidth, REAL)).astype(np.float64)
     if widths.shape not in ((), (d,)):
         raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
     if not all(0 < width < np.inf for width in widths.ravel().tolist()):
@@ -208,15 +207,15 @@ def bandwidths(bandwidth: Any, d: int) -> Array:
 
 
 def _log_weights(
-    weights: ArrayLike | None, log_weights: ArrayLike | None, m: int
+    weights: ArrayLike | None, log_weights: ArrayLike | None, m: int, xp: Any
 ) -> tuple[Array, str | None]:
     """The logarithms of the weights, and what is wrong with their values."""
     if weights is not None and log_weights is not None:
         raise ValueError("weights and log_weights are both given; expected at most one of them")
     name, given = ("log_weights", log_weights) if weights is None else ("weights", weights)
     if given is None:
-        return namespace().zeros(m), None
-    array = as_reals(name, given).astype(np.float64)
+        return xp.zeros(m), None
+    array = without_bfloat16(as_reals(name, given, xp)).astype(np.float64)
     if array.shape != (m,):
         raise ValueError(f"{name} has shape {array.shape}; expected {(m,)}, one for each point")
     with np.errstate(all="ignore"):
@@ -252,7 +251,9 @@ def _whiten(
     widths, is_moved = diagonal(factor), None
     if not is_kept.all():
         with np.errstate(over="ignore"):
-            is_near = (abs(points - centre) / to_device(widths) < _FARTHEST_WEIGHTLESS).all(axis=1)
+            is_near = (
+                abs(points - centre) / to_device(widths, namespace(points)) < _FARTHEST_WEIGHTLESS
+            ).all(axis=1)
         is_moved = ~(is_kept | is_near)
         points = np.where(is_moved[:, None], centre, points)
     if bad_queries is not None:
@@ -269,7 +270,8 @@ def _whiten(
             # Scaling by a power of two is exact, so differences of coordinates stay exact.
             widths, exponents = np.frexp(widths)
             queries, points = (
-                np.ldexp(x.astype(float), to_device(-exponents)) for x in (queries, points)
+                np.ldexp(x.astype(float), to_device(-exponents, namespace(x)))
+                for x in (queries, points)
             )
         size = max(map(size_of, extremes(queries, points)))
         check_score(float((np.float64(size) * max(1, 1 / widths.min())) ** 2), _SCORE)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arguments import as_array, result_dtype
-from .._core.arrays import namespace, to_device
+from .._backends import backend_named, execution_of
+from .._core.arguments import as_operand, result_dtype
+from .._core.arrays import to_device
 from .._core.blas import serial_blas_for
+from .._core.differentiation import Gradients, Pullback, Rule, Spec
 from .._core.problems import Array, BackwardProblem
-from .._core.signatures import Arguments, execution, same_signature
-from .._differentiable import Gradients, Pullback, Rule, Spec
+from .._core.signatures import Arguments, same_signature
 from . import _backward_pass
 from ._gaussian import (
     heaviest,
@@ -59,7 +60,8 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
     >>> pullback(1)["queries"].round(6)
     array([10.])
     """
-    return REGRESSION.vjp(REGRESSION.bind(*positional, **keywords), ("fitted",))
+    arguments = REGRESSION.bind(*positional, **keywords)
+    return REGRESSION.vjp(arguments, ("fitted",), backend_named(arguments["backend"]).checksum)
 
 
 @accepts_times
@@ -91,7 +93,8 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
     0.0
     -0.1875
     """
-    return DENSITY.vjp(DENSITY.bind(*positional, **keywords), ("log_pdf",))
+    arguments = DENSITY.bind(*positional, **keywords)
+    return DENSITY.vjp(arguments, ("log_pdf",), backend_named(arguments["backend"]).checksum)
 
 
 def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
@@ -109,13 +112,15 @@ def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 def _backward(
     arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
 ) -> Gradients:
-    how, is_density = execution(arguments), "values" not in arguments
-    given = Given.of(*map(arguments.get, (*_VARIABLES, "leave_one_out", "eps")))  # type: ignore[arg-type]
+    how, is_density = execution_of(arguments), "values" not in arguments
+    given = Given.of(*map(arguments.get, (*_VARIABLES, "leave_one_out", "eps")), xp=how.backend.xp)  # type: ignore[arg-type, misc]
     problem, faults = checked(given, how.check_values)
-    (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, namespace()
+    (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, how.backend.xp
     if faults.is_spoilt or not (n and m):
         arrays = {
-            name: as_array(name, x) for name in _VARIABLES if (x := arguments.get(name)) is not None
+            name: as_operand(name, x)
+            for name in _VARIABLES
+            if (x := arguments.get(name)) is not None
         }
         fill = np.nan if faults.is_spoilt else 0
         return {name: xp.full(x.shape, fill, problem.dtype) for name, x in arrays.items()}
@@ -156,14 +161,14 @@ def _backward(
         is_diagonal = given.factor.ndim == 1
         whitening = np.diag(1 / given.factor) if is_diagonal else np.linalg.inv(given.factor)
         if not given.is_ready:  # so `checked` has changed the coordinates
-            to_given = to_device(whitening / np.sqrt(problem.gain)[:, None])
+            to_given = to_device(whitening / np.sqrt(problem.gain)[:, None], xp)
             d_x, d_p = d_x @ to_given, d_p @ to_given
         gradients |= {"queries": d_x, "points": d_p}
         if backward.wants_covariance:
-            whitening = to_device(whitening)
+            whitening = to_device(whitening, xp)
             gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
-        elif as_array("bandwidth", arguments["bandwidth"]).ndim:
-            gradients["bandwidth"] = spread.diagonal() / to_device(given.factor)
+        elif as_operand("bandwidth", arguments["bandwidth"]).ndim:
+            gradients["bandwidth"] = spread.diagonal() / to_device(given.factor, xp)
         else:
             gradients["bandwidth"] = trace / given.factor[0]
     return gradients | {

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._backends import backend_named
 from .._core.arguments import Backend, check_room, result_dtype
+from .._core.arrays import without_bfloat16
 from .._core.blas import serial_blas_for
 from .._gpu.placement import placed
 from ._attention_vjp import attention_vjp
-from ._checks import as_matrices, as_reals, tolerance
+from ._checks import as_reals, tolerance, with_columns
 
 
 @placed("A1", "A2", "A3", "X", "Y", "E")
@@ -71,17 +73,21 @@ def attention_loss_gradient(
     >>> print(gradient.round(10))
     4.9557469642
     """
-    weights = [as_reals(name, x) for name, x in (("X", X), ("Y", Y))]
-    given = A1, A2, A3, *map(np.atleast_1d, weights), E
+    xp = backend_named(backend).xp
     names = "A1", "A2", "A3", "X", "Y", "E"
-    arrays = a1, a2, a3, x, y, e = list(map(as_matrices, names, given))
+    given = A1, A2, A3, X, Y, E
+    a1, a2, a3, x, y, e = (
+        without_bfloat16(as_reals(name, x, xp)) for name, x in zip(names, given, strict=True)
+    )
+    x_shape, x, y = x.shape, np.atleast_1d(x), np.atleast_1d(y)
+    arrays = a1, a2, a3, x, y, e = list(map(with_columns, names, (a1, a2, a3, x, y, e)))
     (n, d1), (m, d2), d3, dv = a1.shape[-2:], a2.shape[-2:], a3.shape[-1], y.shape[-1]
     shapes = (n, d1), (m, d2), (m, d3), (d1, d2), (d3, dv), (n, dv)
     for name, array, shape in zip(names, arrays, shapes, strict=True):
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
 
-    check_room("the residual", e.shape, np.dtype(float))
+    check_room("the residual", e.shape, np.dtype(float), xp)
     dtype = result_dtype((a1, a2, a3))
     entries = max(array.size for array in arrays)
     with serial_blas_for(entries):
@@ -94,4 +100,4 @@ def attention_loss_gradient(
     d_q = pullback(residual)["q"]
     with serial_blas_for(entries):
         gradient = a1.T @ d_q
-    return float((residual**2).sum() / 2), gradient.astype(dtype).reshape(weights[0].shape)
+    return float((residual**2).sum() / 2), gradient.astype(dtype).reshape(x_shape)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.arguments import Backend, Execution, check_room, result_dtype
-from .._core.arrays import recast
-from .._cpu import softmax as cpu
+from .._backends import execution
+from .._core.arguments import Backend, check_room, result_dtype
+from .._core.arrays import recast, without_bfloat16
 from .._gpu.placement import placed
-from ._checks import as_reals, widened
-from ._merging import merge
+from ._checks import as_reals
 
 
 @placed(unmoved=("outputs", "lses"))
@@ -50,12 +49,13 @@ def merge_attention(
     >>> merge_attention(*zip(*halves))[0].round(6)
     array([6.])
     """
-    how = Execution.of(backend, workers, progress, check_values)
+    how = execution(backend, workers, progress, check_values)
     if not (np.iterable(outputs) and np.iterable(lses)):
         kinds = type(outputs).__name__, type(lses).__name__
         raise TypeError(f"outputs and lses have the types {kinds}; expected sequences of arrays")
-    parts = [as_reals("outputs", x) for x in outputs]
-    logs = [as_reals("lses", x) for x in lses]
+    xp = how.backend.xp
+    parts = [without_bfloat16(as_reals("outputs", x, xp)) for x in outputs]
+    logs = [without_bfloat16(as_reals("lses", x, xp)) for x in lses]
     if not parts or len(parts) != len(logs):
         raise ValueError(
             f"there are {len(parts)} outputs and {len(logs)} lses; expected as many, at least one"
@@ -68,13 +68,10 @@ def merge_attention(
             "expected all to be (..., n, dv) and (..., n)"
         )
     dtype = result_dtype(tuple(parts))
-    check_room("the output", shape, dtype)
+    check_room("the output", shape, dtype, xp)
     if rows == shape:
         parts = [x[..., None] for x in parts]
-    if how.backend == "cpu":
-        output, lse = cpu.merge(parts, logs, dtype, how.workers)
-    else:
-        output, lse = merge(list(map(widened, parts)), [x.astype(float) for x in logs])
+    output, lse = how.backend.merge(parts, logs, dtype, how)
     if check_values and np.isnan(lse).any() and any((x == np.inf).any() for x in logs):
         raise ValueError("lses has an entry of +inf; expected finite values or -inf")
     return recast(output.reshape(shape), dtype), lse

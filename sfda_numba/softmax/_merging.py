@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.arrays import is_placed, namespace
+from .._core.arrays import is_on_gpu, namespace
 from .._core.problems import Array
 
 #: Shares can add up to just over 1, so a mean of finite outputs is held to this.
@@ -19,11 +19,11 @@ def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array
     with np.errstate(invalid="ignore", divide="ignore", over="ignore", under="ignore"):
         weights = [np.exp(lse - base) for lse in lses]
         total = np.maximum(functools.reduce(np.add, weights), 1)
-        merged = namespace().zeros(outputs[0].shape)
-        is_finite = namespace().ones(merged.shape, bool)
+        merged = namespace(top).zeros(outputs[0].shape)
+        is_finite = namespace(top).ones(merged.shape, bool)
         for weight, output in zip(weights, outputs, strict=True):
             part = output * (weight / total)[..., None]
-            if is_placed(part):  # indexing by a mask would wait for the device
+            if is_on_gpu(part):  # indexing by a mask would wait for the device
                 np.copyto(part, 0, where=(weight == 0)[..., None])
             else:
                 part[weight == 0] = 0

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.arguments import Execution
 from .._core.arrays import namespace, to_device
+from .._core.backend import Execution
 from .._core.blas import serial_blas_for
 from .._core.problems import (
     Array,
@@ -23,7 +23,6 @@ from .._core.problems import (
     Probes,
     SoftmaxGradients,
 )
-from .._cpu import softmax as cpu
 from . import _attention, _gaussian
 from ._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
 from ._centring import centred, offset_of, without_cliffs
@@ -90,7 +89,7 @@ def within_reach(problem: BackwardProblem, method: str, how: Execution) -> Parti
         is_live |= problem.d_lse != 0
         is_left = is_live & ~is_near
         if 2 * is_left.sum() >= is_live.sum():  # the sums would take as long for the few others
-            return SoftmaxGradients.zeros(problem, namespace()), is_live
+            return SoftmaxGradients.zeros(problem, namespace(problem.q)), is_live
         q, g = (x * is_near[..., None] for x in (problem.q, problem.d_output))
         problem = problem._replace(q=q, d_output=g, d_lse=problem.d_lse * is_near)
         sizes = _sizes(problem)
@@ -126,7 +125,7 @@ def _translated(problem: BackwardProblem, origin: Array | None) -> BackwardProbl
 
 
 def _units(problem: BackwardProblem) -> Array | float:
-    return to_device(np.sqrt(problem.gain)) if problem.is_gaussian else 1.0
+    return to_device(np.sqrt(problem.gain), namespace(problem.q)) if problem.is_gaussian else 1.0
 
 
 def _sizes(problem: BackwardProblem) -> _Sizes:
@@ -162,11 +161,11 @@ def _gradients(
     problem: BackwardProblem, origin: Array | None, sizes: _Sizes, method: str, how: Execution
 ) -> Partial:
     """Those of the problem before this origin was subtracted."""
-    xp, reach = namespace(), float(_reach(problem, sizes.q, sizes.k))
+    xp, reach = namespace(problem.q), float(_reach(problem, sizes.q, sizes.k))
     moments, is_left = _moments(problem, sizes, reach, method, how)
     lse, d_q, d_bias, d_k, d_v, d_weights = moments
     if problem.is_gaussian:
-        (x,), (p,), gain, units = problem.q, problem.k, to_device(problem.gain), _units(problem)
+        (x,), (p,), gain, units = problem.q, problem.k, to_device(problem.gain, xp), _units(problem)
         for moment, total, coordinates in (d_q, lse, x), (d_k, d_bias, p):
             moment -= total[..., None] * coordinates
             moment *= gain
@@ -193,10 +192,10 @@ def _moments(
         bias = without_cliffs(problem.bias, 2 * len(problem.gain) * reach + _VANISHING)
     else:
         bias = problem.bias - top
-    problem = problem._replace(bias=namespace().ascontiguousarray(bias))
+    problem = problem._replace(bias=namespace(problem.q).ascontiguousarray(bias))
     if problem.is_gaussian:
         problem, reach = problem._replace(eps=eps_at_reach(problem.eps, reach)), 1
-        if how.backend == "cpu" and (moments := _by_dense_kernel(problem, top, sizes, how)):
+        if moments := _by_dense_kernel(problem, top, sizes, how):
             return moments, None
     elif reach > _LONGEST_SINGLE_REACH or not all(
         1 / _SINGLE_RANGE < size < _SINGLE_RANGE for size in sizes
@@ -214,7 +213,7 @@ def _by_dense_kernel(
     if 8 * sizes.q * sizes.k > largest_score(alone.eps):  # it would only find that out afterwards
         return None
     cotangents = problem.d_output[0], problem.d_lse[0]
-    found = cpu.gaussian_gradients(alone, cotangents, how.workers, how.progress)
+    found = how.backend.try_gaussian_gradients(alone, cotangents, how)
     if not found:
         return None
     of_keys, of_queries, d_v, d_bias = (x[None] for x in found)
@@ -254,7 +253,7 @@ def _over_queries(
     problem: BackwardProblem, rows: _Rows, top: Array, method: str, how: Execution
 ) -> _Moments:
     """`top` was subtracted from the bias."""
-    xp, (batch, m, dv), d = namespace(), problem.v.shape, len(problem.gain)
+    xp, (batch, m, dv), d = namespace(problem.q), problem.v.shape, len(problem.gain)
     probes = xp.empty((batch, m, dv + 1))
     probes[..., :dv], probes[..., dv] = problem.v, -1
     # Reversing both sides puts a causal mask's triangle the right way up again.
@@ -291,7 +290,7 @@ def _normalized(
     With products of probes and values near 1, nothing leaves the range of single precision. Last
     comes how far the cotangents of `lse` outweigh the output's, on which alone the values depend.
     """
-    xp, g, d_lse = namespace(), problem.d_output, problem.d_lse
+    xp, g, d_lse = namespace(problem.q), problem.d_output, problem.d_lse
     g_size, lse_size = map(size_of, extremes(g, d_lse))
     largest = min(max(g_size * value_size, lse_size, 2.0**-1000), 2.0**1000)
     unit = 2.0 ** math.frexp(largest / _ALIKE)[1]

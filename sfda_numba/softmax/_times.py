@@ -10,8 +10,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from .._core.arguments import REAL, as_array, convert
+from .._core.differentiation import Gradients
 from .._core.problems import Array
-from .._differentiable import Gradients
 from ._checks import tolerance, with_columns
 from ._coordinates import Split, centred
 from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._core.arguments import as_array
+from .._core.differentiation import Rule
 from .._core.signatures import Arguments
-from .._differentiable import Rule
 from ._observers import has_observer
 from ._passes import MAY_STAY, Passes
 

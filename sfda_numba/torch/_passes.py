@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._backends import backend_named
 from .._core.arrays import to_device
+from .._core.differentiation import Buffers, Rule, Spec
 from .._core.problems import Array
 from .._core.rounding import check_fits
 from .._core.signatures import Arguments
-from .._differentiable import Buffers, Rule, Spec
 from .._gpu.placement import Place, replayed
 
 _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
@@ -104,7 +105,8 @@ class Passes:
         given = [_to_array(x if x.is_cuda else precise(x)) for x in cotangents]
 
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
-            arrays = list(map(to_device, arguments.pop("cotangents")))
+            xp = backend_named(arguments["backend"]).xp
+            arrays = [to_device(x, xp) for x in arguments.pop("cotangents")]
             return list(self.rule.gradients(arguments, kept, arrays, buffers).values())
 
         gradients = self._run(call, "backward", values, given)
@@ -149,9 +151,9 @@ class Passes:
         self, call: _Call, values: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
         more = {"cotangents": cotangents} if cotangents else {}
-        given = self._arguments(values, _to_array) | more
+        given: Arguments = self._arguments(values, _to_array) | more
         on_gpu = [x for x in values[: len(self.tensors)] if x is not None and x.is_cuda]
-        if not on_gpu and given["backend"] != "cuda":
+        if not on_gpu and backend_named(given["backend"]).xp is np:
             return call(given, {})
         arrays = [name for name in self.tensors if name not in MAY_STAY]
         place = Place.of(given, [*arrays, *more], given["backend"])

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 import sfda_numba.torch as ours
-from sfda_numba._core import arguments as _arguments
+from sfda_numba import _backends
 from sfda_numba.torch import _observers, _operators
 
 
 @pytest.fixture
 def asked(monkeypatch):
     """Every value of `workers` that reaches a function."""
-    found, count, before = set(), _arguments.worker_count, torch.get_num_threads()
-    monkeypatch.setattr(_arguments, "worker_count", lambda x: found.add(x) or count(x))
+    found, count, before = set(), _backends.worker_count, torch.get_num_threads()
+    monkeypatch.setattr(_backends, "worker_count", lambda x: found.add(x) or count(x))
     yield found
     torch.set_num_threads(before)
 

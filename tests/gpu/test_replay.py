@@ -8,9 +8,9 @@ import pytest
 
 import sfda_numba.torch as ours
 from sfda_numba import sfda
-from sfda_numba._core.arrays import xp
 from sfda_numba._cuda import casts
 from sfda_numba._gpu import replay
+from sfda_numba._gpu.arrays import xp
 from sfda_numba._gpu.placement import Place, placed
 from tests.delta.cases import problem
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ..._core.arrays import xp
 from ..._core.problems import Array, DeltaGradients, DeltaProblem
 from ..._cuda.delta import gradients as kernels
 from ..._cuda.delta import sums
@@ -13,6 +12,7 @@ from ..._cuda.delta.sequences import SEGMENT_SHIFT
 from ..._cuda.delta.tape import tape_bytes
 from ..._cuda.jit import WARP, Static
 from ..._cuda.views import Packed
+from ..arrays import xp
 from . import passes, plan
 from .forward import initial_of
 from .operands import Operands, packed_like, readable, zero_padding

@@ -1,7 +1,7 @@
 """The forward pass."""
 
-from ..._core.arrays import converted, xp
 from ..._core.problems import Array, DeltaProblem, DeltaResult
+from ..arrays import converted, xp
 from . import passes, plan
 from .operands import Operands
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.arrays import converted, to_device, xp
 from ..._core.problems import LARGEST_ANGLE, Array, DeltaProblem
 from ..._cuda.delta import frame as kernels
 from ..._cuda.delta.frame import THREADS, WALK_BYTES, Controls, Frames, Vectors
@@ -12,6 +11,7 @@ from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences
 from ..._cuda.delta.tokens import Tokens
 from ..._cuda.jit import WARP, Kernel, Static, card
+from ..arrays import converted, to_device, xp
 from .plan import slots
 
 # Up to this length, one walk through a sequence is quicker than two through its pieces and a scan.

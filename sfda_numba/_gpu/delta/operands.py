@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._core.arrays import converted, is_placed, to_device, xp
+from ..._core.arrays import is_on_gpu
 from ..._core.problems import Array, DeltaProblem
 from ..._cuda.delta.mode import Mode, Turn
 from ..._cuda.delta.sequences import Sequences, clear_padding, secure_bounds
 from ..._cuda.delta.tokens import Tokens
 from ..._cuda.jit import card
 from ..._cuda.views import Packed, is_packed
+from ..arrays import converted, to_device, xp
 from .frame import Frame
 
 _HALF = "eE"
@@ -22,7 +23,7 @@ _BOUNDS_THREADS = 256
 
 def readable(x: Array, dtype: np.dtype[Any]) -> Array:
     """On the GPU in this dtype's precision, unless it is there in half. A real array stays real."""
-    if x.dtype.char in _HALF and is_placed(x):
+    if x.dtype.char in _HALF and is_on_gpu(x):
         return x
     return converted(x, dtype if x.dtype.kind == "c" else np.dtype(dtype.char.lower()))
 
@@ -96,7 +97,7 @@ class Operands(NamedTuple):
 
 def _may_have_padding(problem: DeltaProblem) -> bool:
     """If the host knows the bounds, it has cut the padding off."""
-    return problem.allows_padding and is_placed(problem.bounds)
+    return problem.allows_padding and is_on_gpu(problem.bounds)
 
 
 def _as_rows(x: Array) -> Array:

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from ..._core.arrays import xp
 from ..._core.problems import Array
 from ..._cuda.delta import chunk, scan
 from ..._cuda.delta.chunk import Call, Cut
@@ -14,6 +13,7 @@ from ..._cuda.delta.recurrent import recurrent
 from ..._cuda.delta.sequences import WHOLE
 from ..._cuda.jit import WARP, Static
 from ..._cuda.tiles import TILE
+from ..arrays import xp
 from . import plan
 from .operands import Operands, absent, packed_like
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from ..._core.arrays import xp
 from ..._cuda.delta import recurrent
 from ..._cuda.delta.mode import Mode
 from ..._cuda.delta.sequences import WHOLE, Sequences
 from ..._cuda.jit import Kernel, Static, card
 from ..._cuda.tiles import TILE
+from ..arrays import xp
 
 # Below this mean length, building a chunk's factors costs more than taking its tokens one by one.
 _SHORTEST_CHUNKED = 5

@@ -3,12 +3,13 @@
 import cupy
 import numpy as np
 
-from ..._core.arrays import compact, to_device, to_host
+from ..._core.arrays import compact, to_host
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import rows
 from ..._cuda.softmax.cells import Boxes, Scores
 from ..._cuda.softmax.transform import Matrices
 from ...softmax._planning.convolution import is_worth_a_look, plan
+from ..arrays import to_device
 from . import grids
 from .lists import Lists, upload
 from .sums import Sum

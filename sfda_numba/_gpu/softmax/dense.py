@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.arrays import stretched, xp
+from ..._core.arrays import stretched
 from ..._core.problems import Array
 from ..._cuda.jit import WARP, Static
 from ..._cuda.softmax.dense import Buffers, Limits, Problem, attend_densely
@@ -14,6 +14,7 @@ from ..._cuda.softmax.pairs import Operands, Variant, shared_bytes
 from ..._cuda.softmax.staging import COLUMNS, Inputs, Layout, Workspace, stage_inputs
 from ..._cuda.views import PACKET
 from ...softmax._budget import GREATEST_SCORE, LARGEST_SINGLE_SCORE, Budget
+from ..arrays import xp
 from ..replay import CUPY, replayed
 from .pairs import MOST_PARTS, packets_for, part_keys, single_rates
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device, to_host
+from ..._core.arrays import to_host
 from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import splines, transform
@@ -15,6 +15,7 @@ from ..._cuda.softmax.splines import SLOTS, Lattices
 from ..._cuda.softmax.transform import Matrices
 from ...softmax._planning.grids import density
 from ...softmax._planning.splines import pieces_and_slopes
+from ..arrays import to_device
 from .lists import Lists, offsets_of, upload
 from .sums import Sum
 

@@ -6,7 +6,6 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device
 from ..._core.problems import Array, AttentionProblem, GaussianProblem
 from ..._core.progress import Advance, progress_bar
 from ..._cuda.softmax.rows import Results
@@ -15,6 +14,7 @@ from ...softmax._merging import merge
 from ...softmax._planning import causal, methods
 from ...softmax._planning.causal import Block
 from ...softmax._planning.splines import AXES
+from ..arrays import to_device
 from . import convolution, costs, dense, prefix, sums, tree
 from .lists import Lists
 

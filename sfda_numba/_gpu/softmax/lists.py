@@ -7,11 +7,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device
 from ..._core.problems import Array
 from ..._cuda.jit import WARP, Kernel
 from ..._cuda.softmax import cells
 from ..._cuda.softmax.jobs import Jobs, sift
+from ..arrays import to_device
 
 # Enough items to share a job's search and its atomic updates, and few enough to fill the card.
 _JOB = 256

@@ -3,13 +3,13 @@
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device
 from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import rows, transform
 from ..._cuda.softmax.transform import Matrices
 from ...softmax._budget import GREATEST_OWN_SHARE
 from ...softmax._planning.grids import LEAST_COUPLING, Grids, widened
+from ..arrays import to_device
 from . import costs, grids, pairs
 from .lists import Lists, upload
 from .sums import Sum

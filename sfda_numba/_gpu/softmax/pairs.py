@@ -3,7 +3,6 @@
 import cupy
 import numpy as np
 
-from ..._core.arrays import xp
 from ..._core.problems import Array
 from ..._cuda.jit import WARP, Static, card
 from ..._cuda.softmax import leaves, operands
@@ -13,6 +12,7 @@ from ..._cuda.softmax.leaves import Parts
 from ..._cuda.softmax.pairs import Operands, Variant, shared_bytes
 from ..._cuda.views import PACKET
 from ...softmax._budget import Budget, SingleScores, allows_single, relevant_bias
+from ..arrays import xp
 from .lists import Lists, offsets_of, upload
 from .sums import Sum
 from .survey import Cells

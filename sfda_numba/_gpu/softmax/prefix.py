@@ -3,8 +3,9 @@
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device, to_host
+from ..._core.arrays import to_host
 from ...softmax._planning.prefix import CUT, LABELS, labels, ranks
+from ..arrays import to_device
 from . import costs, tree
 from .lists import Lists
 from .sums import Sum

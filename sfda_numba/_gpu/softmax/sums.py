@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device, to_host
+from ..._core.arrays import to_host
 from ..._core.problems import Array, AttentionProblem, GaussianProblem
 from ..._core.progress import Advance
 from ..._cuda.softmax.cells import Scores
@@ -13,6 +13,7 @@ from ..._cuda.softmax.rows import Points, Results
 from ...softmax._budget import Budget
 from ...softmax._planning.cells import Planner
 from ...softmax._planning.costs import CHANNELS
+from ..arrays import to_device
 from . import costs
 from .lists import Lists
 

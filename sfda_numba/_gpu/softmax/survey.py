@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device, to_host
+from ..._core.arrays import to_host
 from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import trimming
 from ..._cuda.softmax.cells import Boxes
 from ..._cuda.softmax.trimming import Maxima, Rules, Totals
 from ...softmax._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
+from ..arrays import to_device
 from .lists import Lists
 from .sums import Sum
 

@@ -56,14 +56,17 @@ def reduce(
         row_terms = q @ centre
         left, strengths, right = np.linalg.svd(q_axes @ k_axes.T)
         roots = np.sqrt(strengths)
-        queries, keys = to_device(left * roots).T @ q_unit, to_device(right.T * roots).T @ k_unit
+        queries, keys = (
+            to_device(left * roots, namespace(q_unit)).T @ q_unit,
+            to_device(right.T * roots, namespace(k_unit)).T @ k_unit,
+        )
         errors = _greatest_norms(queries, most_axes) * _greatest_norms(keys, most_axes)
         # The change of basis spreads the rounding of the largest points over all the others.
         errors += 2.0**-52 * q.shape[1] * np.linalg.norm(q_axes) * np.linalg.norm(k_axes)
     if not errors[-1] <= allowance:
         return None
     rank = max(1, int(np.argmax(errors <= allowance)))
-    all_keys = namespace().zeros((len(is_kept), rank))
+    all_keys = namespace(is_kept).zeros((len(is_kept), rank))
     all_keys[is_kept] = keys[:rank].T
     return Reduction(queries[:rank].T, all_keys, row_terms, float(errors[rank]))
 
@@ -80,7 +83,7 @@ def _principal(x: Array) -> tuple[Array, Array]:
     """Coordinates in [-1, 1], as rows, and orthogonal axes with ``x = coordinates.T @ axes``."""
     scaled = x / max(float(x.max()), -float(x.min()), 1e-300)
     directions = np.linalg.eigh(to_host(scaled.T @ scaled))[1].T
-    coordinates = to_device(directions) @ x.T
+    coordinates = to_device(directions, namespace(x)) @ x.T
     sizes = np.maximum(coordinates.max(axis=1), -coordinates.min(axis=1)).clip(1e-300)[:, None]
     coordinates /= sizes
     return coordinates, directions * to_host(sizes)

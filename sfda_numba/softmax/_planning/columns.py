@@ -26,7 +26,7 @@ def probe(
     average: Callable[[Array], tuple[Array, Array]], k: Array, v: Array, probes: Array
 ) -> tuple[Array, Array]:
     """The output for these probes and `lse`, given a function that finds both for any values."""
-    (m, d), (n, dv), xp = k.shape, probes.shape, namespace()
+    (m, d), (n, dv), xp = k.shape, probes.shape, namespace(k)
     output, lse = xp.empty((n, dv + 2 * d)), xp.empty(n)
     means, centres, tilted = np.split(output, [dv, dv + d], axis=1)
     values = np.column_stack([v, xp.ones(m)])

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._core.arguments import NUMERIC, REAL, as_array
-from ._core.arrays import namespace, snapshots, stretched, to_device, unstretched
-from ._core.problems import Array
-from ._core.signatures import Arguments, bind, signature
-from ._cpu.runtime.checksum import checksum
+from .arguments import NUMERIC, REAL, as_operand
+from .arrays import namespace, snapshots, stretched, to_device, unstretched
+from .problems import Array
+from .signatures import Arguments, bind, signature
 
 Gradients: TypeAlias = dict[str, Array]
 #: Contiguous arrays that the caller already has for results, by position, or gradients, by name.
@@ -67,16 +67,20 @@ class Rule(NamedTuple):
         found = self.backward(arguments, saved, cotangents, buffers)
         given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
         with np.errstate(over="ignore", under="ignore"):
-            return {name: fitted(found[name], as_array(name, x)) for name, x in given.items()}
+            return {name: fitted(found[name], as_operand(name, x)) for name, x in given.items()}
 
     def vjp(
-        self, arguments: Arguments, names: Sequence[str], **overwritten: Array
+        self,
+        arguments: Arguments,
+        names: Sequence[str],
+        checksum: Callable[[Array], bytes],
+        **overwritten: Array,
     ) -> tuple[Any, Pullback]:
         """Call the function, whose results have these names, and keep its arguments.
 
         The caller passes copies of those that the function overwrites. Other NumPy arrays are only
-        watched for changes, which takes no memory. The rest are copied: a checksum on the GPU would
-        have to be waited for.
+        watched for changes by their `checksum`, which takes no memory. The rest are copied: a
+        checksum on the GPU would have to be waited for.
         """
         outputs = self.forward(arguments, True, {})
         watched = {
@@ -84,10 +88,10 @@ class Rule(NamedTuple):
             for name, x in arguments.items()
             if isinstance(x, np.ndarray) and not x.dtype.hasobject and name not in overwritten
         }
-        uncopied, before = watched | overwritten, _fingerprints(watched)
+        uncopied, before = watched | overwritten, _fingerprints(watched, checksum)
         kept = snapshots(arguments | dict.fromkeys(uncopied)) | uncopied
         results, saved = outputs[: len(names)], outputs[len(names) :]
-        specs = [Spec(x.shape, x.dtype) for x in results]
+        specs, xp = [Spec(x.shape, x.dtype) for x in results], namespace(results[0])
 
         def pullback(*cotangents: ArrayLike | None) -> Gradients:
             if not 0 < len(cotangents) <= len(names):
@@ -95,19 +99,24 @@ class Rule(NamedTuple):
                     f"the pullback got {len(cotangents)} cotangents; expected one for each of "
                     f"{', '.join(names)}, of which all but the first are optional"
                 )
-            if (now := _fingerprints(watched)) != before:
+            if (now := _fingerprints(watched, checksum)) != before:
                 name = next(name for name in now if now[name] != before[name])
                 raise RuntimeError(
                     f"{name} has changed since the call that made this pullback; change a copy of "
                     "it instead, or run the pullback first"
                 )
-            padded = [*cotangents, *[None] * (len(names) - len(cotangents))]
-            return self.gradients(kept, saved, list(map(_cotangent, names, specs, padded)), {})
+            arrays = [
+                _cotangent(name, spec, x, xp)
+                for name, spec, x in zip_longest(names, specs, cotangents)
+            ]
+            return self.gradients(kept, saved, arrays, {})
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
 
 
-def _fingerprints(arrays: dict[str, Array]) -> dict[str, tuple[tuple[int, ...], bytes]]:
+def _fingerprints(
+    arrays: dict[str, Array], checksum: Callable[[Array], bytes]
+) -> dict[str, tuple[tuple[int, ...], bytes]]:
     return {
         name: (x.shape, checksum(unstretched(x) if 0 in x.strides else x))
         for name, x in arrays.items()
@@ -119,6 +128,7 @@ def room_for(
     key: Any,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
+    xp: Any,
     zeroed: bool = False,
 ) -> Array:
     """The caller's buffer if it fits, or else a new array."""
@@ -127,18 +137,18 @@ def room_for(
         dtype = dtype if dtype.kind == "c" else buffer
         buffer = None
     if buffer is None or (buffer.size, buffer.dtype) != (math.prod(shape), dtype):
-        return cast(Array, (namespace().zeros if zeroed else namespace().empty)(shape, dtype))
+        return cast(Array, (xp.zeros if zeroed else xp.empty)(shape, dtype))
     return buffer.reshape(shape)
 
 
-def _cotangent(name: str, spec: Spec, value: ArrayLike | None) -> Array:
+def _cotangent(name: str, spec: Spec, value: ArrayLike | None, xp: Any) -> Array:
     if value is None:
-        return np.broadcast_to(namespace().zeros((), spec.dtype), spec.shape)
+        return np.broadcast_to(xp.zeros((), spec.dtype), spec.shape)
     name = f"the cotangent of {name}"
-    array = as_array(name, value, NUMERIC if spec.dtype.kind == "c" else REAL)
+    array = as_operand(name, value, NUMERIC if spec.dtype.kind == "c" else REAL)
     if array.shape not in (spec.shape, ()):
         raise ValueError(f"{name} has shape {array.shape}; expected {spec.shape} or a scalar")
-    return stretched(to_device(array), spec.shape)
+    return stretched(to_device(array, xp), spec.shape)
 
 
 def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
@@ -157,4 +167,6 @@ def fitted(gradient: Array, argument: Array) -> Array:
     if argument.dtype.kind != "c":
         gradient = gradient.real
     dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype
-    return cast(Array, namespace().asarray(gradient.reshape(argument.shape), dtype, order="C"))
+    return cast(
+        Array, namespace(gradient).asarray(gradient.reshape(argument.shape), dtype, order="C")
+    )

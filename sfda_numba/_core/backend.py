@@ -1,0 +1,136 @@
+"""What the public functions ask of a backend. `_backends` picks one for each call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from .inputs import SoftmaxInputs, UncheckedResults
+from .problems import (
+    Array,
+    AttentionProblem,
+    BackwardProblem,
+    DeltaGradients,
+    DeltaProblem,
+    DeltaResult,
+    FactorArrays,
+    GaussianProblem,
+    SoftmaxGradients,
+)
+
+
+class Execution(NamedTuple):
+    """The options that every public function has, checked, with the backend chosen."""
+
+    backend: "BackendProtocol"
+    workers: int
+    progress: bool
+    check_values: bool
+
+
+#: From the problem, matrices and symbols, it fills in the output, the state and all states.
+DenseDelta: TypeAlias = Callable[[DeltaProblem, Array, Array, Array, Array, Array, Execution], None]
+
+
+class BackendProtocol(Protocol):
+    """A backend is a module with these members."""
+
+    @property
+    def xp(self) -> Any:
+        """The array namespace of its results, to which arguments on the host are copied."""
+
+    def checksum(self, x: Array) -> bytes:
+        """Of a NumPy array's entries, so that a pullback can tell whether they have changed."""
+
+    # Delta attention. The state is never empty.
+
+    def checkpoints_shape(self, tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...] | None:
+        """That of the states which `delta_forward` saves for `delta_backward`, if any."""
+
+    def works_in_place(self, problem: DeltaProblem, how: Execution) -> bool:
+        """Whether `delta_forward` should update a state that may be overwritten where it lies."""
+
+    def delta_forward(
+        self,
+        problem: DeltaProblem,
+        method: str,
+        in_place: bool,
+        output: Array,
+        checkpoints: Array | None,
+        how: Execution,
+    ) -> DeltaResult:
+        """Fill in the output and any checkpoints."""
+
+    def delta_backward(
+        self,
+        problem: DeltaProblem,
+        checkpoints: Array | None,
+        d_output: Array,
+        result: DeltaGradients,
+        how: Execution,
+    ) -> None:
+        """Fill in the gradients, whose `initial_state` arrives as the final state's cotangent."""
+
+    def wy_factors(self, problem: DeltaProblem, result: FactorArrays, how: Execution) -> None:
+        """Fill in the factors of one chunk."""
+
+    @property
+    def dense_delta(self) -> DenseDelta | None:
+        """The template's recurrence, if it has a kernel for that."""
+
+    # Softmax sums.
+
+    def attend(
+        self, problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+    ) -> tuple[Array, Array]:
+        """The outputs and `lse` of a problem with finite values, in float64."""
+
+    def gaussian(
+        self, problem: GaussianProblem, wants_lse: bool, how: Execution
+    ) -> tuple[Array, Array]:
+        """Likewise for Gaussian scores."""
+
+    def merge(
+        self, outputs: Sequence[Array], lses: Sequence[Array], dtype: np.dtype[Any], how: Execution
+    ) -> tuple[Array, Array]:
+        """Merge results over disjoint keys. The output is at least as precise as `dtype`."""
+
+    def add_pairwise_gradients(
+        self,
+        problem: BackwardProblem,
+        rows: Array,
+        may_defer: bool,
+        gradients: SoftmaxGradients,
+        how: Execution,
+    ) -> Sequence[tuple[Array, Array, Array]]:
+        """Add the gradients from these queries of a batch of one, all on the host.
+
+        If it `may_defer`, it returns the cells that are cheaper by two forward sums, each as its
+        queries, its keys and an origin about which their scores are moderate.
+        """
+
+    # Shortcuts through the dense method. A backend may decline any of them by returning None.
+
+    def try_attention(
+        self, inputs: SoftmaxInputs, wants_lse: bool, how: Execution
+    ) -> UncheckedResults | None:
+        """The results from values that haven't been checked."""
+
+    def try_gaussian(
+        self, problem: GaussianProblem, wants_lse: bool, how: Execution
+    ) -> tuple[Array, Array] | None:
+        """Likewise for Gaussian scores."""
+
+    def try_attention_gradients(
+        self,
+        inputs: SoftmaxInputs,
+        cotangents: tuple[Array, Array],
+        wants_bias: bool,
+        how: Execution,
+    ) -> tuple[Array, Array, Array, Array] | None:
+        """Each batch entry's gradients of q, k, v and the bias, from unchecked values."""
+
+    def try_gaussian_gradients(
+        self, problem: GaussianProblem, cotangents: tuple[Array, Array], how: Execution
+    ) -> tuple[Array, Array, Array, Array] | None:
+        """The gradient moments over keys and over queries, and the gradients of v and the bias."""

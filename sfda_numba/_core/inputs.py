@@ -1,0 +1,68 @@
+"""The arguments of a softmax sum after their shapes are checked, and before their values are."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .arrays import namespace, without_bfloat16
+from .problems import ONLY_ENTRY, Array, AttentionProblem
+
+
+class SoftmaxInputs(NamedTuple):
+    """The caller's arrays, in any real dtype, with leading axes that broadcast to the batch."""
+
+    q: Array  # (..., n, d)
+    k: Array  # (..., m, d)
+    v: Array  # (..., m, dv)
+    bias: Array | None  # (..., m)
+    mask: Array | None  # (..., m)
+    batch: tuple[int, ...]
+    #: The shape of `lse`. It is (*batch, n), except that grouped heads share one axis.
+    rows: tuple[int, ...]
+    is_column: bool
+    scale: float
+    diagonal: int
+    eps: float
+    dtype: np.dtype[Any]
+    method: str
+
+    def masked_bias(self) -> NDArray[np.float64]:
+        """The bias in float64, with -inf for masked keys."""
+        xp = namespace(self.k)
+        if self.bias is None:
+            bias: Array = xp.zeros(self.k.shape[-2])
+        else:
+            with np.errstate(under="ignore"):
+                bias = xp.ascontiguousarray(without_bfloat16(self.bias), np.float64)
+        if self.mask is not None:
+            bias = xp.ascontiguousarray(np.where(self.mask, bias, -np.inf))
+        return bias
+
+    def problem(self) -> AttentionProblem:
+        """With each array's leading axes flattened into one."""
+        q, k, v, bias, batch = self.q, self.k, self.v, self.masked_bias(), self.batch
+        rest = self.scale, self.diagonal, self.eps, self.dtype
+        if not batch:
+            return AttentionProblem(q[None], k[None], v[None], bias[None], ONLY_ENTRY, *rest)
+        (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
+        which, counts = _which(batch, q.shape[:-2], k.shape[:-2], v.shape[:-2], bias.shape[:-1])
+        q, k = q.reshape(counts[0], n, d), k.reshape(counts[1], m, d)
+        v, bias = v.reshape(counts[2], m, dv), bias.reshape(counts[3], m)
+        return AttentionProblem(q, k, v, bias, which, *rest)
+
+
+@functools.lru_cache(maxsize=4)
+def _which(batch: tuple[int, ...], *leading: tuple[int, ...]) -> tuple[Array, list[int]]:
+    """`AttentionProblem.which` for arrays with these leading axes, and their numbers of entries."""
+    which, counts = np.empty((*batch, 4), np.intp), [math.prod(shape) for shape in leading]
+    for column, (shape, count) in enumerate(zip(leading, counts, strict=True)):
+        which[..., column] = np.arange(count).reshape(shape)
+    return which.reshape(-1, 4), counts
+
+
+#: The output in the inputs' dtype, `lse`, and whether some value may be bad. That flag may be an
+#: array on the GPU, so reading it waits.
+UncheckedResults = tuple[Array, Array, Any]
