@@ -18,7 +18,8 @@ from .._core.problems import (
     GaussianProblem,
     SoftmaxGradients,
 )
-from . import delta, softmax, template
+from . import delta, softmax
+from .delta import template
 from .runtime.checksum import checksum as checksum
 
 xp = np
