@@ -63,6 +63,26 @@ def test_during_the_import_of_the_progress_bar():
     assert python("-c", SETUP + program) == "0 True\n"
 
 
+def test_during_an_import_that_frees_llvm_objects():
+    """The garbage collector may do that in any import, and needs a lock that a fork also takes."""
+    program = """
+    import faulthandler, llvmlite.binding
+    from sfda_numba._core.forks import importing
+
+    def slow_import():
+        module = llvmlite.binding.parse_assembly("")
+        with importing:
+            is_inside.set()
+            time.sleep(0.2)
+            del module
+
+    faulthandler.dump_traceback_later(20, exit=True)
+    threading.Thread(target=slow_import).start()
+    fork_after(is_inside, lambda: True)
+    """
+    assert python("-c", SETUP + program) == "0 True\n"
+
+
 def test_during_any_import_in_a_gaussian_call():
     """Repeated points need `np.unique`, and those that round need SciPy's tree."""
     program = """

@@ -37,8 +37,6 @@ DECLARED: set[str] = set()
 #: The variants that this process has run, and whether each is in the cache on disk.
 LOADED: dict[str, bool] = {}
 
-# Both are needed: the garbage collector frees LLVM's objects under the first lock alone.
-hold_across_fork(llvm.ffi.lib._lock)
 hold_across_fork(global_compiler_lock)
 
 
