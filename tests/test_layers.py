@@ -10,19 +10,21 @@ FOLDERS = {"sfda_numba": "sfda_numba", "cuda_kernels": "sfda_numba._cuda"}
 
 # A part imports only from itself and from the rows above its own.
 LAYERS = [
-    ["_forks"],
-    ["_problems", "_progress", "_blas", "_workers", "_cuda"],
-    ["reference", "_arrays", "_budget", "_overlap", "_rounding"],
-    ["_arguments", "_merging", "_norms", "_planning"],
-    ["_signatures", "_symbols", "_cpu"],
-    ["_differentiable", "_gpu"],
+    ["_cuda"],
+    ["_core"],
+    ["softmax._problem"],
+    ["softmax._budget", "softmax._merging"],
+    ["reference", "softmax._planning"],
+    ["_cpu"],
+    ["_gpu"],
+    ["_backends"],
     ["delta", "softmax"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
     ["_check"],
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-PLUMBING = "_problems", "_progress", "_blas"
+PLUMBING = tuple(f"sfda_numba._core.{name}." for name in ("problems", "progress", "blas"))
 
 
 def modules():
@@ -44,8 +46,9 @@ def imports(module, path):
 
 
 def part_of(module):
-    _, *names = module.split(".")
-    return names[0] if names and names[0] in LEVELS else "__init__"
+    """The innermost part that holds it."""
+    names = module.split(".")[1:]
+    return next((x for x in (".".join(names[:2]), *names[:1]) if x in LEVELS), "__init__")
 
 
 def test_imports_run_one_way():
@@ -56,7 +59,8 @@ def test_imports_run_one_way():
             if name.split(".")[0] == "sfda_numba" and (other := part_of(name)) != part:
                 assert LEVELS[other] < LEVELS[part], f"{module} imports {name}"
                 if "reference" in (part, other):  # it shares no code with the kernels
-                    assert other in PLUMBING or part in ("delta", "softmax", "template"), module
+                    is_adapter = module in ("sfda_numba._backends", "sfda_numba.reference.backend")
+                    assert name.startswith(PLUMBING) or is_adapter, module
 
 
 def test_every_package_is_listed():

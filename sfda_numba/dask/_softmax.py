@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import softmax
-from .._arguments import finite_scalar, result_dtype
-from .._signatures import Arguments, bind
+from .._core.arguments import finite_scalar, result_dtype
+from .._core.signatures import Arguments, bind
 from ..softmax._attention_problem import diagonal_of
 from ..softmax._attention_shapes import aligned, check_has_result, no_values
 from ..softmax._checks import as_reals, tolerance
@@ -123,9 +123,9 @@ def _checked(arguments: Arguments) -> tuple[int, np.dtype[Any]]:
         [], [], [], **{x: arguments[x] for x in ("method", "return_lse", "enable_gqa")}
     )
     check_has_result(arguments["v"], arguments["return_lse"])
-    q, k = (as_reals(name, arguments[name]) for name in "qk")
+    q, k = (as_reals(name, arguments[name], np) for name in "qk")
     v, bias, mask = (
-        None if arguments[name] is None else as_reals(name, arguments[name])
+        None if arguments[name] is None else as_reals(name, arguments[name], np)
         for name in ("v", *_PER_KEY)
     )
     q, k, v, *_ = aligned(

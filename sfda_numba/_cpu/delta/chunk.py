@@ -8,13 +8,14 @@ With λ the decays, e the erase keys and γ_t = λ_t ⋯ λ_1, a chunk takes the
 
 where y_ts = λ_t ⋯ λ_{s+1} k_s comes from the paper's recursion Y_t = [λ_t Y_{t−1}, k_t]. That takes
 products alone, so no decay is too strong. No sum has a term for a later token, not even one
-multiplied by zero, so a NaN can't travel back in time.
+multiplied by zero, so a NaN can't reach an earlier token's output.
 """
 
 import math
 
-from ..elementary import exp
-from ..jit import inline, step
+from ..primitives.elementary import exp
+from ..primitives.packing import copy, gather
+from ..runtime.jit import inline, step
 from ..simd import (
     Span,
     Tile,
@@ -32,14 +33,13 @@ from ..simd import (
     where,
     zeros,
 )
-from ..transfer import copy, gather
 from .frame import checked, defer_decay
 from .workspace import CHUNK, PANEL, ROWS, Factors, Frame, Tokens
 
 
 @inline
 def to_panels(state: View, panels: View) -> None:
-    """Copy an erased state into panels, with zeros in any columns that it lacks."""
+    """Copy a state of any dtype into panels, with zeros in any columns that it lacks."""
     width = panels.shape[2]
     for p in range(-(-state.shape[1] // width)):
         gather(state[:, p * width :], panels[p])
@@ -60,7 +60,7 @@ def build_readers(
 
     Return the log decay over the chunk of whichever of the first `d` channels decays least.
     """
-    decay, readers, lag = tokens.log_decay, factors.readers, frame.lag
+    decay, readers, deferred = tokens.log_decay, factors.readers, frame.deferred
     channels, width = decay.shape[1], lanes(decay, 1)
     weakest = zeros(decay, span(0, width)) - math.inf
     for c in spans(channels, width):
@@ -73,7 +73,7 @@ def build_readers(
         for c in spans(channels, width):
             decay[rows, c] = exp(checked(decay[rows, c]))
     for c in spans(channels, width):
-        gamma = lag[c]
+        gamma = deferred[c]
         for t in range(count):
             gamma *= decay[t, c]
             readers[t, c] = gamma * conj(tokens.erase[t, c])
@@ -84,27 +84,28 @@ def build_readers(
 
 
 @step
-def build_writers(tokens: Tokens, count: int, lag: View, factors: Factors) -> None:
+def build_writers(tokens: Tokens, count: int, deferred: View, factors: Factors) -> None:
     """Run the recursion for Y, and take its products with each erase key and query on the way."""
     writers, overlaps, decay = factors.writers, factors.overlaps, tokens.log_decay
     channels, width = writers.shape[1], lanes(writers, 1)
     for t in range(count):
         for earlier in spans(t, 4):
-            erased = seen = zeros(writers, (earlier, span(0, width)))
+            with_erase = with_query = zeros(writers, (earlier, span(0, width)))
             for c in spans(channels, width):
                 writers[earlier, c] = y = decay[t, c] * writers[earlier, c]
-                erased = fma(conj(tokens.erase[t, c]), y, erased)
-                seen = fma(conj(tokens.q[t, c]), y, seen)
-            overlaps[t, earlier], overlaps[CHUNK + t, earlier] = row_sums(erased), row_sums(seen)
+                with_erase = fma(conj(tokens.erase[t, c]), y, with_erase)
+                with_query = fma(conj(tokens.q[t, c]), y, with_query)
+            overlaps[t, earlier] = row_sums(with_erase)
+            overlaps[CHUNK + t, earlier] = row_sums(with_query)
         own = zeros(writers, span(0, width))
         for c in spans(channels, width):
             writers[t, c] = k = tokens.k[t, c]
             own = fma(conj(tokens.q[t, c]), k, own)
         overlaps[CHUNK + t, t] = lane_sum(own)
     for c in spans(channels, width):
-        ahead = 1.0 / lag[c]
+        inverse = 1.0 / deferred[c]
         for t in range(count):
-            writers[t, c] *= ahead
+            writers[t, c] *= inverse
 
 
 @step
@@ -122,7 +123,7 @@ def read_state(panel: View, readers: View, reads: View) -> None:
 def solve_writes(v: View, beta: View, overlaps: View, reads: View, scale: float, out: View) -> None:
     """Find the outputs for one panel of values, and leave the writes in the first rows of `reads`.
 
-    Rows past the end of a short chunk are computed from leftovers, and never used.
+    Rows past the end of a short chunk are computed from stale data, and never used.
     """
     columns = span(0, lanes(reads, PANEL))
     for t in range(CHUNK):
@@ -159,7 +160,7 @@ def update_state(
 
 @step
 def update_compensated(panel: View, errors: View, writers: View, writes: View, gamma: View) -> None:
-    """Likewise, but carry what the addition rounds away into the next one, as Kahan's sum does.
+    """`update_state` with Kahan summation: each addition's rounding error goes into the next.
 
     Where little decays, steady small writes would otherwise lose the same part of every chunk.
     """

@@ -1,27 +1,27 @@
-"""The forward kernel: each thread takes jobs, and walks them through time."""
+"""The forward kernel: each thread claims jobs, and runs each from its first token to its last."""
 
 from typing import NamedTuple
 
-from ..jit import ALL_DTYPES, inline, kernel, step
-from ..machine import flush_denormals, restore_mode
-from ..simd import Erased, View, clip, each, lanes, spans, typed
-from ..threads import Shift, claim, complain, hand_over, report
-from ..transfer import clear, copy, gather, is_finite
+from ..primitives.packing import clear, copy, gather, is_finite
+from ..runtime.jit import ALL_DTYPES, inline, kernel, step
+from ..runtime.machine import flush_denormals, restore_mode
+from ..runtime.threads import WorkerContext, claim, flag_error, hand_over, report
+from ..simd import AnyView, View, clip, each, lanes, spans, typed
 from . import chunk
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
-from .staging import Operands, is_given, prefetch_token, stage, turn_state, window
+from .staging import Operands, is_given, prefetch_token, rotate_state, stage, window
 from .workspace import CHUNK, Method, Workspace
 
 # Single precision can add this many chunks to a state before its rounding errors may show.
-_LONGEST_MEMORY = 64
+_UNCOMPENSATED_CHUNKS = 64
 
 
 class States(NamedTuple):
     """The sequences, and their states at both ends."""
 
     bounds: View  # (N + 1,)
-    initial: Erased  # (N, HV, d, dv)
+    initial: AnyView  # (N, HV, d, dv)
     final: View  # (N, HV, d, dv)
     #: (N, HV): where `initial` isn't finite. Empty unless `final` is `initial` and overwrites it.
     had_faults: View
@@ -32,7 +32,7 @@ class States(NamedTuple):
 class Options(NamedTuple):
     scale: float
     normalize: bool
-    #: A job is one sequence, so many value heads, and so many columns of their states.
+    #: A job is one sequence, `heads` value heads, and `columns` columns of their states.
     heads: int
     columns: int
     #: Tokens between checkpoints, or 0 if none are wanted.
@@ -48,33 +48,33 @@ class Job(NamedTuple):
 
 @inline
 def checkpoint(checkpoints: View, token: int, segment: int) -> View:
-    """The states before a token of the whole batch that starts a later segment of its sequence."""
+    """The states saved before `token`, which counts through the batch and starts a segment."""
     return checkpoints[token // segment - 1]
 
 
 @kernel(key=lambda operands, *_: operands.output.dtype, variants=ALL_DTYPES)
 def forward(
-    operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
+    operands: Operands, states: States, options: Options, work: Workspace, context: WorkerContext
 ) -> None:
-    """Do jobs until there are none left, and complain unless all their results are finite."""
-    if hand_over(shift.desk):
+    """Do jobs until there are none left, and flag an error unless all their results are finite."""
+    if hand_over(context.mailbox):
         return
     sequences, heads, _, dv = states.final.shape
     groups, parts = -(-heads // options.heads), -(-dv // options.columns)
     all_finite = True
     mode = flush_denormals()
-    number = claim(shift)
-    while number < sequences * groups * parts and report(shift, 0):
+    number = claim(context)
+    while number < sequences * groups * parts and report(context, 0):
         first, left = number // parts % groups * options.heads, number % parts * options.columns
         columns = slice(left, min(left + options.columns, dv))
         job = Job(number // (groups * parts), first, min(options.heads, heads - first), columns)
         _begin(job, operands, states, work)
-        all_finite &= _walk(job, operands, states, options, work, shift)
+        all_finite &= _walk(job, operands, states, options, work, context)
         all_finite &= _finish(job, operands, states, work)
-        number = claim(shift)
+        number = claim(context)
     restore_mode(mode)
     if not all_finite:
-        complain(shift)
+        flag_error(context)
 
 
 @inline
@@ -92,14 +92,19 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
             work.is_compensated[h] = False
             chunk.to_panels(initial, work.panels[h])
         elif work.method == Method.RECURRENT:
-            gather(initial, work.precise[h])
+            gather(initial, work.double_states[h])
         elif not is_in_place:
             gather(initial, final)
 
 
 @inline
 def _walk(
-    job: Job, operands: Operands, states: States, options: Options, work: Workspace, shift: Shift
+    job: Job,
+    operands: Operands,
+    states: States,
+    options: Options,
+    work: Workspace,
+    context: WorkerContext,
 ) -> bool:
     """Take the job through its tokens, and return whether the outputs are finite."""
     batch, length = operands.v.shape[:2]
@@ -122,7 +127,7 @@ def _walk(
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
                 _apply_chunk(work, h, count, size, stop - end, upcoming, scale)
             elif work.method == Method.RECURRENT:
-                apply_to_copy(work.precise[h], size, tokens, count, work.precise_decay, scale)
+                apply_to_copy(work.double_states[h], size, tokens, count, work.double_decay, scale)
             else:
                 state = states.final[n, head, :, job.columns]
                 was_finite = apply_directly(state, tokens, count, work.decay, scale)
@@ -133,7 +138,7 @@ def _walk(
             if options.segment and end < stop and (end - start) % options.segment == 0:
                 saved = checkpoint(states.checkpoints, b * length + end, options.segment)
                 _export(work, h, operands, saved[head, :, job.columns], False)
-        if not report(shift, count * job.heads * size):
+        if not report(context, count * job.heads * size):
             break
     return all_finite
 
@@ -144,16 +149,16 @@ def _apply_chunk(
 ) -> None:
     """Build the factors and apply them, with the next chunk's loads spread among the arithmetic.
 
-    The job has `size` columns. After these `count` tokens, so many are `left`.
+    The job has `size` columns. Its sequence has `left` more tokens after these `count`.
     """
     tokens, factors, frame = work.tokens, work.factors, each(work.frame, h)
     panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
     d, width = upcoming.k.shape[1], panels.shape[2]
     weakest = chunk.build_readers(tokens, count, d, frame, factors, left == 0)
-    chunk.build_writers(tokens, count, frame.lag, factors)
+    chunk.build_writers(tokens, count, frame.deferred, factors)
 
-    remembers_long = weakest > -1 / _LONGEST_MEMORY and left > _LONGEST_MEMORY * CHUNK
-    if remembers_long and not work.is_compensated[h]:
+    has_long_memory = weakest > -1 / _UNCOMPENSATED_CHUNKS and left > _UNCOMPENSATED_CHUNKS * CHUNK
+    if has_long_memory and not work.is_compensated[h]:
         work.is_compensated[h] = errors.shape[0] > 0
         for p in range(errors.shape[0]):
             clear(errors[p])
@@ -175,29 +180,29 @@ def _apply_chunk(
 
 @step
 def _export(work: Workspace, h: int, operands: Operands, state: View, is_last: bool) -> None:
-    """Write out one head's true state. The direct method has it there already, in the frame."""
+    """Write one head's state out of the frame. `Method.DIRECT` has it in `state` already."""
     frame = each(work.frame, h)
     if work.method == Method.CHUNK:
         chunk.from_panels(work.panels[h], state)
     elif work.method == Method.RECURRENT:
-        copy(work.precise[h], state)
+        copy(work.double_states[h], state)
     for i in range(0 if is_last else state.shape[0]):
         for c in spans(state.shape[1], lanes(state, 1)):
-            state[i, clip(c, state.shape[1])] *= frame.lag[i]
-    turn_state(state, operands, frame, work.controls.spare)
+            state[i, clip(c, state.shape[1])] *= frame.deferred[i]
+    rotate_state(state, operands, frame, work.controls.spare)
     if is_given(operands.permutation):
         frames.restore_order(state, frame.slots)
 
 
 @inline
 def _finish(job: Job, operands: Operands, states: States, work: Workspace) -> bool:
-    """Complete the final states. Return False if one has a fault that no output has shown."""
-    is_turned = is_given(operands.phase) or is_given(operands.rotation)
+    """Complete the final states. Return False if one isn't finite, unless the outputs show it."""
+    is_rotated = is_given(operands.phase) or is_given(operands.rotation)
     is_empty = states.bounds[job.sequence] == states.bounds[job.sequence + 1]
     all_finite = True
     for h in range(job.heads):
         state = states.final[job.sequence, job.first_head + h, :, job.columns]
         _export(work, h, operands, state, True)
-        if is_turned or is_empty or work.method != Method.DIRECT:
+        if is_rotated or is_empty or work.method != Method.DIRECT:
             all_finite &= is_finite(state)
     return all_finite

@@ -1,17 +1,17 @@
-"""The frame in which the state only decays, and seldom.
+"""A change of frame, after which the state is only ever scaled by real decay.
 
 Phases, rotations and permutations are unitary, so they can act on the keys and queries in place
 of the state. That costs O(d) a token, and the state is touched once, at the end. Weak decay is
-put off in the same way: applied step by step, its rounding errors would all point one way.
+deferred in the same way: applied step by step, its rounding errors would all have one sign.
 """
 
 import math
 
 import numpy as np
 
-from ..._problems import LARGEST_ANGLE, LARGEST_LOG_DECAY
-from ..elementary import PI_LOW, exp, sincos
-from ..jit import complex_step, inline, step
+from ..._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY
+from ..primitives.elementary import PI_LOW, exp, sincos
+from ..runtime.jit import complex_step, inline, step
 from ..simd import (
     Span,
     Tile,
@@ -33,24 +33,24 @@ from ..simd import (
 )
 from .workspace import Controls, Frame
 
-# Log decay is applied once it has summed to this. Dividing by what is pending is then harmless,
-# and the state meets one rounded factor for each fifth that it loses.
-_DUE = -0.25
+# Log decay is applied once its sum falls below this. So dividing by the deferred decay is safe, and
+# the state is multiplied by a rounded factor only when it has decayed by at least a fifth.
+_APPLY_BELOW = -0.25
 
 
 @step
 def reset(frame: Frame, permutes: bool) -> None:
     """Start from the identity."""
-    for c in spans(frame.lag.shape[0], lanes(frame.lag, 1)):
+    for c in spans(frame.deferred.shape[0], lanes(frame.deferred, 1)):
         frame.angle[0, c] = frame.angle[1, c] = frame.pending[c] = 0.0
-        frame.lag[c] = 1.0
+        frame.deferred[c] = 1.0
     for i in range(frame.slots.shape[0] if permutes else 0):
         frame.slots[i] = i
 
 
 @inline
 def checked(log_decay: Tile) -> Tile:
-    """Positive entries as 0 if rounding explains them, and else as NaN, which gets reported."""
+    """Clamp to 0 what rounding has made positive. Larger entries become NaN, and so an error."""
     return where(log_decay > LARGEST_LOG_DECAY, math.nan, where(log_decay > 0.0, 0.0, log_decay))
 
 
@@ -59,19 +59,19 @@ def defer_decay(frame: Frame, c: Span, log_decay: Tile, gamma: View, is_last: bo
     """Add to the pending decay, and put the part that is due in `gamma`.
 
     At the end of a sequence all of it is due. It is then given with its rounding error, so that
-    a sequence that comes in many short calls gathers no bias.
+    a sequence that comes in many short calls accumulates no bias.
     """
     pending = frame.pending[c] + log_decay
     if is_last:
         exact = exp(pending)
         gamma[0, c] = exact
         gamma[1, c] = exact - gamma[0, c]
-        frame.lag[c] = 1.0
+        frame.deferred[c] = 1.0
     else:
         exponent = astype(pending, gamma)
-        decay, is_due = exp(exponent), exponent < _DUE
+        decay, is_due = exp(exponent), exponent < _APPLY_BELOW
         gamma[0, c] = where(is_due, decay, 1.0)
-        frame.lag[c] = where(is_due, 1.0, decay)
+        frame.deferred[c] = where(is_due, 1.0, decay)
         frame.pending[c] = where(is_due, 0.0, pending)
 
 
@@ -104,7 +104,7 @@ def undo_phases(block: View, cosines: View, sines: View) -> None:
 
 @step
 def undo_rotations(block: View, cosines: View, sines: View) -> None:
-    """Turn each pair of channels back by its angle, which both of them hold."""
+    """Rotate each pair of channels back by its angle, which the tables hold for both."""
     for t in range(block.shape[0]):
         for c in spans(block.shape[1], lanes(sines, 1)):
             x = block[t, c]
@@ -122,8 +122,8 @@ def share_in_pairs(block: View) -> None:
 
 
 @step
-def _follow(permutation: View, current: View, slots: View) -> bool:
-    """One token of `advance_slots`. A slot is struck out when taken, which exposes a repeat."""
+def _permute_slots(permutation: View, current: View, slots: View) -> bool:
+    """One token of `advance_slots`. A slot is set to −1 once taken, which exposes a repeat."""
     d = permutation.shape[0]
     taken = 0
     for i in range(d):
@@ -138,13 +138,13 @@ def _follow(permutation: View, current: View, slots: View) -> bool:
 
 @step
 def advance_slots(permutation: View, current: View, slots: View, log_decay: View) -> None:
-    """Tabulate the slot that holds each row after each token. A bad permutation decays by NaN."""
+    """Tabulate the slot that holds each row after each token. Bad input sets the decay to NaN."""
     count, d = permutation.shape
     for t in range(count):
         if holds(permutation, np.int32):
-            is_valid = _follow(typed(permutation[t], np.int32), current, slots[t])
+            is_valid = _permute_slots(typed(permutation[t], np.int32), current, slots[t])
         else:
-            is_valid = _follow(typed(permutation[t], np.int64), current, slots[t])
+            is_valid = _permute_slots(typed(permutation[t], np.int64), current, slots[t])
         if not is_valid:
             for i in range(d):
                 slots[t, i], log_decay[t, i] = i, math.nan
@@ -175,7 +175,7 @@ def _tabulate(angle: View, table: View) -> None:
 
 @complex_step
 def redo_phases(state: View, angle: View, spare: View) -> None:
-    """Turn the state out of the frame, in float64 so that many short calls gather no bias."""
+    """Take the state out of the frame, in float64 so that many short calls accumulate no bias."""
     _tabulate(angle, spare)
     d, columns = state.shape
     for i in range(d):

@@ -5,10 +5,10 @@ import functools
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._problems import Array, DeltaGradients, DeltaProblem, DeltaResult
-from .. import threads
-from ..transfer import converted, readable
-from . import abreast, backward
+from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
+from ..primitives.packing import converted, readable
+from ..runtime import threads
+from . import backward, batched_recurrent
 from .forward import Options, States, forward
 from .plan import plan
 from .staging import Operands
@@ -16,15 +16,16 @@ from .tape import segment_length, tape
 from .unstaging import Targets
 from .workspace import workspace
 
-# Up to this length a state is updated where it lies. Longer calls work on a copy, which is cheap
-# beside them and leaves the state whole if they fail.
+# Up to this many tokens, a state is updated in place. Longer calls work on a copy, which adds
+# little to their time and leaves the state intact if they fail.
 _LONGEST_IN_PLACE = 16
 
 # The backward pass takes about this many times as long as the forward one.
 _BACKWARD_COST = 3
-# Further parts of a sequence would do little but skim. Each has a tape, which is small beside the
-# inputs of so many segments.
-_MOST_PARTS, _SEGMENTS_PER_PART = 4, 16
+# The backward pass cuts a sequence into at most this many parts, as each repeats some of the work.
+_MOST_PARTS = 4
+# Each part needs a tape, which is small compared with the inputs of this many segments.
+_SEGMENTS_PER_PART = 16
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
@@ -51,8 +52,10 @@ def solve(
     """Run a problem whose state isn't empty, and fill in any checkpoints for `gradients`."""
     dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
     final = initial if in_place and initial is not None else np.empty(shape, dtype)
-    if method != "chunk" and not in_place and abreast.suits(problem, output):
-        is_finite = abreast.solve(problem, _initial(problem), output, final, workers, progress)
+    if method != "chunk" and not in_place and batched_recurrent.applies_to(problem, output):
+        is_finite = batched_recurrent.solve(
+            problem, _initial(problem), output, final, workers, progress
+        )
         return DeltaResult(output, final, is_finite)
 
     batch, length, heads, _ = problem.v.shape
@@ -62,8 +65,8 @@ def solve(
     states = States(problem.bounds, _initial(problem), final, had_faults, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
     arguments = operands_of(problem, output), states, options
-    room = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
-    is_finite = threads.run(forward, arguments, room, chosen.load, workers, progress)
+    spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
+    is_finite = threads.run(forward, arguments, spec, chosen.load, workers, progress)
     return DeltaResult(output, final, is_finite, had_faults if in_place else None)
 
 
@@ -75,7 +78,7 @@ def gradients(
     workers: int,
     progress: bool,
 ) -> None:
-    """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
+    """Fill in `result`. On entry, its `initial_state` holds the final state's cotangent."""
     dtype, (sequences, _, d, dv) = problem.dtype, problem.state_shape
     operands = operands_of(problem, readable(cotangent, dtype))
     tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
@@ -87,13 +90,14 @@ def gradients(
     if parts > 1:
         d_states = d_states.repeat(parts, axis=0)
     states = backward.States(problem.bounds, _initial(problem), checkpoints, d_states)
-    targets = Targets(*(x.view(np.finfo(dtype).dtype) for x in result[:-1]))
+    real = np.finfo(dtype).dtype
+    targets = Targets(*(getattr(result, name).view(real) for name in Targets._fields))
     options = backward.Options(problem.scale, problem.normalize)
     controls = problem.phase, problem.rotation, problem.permutation
-    room = tape, dtype, d, dv, any(x is not None for x in controls)
+    spec = tape, dtype, d, dv, any(x is not None for x in controls)
     load = threads.Load(jobs * parts, seconds, cotangent.size // dv)
     threads.run(
-        backward.backward, (operands, states, targets, options), room, load, workers, progress
+        backward.backward, (operands, states, targets, options), spec, load, workers, progress
     )
     result.initial_state[...] = d_states[0]
 

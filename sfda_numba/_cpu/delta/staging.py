@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from ..jit import inline, step
-from ..simd import Erased, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
-from ..transfer import gather
+from ..primitives.packing import gather
+from ..runtime.jit import inline, step
+from ..simd import AnyView, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
 from . import frame as frames
 from .workspace import Controls, Frame, Tokens
 
@@ -15,19 +15,19 @@ NORM_FLOOR = 1e-6
 class Operands(NamedTuple):
     """The arrays with a token axis: all (B, T, heads, ·), or one head's chunk as (tokens, ·).
 
-    The last axis of an absent one is empty. The backward pass has the cotangent for its `output`.
+    The last axis of an absent one is empty. In the backward pass, `output` is its cotangent.
     """
 
-    q: Erased
-    k: Erased
-    v: Erased
-    log_decay: Erased
-    beta: Erased
-    phase: Erased
-    rotation: Erased
-    permutation: Erased
-    erase: Erased
-    output: Erased
+    q: AnyView
+    k: AnyView
+    v: AnyView
+    log_decay: AnyView
+    beta: AnyView
+    phase: AnyView
+    rotation: AnyView
+    permutation: AnyView
+    erase: AnyView
+    output: AnyView
 
 
 @inline
@@ -55,7 +55,7 @@ def window(whole: Operands, b: int, tokens: slice, head: int, columns: slice) ->
 
 @inline
 def prefetch_token(chunk: Operands, t: int) -> None:
-    """A head's tokens lie too far apart for the processor to see them coming."""
+    """A head's tokens lie too far apart for the hardware prefetcher."""
     prefetch(chunk.q[t])
     prefetch(chunk.k[t])
     prefetch(chunk.v[t])
@@ -78,7 +78,7 @@ def _squared_norm(row: View, factor: float) -> float:
 
 
 @step
-def normalize_rows(block: View, shrinks: View) -> None:
+def normalize_rows(block: View, inverse_norms: View) -> None:
     for t in range(block.shape[0]):
         row = block[t]
         factor, squared = 1.0, _squared_norm(row, 1.0)
@@ -86,7 +86,7 @@ def normalize_rows(block: View, shrinks: View) -> None:
             factor *= 2.0**-64
             squared = _squared_norm(row, factor)
         inverse = 1 / math.sqrt(squared + NORM_FLOOR * factor * factor)
-        shrinks[t] = factor * inverse
+        inverse_norms[t] = factor * inverse
         for c in spans(row.shape[0], lanes(row, 1)):
             row[c] = row[c] * factor * inverse
 
@@ -112,15 +112,15 @@ def stage(
     if is_given(chunk.phase):
         gather(chunk.phase, steps)
     if normalize:
-        normalize_rows(q, tokens.shrinks[0])
-        normalize_rows(k, tokens.shrinks[1])
+        normalize_rows(q, tokens.inverse_norms[0])
+        normalize_rows(k, tokens.inverse_norms[1])
 
     if is_given(chunk.permutation):
         frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)
         slots = controls.slots[:count, :d]
         for which in range(key_count):
             frames.move_to_slots(keys[which], slots, controls.spare_key)
-        frames.move_to_slots(log_decay, slots, controls.sines[0])  # which is filled only later
+        frames.move_to_slots(log_decay, slots, controls.sines[0])  # `sines` is still free
         if is_given(chunk.phase):
             frames.move_to_slots(steps, slots, controls.spare[0])
 
@@ -145,8 +145,8 @@ def stage(
 
 
 @inline
-def turn_state(state: View, operands: Operands, frame: Frame, spare: View) -> None:
-    """Turn the rows of a state by the frame's angles, if it has any."""
+def rotate_state(state: View, operands: Operands, frame: Frame, spare: View) -> None:
+    """Rotate the rows of a state by the frame's angles, if it has any."""
     if is_given(operands.phase):
         frames.redo_phases(state, frame.angle, spare)
     if is_given(operands.rotation):

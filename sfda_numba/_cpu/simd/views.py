@@ -7,35 +7,24 @@ kernel serves every array.
 
 from typing import Annotated, Any, TypeAlias
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import (
-    NativeValue,
-    intrinsic,
-    make_attribute_wrapper,
-    models,
-    register_model,
-    unbox,
-)
+from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
 from numba.np.numpy_support import as_dtype
 
-from ..machine import CACHE_LINE, VECTOR_BYTES, call_llvm
+from ..runtime.machine import CACHE_LINE, VECTOR_BYTES, call_llvm
 from .tiles import TileType
 
 #: In annotations, an array as a kernel sees it.
 View: TypeAlias = Any
-#: Likewise, for a kernel's parameter or a field of one whose dtype is known only at run time. It
-#: may have any strides. The kernel asks what it `holds`, and reads it through `typed`.
-Erased: TypeAlias = Annotated[Any, "erased"]
-
-# The offsets of `descr` in NumPy's `PyArrayObject`, and of `kind` in its `PyArray_Descr`.
-_DESCRIPTOR, _KIND = (object.__basicsize__ + words * np.intp().itemsize for words in (5, 1))
+#: An array argument, or a field of one, with any strides and a dtype known only at run time. The
+#: kernel tests the dtype with `holds`, and then reads the array through `typed`.
+AnyView: TypeAlias = Annotated[Any, "any dtype"]
 
 
 class ViewType(types.Type):
-    """`dtype` is None if erased. A `dense` view's last axis is known to be contiguous."""
+    """`dtype` is None for an `AnyView`. A `dense` view's last axis is known to be contiguous."""
 
     def __init__(self, dtype: types.Type | None, ndim: int, dense: bool) -> None:
         self.dtype, self.ndim, self.dense = dtype, ndim, dense
@@ -55,56 +44,36 @@ class _ViewModel(models.StructModel):
 make_attribute_wrapper(ViewType, "shape", "shape")
 
 
-@unbox(ViewType)
-def _borrow(view_type: ViewType, array: ir.Value, c: Any) -> NativeValue:
-    native = c.context.make_array(types.Array(types.uint8, view_type.ndim, "A"))(
-        c.context, c.builder
-    )
-    address = c.builder.bitcast(native._getpointer(), c.pyapi.voidptr)
-    c.pyapi.numba_array_adaptor(array, address)
-    view = c.context.make_helper(c.builder, view_type)
-    view.data, view.shape, view.strides = native.data, native.shape, native.strides
-    if view_type.dtype is None:
-        descriptor = _field(c.builder, array, _DESCRIPTOR, c.pyapi.pyobj)
-        view.kind = _field(c.builder, descriptor, _KIND, ir.IntType(8))
-        view.itemsize = native.itemsize
-    return NativeValue(view._getvalue())
-
-
-def _field(builder: ir.IRBuilder, start: ir.Value, offset: int, content: ir.Type) -> ir.Value:
-    return builder.load(cgutils.pointer_add(builder, start, offset, content.as_pointer()))
-
-
 def itemsize(dtype: types.Type) -> int:
     """The size of one element, in bytes."""
     return as_dtype(dtype).itemsize
 
 
 @intrinsic
-def holds(_: Any, erased: Any, scalar_type: Any) -> Any:
-    """Whether an erased view has elements of this NumPy type."""
+def holds(_: Any, any_view: Any, scalar_type: Any) -> Any:
+    """Whether an `AnyView` has elements of this NumPy type."""
     dtype = as_dtype(scalar_type.instance_type)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        view = context.make_helper(builder, erased, values[0])
+        view = context.make_helper(builder, any_view, values[0])
         return builder.and_(
             builder.icmp_unsigned("==", view.kind, view.kind.type(ord(dtype.kind))),
             builder.icmp_unsigned("==", view.itemsize, view.itemsize.type(dtype.itemsize)),
         )
 
-    return types.boolean(erased, scalar_type), emit
+    return types.boolean(any_view, scalar_type), emit
 
 
 @intrinsic
-def typed(_: Any, erased: Any, like: Any) -> Any:
-    """An erased view, as one of the NumPy type that it `holds`, or of another view's."""
+def typed(_: Any, any_view: Any, like: Any) -> Any:
+    """Cast an `AnyView` to the dtype that it `holds`, given as a NumPy type or another view."""
     dtype = like.dtype if isinstance(like, ViewType) else like.instance_type
-    result = ViewType(dtype, erased.ndim, dense=False)
+    result = ViewType(dtype, any_view.ndim, dense=False)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         return cgutils.make_anonymous_struct(builder, cgutils.unpack_tuple(builder, values[0], 3))
 
-    return result(erased, like), emit
+    return result(any_view, like), emit
 
 
 @intrinsic
@@ -114,11 +83,11 @@ def transposed(_: Any, matrix: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         data, shape, strides, *rest = cgutils.unpack_tuple(builder, values[0], len(values[0].type))
-        flipped = (
+        swapped = (
             cgutils.pack_array(builder, cgutils.unpack_tuple(builder, extents)[::-1])
             for extents in (shape, strides)
         )
-        return cgutils.make_anonymous_struct(builder, [data, *flipped, *rest])
+        return cgutils.make_anonymous_struct(builder, [data, *swapped, *rest])
 
     return result(matrix), emit
 
@@ -137,7 +106,7 @@ def has_step(_: Any, view: Any, step: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def lanes(_: Any, view: Any, registers: Any) -> Any:
-    """How many of the view's elements fill so many registers, as a compile-time constant."""
+    """How many of the view's elements fill `registers` registers, as a compile-time constant."""
     count = registers.literal_value * VECTOR_BYTES // itemsize(view.dtype)
 
     def emit(context: Any, *_: Any) -> ir.Value:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._budget import Budget
-from ..._planning import methods
-from ..._problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
-from ..._progress import progress_bar
-from ..team import Team
+from ..._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
+from ..._core.progress import progress_bar
+from ...softmax._budget import Budget
+from ...softmax._planning import methods
+from ..runtime.fork_join import ForkJoinPool
 from . import convolution, dense, sums, tree
 from .boxes import Scores
 from .costs import COSTS
@@ -65,4 +65,6 @@ def gaussian(
     arrays = *problem[:4], problem.probes.vectors if problem.probes else None
     with progress_bar(len(problem.queries), progress, delay=0.1) as advance:
         wants_lse |= problem.leave_one_out
-        return sums.evaluate(walk, *arrays, scores, budget, wants_lse, Team(workers, advance))
+        return sums.evaluate(
+            walk, *arrays, scores, budget, wants_lse, ForkJoinPool(workers, advance)
+        )

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._merging import LARGEST
-from ..._problems import Array
-from ..elementary import exp, log
-from ..jit import inline, kernel
-from ..machine import VECTOR_BYTES
+from ..._core.problems import Array
+from ...softmax._merging import LARGEST
+from ..primitives.elementary import exp, log
+from ..runtime.fork_join import ForkJoinPool, pieces
+from ..runtime.jit import inline, kernel
+from ..runtime.machine import VECTOR_BYTES
 from ..simd import Span, Tile, View, clip, fma, lanes, maximum, minimum, span, spans, where, zeros
-from ..team import Team, pieces
 
 # Rows are merged so many at a time, in the lanes.
 _ROWS = VECTOR_BYTES // 4
@@ -39,7 +39,7 @@ def merge(
     if n <= (size := _PIECE // (parts * (dv + 2))):
         merge_stacked(np.array(outputs, dtype), np.array(lses, float), output, lse)
     else:
-        Team(workers).map(merge_piece, pieces(n, size))
+        ForkJoinPool(workers).map(merge_piece, pieces(n, size))
     return output.reshape(shape), lse.reshape(shape[:-1])
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from ..._planning.splines import AXES
-from ..jit import inline, kernel
+from ...softmax._planning.splines import AXES
+from ..runtime.jit import inline, kernel
 from ..simd import (
     View,
     clip,

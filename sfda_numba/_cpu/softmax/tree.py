@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from ..._planning.cells import DEEP
-from ..._problems import Array
+from ..._core.problems import Array
+from ...softmax._planning.cells import DEEP
 from . import cells, cores, moments
 from .boxes import CENTRE
 from .cells import Cell
@@ -57,5 +57,5 @@ def _descend(
     descend = functools.partial(
         _descend, total, keys=keys, tail=tail, depth=depth + 1, may_peel=True
     )
-    total.team.map(descend, halves, max(total.threads_for(keys), _LEAST_THREADS))
+    total.pool.map(descend, halves, max(total.threads_for(keys), _LEAST_THREADS))
     return None

@@ -5,16 +5,17 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from ..._arrays import to_device, to_host
+from ..._core.arrays import to_host
+from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import splines, transform
 from ..._cuda.softmax.cells import Boxes, Scores
 from ..._cuda.softmax.rows import Failures
 from ..._cuda.softmax.splines import SLOTS, Lattices
 from ..._cuda.softmax.transform import Matrices
-from ..._planning.grids import density
-from ..._planning.splines import pieces_and_slopes
-from ..._problems import Array
+from ...softmax._planning.grids import density
+from ...softmax._planning.splines import pieces_and_slopes
+from ..arrays import to_device
 from .lists import Lists, offsets_of, upload
 from .sums import Sum
 
