@@ -34,8 +34,8 @@ def barrier() -> Any:
 
 
 @primitive
-def anew(number: Any) -> Any:
-    """An int64 as it is. What follows from it is worked out here, and not held from long before."""
+def opaque(number: Any) -> Any:
+    """An int64 that the optimiser can't see through, so what depends on it is recomputed here."""
     return types.int64, ptx.opaque
 
 

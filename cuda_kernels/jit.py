@@ -148,7 +148,7 @@ class Kernel:
 
 
 def kernel(threads: int, blocks: int = 1) -> Callable[[Callable[..., None]], Kernel]:
-    """An entry point for at most so many threads, with few enough registers for so many blocks.
+    """An entry point for at most `threads` threads, with registers for `blocks` resident blocks.
 
     It is compiled when first launched with each mix of types, and cached on disk.
     """

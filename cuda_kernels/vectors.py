@@ -15,7 +15,7 @@ BYTES = {I32: 4, F32: 4, F64: 8}
 def _accesses(
     builder: ir.IRBuilder, space: int, address: ir.Value, kind: ir.Type, count: int, step: int
 ) -> Iterator[tuple[ir.Value, slice, int]]:
-    """Split so many values into vectors `step` bytes apart: their pointers, values and sizes."""
+    """Split `count` values into vectors `step` bytes apart: their pointers, values and sizes."""
     size = min(count, WIDEST // BYTES[kind])
     for number in range(count // size):
         place = builder.add(address, I64(number * step))

@@ -35,7 +35,7 @@ View: TypeAlias = Any
 GLOBAL, SHARED = 1, 3
 #: PTX's names for the dtypes of half precision.
 HALVES = {"float16": "f16", "bfloat16": "bf16"}
-#: A `Packed` array can be read so many elements at a time.
+#: A `Packed` array is read in packets of this many elements.
 PACKET = 4
 _FARTHEST_ROW = 2**26
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import anew, barrier, rolled, split, unrolled, warp_number
+from ..control import barrier, opaque, rolled, split, unrolled, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     TILE,
@@ -35,7 +35,7 @@ from .record import Record, save_weights, saved_in
 from .sequences import CHUNK_SHIFT, SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at, slot_of
 from .state import State, load_state, store_state
 from .steps import advance, retreat
-from .tokens import Head, Tokens, chunk_squared_norms, expect, head_of, rows_of, weights_at
+from .tokens import Head, Tokens, chunk_squared_norms, head_of, prefetch_chunk, rows_of, weights_at
 
 BUFFERS = 2
 
@@ -111,10 +111,10 @@ def _build(mode: Mode, call: Call, job: Job, head: Head, step: int, factors: Fac
     piece, t, first = job.piece, _start_of(mode, job.piece, step), TILE * job.first_tile
     if step + call.cut.producers < _steps(mode, piece):
         v = rows_of(call.values, piece, job.h)[:, first : first + TILE * call.cut.consumers]
-        expect(mode, head, v, _start_of(mode, piece, step + call.cut.producers))
+        prefetch_chunk(mode, head, v, _start_of(mode, piece, step + call.cut.producers))
     weights = weights_at(mode, head, t, chunk_squared_norms(mode, head.q[t:], head.k[t:]))
     if mode.records and not mode.is_reverse and first == 0:
-        saved = call.record.weights[job.segment + (t >> SEGMENT_SHIFT), job.h]
+        saved = call.record.weights[job.segment + (t >> SEGMENT_SHIFT), opaque(job.h)]
         save_weights(mode, saved, t >> CHUNK_SHIFT & SEGMENT - 1, weights)
     build_factors(mode, head, weights, t, factors)
 
@@ -183,12 +183,12 @@ def _consume(mode: Mode, call: Call, memory: View, first_block: int, own: int) -
             if mode.is_reverse or not mode.records:
                 write(output[t:], rounded_for(output, result).T)
         buffer ^= 1
-    job = _job(call, anew(first_block))  # so that the loop needn't hold it in registers
+    job = _job(call, opaque(first_block))  # so that the loop needn't hold it in registers
     store_state(mode, state, call.final[job.slot, job.h, :, TILE * (job.first_tile + own) :])
 
 
-def chunked(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    warp, memory = warp_number(), workspace(rooms)
+def chunked(mode: Mode, call: Call, scratch: Any, first_block: int) -> None:
+    warp, memory = warp_number(), workspace(scratch)
     if warp < call.cut.consumers:
         _consume(mode, call, memory, first_block, warp)
     else:

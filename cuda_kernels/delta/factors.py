@@ -10,7 +10,7 @@ V, U and O, the chunk is
 
 from typing import NamedTuple
 
-from ..control import anew, rolled, unrolled
+from ..control import opaque, rolled, unrolled
 from ..jit import device
 from ..tiles import (
     TILE,
@@ -46,7 +46,7 @@ from .decays import (
     whole_chunk,
 )
 from .mode import Mode
-from .state import Fade, fade_of
+from .state import SplitDecay, split_decay
 from .tokens import Head, Slab, Weights, head_decay_at, mostly_valid, read_slab, valid, weighted
 
 _STEPS = TILE - 1
@@ -65,7 +65,7 @@ class Factors(NamedTuple):
     #: M − I, so that the larger part of a product with M escapes rounding; and then A.
     triangles: Stack
     #: The two parts of γ, side by side.
-    fades: Stack
+    gammas: Stack
     #: β, as one row.
     beta: Stack
     #: d.
@@ -97,8 +97,8 @@ def factors_in(mode: Mode, memory: View, d: int) -> Factors:
 
 
 @device
-def fade_at(factors: Factors, c: int) -> Fade:
-    return Fade(factors.fades[2 * c], factors.fades[2 * c + 1])
+def gamma_at(factors: Factors, c: int) -> SplitDecay:
+    return SplitDecay(factors.gammas[2 * c], factors.gammas[2 * c + 1])
 
 
 @device
@@ -138,11 +138,11 @@ def _store_writers(mode: Mode, factors: Factors, c: int, writers: Tile) -> None:
 
 
 @device
-def _store_fade(mode: Mode, factors: Factors, c: int, total: Tile, log_decay: Tile) -> None:
+def _store_gamma(mode: Mode, factors: Factors, c: int, total: Tile, log_decay: Tile) -> None:
     if mode.is_half:
-        factors.fades[2 * c + 1] = any_row(total)
+        factors.gammas[2 * c + 1] = any_row(total)
     else:
-        factors.fades[2 * c], factors.fades[2 * c + 1] = fade_of(mode, column_sums(log_decay))
+        factors.gammas[2 * c], factors.gammas[2 * c + 1] = split_decay(mode, column_sums(log_decay))
 
 
 @device
@@ -169,12 +169,12 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
     sums = Overlaps(zeros(mode, TILE, TILE), zeros(mode, TILE, TILE))
     are_moderate, upcoming = everywhere(weights.is_moderate > 0), read_slab(mode, head, t, 0)
     for c in rolled(mode.slabs):
-        given = read_slab(mode, head, t, TILE * c) if mode.is_complex else upcoming  # for room
+        given = read_slab(mode, head, t, TILE * c) if mode.is_complex else upcoming  # no prefetch
         x, log_decay = weighted(mode, head, given, weights), mostly_valid(given.log_decay)
         upcoming = read_slab(mode, head, t, TILE * (c + 1))
         before, _, total = whole_chunk(mode, log_decay)
         _store_readers(mode, factors, c, x, before)
-        _store_fade(mode, factors, c, total, log_decay)
+        _store_gamma(mode, factors, c, total, log_decay)
 
         erasers, queries = rounded(-x.erase * before), rounded(x.q * before)
         sources = x.k * reciprocal(before)
@@ -186,9 +186,9 @@ def _by_channel(mode: Mode, head: Head, weights: Weights, t: int, factors: Facto
             mild_erasers, mild_queries = where(is_steep, 0, erasers), where(is_steep, 0, queries)
             sums = _added(sums, mild_erasers, mild_queries, where(is_steep, 0, sources))
             # To hold this slab or the next in registers meanwhile would make the assembler spill.
-            x = weighted(mode, head, read_slab(mode, head, anew(t), TILE * c), weights)
+            x = weighted(mode, head, read_slab(mode, head, opaque(t), TILE * c), weights)
             sums, writers = _by_halving(sums, x, single_tokens(mode, valid(x.log_decay)), is_steep)
-            upcoming = read_slab(mode, head, anew(t), TILE * (c + 1))
+            upcoming = read_slab(mode, head, opaque(t), TILE * (c + 1))
         _store_writers(mode, factors, c, writers)
     return sums
 
@@ -204,7 +204,7 @@ def _by_head(mode: Mode, head: Head, weights: Weights, t: int, factors: Factors)
         upcoming = read_slab(mode, head, t, TILE * (c + 1))
         _store_readers(mode, factors, c, x, decays.before)
         _store_writers(mode, factors, c, x.k * decays.after)
-        _store_fade(mode, factors, c, decays.total, log_decay)
+        _store_gamma(mode, factors, c, decays.total, log_decay)
         sums = _added(sums, x.erase, x.q, x.k)
     between = between_tokens(mode, log_decay)
     return Overlaps(-between * sums.erase, between * sums.q)

@@ -41,13 +41,13 @@ class Frames(NamedTuple):
 
 
 class Vectors(NamedTuple):
-    """(B, T, heads, ·): tokens or their slopes. What is absent has no columns."""
+    """(B, T, heads, ·): tokens or their gradients. What is absent has no columns."""
 
     q: View
     k: View
     erase: View
     log_decay: View
-    #: Only slopes have this.
+    #: Only gradients have this.
     angle: View
 
 
@@ -157,7 +157,7 @@ def _move(
 
 
 @device
-def _gather_slope(mode: Mode, source: View, target: View, i: int, slot: int) -> None:
+def _gather_gradient(mode: Mode, source: View, target: View, i: int, slot: int) -> None:
     """The rows of a pair share their decay and their rotation."""
     if target.shape[0] and not mode.has_rotation:
         target[i] = source[slot]
@@ -176,7 +176,7 @@ def change_frame(
     source: Vectors,
     target: Vectors,
 ) -> None:
-    """Bring tokens into the frame, or in reverse their slopes out of it. `ends` are by sequence.
+    """Bring tokens into the frame, or in reverse their gradients out of it. `ends` are by sequence.
 
     A bad control makes its token's decay NaN.
     """
@@ -199,8 +199,8 @@ def change_frame(
             _move(mode, source.k[b, t, key_head], target.k[b, t, h], i, slot, angle)
             _move(mode, source.erase[b, t, h], target.erase[b, t, h], i, slot, angle)
             if mode.is_reverse:
-                _gather_slope(mode, decays, new_decays, i, slot)
-                _gather_slope(mode, source.angle[b, t, h], target.angle[b, t, h], i, slot)
+                _gather_gradient(mode, decays, new_decays, i, slot)
+                _gather_gradient(mode, source.angle[b, t, h], target.angle[b, t, h], i, slot)
             elif not (is_valid and abs(step) <= controls.largest_angle):
                 new_decays[slot] = math.nan
             elif decays.shape[0]:

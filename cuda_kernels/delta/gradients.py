@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from ..control import anew, rolled, split, warp_number
+from ..control import opaque, rolled, split, warp_number
 from ..jit import WARP, device, kernel
 from ..tiles import (
     PREFETCHED,
@@ -29,7 +29,7 @@ from ..tiles import (
 from ..views import View
 from .decays import between_tokens, whole_chunk
 from .mode import SEGMENT, Mode
-from .paths import Cotangents, slopes_by_channel, slopes_by_head
+from .paths import Cotangents, gradients_by_channel, gradients_by_head
 from .record import Record, saved_in, saved_weights
 from .rows import remove_radial, sum_slabs
 from .sequences import SEGMENT_SHIFT, Piece, Sequences, chunks_in, piece_at
@@ -37,11 +37,10 @@ from .tape import Segment, Tape, store_factors, sum_columns, tape_in, triangle
 from .tokens import (
     Slab,
     Tokens,
-    Weights,
-    expect,
     head_decay_at,
     head_of,
     mostly_valid,
+    prefetch_chunk,
     read_slab,
     rows_of,
     weighted,
@@ -50,7 +49,7 @@ from .tokens import (
 WARPS = 8
 
 
-class Slopes(NamedTuple):
+class Gradients(NamedTuple):
     """(B, T, HV, ·): the gradients for each value head. What isn't wanted has no columns."""
 
     q: View
@@ -59,7 +58,7 @@ class Slopes(NamedTuple):
     angle: View
     log_decay: View
     beta: View
-    #: Room for each slab's part in the last two. That of the decay is if the mode `has_head_decay`.
+    #: Each slab's part in the last two; for the decay, only if the mode `has_head_decay`.
     decay_parts: View
     beta_parts: View
 
@@ -70,7 +69,7 @@ class Call(NamedTuple):
     v: View
     forward: Record
     reverse: Record
-    slopes: Slopes
+    grads: Gradients
     tape_bytes: int
 
 
@@ -91,7 +90,7 @@ def _warps() -> int:
 
 
 @device
-def _expect(mode: Mode, call: Call, job: Job) -> None:
+def _prefetch_segment(mode: Mode, call: Call, job: Job) -> None:
     """Start to fetch what the block will read."""
     head, v = head_of(call.tokens, job.piece, job.h), rows_of(call.v, job.piece, job.h)
     warp, warps, segment = warp_number(), _warps(), job.segment
@@ -99,7 +98,7 @@ def _expect(mode: Mode, call: Call, job: Job) -> None:
         prefetch(segment.forward[:, first:])
         prefetch(segment.reverse[:, first:])
     for i in rolled(warp, chunks_in(job.piece), warps):
-        expect(mode, head, v, TILE * i)
+        prefetch_chunk(mode, head, v, TILE * i)
 
 
 @device
@@ -119,32 +118,33 @@ def _fill_tape(mode: Mode, call: Call, job: Job, tape: Tape, c: int) -> None:
 def _through_values(mode: Mode, call: Call, job: Job, i: int, c: int) -> Tile:
     """Slab c's share of the tiles of v, times the cotangent of βV."""
     v, total = rows_of(call.v, job.piece, job.h)[TILE * i :], real_zeros(mode, TILE, TILE)
-    for j in rolled(c, job.segment.reverse.shape[0], call.slopes.beta_parts.shape[3]):
+    for j in rolled(c, job.segment.reverse.shape[0], call.grads.beta_parts.shape[3]):
         d_residuals = saved_in(mode, job.segment.reverse[j]).results[i].T
         total += (d_residuals * read(mode, v[:, TILE * j :], TILE, TILE)).real
     return total
 
 
 @device
-def _write_slopes(
-    mode: Mode, call: Call, job: Job, i: int, c: int, found: Slab, key: Tile, weights: Weights
+def _write_gradients(
+    mode: Mode, call: Call, job: Job, i: int, c: int, found: Slab, key: Tile
 ) -> None:
     """As PyTorch's gradients, which are the conjugates of these derivatives."""
-    slopes, piece, h, t, first = call.slopes, job.piece, job.h, TILE * i, TILE * c
+    grads, piece, h, t, first = call.grads, job.piece, job.h, TILE * i, TILE * c
+    weights = saved_weights(mode, job.segment.weights, opaque(i))
     k, erase, of_beta = found.k, conj(found.erase), _through_values(mode, call, job, i, c)
-    if mode.may_erase and slopes.erase.shape[3]:
-        write(rows_of(slopes.erase, piece, h)[t:, first:], erase)
+    if mode.may_erase and grads.erase.shape[3]:
+        write(rows_of(grads.erase, piece, h)[t:, first:], erase)
     else:
         k, of_beta = k + weights.beta * erase, of_beta + (key * erase).real
-    write(rows_of(slopes.beta_parts, piece, h)[t:, c:], row_sums(of_beta))
-    write(rows_of(slopes.q, piece, h)[t:, first:], conj(found.q) * (weights.q * call.tokens.scale))
-    write(rows_of(slopes.k, piece, h)[t:, first:], k * weights.k)
+    write(rows_of(grads.beta_parts, piece, h)[t:, c:], row_sums(of_beta))
+    write(rows_of(grads.q, piece, h)[t:, first:], conj(found.q) * (weights.q * call.tokens.scale))
+    write(rows_of(grads.k, piece, h)[t:, first:], k * weights.k)
     if mode.has_head_decay:
-        write(rows_of(slopes.decay_parts, piece, h)[t:, c:], found.log_decay.real)
+        write(rows_of(grads.decay_parts, piece, h)[t:, c:], found.log_decay.real)
     else:
-        write(rows_of(slopes.log_decay, piece, h)[t:, first:], found.log_decay.real)
+        write(rows_of(grads.log_decay, piece, h)[t:, first:], found.log_decay.real)
     if mode.has_phase or mode.has_rotation:
-        write(rows_of(slopes.angle, piece, h)[t:, first:], found.log_decay.imag)
+        write(rows_of(grads.angle, piece, h)[t:, first:], found.log_decay.imag)
 
 
 @device
@@ -159,13 +159,13 @@ def _follow_paths(
         -triangles[2 * i], triangles[2 * i + 1], sums.carried[i],
     )  # fmt: skip
     if mode.has_head_decay:
-        by_head = slopes_by_head(mode, x, head_decay_at(mode, head, TILE * i), given)
-        _write_slopes(mode, call, job, i, c, by_head, x.k, weights)
+        by_head = gradients_by_head(mode, x, head_decay_at(mode, head, TILE * i), given)
+        _write_gradients(mode, call, job, i, c, by_head, x.k)
     else:
-        by_channel = slopes_by_channel(
+        by_channel = gradients_by_channel(
             mode, x, mostly_valid(x.log_decay), weights.is_moderate, given
         )
-        _write_slopes(mode, call, job, i, c, by_channel, x.k, weights)
+        _write_gradients(mode, call, job, i, c, by_channel, x.k)
 
 
 @device
@@ -180,52 +180,50 @@ def _share_triangle(mode: Mode, call: Call, job: Job, triangles: Stack, n: int) 
 @device
 def _finish_rows(mode: Mode, call: Call, job: Job, i: int, is_for_keys: bool) -> None:
     """Half of the work on chunk i."""
-    head, slopes = head_of(call.tokens, job.piece, job.h), call.slopes
+    head, grads = head_of(call.tokens, job.piece, job.h), call.grads
     weights, piece, h, t = saved_weights(mode, job.segment.weights, i), job.piece, job.h, TILE * i
     if is_for_keys:
-        sum_slabs(
-            mode, rows_of(slopes.beta_parts, piece, h)[t:], rows_of(slopes.beta, piece, h)[t:]
-        )
+        sum_slabs(mode, rows_of(grads.beta_parts, piece, h)[t:], rows_of(grads.beta, piece, h)[t:])
         if head.normalize:
-            remove_radial(mode, head.k[t:], weights.k, rows_of(slopes.k, piece, h)[t:])
+            remove_radial(mode, head.k[t:], weights.k, rows_of(grads.k, piece, h)[t:])
     else:
         if mode.has_head_decay:
-            parts = rows_of(slopes.decay_parts, piece, h)[t:]
-            sum_slabs(mode, parts, rows_of(slopes.log_decay, piece, h)[t:])
+            parts = rows_of(grads.decay_parts, piece, h)[t:]
+            sum_slabs(mode, parts, rows_of(grads.log_decay, piece, h)[t:])
         if head.normalize:
-            remove_radial(mode, head.q[t:], weights.q, rows_of(slopes.q, piece, h)[t:])
+            remove_radial(mode, head.q[t:], weights.q, rows_of(grads.q, piece, h)[t:])
 
 
 @device
 def _job(call: Call, first_block: int) -> Job:
-    """Each phase asks anew, so that nothing of the others takes up its registers."""
-    slot, h = split(anew(first_block) + cuda.blockIdx.x, call.slopes.beta.shape[2])
+    """Each phase recomputes it, so that no other phase's addresses take up registers."""
+    slot, h = split(opaque(first_block) + cuda.blockIdx.x, call.grads.beta.shape[2])
     forward, reverse = call.forward, call.reverse
     segment = Segment(forward.tiles[slot, h], reverse.tiles[slot, h], forward.weights[slot, h])
     return Job(piece_at(call.sequences, slot, SEGMENT_SHIFT), h, segment)
 
 
 @device
-def _own_tape(mode: Mode, call: Call, rooms: Any) -> Tape:
+def _own_tape(mode: Mode, call: Call, scratch: Any) -> Tape:
     start = 2 * SEGMENT * mode.tile_bytes + warp_number() * call.tape_bytes
-    return tape_in(mode, workspace(rooms)[start:])
+    return tape_in(mode, workspace(scratch)[start:])
 
 
 @kernel(threads=WARP * WARPS)
-def gradients(mode: Mode, call: Call, rooms: Any, first_block: int) -> None:
-    job, triangles = _job(call, first_block), stack(workspace(rooms), zeros(mode, TILE, TILE))
+def gradients(mode: Mode, call: Call, scratch: Any, first_block: int) -> None:
+    job, triangles = _job(call, first_block), stack(workspace(scratch), zeros(mode, TILE, TILE))
     if job.piece.start >= job.piece.stop:
         return
-    _expect(mode, call, job)
+    _prefetch_segment(mode, call, job)
     for n in rolled(warp_number(), 2 * chunks_in(job.piece), _warps()):
         _share_triangle(mode, call, job, triangles, n)
     cuda.syncthreads()
 
-    for c in rolled(warp_number(), call.slopes.beta_parts.shape[3], _warps()):
-        _fill_tape(mode, call, _job(call, first_block), _own_tape(mode, call, rooms), anew(c))
-        job, tape = _job(call, first_block), _own_tape(mode, call, rooms)
+    for c in rolled(warp_number(), call.grads.beta_parts.shape[3], _warps()):
+        _fill_tape(mode, call, _job(call, first_block), _own_tape(mode, call, scratch), opaque(c))
+        job, tape = _job(call, first_block), _own_tape(mode, call, scratch)
         for i in rolled(chunks_in(job.piece)):
-            _follow_paths(mode, call, job, tape, triangles, i, anew(c))
+            _follow_paths(mode, call, job, tape, triangles, i, opaque(c))
         cuda.syncwarp()
     cuda.syncthreads()
 

@@ -78,8 +78,8 @@ class Mode(NamedTuple):
     @property
     def has_large_state(self) -> bool:
         """Whether it leaves few registers. Any but real half precision has more to hold."""
-        room = _SMALL_STATE_BYTES >> (not self.is_real_half)
-        return self.slabs * self.tile_bytes > room
+        limit = _SMALL_STATE_BYTES >> (not self.is_real_half)
+        return self.slabs * self.tile_bytes > limit
 
     @property
     def warps(self) -> int:

@@ -67,19 +67,19 @@ class Cotangents(NamedTuple):
 
 
 class _Paths(NamedTuple):
-    """Some paths' part in the slopes."""
+    """Some paths' part in the gradients."""
 
     q: Tile
     k: Tile
     erase: Tile
-    #: Of the logarithms of `Decays.before` and `Decays.after`, as in `_as_slope`.
+    #: Of the logarithms of `Decays.before` and `Decays.after`, as in `_as_gradient`.
     before: Tile
     after: Tile
 
 
 @device
-def _as_slope(mode: Mode, straight: Tile, across: Tile) -> Tile:
-    """Paths' part in the slope of the log decay, plus i times that of the angle.
+def _as_gradient(mode: Mode, straight: Tile, across: Tile) -> Tile:
+    """Paths' part in the gradient of the log decay, plus i times that of the angle.
 
     `across` has those from the other channel of a pair, which a rotation would lead here.
     """
@@ -90,12 +90,12 @@ def _as_slope(mode: Mode, straight: Tile, across: Tile) -> Tile:
 
 @device
 def _meeting(mode: Mode, source: Tile, sink: Tile) -> Tile:
-    return _as_slope(mode, source * sink, neighbours(source) * sink)
+    return _as_gradient(mode, source * sink, neighbours(source) * sink)
 
 
 @device
 def _crossing(before: Tile, after: Tile, size: int) -> Tile:
-    """Each step's slope, from those of `Decays` in blocks of this size: `doubled` in reverse."""
+    """Each step's gradient, from those of `Decays` in blocks of this size: `doubled` in reverse."""
     total = zeros_like(before)
     for level in unrolled(LEVELS):
         half = TILE // 2 >> level
@@ -121,11 +121,11 @@ def _through_states(mode: Mode, x: Slab, whole: Decays, given: Cotangents) -> _P
 
 @device
 def _carried(mode: Mode, whole: Decays, given: Cotangents) -> Tile:
-    """Every step's slope from the paths that go right through the chunk."""
+    """Every step's gradient from the paths that go right through the chunk."""
     apart = row_numbers() ^ column_numbers()
     straight = column_sums(where(apart == 0, given.carried, 0))
     across = column_sums(where(apart == 1, given.carried, 0))
-    return whole.total * _as_slope(mode, straight, across)
+    return whole.total * _as_gradient(mode, straight, across)
 
 
 @device
@@ -158,10 +158,10 @@ def _is_mild(log_decay: Tile, whole: Decays, is_moderate: Tile, given: Cotangent
 
 
 @device
-def slopes_by_channel(
+def gradients_by_channel(
     mode: Mode, x: Slab, log_decay: Tile, is_moderate: Tile, given: Cotangents
 ) -> Slab:
-    """The slopes of the slab. That of `log_decay` is as in `_as_slope`."""
+    """The gradients of the slab. That of `log_decay` is as in `_as_gradient`."""
     whole = whole_chunk(mode, log_decay)
     q, k, erase, before, after = _through_states(mode, x, whole, given)
     carried = _carried(mode, whole, given)
@@ -171,7 +171,7 @@ def slopes_by_channel(
         more = _through_pairs(mode, x, erasures, overlaps, sinks, reciprocal(sinks))
         q, k, erase = q + more.q, k + more.k, erase + more.erase
         before += more.before - more.after
-    slope = _crossing(before, after, TILE) + carried
+    grad = _crossing(before, after, TILE) + carried
     if not is_mild:
         decays = single_tokens(mode, log_decay)
         for level in rolled(LEVELS):
@@ -179,14 +179,14 @@ def slopes_by_channel(
             erasures, overlaps = where(pairs, given.erasures, 0), where(pairs, given.overlaps, 0)
             more = _through_pairs(mode, x, erasures, overlaps, decays.before, decays.after)
             q, k, erase = q + more.q, k + more.k, erase + more.erase
-            slope += _crossing(more.before, more.after, 1 << level)
+            grad += _crossing(more.before, more.after, 1 << level)
             decays = doubled(decays, 1 << level)
-    return Slab(q, k, erase, slope)
+    return Slab(q, k, erase, grad)
 
 
 @device
-def slopes_by_head(mode: Mode, x: Slab, log_decay: Tile, given: Cotangents) -> Slab:
-    """The same in half precision, for a column of log decays. Their slope is a column too.
+def gradients_by_head(mode: Mode, x: Slab, log_decay: Tile, given: Cotangents) -> Slab:
+    """The same in half precision, for a column of log decays. Their gradient is a column too.
 
     The triangles' cotangents come multiplied by the decays `between_tokens`.
     """
@@ -197,6 +197,6 @@ def slopes_by_head(mode: Mode, x: Slab, log_decay: Tile, given: Cotangents) -> S
     from_then_on = _crossing(pairs, zeros_like(pairs), TILE)
     crossing = row_sums(where(row_numbers() > column_numbers(), from_then_on, 0))
     diagonal = where(row_numbers() == column_numbers(), given.carried.real, 0)
-    slope = _crossing(row_sums(paths.before), row_sums(paths.after), TILE) + crossing
-    slope += whole.total * column_sums(row_sums(diagonal))
-    return Slab(paths.q + more.q, paths.k + more.k, paths.erase + more.erase, slope)
+    grad = _crossing(row_sums(paths.before), row_sums(paths.after), TILE) + crossing
+    grad += whole.total * column_sums(row_sums(diagonal))
+    return Slab(paths.q + more.q, paths.k + more.k, paths.erase + more.erase, grad)

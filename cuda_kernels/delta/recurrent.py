@@ -21,11 +21,11 @@ from ..views import View
 from .mode import Mode
 from .sequences import WHOLE, Sequences, piece_at
 from .state import (
-    Fade,
+    SplitDecay,
     State,
-    fade_of,
     finish_update,
     load_state,
+    split_decay,
     start_update,
     store_state,
 )
@@ -78,14 +78,14 @@ def recurrent(
         value, erased = read(mode, v[t:].T, TILE, 1), blank
         for c in unrolled(mode.slabs):
             x = weighted(mode, head, read_slab(mode, head, t, first + TILE * c), weights)
-            fade = fade_of(mode, valid(x.log_decay))
-            queries[c], keys[c], wholes[c], rests[c] = x.q, x.k, fade.whole, fade.rest
-            erased += state.values[c] * (x.erase * (fade.whole + fade.rest))
+            gamma = split_decay(mode, valid(x.log_decay))
+            queries[c], keys[c], wholes[c], rests[c] = x.q, x.k, gamma.whole, gamma.rest
+            erased += state.values[c] * (x.erase * (gamma.whole + gamma.rest))
         written, seen = weights.beta * value - _over_channels(erased, exchange), blank
         for c in unrolled(mode.slabs):
-            fade = Fade(wholes[c], rests[c])
-            change = start_update(mode, state, c, fade) + written * keys[c]
-            finish_update(mode, state, c, fade, change)
+            gamma = SplitDecay(wholes[c], rests[c])
+            change = start_update(mode, state, c, gamma) + written * keys[c]
+            finish_update(mode, state, c, gamma, change)
             seen += state.values[c] * queries[c]
         result = _over_channels(seen, exchange)
         if first == 0:

@@ -9,23 +9,23 @@ from .tokens import LOADS
 
 
 @device
-def remove_radial(mode: Mode, given: View, factors: Tile, slopes: View) -> None:
-    """A row that is normalised, by these factors, has no slope along itself."""
+def remove_radial(mode: Mode, given: View, factors: Tile, grads: View) -> None:
+    """A row that is normalised, by these factors, has no gradient along itself."""
     products = real_zeros(mode, TILE, TILE)
     for first in rolled(0, given.shape[1], TILE * LOADS):
         for c in unrolled(LOADS):
             unit = factors * read(mode, given[:, first:][:, TILE * c :], TILE, TILE)
-            slope = read(mode, slopes[:, first:][:, TILE * c :], TILE, TILE)
-            products += (conj(unit) * slope).real
+            grad = read(mode, grads[:, first:][:, TILE * c :], TILE, TILE)
+            products += (conj(unit) * grad).real
     along = row_sums(products)
-    upcoming = read(mode, given, TILE, TILE), read(mode, slopes, TILE, TILE)
+    upcoming = read(mode, given, TILE, TILE), read(mode, grads, TILE, TILE)
     for c in rolled(0, given.shape[1], TILE):
         x, old = upcoming
         upcoming = (
             read(mode, given[:, c + TILE :], TILE, TILE),
-            read(mode, slopes[:, c + TILE :], TILE, TILE),
+            read(mode, grads[:, c + TILE :], TILE, TILE),
         )
-        write(slopes[:, c:], old - along * (factors * x))
+        write(grads[:, c:], old - along * (factors * x))
 
 
 @device

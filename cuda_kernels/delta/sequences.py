@@ -36,7 +36,7 @@ class Piece(NamedTuple):
     offset: int
     is_last: bool
     #: Whether all results are to be NaN.
-    is_spoilt: bool
+    is_invalid: bool
 
 
 @device

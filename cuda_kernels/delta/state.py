@@ -32,7 +32,7 @@ class State(NamedTuple):
     errors: Stack
 
 
-class Fade(NamedTuple):
+class SplitDecay(NamedTuple):
     """A decay as the sum of 0 or 1, and the rest. In half precision the former is 0."""
 
     whole: Tile
@@ -62,32 +62,32 @@ def store_state(mode: Mode, state: State, target: View) -> None:
 
 
 @device
-def fade_of(mode: Mode, log_decay: Tile) -> Fade:
+def split_decay(mode: Mode, log_decay: Tile) -> SplitDecay:
     nothing = real_zeros(mode, 1, TILE)
     if mode.is_half:
-        return Fade(nothing, exp(log_decay))
+        return SplitDecay(nothing, exp(log_decay))
     is_weak = log_decay > WEAK
-    return Fade(where(is_weak, 1, nothing), where(is_weak, expm1(log_decay), exp(log_decay)))
+    return SplitDecay(where(is_weak, 1, nothing), where(is_weak, expm1(log_decay), exp(log_decay)))
 
 
 @device
-def no_fade(mode: Mode) -> Fade:
+def no_decay(mode: Mode) -> SplitDecay:
     zero = real_zeros(mode, 1, TILE)
-    return Fade(zero, zero + 1) if mode.is_half else Fade(zero + 1, zero)
+    return SplitDecay(zero, zero + 1) if mode.is_half else SplitDecay(zero + 1, zero)
 
 
 @device
-def start_update(mode: Mode, state: State, c: int, fade: Fade) -> Tile:
+def start_update(mode: Mode, state: State, c: int, gamma: SplitDecay) -> Tile:
     """Begin to decay a slab. Add the writes to the result, and pass that to `finish_update`."""
-    change = fade.rest * state.values[c]
+    change = gamma.rest * state.values[c]
     if mode.compensates:
-        change += (fade.whole + fade.rest) * state.errors[c]
+        change += (gamma.whole + gamma.rest) * state.errors[c]
     return change
 
 
 @device
-def finish_update(mode: Mode, state: State, c: int, fade: Fade, change: Tile) -> None:
-    kept = fade.whole * state.values[c]
+def finish_update(mode: Mode, state: State, c: int, gamma: SplitDecay, change: Tile) -> None:
+    kept = gamma.whole * state.values[c]
     state.values[c] = new = change if mode.is_half else kept + change
     if mode.compensates:
         state.errors[c] = change - (new - kept)

@@ -18,20 +18,20 @@ from ..tiles import (
     where,
     zeros,
 )
-from .factors import Factors, fade_at
+from .factors import Factors, gamma_at
 from .mode import Mode
-from .state import State, finish_update, no_fade, start_update
+from .state import State, finish_update, no_decay, start_update
 
 
 @device
 def _causal(mode: Mode, x: Tile, triangle: Tile, start: Tile) -> Tile:
     """`dot`, except that a NaN can't travel back in time through the zeros of the triangle."""
-    is_sound = is_finite(x)
-    if everywhere(is_sound):
+    is_good = is_finite(x)
+    if everywhere(is_good):
         return dot(x, triangle, start)
     ones = real_zeros(mode, TILE, TILE) + 1
-    faults = dot(where(is_sound, 0, ones), where(row_numbers() >= column_numbers(), ones, 0))
-    return where(faults > 0, math.nan, dot(where(is_sound, x, 0), triangle, start))
+    faults = dot(where(is_good, 0, ones), where(row_numbers() >= column_numbers(), ones, 0))
+    return where(faults > 0, math.nan, dot(where(is_good, x, 0), triangle, start))
 
 
 @device
@@ -51,11 +51,11 @@ def _write(
     remainder = rounded(columns - rounded(columns))
     for c in unrolled(mode.slabs):
         if _has_slab(mode, factors, c):
-            fade = fade_at(factors, c) if decays else no_fade(mode)
-            change = dot(columns, rows[c], start_update(mode, state, c, fade))
+            gamma = gamma_at(factors, c) if decays else no_decay(mode)
+            change = dot(columns, rows[c], start_update(mode, state, c, gamma))
             if mode.is_half and decays != mode.is_reverse:  # these are the rows with remainders
                 change = dot(columns, factors.remainders[c], dot(remainder, rows[c], change))
-            finish_update(mode, state, c, fade, change)
+            finish_update(mode, state, c, gamma, change)
 
 
 @device

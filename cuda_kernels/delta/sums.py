@@ -1,4 +1,4 @@
-"""Summing slopes over the value heads that share a key, or the channels that share a decay."""
+"""Summing gradients over the value heads that share a key, or the channels that share a decay."""
 
 from numba import cuda
 
@@ -9,11 +9,11 @@ THREADS = 256
 
 
 @kernel(threads=THREADS)
-def sum_groups(slopes: View, total: View) -> None:
+def sum_groups(grads: View, total: View) -> None:
     """From (rows, group, columns) to (rows, columns)."""
     row, column = divmod(cuda.blockIdx.x * THREADS + cuda.threadIdx.x, total.shape[1])
     if row < total.shape[0]:
-        terms = slopes[row, :, column]
+        terms = grads[row, :, column]
         result = terms[0]
         for member in range(1, terms.shape[0]):
             result += terms[member]

@@ -64,7 +64,7 @@ class Head(NamedTuple):
     beta: View
     scale: float
     normalize: bool
-    is_spoilt: bool
+    is_invalid: bool
 
 
 class Weights(NamedTuple):
@@ -103,7 +103,7 @@ def head_of(tokens: Tokens, piece: Piece, h: int) -> Head:
         rows_of(tokens.beta, piece, h),
         tokens.scale,
         tokens.normalize,
-        piece.is_spoilt,
+        piece.is_invalid,
     )
 
 
@@ -113,7 +113,7 @@ def has_erase(mode: Mode, head: Head) -> bool:
 
 
 @device
-def expect(mode: Mode, head: Head, v: View, t: int) -> None:
+def prefetch_chunk(mode: Mode, head: Head, v: View, t: int) -> None:
     """Start to fetch the chunk at token t."""
     prefetch(v[t:])
     prefetch(head.q[t:])
@@ -164,7 +164,7 @@ def weights_at(mode: Mode, head: Head, t: int, squares: tuple[Tile, Tile]) -> We
     q_squares, k_squares = q_squares * q * q * head.scale * head.scale, k_squares * k * k
     is_large = (q_squares > _LEAST_SQUARE) & (k_squares > _LEAST_SQUARE)
     is_moderate = is_large & (q_squares + k_squares < _GREATEST_SQUARE)
-    beta += math.nan if head.is_spoilt else 0.0
+    beta += math.nan if head.is_invalid else 0.0
     return Weights(q, k, beta, where(is_moderate, ones_like(k), 0))
 
 

@@ -40,8 +40,8 @@ class _StackModel(PrimitiveModel):
 def _in_registers(form: Form, count: int) -> Any:
     def emit(builder: ir.IRBuilder, *_: ir.Value) -> ir.Value:
         with builder.goto_entry_block():
-            room = builder.alloca(ir.ArrayType(form.element, count * math.prod(form.grid)))
-        return builder.gep(room, [I32(0), I32(0)])
+            storage = builder.alloca(ir.ArrayType(form.element, count * math.prod(form.grid)))
+        return builder.gep(storage, [I32(0), I32(0)])
 
     return StackType(form, None), emit
 
@@ -67,15 +67,15 @@ def stack(memory: ViewType, like: TileType) -> Any:
 
 
 @primitive
-def workspace(rooms: Any) -> Any:
+def workspace(scratch: Any) -> Any:
     """A block's scratch bytes: its row of a matrix, or if a `Static` is given, shared memory."""
-    is_shared = isinstance(rooms, StaticType)
+    is_shared = isinstance(scratch, StaticType)
 
     def emit(builder: ir.IRBuilder, given: ir.Value) -> ir.Value:
         if is_shared:
             address = views.shared_address(builder)
         else:
-            start, _, (stride, _) = Parts.of(builder, rooms, given)
+            start, _, (stride, _) = Parts.of(builder, scratch, given)
             block = builder.zext(ptx.call(builder, "llvm.nvvm.read.ptx.sreg.ctaid.x", I32), I64)
             address = builder.add(start, builder.mul(block, stride))
         return Parts(address, [I64(2**62)], [I64(1)]).value(builder)

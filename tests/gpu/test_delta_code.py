@@ -63,13 +63,14 @@ def test_double_precision(gpu, dtype):
     assert all(x.count("DMMA") for x in chunked.values())
 
 
-@pytest.mark.parametrize("method", ["chunk", "recurrent"])
-def test_a_strided_state_leaves_the_tokens_loads_wide(gpu, method):
+# The recurrent kernel reads one token's values, of which a lane has two that aren't adjacent.
+@pytest.mark.parametrize(("method", "scalar_loads"), [("chunk", 0), ("recurrent", 2)])
+def test_a_strided_state_leaves_the_tokens_loads_wide(gpu, method, scalar_loads):
     arguments = _arguments("bfloat16", 128, 20)
     for state in arguments["initial_state"], arguments["initial_state"].swapaxes(2, 3):
         sfda(**arguments | {"initial_state": state}, method=method)
     plain, strided = (reports(launch)[90] for launch in gpu.launches)
-    assert strided.count("LDG.E.U16") == plain.count("LDG.E.U16") == 0
+    assert strided.count("LDG.E.U16") == plain.count("LDG.E.U16") == scalar_loads
     assert strided.count("LDG.E.64") > 0
 
 
@@ -80,5 +81,5 @@ def test_common_decays_take_fewer_products(gpu):
     for log_decay in mild[..., 0], mild, 1000 * mild:
         sfda(**arguments | {"log_decay": log_decay})
     by_head, divided, halved = gpu.launches
-    assert by_head.products == divided.products == halved.products - 4 * 128
+    assert by_head.mma == divided.mma == halved.mma - 4 * 128
     assert by_head.instructions < 0.8 * divided.instructions < 0.4 * halved.instructions

@@ -27,28 +27,28 @@ def gradients(problem: DeltaProblem, cotangent: Array, result: DeltaGradients) -
     mode = mode._replace(slabs=plan.chunk_slabs(d), has_head_decay=by_head)
 
     def unsummed(gradient: Array, size: int) -> Array:
-        """Room for the slopes of each value head and channel, if they have to be summed."""
+        """Scratch for the gradients of each value head and channel, if they have to be summed."""
         is_final = gradient.shape[2:] == (tokens[2], size) or not gradient.shape[3]
         dtype = problem.dtype if gradient.dtype.kind == "c" else real
         return gradient if is_final else xp.empty((*tokens, size), dtype)
 
     log_decay = unsummed(result.log_decay, 1 if by_head else problem.log_decay.shape[3])
-    slopes = Vectors(
+    grads = Vectors(
         unsummed(result.q, d), unsummed(result.k, d), result.erase, log_decay, result.angle
     )
-    inner = slopes
+    inner = grads
     if operands.frame:
         dtypes = [problem.dtype] * 3 + [real] * 2
-        sizes = [d * bool(x.shape[3]) for x in slopes]
+        sizes = [d * bool(x.shape[3]) for x in grads]
         inner = Vectors(
             *(xp.empty((*tokens, n), dtype) for n, dtype in zip(sizes, dtypes, strict=True))
         )
-    _find_slopes(operands, mode, records, inner, result.beta)
+    _token_gradients(operands, mode, records, inner, result.beta)
     if operands.frame:
-        operands.frame.move(inner, slopes, is_reverse=True)
+        operands.frame.move(inner, grads, is_reverse=True)
     for found, gradient in (
-        (slopes.q, result.q),
-        (slopes.k, result.k),
+        (grads.q, result.q),
+        (grads.k, result.k),
         (log_decay, result.log_decay),
     ):
         if found is not gradient and gradient.size:
@@ -79,32 +79,32 @@ def _records(
     return forward, reverse
 
 
-def _find_slopes(
-    operands: Operands, mode: Mode, records: tuple[Record, Record], slopes: Vectors, beta: Array
+def _token_gradients(
+    operands: Operands, mode: Mode, records: tuple[Record, Record], grads: Vectors, beta: Array
 ) -> None:
     slots, heads, _, _ = records[0].tiles.array.shape
     slabs, common, size = (
-        plan.tiles_in(slopes.k.shape[3]),
+        plan.tiles_in(grads.k.shape[3]),
         kernels.triangle_bytes(mode),
         tape_bytes(mode),
     )
-    turns = -(-slabs // plan.sharing_warps(size, kernels.WARPS, common))
-    warps = -(-slabs // turns)
+    rounds = -(-slabs // plan.sharing_warps(size, kernels.WARPS, common))
+    warps = -(-slabs // rounds)
     tokens, v, q, k, erase, angle = operands.with_others(
-        operands.v, slopes.q, slopes.k, slopes.erase, slopes.angle
+        operands.v, grads.q, grads.k, grads.erase, grads.angle
     )
-    (log_decay,) = packed_like(q, slopes.log_decay)
+    (log_decay,) = packed_like(q, grads.log_decay)
     parts = [
         xp.empty((*beta.shape[:3], n), beta.dtype) for n in (slabs * mode.has_head_decay, slabs)
     ]
-    targets = kernels.Slopes(q, k, erase, angle, log_decay, beta, *parts)
+    targets = kernels.Gradients(q, k, erase, angle, log_decay, beta, *parts)
     call = kernels.Call(operands.sequences, tokens, v, *records, targets, size)
     grid = slots * heads, WARP * warps, common + warps * size
-    plan.launch_with_rooms(kernels.gradients, *grid, Static(mode), call)
+    plan.launch_with_scratch(kernels.gradients, *grid, Static(mode), call)
 
 
-def _sum_groups(slopes: Array, gradient: Array) -> None:
-    """Both are contiguous, and each row of the gradient is the sum of some adjacent slopes."""
+def _sum_groups(grads: Array, gradient: Array) -> None:
+    """Both are contiguous, and each row of the gradient is the sum of some adjacent gradients."""
     total = gradient.reshape(-1, gradient.shape[3])
     blocks = -(-total.size // sums.THREADS)
-    sums.sum_groups[blocks, sums.THREADS](slopes.reshape(len(total), -1, total.shape[1]), total)
+    sums.sum_groups[blocks, sums.THREADS](grads.reshape(len(total), -1, total.shape[1]), total)

@@ -71,8 +71,12 @@ def by_chunks(
         jobs = states * -(-plan.tiles_in(columns) // consumers)
         size = chunk.BUFFERS * mode.factor_bytes
         producers = plan.sharing_warps(size, min(mode.warps - consumers, chunks))
-        room = mode.slabs * mode.error_bytes
-        errors = xp.empty((jobs, consumers, room), np.uint8) if room else absent(3, np.uint8)
+        error_bytes = mode.slabs * mode.error_bytes
+        errors = (
+            xp.empty((jobs, consumers, error_bytes), np.uint8)
+            if error_bytes
+            else absent(3, np.uint8)
+        )
         tokens, given, results = operands.with_others(values, output)
         first, last = packed_like(tokens.q, initial, final)
         cut = Cut(shift, consumers, producers, identity)
@@ -81,7 +85,7 @@ def by_chunks(
         )
         grid = jobs, WARP * (consumers + producers), producers * size
         static = Static(mode._replace(records=bool(kept)))
-        plan.launch_with_rooms(chunk.KERNELS[mode.warps], *grid, static, call)
+        plan.launch_with_scratch(chunk.KERNELS[mode.warps], *grid, static, call)
 
     if shift == WHOLE:
         return run(output, initial, final, _NO_IDENTITY, record)

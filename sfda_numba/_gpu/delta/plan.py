@@ -56,10 +56,10 @@ def scan_bytes(exact: Mode, d: int) -> int:
 def piece_shift(mode: Mode, shape: tuple[int, ...], tokens: int, longest: int) -> int:
     """`WHOLE`, unless whole sequences, with states of this shape, would leave the card idle."""
     (sequences, heads, d, dv), exact = shape, Mode("double", mode.is_complex)
-    room = card().multiprocessors // (heads * -(-tiles_in(dv) // mode.consumers))
-    if room < _FEWEST_PIECES * sequences or scan_bytes(exact, d) > card().shared_bytes:
+    pieces = card().multiprocessors // (heads * -(-tiles_in(dv) // mode.consumers))
+    if pieces < _FEWEST_PIECES * sequences or scan_bytes(exact, d) > card().shared_bytes:
         return WHOLE
-    size = max(-(-tokens // room), math.isqrt(longest * _SCAN_STEP_TOKENS))
+    size = max(-(-tokens // pieces), math.isqrt(longest * _SCAN_STEP_TOKENS))
     shift = max((size - 1).bit_length(), _LEAST_PIECE_SHIFT)
     return shift if longest > (_FEWEST_PIECES - 1) << shift else WHOLE
 
@@ -77,7 +77,7 @@ def sharing_warps(size: int, wanted: int, common: int = 0) -> int:
     return min(wanted, fitting) if fitting >= _FEWEST_SHARING else wanted
 
 
-def launch_with_rooms(
+def launch_with_scratch(
     kernel: Kernel, blocks: int, threads: int, size: int, *arguments: Any
 ) -> None:
     """Give each block `size` bytes as its `workspace`, and pass that and the first block's number.
@@ -87,7 +87,7 @@ def launch_with_rooms(
     if size <= card().shared_bytes:
         return kernel[blocks, threads, size](*arguments, Static(None), 0)
     wave = min(blocks, card().multiprocessors)
-    rooms = xp.empty((wave, size), xp.uint8)
+    scratch = xp.empty((wave, size), xp.uint8)
     for first in range(0, blocks, max(wave, 1)):
-        kernel[min(wave, blocks - first), threads](*arguments, rooms, first)
+        kernel[min(wave, blocks - first), threads](*arguments, scratch, first)
     return None
