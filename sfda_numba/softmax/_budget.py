@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.problems import AttentionProblem
+from ._problem import SoftmaxProblem
 
 #: The default and the least `eps`, by the size of the result's elements.
 DEFAULT_EPS = {4: 1e-5, 8: 1e-8}
@@ -88,9 +88,13 @@ class Budget(NamedTuple):
         )
 
     @classmethod
-    def for_gaussians(cls, eps: float) -> "Budget":
-        """Values are scaled before they are summed, so only eps can call for double precision."""
-        return cls.split(eps, np.dtype(np.float32))
+    def of(cls, problem: SoftmaxProblem) -> "Budget":
+        """For the driver."""
+        if problem.score.is_gaussian:
+            # Its values are scaled before they are summed, so only eps calls for double precision.
+            return cls.split(problem.eps, np.dtype(np.float32))
+        moments = problem.gradient_moments
+        return cls.split(problem.eps, problem.dtype, moments.reach if moments else 1)
 
     @classmethod
     @functools.lru_cache(maxsize=16)
@@ -132,11 +136,11 @@ class GradientSizes(NamedTuple):
     deviation: float
     mean: float
 
-    def allow(self, problem: AttentionProblem, dtype: np.dtype[Any]) -> bool:
+    def allow(self, problem: SoftmaxProblem, dtype: np.dtype[Any]) -> bool:
         """Whether rounding in this dtype has left the gradients within their bound."""
         if math.inf in self:
             return False
-        (_, m, d), scale, eps = problem.k.shape, abs(problem.scale), problem.eps
+        (_, m, d), scale, eps = problem.k.shape, abs(problem.score.scale), problem.eps
         unit, least, greatest = _GRADIENT_LIMITS[dtype.itemsize]
         product = scale * self.query_norm * self.key_norm
         bias = relevant_bias(self.bias_spread, product, m, problem.diagonal >= m - 1)

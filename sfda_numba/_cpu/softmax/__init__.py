@@ -10,8 +10,7 @@ Gradients that one backward pass can't deliver are cut up by `backward`, and sum
 """
 
 from .backward import CompactCell, add_gradients, gradients_by_cells
-from .gaussians import gaussian, gaussian_gradients, gaussian_unchecked
-from .launch import attend, attend_unchecked, gradients_unchecked
+from .launch import attend, attend_unchecked, gaussian_gradients, gradients_unchecked
 from .merging import merge
 
 __all__ = [
@@ -19,9 +18,7 @@ __all__ = [
     "add_gradients",
     "attend",
     "attend_unchecked",
-    "gaussian",
     "gaussian_gradients",
-    "gaussian_unchecked",
     "gradients_by_cells",
     "gradients_unchecked",
     "merge",

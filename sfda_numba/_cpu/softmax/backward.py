@@ -14,6 +14,7 @@ import numpy as np
 from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
 from ..._core.progress import progress_bar
 from ...softmax._budget import largest_score, longest_reach
+from ...softmax._planning.report import current_plan
 from ..runtime.fork_join import ForkJoinPool
 from ..runtime.jit import kernel
 from ..simd import View
@@ -48,7 +49,8 @@ def gradients_by_cells(
 ) -> list[CompactCell]:
     """Add the gradients from these queries of a batch of one, but for the cells returned."""
     (q,), (k,), (v,), (bias,), (d_output,), (d_lse,) = problem[:6]
-    queries, ids = query_rows(q[rows]), np.flatnonzero((bias > -np.inf) | problem.wants_weights)
+    queries = query_rows(q[rows], ForkJoinPool(workers))
+    ids = np.flatnonzero((bias > -np.inf) | problem.wants_weights)
     queries[:, -1] = rows
     keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
     if not len(ids):
@@ -74,6 +76,9 @@ def gradients_by_cells(
             for leaf, part in zip(some, pool.map(solve, some), strict=True):
                 add_gradients(gradients, part, *_ids(*leaf))
         advance(len(rows))
+    if plan := current_plan():
+        for cell in compact:
+            plan.add_cell("recentred", len(cell.queries), len(cell.keys))
     return compact
 
 

@@ -55,7 +55,10 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
         pool.advance(len(own) - has_failed.sum())
         return np.asarray(own[has_failed])
 
-    return np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, pool))
+    left = np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, pool))
+    if total.plan:
+        total.plan.add_cell("convolution", n - len(left), m, chosen)
+    return left
 
 
 def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:

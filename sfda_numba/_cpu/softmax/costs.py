@@ -16,6 +16,7 @@ COSTS = Costs(
     small_cell=1.5e-3,
     tree=6e-4,
     tree_entry=1e-8,
+    forecast_queries=2**62,
     basis=3e-10,
     column=5e-8,
     triangle=1024,

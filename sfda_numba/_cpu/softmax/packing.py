@@ -1,12 +1,14 @@
 """The caller's arrays in the layout that cells take; see `boxes`."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._core.problems import Array
-from ...softmax._planning.costs import CHANNELS
+from ...softmax._planning.costs import CHANNELS, channels_for
 from ..primitives.packing import gather, readable
+from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
 from ..runtime.scratch import padded
 from ..simd import AnyView, View, maximum, spans
@@ -14,11 +16,24 @@ from .boxes import ROW
 
 # Rows are finished so many at a time, while they are in the cache.
 _BLOCK = 128
+# Copying this many queries outweighs the start of a task.
+_TASK_ROWS = 2**16
 
 
-def query_rows(q: Array) -> Array:
-    rows = np.empty((len(q), padded(q.shape[1] + 1, ROW)))
-    _copy_with_ids(readable(q, np.float64), rows)
+class PreparedKeys(NamedTuple):
+    """The keys and values of one batch entry."""
+
+    #: (d + 2, ·): a column for each unmasked key.
+    keys: Array
+    #: (m, channels): the values by key id, each column scaled to near 1, then a channel of ones.
+    values: Array
+    #: (dv,): the power of two that each column of values was divided by.
+    units: Array
+
+
+def query_rows(q: Array, pool: ForkJoinPool) -> Array:
+    q, rows = readable(q, np.float64), np.empty((len(q), padded(q.shape[1] + 1, ROW)))
+    pool.map(lambda x: _copy_with_ids(q[x], x.start, rows[x]), pieces(len(q), _TASK_ROWS))
     return rows
 
 
@@ -31,9 +46,9 @@ def key_columns(k: Array, bias: Array) -> Array:
 
 
 def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
-    """`Sum.values`, and the power of two that each column was divided by."""
+    """The `values` and `units` of `PreparedKeys`."""
     m, dv = v.shape
-    rows = np.empty((m, padded(dv + 1, CHANNELS)))
+    rows = np.empty((m, channels_for(dv)))
     sizes = np.zeros(rows.shape[1])
     _copy_with_ones(readable(v, np.float64), bias, rows, sizes)
     exponents = np.frexp(sizes)[1].clip(-1020, 1020)
@@ -44,12 +59,12 @@ def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
 
 
 @kernel(key=lambda *_: None)
-def _copy_with_ids(q: AnyView, rows: View) -> None:
+def _copy_with_ids(q: AnyView, first_id: int, rows: View) -> None:
     n, width = rows.shape
     for first in range(0, n, _BLOCK):
         gather(q[first : first + _BLOCK], rows[first:])
         for i in range(first, min(first + _BLOCK, n)):
-            rows[i, width - 1] = i
+            rows[i, width - 1] = first_id + i
 
 
 @kernel(key=lambda *_: None)

@@ -10,12 +10,14 @@ from ..._core.problems import Array
 from ...softmax._budget import GREATEST_OWN_SHARE, Budget
 from ...softmax._planning.cells import Planner
 from ...softmax._planning.grids import Grids
+from ...softmax._driver import Call
+from ...softmax._planning.report import Plan
+from ...softmax._problem import SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool, pieces
 from . import leaves, moments
 from .boxes import Scores
 from .cells import Cell
-from .costs import COSTS
-from .packing import key_columns, query_rows, value_rows
+from .packing import PreparedKeys
 from .results import Results
 
 _TASK_SECONDS = 0.05
@@ -31,7 +33,7 @@ _LEAST_THREADS = 16
 class Sum(NamedTuple):
     """What all the cells of one sum share."""
 
-    #: (m, channels): the values by key id, each column scaled to near 1, then a channel of ones.
+    #: As in `PreparedKeys`.
     values: Array
     #: (n, ·), if each query skips the key with its id: that key's score, and for probes, the key.
     own: Array
@@ -40,6 +42,25 @@ class Sum(NamedTuple):
     planner: Planner
     results: Results
     pool: ForkJoinPool
+    plan: Plan | None
+
+    @classmethod
+    def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call[ForkJoinPool]) -> "Sum":
+        (_, n, _, d, dv), (q, k, _, bias) = problem.shape, problem.entry(0)
+        score, moments, skips_own = problem.score, problem.gradient_moments, bool(problem.skips_own)
+        scores = Scores(abs(score.gains(d)), score.is_gaussian, skips_own)
+        own = np.empty((0, 1))
+        if skips_own:
+            with serial_blas_for(q.size):
+                own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
+            own = np.hstack([own, k], dtype=float) if moments else own
+        probes = moments.cotangents[0] if moments else np.empty((0, dv))
+        if (prepared.units != 1).any():
+            probes = probes * prepared.units
+        lse = np.empty(n if call.wants_lse or skips_own else 0)
+        results = Results(np.empty((n, problem.columns)), lse, np.ascontiguousarray(probes))
+        planner = Planner.of(problem, call.budget, call.costs)
+        return cls(prepared.values, own, scores, call.budget, planner, results, call.pool, call.plan)
 
     @property
     def is_probed(self) -> bool:
@@ -52,6 +73,8 @@ class Sum(NamedTuple):
 
     def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
         budget = self.budget._replace(tail=tail)
+        if self.plan and len(queries):
+            self.plan.add_cell("pairs", len(queries), keys.shape[1])
 
         def solve(part: slice) -> None:
             leaves.solve(queries[part], keys, self.values, self.scores, budget, self.results)
@@ -62,6 +85,8 @@ class Sum(NamedTuple):
         self.pool.map(solve, pieces(len(queries), max(size, 128)), threads)
 
     def by_moments(self, cell: Cell, chosen: Grids) -> None:
+        if self.plan:
+            self.plan.add_cell("moments", len(cell.queries), cell.keys.shape[1], chosen)
         moments.solve(cell, chosen, self.values, self.scores, self.results, self.pool)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
         self.pool.advance(len(cell.queries) - len(failed))
@@ -81,43 +106,3 @@ class Sum(NamedTuple):
         output[ids] = (output[ids] - share * own) / (1 - share)
         lse[ids] += np.log1p(-share[:, 0])
         return np.asarray(queries[~is_safe])
-
-
-def evaluate(
-    walk: Callable[[Sum, Array, Array], None],
-    q: Array,
-    k: Array,
-    v: Array,
-    bias: Array,
-    probes: Array | None,
-    scores: Scores,
-    budget: Budget,
-    wants_lse: bool,
-    pool: ForkJoinPool,
-) -> tuple[Array, Array]:
-    """The outputs and `lse` that `walk` writes, given the sum, its queries and its keys."""
-    (n, d), dv = q.shape, v.shape[1]
-    columns = dv if probes is None else dv + 2 * d
-    if bias.max(initial=-np.inf) == -np.inf:
-        return np.zeros((n, columns)), np.full(n if wants_lse else 0, -np.inf)
-    (values, units), keys, queries = pool.together(
-        lambda: value_rows(v, bias), lambda: key_columns(k, bias), lambda: query_rows(q)
-    )
-    own = np.empty((0, 1))
-    if scores.skips_own:
-        with serial_blas_for(q.size):
-            own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
-        own = own if probes is None else np.hstack([own, k], dtype=float)
-    error = budget.spline_error(scores.skips_own, probes is not None)
-    planner = Planner(d, values.shape[1], error, COSTS.pair_seconds(d, columns, budget), COSTS)
-    if probes is None:
-        probes = np.empty((0, dv))
-    is_scaled = (units != 1).any()
-    probes = np.ascontiguousarray(probes * units if is_scaled else probes)
-    output, lse = np.empty((n, columns)), np.empty(n if wants_lse else 0)
-    results = Results(output, lse, probes)
-    walk(Sum(values, own, scores, budget, planner, results, pool), queries, keys)
-    if is_scaled:
-        with np.errstate(over="ignore"):
-            output[:, :dv] *= units
-    return output, lse

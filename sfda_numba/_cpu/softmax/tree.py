@@ -43,11 +43,15 @@ def _descend(
     if is_costly and (survey := cores.survey(cell, total)):
         ways, core = ways._replace(by_pairs=survey[0]), survey[1]
         if may_peel and core and core.seconds < cores.CLEARLY * by_grids:
+            if total.plan:
+                total.plan.add_cell("peeled", n, m)
             descend = functools.partial(_descend, tail=tail, depth=depth + 1, may_peel=False)
             return cores.solve(cell, core, total, descend)
     if chosen := ways.best_grids:
         return total.by_moments(cell, chosen)
 
+    if total.plan:
+        total.plan.add_cell("split", n, m)
     pivot = cell.box[CENTRE, axis] if depth < DEEP else np.median(queries[:, axis])
     cut = cells.split(queries, axis, float(pivot))
     if depth >= DEEP and min(cut, n - cut) < n // 4:  # ties at the median

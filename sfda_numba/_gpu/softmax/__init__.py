@@ -10,6 +10,6 @@ Whatever has an entry for each cell is on the host, where `_planning` is given t
 """
 
 from .dense import Arrays
-from .launch import attend, attend_unchecked, gaussian
+from .launch import attend, attend_unchecked
 
-__all__ = ["Arrays", "attend", "attend_unchecked", "gaussian"]
+__all__ = ["Arrays", "attend", "attend_unchecked"]

@@ -47,4 +47,6 @@ def solve(total: Sum, queries: Lists, keys: Lists) -> Lists:
     )
     left = grids.failed(queries, failures)
     total.advance(n - left.total)
+    if total.plan:
+        total.plan.add_cell("convolution", n - left.total, m, chosen)
     return left

@@ -22,6 +22,7 @@ COSTS = Costs(
     small_cell=1e-4,
     tree=1.5e-3,
     tree_entry=1e-10,
+    forecast_queries=2**13,
     basis=2e-12,
     column=1e-10,
     # The triangles of a million queries then take about as long as one more layer of the tree.

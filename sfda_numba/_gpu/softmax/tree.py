@@ -7,6 +7,7 @@ import numpy as np
 from ..._core.problems import Array
 from ...softmax._planning.cells import DEEP, pairs_spared
 from ...softmax._planning.grids import Grids
+from ...softmax._planning.report import Kind, Plan
 from . import costs, moments, pairs
 from .lists import Lists, offsets_of
 from .sums import Sum
@@ -45,6 +46,8 @@ def _visit(total: Sum, level: _Level) -> list[_Level]:
     """Finish the cells that are best finished, and return the halves of any others."""
     cells, is_below = survey(total, level.queries, level.keys, level.tails, level.depth >= DEEP)
     chosen, is_split = _plan(total, cells)
+    if total.plan:
+        _record(total.plan, cells, chosen, is_split)
     is_summed = ~is_split
     if chosen:
         is_summed[list(chosen)] = False
@@ -75,6 +78,13 @@ def _plan(total: Sum, cells: Cells) -> tuple[dict[int, Grids], Array]:
     if is_split.any() or spared[gains].sum() * planner.pair_seconds > costs.LEVEL_SECONDS:
         is_split |= gains
     return chosen, is_split
+
+
+def _record(plan: Plan, cells: Cells, chosen: dict[int, Grids], is_split: Array) -> None:
+    plan.levels.append(len(is_split))
+    for cell, (n, m) in enumerate(zip(cells.queries.counts, cells.keys.counts, strict=True)):
+        kind: Kind = "moments" if cell in chosen else "split" if is_split[cell] else "pairs"
+        plan.add_cell(kind, n, m, chosen.get(cell))
 
 
 def _halves(cells: Cells, is_below: Array) -> Lists:

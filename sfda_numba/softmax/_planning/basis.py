@@ -3,7 +3,7 @@
 Whatever has a row for each point stays where the call runs. The small matrices are on the host.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,10 @@ class Reduction(NamedTuple):
     error: float
 
 
-def sample(x: Array, count: int) -> Array:
-    """Up to so many evenly spaced rows, on the host."""
+def sample(x: Array, count: int, order: Literal["K", "F"] = "K") -> Array:
+    """Up to `count` evenly spaced rows, on the host."""
     rows: Array = to_host(x[:: -(-len(x) // count)])
-    return rows.astype(float)
+    return rows.astype(float, order)
 
 
 @np.errstate(all="ignore")

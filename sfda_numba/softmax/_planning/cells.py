@@ -8,8 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from .._budget import Budget
+from .._problem import SoftmaxProblem
 from . import grids
-from .costs import Costs
+from .costs import Costs, channels_for
 from .grids import Grids
 
 Counts: TypeAlias = Any
@@ -55,6 +57,12 @@ class Planner(NamedTuple):
     error: float
     pair_seconds: float
     costs: Costs
+
+    @classmethod
+    def of(cls, problem: SoftmaxProblem, budget: Budget, costs: Costs) -> "Planner":
+        _, _, _, d, dv = problem.shape
+        error = budget.spline_error(problem.skips_own, bool(problem.gradient_moments))
+        return cls(d, channels_for(dv), error, costs.pair_seconds(d, problem.columns, budget), costs)
 
     def grids(self, coupling: Sequence[float], points: float) -> Grids | None:
         return grids.cheapest(coupling, points, self.channels, self.error, self.costs)

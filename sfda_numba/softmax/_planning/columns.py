@@ -22,7 +22,7 @@ def beats_pairs(n: int, d: int, m: int, dv: int, budget: Budget, costs: Costs) -
     return by_columns < n * m * costs.pair_seconds(d, dv + 2 * d, budget)
 
 
-def probe(
+def gradient_moments(
     average: Callable[[Array], tuple[Array, Array]], k: Array, v: Array, probes: Array
 ) -> tuple[Array, Array]:
     """The output for these probes and `lse`, given a function that finds both for any values."""

@@ -8,6 +8,11 @@ from .._budget import Budget
 CHANNELS = 4
 
 
+def channels_for(dv: int) -> int:
+    """The padded width of `dv` value columns and a column of ones."""
+    return (dv // CHANNELS + 1) * CHANNELS
+
+
 class Costs(NamedTuple):
     """Rough times in seconds, and sizes."""
 
@@ -32,6 +37,8 @@ class Costs(NamedTuple):
     tree: float
     tree_entry: float
 
+    #: The forecast of pruning, which runs on the host, reads at most this many queries.
+    forecast_queries: int
     #: Looking for a low rank, for each query or key and each pair of axes.
     basis: float
     #: One more column of one query or key.

@@ -7,6 +7,6 @@ kernel for gradients, `adjoint`.
 """
 
 from .backward import try_gradients
-from .launch import Request, attend, try_attention, try_gaussian
+from .launch import Request, attend, try_attend
 
-__all__ = ["Request", "attend", "try_attention", "try_gaussian", "try_gradients"]
+__all__ = ["Request", "attend", "try_attend", "try_gradients"]

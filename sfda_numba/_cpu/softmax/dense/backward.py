@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ...._core.problems import Array, AttentionProblem
+from ...._core.problems import Array
+from ....softmax._problem import SoftmaxProblem
+from ....softmax._planning.report import current_plan
 from ....softmax._budget import Budget, GradientSizes
 from ...primitives.packing import readable
 from ...runtime import threads
@@ -23,7 +25,7 @@ _ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
 
 
 def try_gradients(
-    problem: AttentionProblem,
+    problem: SoftmaxProblem,
     d_output: Array,
     d_lse: Array,
     wants_bias: bool,
@@ -33,23 +35,25 @@ def try_gradients(
     """Each entry's gradients of q, k, v and the bias, or None if the values aren't plain enough."""
     if problem.k.shape[1] > _MOST_KEYS:
         return None
-    arrays = *problem[:3], d_output, d_lse[..., None]
+    arrays = problem.q, problem.k, problem.v, d_output, d_lse[..., None]
     q, k, v, d_output, d_lse = (readable(x, problem.dtype) for x in arrays)
     inputs = Inputs(q, k, v, problem.bias, problem.which, d_output, d_lse)
+    found = None
     for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
         outputs, sizes = _run(problem, inputs, dtype, wants_bias, workers, progress)
         if sizes.allow(problem, dtype):
-            q, k, v, bias = (
-                x[0] if len(x) == 1 else x.sum(axis=0) for x in (outputs.q[None], *outputs[1:4])
-            )
-            return q, k, v, bias
-        if math.inf in sizes:
+            parts = outputs.k, outputs.v, outputs.bias
+            d_k, d_v, d_bias = (x[0] if len(x) == 1 else x.sum(axis=0) for x in parts)
+            found = outputs.q, d_k, d_v, d_bias
+        if found or math.inf in sizes:
             break
-    return None
+    if plan := current_plan():
+        plan.backward_dtypes.append(dtype if found else None)
+    return found
 
 
 def _run(
-    problem: AttentionProblem,
+    problem: SoftmaxProblem,
     inputs: Inputs,
     dtype: np.dtype[Any],
     wants_bias: bool,
@@ -69,7 +73,7 @@ def _run(
         np.empty((parts, batch, m if wants_bias else 0)),
         np.zeros((load.threads(workers), count + CACHE_LINE // 8)),
     )
-    arguments = inputs, outputs, problem.scale, problem.diagonal
+    arguments = inputs, outputs, problem.score.scale, problem.diagonal
     work = adjoint.scratch, dtype, n, m, d, dv
     threads.run(adjoint.solve, arguments, work, load, workers, progress)
     return outputs, GradientSizes(*outputs.sizes[:, :count].max(axis=0).tolist())

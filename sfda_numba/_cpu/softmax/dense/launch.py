@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...._core.problems import ONLY_ENTRY, Array, AttentionProblem, GaussianProblem
 from ....softmax._budget import Budget
 from ...primitives.packing import STRIP, readable
+from ....softmax._planning.report import Choice, current_plan
+from ....softmax._problem import Results, SoftmaxProblem
 from ...runtime import threads
 from ...runtime.scratch import padded
 from ..costs import COSTS
@@ -31,54 +32,42 @@ class Request(NamedTuple):
     progress: bool
 
 
-def attend(problem: AttentionProblem, budget: Budget, request: Request) -> tuple[Array, Array]:
-    """The outputs and `lse` of a problem whose values have been checked."""
-    results = _solve(problem, _NO_ROOTS, _rule(problem), budget, request, is_wary=False)
+def attend(problem: SoftmaxProblem, budget: Budget, request: Request) -> Results:
+    """The results for a dot-product score, and values that have been checked."""
+    results = _solve(problem, budget, request, is_wary=False)
     assert results
     return results
 
 
-def try_attention(problem: AttentionProblem, request: Request) -> tuple[Array, Array] | None:
-    """Those of any problem, or None if its values aren't plain."""
-    budget = Budget.for_pairs(problem.eps, problem.dtype)
-    return _solve(problem, _NO_ROOTS, _rule(problem), budget, request, is_wary=True)
+def try_attend(problem: SoftmaxProblem, request: Request) -> Results | None:
+    """Those of any problem, or None if its values aren't plain.
 
-
-def try_gaussian(problem: GaussianProblem, request: Request) -> tuple[Array, Array] | None:
-    """Likewise, with no probes. Points that are too many bandwidths apart aren't plain."""
-    q, k, v, bias, gain, skips_own, eps, dtype, _ = problem
-    roots = np.zeros(padded(len(gain), STRIP))
-    np.sqrt(gain, out=roots[: len(gain)])
-    entry = AttentionProblem(q[None], k[None], v[None], bias[None], ONLY_ENTRY, 1.0, 0, eps, dtype)
-    rule, budget = OWN_KEY if skips_own else NO_PAIRS, Budget.for_pairs(eps, dtype)
-    results = _solve(entry, roots, rule, budget, request, is_wary=True)
-    return results and (results[0][0], results[1][0])
-
-
-def _rule(problem: AttentionProblem) -> int:
-    return LATER_KEYS if problem.diagonal < problem.k.shape[1] - 1 else NO_PAIRS
+    Points that are too many bandwidths apart aren't plain.
+    """
+    results = _solve(problem, Budget.for_pairs(problem.eps, problem.dtype), request, is_wary=True)
+    if results and (plan := current_plan()):
+        plan.choices.append(Choice("dense", len(problem.which), problem.q.shape[2]))
+    return results
 
 
 def _solve(
-    problem: AttentionProblem,
-    roots: Array,
-    rule: int,
-    budget: Budget,
-    request: Request,
-    is_wary: bool,
-    may_part: bool = True,
-) -> tuple[Array, Array] | None:
-    q, k, v, bias, which, scale, diagonal, _, precision, probes = problem
+    problem: SoftmaxProblem, budget: Budget, request: Request, is_wary: bool, may_part: bool = True
+) -> Results | None:
+    q, k, v, bias, which, (scale, gain), diagonal, _, precision, skips_own, probes = problem
     dtype, wants_lse, workers, progress = request
     batch, (_, n, d), (_, m, dv) = len(which), q.shape, v.shape
     columns = dv + 2 * d if probes else dv
+    roots, rule = _NO_ROOTS, LATER_KEYS if diagonal < m - 1 else NO_PAIRS
+    if gain is not None:
+        roots, rule, diagonal = np.zeros(padded(d, STRIP)), OWN_KEY if skips_own else NO_PAIRS, 0
+        np.sqrt(gain, out=roots[:d])
     cut, parts, load = _plan(batch, n, m, d, columns, budget, may_part)
     options = Options(scale, roots, rule, diagonal, is_wary, cut)
 
     output = np.empty((parts * batch, n, columns), dtype if parts == 1 else float)
     lse = np.empty((parts * batch, n if wants_lse or parts > 1 else 0))
     inputs = readable(q, precision), readable(k, precision), readable(v, precision)
-    head = Head(*inputs, probes.vectors if probes else output, bias, output, lse)
+    head = Head(*inputs, probes.cotangents if probes else output, bias, output, lse)
 
     def is_plain(kernel: Any, *work: Any) -> bool:
         return threads.run(kernel, (head, which, options), work, load, workers, progress)
@@ -94,7 +83,7 @@ def _solve(
         merge_stacked(*stacks, output.reshape(batch * n, columns), lse.ravel())
         # A huge `lse` has rounded away how many keys tie in its part.
         if abs(lse).max(initial=0, where=lse > -np.inf) > cut.largest_terms:
-            return _solve(problem, roots, rule, budget, request, is_wary, may_part=False)
+            return _solve(problem, budget, request, is_wary, may_part=False)
     return output, lse if wants_lse else lse[:, :0]
 
 

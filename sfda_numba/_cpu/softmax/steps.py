@@ -1,0 +1,61 @@
+"""The softmax driver's `Steps` on the CPU. Each block of each batch entry is a task of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._core.problems import Array
+from ..._core.progress import Advance
+from ...softmax._budget import Budget
+from ...softmax._driver import Call
+from ...softmax._planning.causal import Block
+from ...softmax._problem import Results, SoftmaxProblem
+from ..runtime.fork_join import ForkJoinPool
+from . import convolution, dense, merging, prefix, tree
+from .packing import PreparedKeys, key_columns, query_rows, value_rows
+from .sums import Sum
+
+SHARES_LAUNCHES = False
+
+_DOUBLE = np.dtype(float)
+
+
+def new_pool(workers: int, advance: Advance) -> ForkJoinPool:
+    return ForkJoinPool(workers, advance)
+
+
+def solve_dense(
+    problem: SoftmaxProblem, budget: Budget, wants_lse: bool, workers: int, progress: bool
+) -> Results:
+    return dense.attend(problem, budget, dense.Request(_DOUBLE, wants_lse, workers, progress))
+
+
+def prepare_keys(problem: SoftmaxProblem, pool: ForkJoinPool) -> PreparedKeys:
+    _, k, v, bias = problem.entry(0)
+    (values, units), keys = pool.together(lambda: value_rows(v, bias), lambda: key_columns(k, bias))
+    return PreparedKeys(keys, values, units)
+
+
+def solve_tree(
+    problem: SoftmaxProblem, prepared: PreparedKeys, blocks: list[Block], call: Call[ForkJoinPool]
+) -> Results:
+    """There is one block, which is the whole problem."""
+    _, n, _, _, dv = problem.shape
+    keys, q = prepared.keys, problem.entry(0)[0]
+    if not keys.size:
+        return np.zeros((1, n, problem.columns)), np.full((1, n * call.wants_lse), -np.inf)
+    # Cells need gains that aren't negative, so the sign of the scale goes into the queries.
+    queries = query_rows(np.negative(q, dtype=float) if problem.score.scale < 0 else q, call.pool)
+    total = Sum.of(problem, prepared, call)
+    if call.method == "convolution":
+        queries = convolution.solve(total, queries, keys)
+    (prefix.solve if call.method == "prefix" else tree.solve)(total, queries, keys)
+    output = total.results.output
+    if (prepared.units != 1).any():
+        with np.errstate(over="ignore"):
+            output[:, :dv] *= prepared.units
+    return output[None], total.results.lse[None]
+
+
+def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> Results:
+    return merging.merge(outputs, lses, _DOUBLE, workers=1)
