@@ -50,6 +50,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def plan():
+    """The plans that the test's softmax calls take."""
+    from sfda_numba.softmax._planning.report import recording  # after the simulator is installed
+
+    with recording() as plan:
+        yield plan
+
+
+@pytest.fixture
 def gpu():
     """The simulator's settings and counters, the latter at zero. For tests marked `simulated`."""
     from tests.gpu.simulator import gpu

@@ -13,8 +13,10 @@ LAYERS = [
     ["_cuda"],
     ["_core"],
     ["softmax._problem"],
-    ["softmax._budget", "softmax._merging"],
+    ["_core.inputs", "softmax._budget", "softmax._merging"],
+    ["_core.backend"],
     ["reference", "softmax._planning"],
+    ["softmax._driver"],
     ["_cpu"],
     ["_gpu"],
     ["_backends"],
@@ -24,7 +26,8 @@ LAYERS = [
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-PLUMBING = tuple(f"sfda_numba._core.{name}." for name in ("problems", "progress", "blas"))
+SHARED = "_core.problems", "_core.progress", "_core.blas", "softmax._problem"
+PLUMBING = tuple(f"sfda_numba.{name}." for name in SHARED)
 
 
 def modules():

@@ -5,16 +5,15 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from ..softmax._problem import SoftmaxProblem
 from .inputs import SoftmaxInputs, UncheckedResults
 from .problems import (
     Array,
-    AttentionProblem,
     BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    GaussianProblem,
     SoftmaxGradients,
 )
 
@@ -81,14 +80,9 @@ class BackendProtocol(Protocol):
     # Softmax sums.
 
     def attend(
-        self, problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+        self, problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
     ) -> tuple[Array, Array]:
         """The outputs and `lse` of a problem with finite values, in float64."""
-
-    def gaussian(
-        self, problem: GaussianProblem, wants_lse: bool, how: Execution
-    ) -> tuple[Array, Array]:
-        """Likewise for Gaussian scores."""
 
     def merge(
         self, outputs: Sequence[Array], lses: Sequence[Array], dtype: np.dtype[Any], how: Execution
@@ -117,7 +111,7 @@ class BackendProtocol(Protocol):
         """The results from values that haven't been checked."""
 
     def try_gaussian(
-        self, problem: GaussianProblem, wants_lse: bool, how: Execution
+        self, problem: SoftmaxProblem, wants_lse: bool, how: Execution
     ) -> tuple[Array, Array] | None:
         """Likewise for Gaussian scores."""
 
@@ -131,6 +125,6 @@ class BackendProtocol(Protocol):
         """Each batch entry's gradients of q, k, v and the bias, from unchecked values."""
 
     def try_gaussian_gradients(
-        self, problem: GaussianProblem, cotangents: tuple[Array, Array], how: Execution
+        self, problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
     ) -> tuple[Array, Array, Array, Array] | None:
         """The gradient moments over keys and over queries, and the gradients of v and the bias."""

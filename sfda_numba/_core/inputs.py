@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..softmax._problem import ONLY_ENTRY, Score, SoftmaxProblem
 from .arrays import namespace, without_bfloat16
-from .problems import ONLY_ENTRY, Array, AttentionProblem
+from .problems import Array
 
 
 class SoftmaxInputs(NamedTuple):
@@ -41,22 +42,22 @@ class SoftmaxInputs(NamedTuple):
             bias = xp.ascontiguousarray(np.where(self.mask, bias, -np.inf))
         return bias
 
-    def problem(self) -> AttentionProblem:
+    def problem(self) -> SoftmaxProblem:
         """With each array's leading axes flattened into one."""
         q, k, v, bias, batch = self.q, self.k, self.v, self.masked_bias(), self.batch
-        rest = self.scale, self.diagonal, self.eps, self.dtype
+        rest = Score(self.scale), self.diagonal, self.eps, self.dtype
         if not batch:
-            return AttentionProblem(q[None], k[None], v[None], bias[None], ONLY_ENTRY, *rest)
+            return SoftmaxProblem(q[None], k[None], v[None], bias[None], ONLY_ENTRY, *rest)
         (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
         which, counts = _which(batch, q.shape[:-2], k.shape[:-2], v.shape[:-2], bias.shape[:-1])
         q, k = q.reshape(counts[0], n, d), k.reshape(counts[1], m, d)
         v, bias = v.reshape(counts[2], m, dv), bias.reshape(counts[3], m)
-        return AttentionProblem(q, k, v, bias, which, *rest)
+        return SoftmaxProblem(q, k, v, bias, which, *rest)
 
 
 @functools.lru_cache(maxsize=4)
 def _which(batch: tuple[int, ...], *leading: tuple[int, ...]) -> tuple[Array, list[int]]:
-    """`AttentionProblem.which` for arrays with these leading axes, and their numbers of entries."""
+    """`SoftmaxProblem.which` for arrays with these leading axes, and their numbers of entries."""
     which, counts = np.empty((*batch, 4), np.intp), [math.prod(shape) for shape in leading]
     for column, (shape, count) in enumerate(zip(leading, counts, strict=True)):
         which[..., column] = np.arange(count).reshape(shape)

@@ -11,8 +11,6 @@ Array: TypeAlias = NDArray[Any]
 LARGEST_ANGLE = 1e12
 #: A positive log decay up to this is taken for a rounding error, and counts as 0.
 LARGEST_LOG_DECAY = 2.0**-16
-#: The `which` of an `AttentionProblem` with one batch entry.
-ONLY_ENTRY = np.zeros((1, 4), np.intp)
 
 
 class DeltaProblem(NamedTuple):
@@ -93,40 +91,6 @@ class DeltaGradients(NamedTuple):
     initial_state: Array
 
 
-class Probes(NamedTuple):
-    """A request for the means from which gradients follow, as 2d more columns of the output.
-
-    With t the product of a query's probe and a key's values, they are the means of k and of t·k.
-    """
-
-    vectors: NDArray[np.float64]  # (batch, n, dv), or (n, dv) for one batch entry
-    #: How many times a gradient can magnify the weight that is dropped.
-    reach: float
-
-
-class AttentionProblem(NamedTuple):
-    """The arguments of `attention`. Once checked, all is finite but a bias of -inf, a mask."""
-
-    q: Array  # (·, n, d)
-    k: Array  # (·, m, d)
-    v: Array  # (·, m, dv)
-    bias: NDArray[np.float64]  # (·, m)
-    #: (batch, 4): the matrix of each of those four that a batch entry uses.
-    which: NDArray[np.intp]
-    scale: float
-    #: Query i sees the keys up to i + diagonal. At m or more, it sees them all.
-    diagonal: int
-    eps: float
-    #: The dtype that the caller will round the output to.
-    dtype: np.dtype[Any]
-    probes: Probes | None = None
-
-    def entry(self, number: int) -> tuple[Array, Array, Array, Array]:
-        """The queries, keys, values and bias of one batch entry."""
-        q, k, v, bias = self.which[number]
-        return self.q[q], self.k[k], self.v[v], self.bias[bias]
-
-
 class GaussianProblem(NamedTuple):
     """Attention with the scores ``bias - sum(gain * (query - point) ** 2) / 2``."""
 
@@ -138,7 +102,6 @@ class GaussianProblem(NamedTuple):
     leave_one_out: bool
     eps: float
     dtype: np.dtype[Any]
-    probes: Probes | None = None
 
 
 class BackwardProblem(NamedTuple):

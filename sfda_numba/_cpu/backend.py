@@ -9,15 +9,14 @@ from .._core.backend import Execution
 from .._core.inputs import SoftmaxInputs, UncheckedResults
 from .._core.problems import (
     Array,
-    AttentionProblem,
     BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    GaussianProblem,
     SoftmaxGradients,
 )
+from ..softmax._problem import SoftmaxProblem
 from . import delta, softmax
 from .delta import template
 from .runtime.checksum import checksum as checksum
@@ -72,13 +71,9 @@ def dense_delta(
 
 
 def attend(
-    problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+    problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
 ) -> tuple[Array, Array]:
     return softmax.attend(problem, method, wants_lse, how.workers, how.progress)
-
-
-def gaussian(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
-    return softmax.gaussian(problem, wants_lse, how.workers, how.progress)
 
 
 def merge(
@@ -109,9 +104,9 @@ def try_attention(
 
 
 def try_gaussian(
-    problem: GaussianProblem, wants_lse: bool, how: Execution
+    problem: SoftmaxProblem, wants_lse: bool, how: Execution
 ) -> tuple[Array, Array] | None:
-    return softmax.gaussian_unchecked(problem, problem.dtype, wants_lse, how.workers, how.progress)
+    return softmax.attend_unchecked(problem, "auto", wants_lse, how.workers, how.progress)
 
 
 def try_attention_gradients(
@@ -123,6 +118,6 @@ def try_attention_gradients(
 
 
 def try_gaussian_gradients(
-    problem: GaussianProblem, cotangents: tuple[Array, Array], how: Execution
+    problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     return softmax.gaussian_gradients(problem, cotangents, how.workers, how.progress)

@@ -10,16 +10,15 @@ from .._core.backend import Execution
 from .._core.inputs import SoftmaxInputs, UncheckedResults
 from .._core.problems import (
     Array,
-    AttentionProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    GaussianProblem,
 )
 from .._cpu.backend import add_pairwise_gradients as add_pairwise_gradients
 from .._cpu.backend import checksum as checksum
 from ..softmax import _merging
+from ..softmax._problem import SoftmaxProblem
 from .arrays import xp as xp
 
 
@@ -63,17 +62,11 @@ def wy_factors(problem: DeltaProblem, result: FactorArrays, how: Execution) -> N
 
 
 def attend(
-    problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+    problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
 ) -> tuple[Array, Array]:
     from . import softmax
 
-    return softmax.attend(problem, method, how.progress)
-
-
-def gaussian(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
-    from . import softmax
-
-    return softmax.gaussian(problem, how.progress)
+    return softmax.attend(problem, method, wants_lse, how.workers, how.progress)
 
 
 def merge(

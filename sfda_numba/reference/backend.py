@@ -9,16 +9,15 @@ import numpy as np
 from .._core.backend import Execution
 from .._core.problems import (
     Array,
-    AttentionProblem,
     BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    GaussianProblem,
     SoftmaxGradients,
 )
 from ..softmax import _merging
+from ..softmax._problem import SoftmaxProblem
 from . import delta, delta_gradients, softmax, softmax_gradients, template, wy
 
 xp = np
@@ -70,13 +69,9 @@ def dense_delta(
 
 
 def attend(
-    problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+    problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
 ) -> tuple[Array, Array]:
     return softmax.attend(problem, how.progress)
-
-
-def gaussian(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
-    return softmax.gaussian(problem, how.progress)
 
 
 def merge(

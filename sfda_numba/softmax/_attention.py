@@ -12,11 +12,12 @@ from .._core.arguments import Backend, check_flags
 from .._core.arrays import namespace
 from .._core.backend import Execution
 from .._core.inputs import SoftmaxInputs
-from .._core.problems import Array, AttentionProblem
+from .._core.problems import Array
 from .._gpu.placement import placed
 from ._attention_problem import checked, parse_attention
 from ._attention_shapes import check_has_result
 from ._checks import rounded
+from ._problem import SoftmaxProblem
 
 
 @placed("q", "k", "v", "bias", "mask")
@@ -157,11 +158,11 @@ def _checked_results(
 
 
 def solve(
-    problem: AttentionProblem, method: str, wants_lse: bool, how: Execution
+    problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
 ) -> tuple[Array, Array]:
     """The outputs and `lse` of each batch entry, in float64, from the chosen backend."""
-    batch, (_, n, d), (_, m, dv) = len(problem.which), problem.q.shape, problem.v.shape
+    batch, n, m, _, _ = problem.shape
     if not (batch and n and m):
-        columns, xp = dv + 2 * d if problem.probes else dv, namespace(problem.q)
+        columns, xp = problem.columns, namespace(problem.q)
         return xp.zeros((batch, n, columns)), xp.full((batch, n), -np.inf)
     return how.backend.attend(problem, method, wants_lse, how)

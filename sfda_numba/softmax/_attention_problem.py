@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from .._core.arguments import check_choice, check_flags, check_room, finite_scalar, result_dtype
 from .._core.arrays import to_host, widened, without_bfloat16
 from .._core.inputs import SoftmaxInputs
-from .._core.problems import Array, AttentionProblem
+from .._core.problems import Array
 from ._attention_shapes import aligned, no_values
 from ._checks import (
     as_reals,
@@ -18,6 +18,7 @@ from ._checks import (
     tolerance,
     without_faults,
 )
+from ._problem import SoftmaxProblem
 
 
 def parse_attention(
@@ -66,7 +67,7 @@ class Faults(NamedTuple):
     spoilt: Array | None
 
 
-def checked(given: SoftmaxInputs, check_values: bool) -> tuple[AttentionProblem, Faults]:
+def checked(given: SoftmaxInputs, check_values: bool) -> tuple[SoftmaxProblem, Faults]:
     """A problem with only finite values."""
     q, k, v = (widened(without_bfloat16(x)) for x in (given.q, given.k, given.v))
     terms = given.masked_bias()

@@ -142,7 +142,7 @@ def _checked_gradients(
             else np.broadcast_to(flags, (*given.batch, count)).reshape(batch, count)
         )
 
-    gain = np.full(q.shape[2], problem.scale)
+    gain = np.full(q.shape[2], problem.score.scale)
     backward = BackwardProblem(
         q, k, v, bias, g, d_lse, gain, False, problem.diagonal, False, problem.eps, problem.dtype
     )

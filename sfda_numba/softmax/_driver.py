@@ -10,7 +10,7 @@ The choices are made here and in `_planning`. A backend brings its `Steps` and i
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -56,7 +56,12 @@ class Steps(Protocol[_Keys, _Pool]):
         """Do the work that depends on the keys, values and bias alone, and so serves any query."""
 
     def solve_tree(
-        self, problem: SoftmaxProblem, prepared: _Keys, blocks: list[Block], call: "Call[_Pool]"
+        self,
+        problem: SoftmaxProblem,
+        prepared: _Keys,
+        blocks: list[Block],
+        call: "Call",
+        pool: _Pool,
     ) -> Results:
         """Sum the pairs in these blocks. They have no query in common, and span the problem."""
 
@@ -64,16 +69,16 @@ class Steps(Protocol[_Keys, _Pool]):
         """Combine results over disjoint sets of keys."""
 
 
-class Call(NamedTuple, Generic[_Pool]):
+class Call(NamedTuple):
     """What the steps of one call share."""
 
     #: One of `attention`'s, or "convolution": the halfspace method, after one Gauss transform.
     method: str
     budget: Budget
     wants_lse: bool
-    steps: Steps[Any, _Pool]
+    steps: Steps[Any, Any]
     costs: Costs
-    pool: _Pool
+    pool: Pool
     plan: Plan | None
 
 
@@ -115,7 +120,7 @@ def solve(
 
 
 def _solve_entries(
-    problem: SoftmaxProblem, entries: list[int], call: Call[Any]
+    problem: SoftmaxProblem, entries: list[int], call: Call
 ) -> list[tuple[list[int], Results]]:
     """Those of the entries that aren't better left to the dense method, with their results."""
     parts, full_rank = [], []
@@ -135,7 +140,7 @@ def _solve_entries(
     return parts
 
 
-def _is_worth_examining(problem: SoftmaxProblem, call: Call[Any]) -> bool:
+def _is_worth_examining(problem: SoftmaxProblem, call: Call) -> bool:
     """Whether to sample each entry for a low rank, and for keys to prune.
 
     Entries can't share the launches for that, and one that is reduced leaves the others' tree.
@@ -146,7 +151,7 @@ def _is_worth_examining(problem: SoftmaxProblem, call: Call[Any]) -> bool:
     return (batch == 1 or d > AXES) and methods.may_gain(n, m, d, dv, call.budget, call.costs)
 
 
-def _solve_reduced(entry: SoftmaxProblem, reduced: basis.Reduction, call: Call[Any]) -> Results | None:
+def _solve_reduced(entry: SoftmaxProblem, reduced: basis.Reduction, call: Call) -> Results | None:
     """One entry on fewer axes, or None if its gradient moments make the dense method faster."""
     (_, n, m, d, dv), (_, k, v, bias) = entry.shape, entry.entry(0)
     scale, moments = entry.score.scale, entry.gradient_moments
@@ -167,7 +172,7 @@ def _solve_reduced(entry: SoftmaxProblem, reduced: basis.Reduction, call: Call[A
     return output[None], (lse + scale * reduced.row_terms if call.wants_lse else lse)[None]
 
 
-def _solve_covered(problem: SoftmaxProblem, call: Call[Any]) -> Results:
+def _solve_covered(problem: SoftmaxProblem, call: Call) -> Results:
     """Solve the blocks that cover the problem's pairs, a layer at a time, and merge them."""
     batch, n, m, d, _ = problem.shape
     if call.plan:
@@ -177,7 +182,7 @@ def _solve_covered(problem: SoftmaxProblem, call: Call[Any]) -> Results:
         (task,) = _tasks(problem, [Block(slice(0, n), slice(0, m), is_triangle=False)], call)
         return _solve_task(problem, task, call)
 
-    xp, merging = namespace(), call._replace(wants_lse=True)
+    xp, merging = namespace(problem.q), call._replace(wants_lse=True)
     output, lse = xp.zeros((batch, n, problem.columns)), xp.full((batch, n), -np.inf)
 
     def add(task: _Task) -> None:
@@ -200,7 +205,7 @@ class _Task(NamedTuple):
     blocks: list[Block]
 
 
-def _tasks(problem: SoftmaxProblem, layer: list[Block], call: Call[Any]) -> list[_Task]:
+def _tasks(problem: SoftmaxProblem, layer: list[Block], call: Call) -> list[_Task]:
     """Choose a method for each block of a layer, and group those that can share their launches."""
     batch, _, _, d, dv = problem.shape
     sharers = batch * len(layer) if call.steps.SHARES_LAUNCHES else 1
@@ -215,10 +220,11 @@ def _tasks(problem: SoftmaxProblem, layer: list[Block], call: Call[Any]) -> list
     return [_Task(*causal.enclose(x)) for x in _launch_groups(by_tree, call.steps)] + dense
 
 
-def _solve_task(problem: SoftmaxProblem, task: _Task, call: Call[Any]) -> Results:
+def _solve_task(problem: SoftmaxProblem, task: _Task, call: Call) -> Results:
     part, steps = problem.block(task.span.queries, task.span.keys), call.steps
     if task.blocks:
-        return steps.solve_tree(part, steps.prepare_keys(part, call.pool), task.blocks, call)
+        prepared = steps.prepare_keys(part, call.pool)
+        return steps.solve_tree(part, prepared, task.blocks, call, call.pool)
     results = steps.solve_dense(part, call.budget, call.wants_lse, workers=1, progress=False)
     call.pool.advance(len(part.which) * part.q.shape[1])
     return results
@@ -239,7 +245,8 @@ def _select(problem: SoftmaxProblem, entries: list[int]) -> SoftmaxProblem:
     else:
         problem, index = problem._replace(which=problem.which[entries]), np.array(entries)
     moments = problem.gradient_moments
-    return problem._replace(gradient_moments=moments and moments.select(to_device(index)))
+    index = to_device(index, namespace(problem.q))
+    return problem._replace(gradient_moments=moments and moments.select(index))
 
 
 def _in_batch_order(parts: list[tuple[list[int], Results]]) -> Results:

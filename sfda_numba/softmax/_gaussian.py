@@ -14,8 +14,10 @@ from .._core.arrays import namespace
 from .._core.backend import Execution
 from .._core.problems import Array, GaussianProblem
 from .._gpu.placement import placed
+from ._attention import solve
 from ._checks import rounded
 from ._gaussian_problem import Bandwidth, Given, checked, diagonal
+from ._problem import ONLY_ENTRY, Score, SoftmaxProblem
 from ._times import accepts_times
 
 #: Runs a function where its arrays live. `Given` copies them, once it has centred any long doubles.
@@ -187,16 +189,16 @@ def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Arra
     problem = given.problem
     (n, _), (m, dv) = problem.queries.shape, problem.values.shape
     if n and m and given.is_ready:
-        found = how.backend.try_gaussian(problem, wants_lse, how)
+        found = how.backend.try_gaussian(_batch_of_one(problem), wants_lse, how)
         if found:
-            return found
+            return found[0][0], found[1][0]
     with np.errstate(under="ignore", over="ignore"):
         problem, faults = checked(given, how.check_values)
         if faults.is_spoilt:
             return how.backend.xp.full((n, dv), np.nan, problem.dtype), how.backend.xp.full(
                 n, np.nan
             )
-        output, lse = solve(problem, wants_lse, how)
+        (output,), (lse,) = solve(_batch_of_one(problem), "auto", wants_lse, how)
         output = rounded(output, problem.dtype, faults.largest_value)
     if faults.bad_queries is not None:
         for result in (output, lse)[: 1 + wants_lse]:
@@ -204,13 +206,10 @@ def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Arra
     return output, lse
 
 
-def solve(problem: GaussianProblem, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
-    """The outputs and the logarithms of the sums, in float64, from the chosen backend."""
-    (n, d), (m, dv) = problem.queries.shape, problem.values.shape
-    if not (n and m):
-        xp = namespace(problem.queries)
-        return xp.zeros((n, dv + 2 * d if problem.probes else dv)), xp.full(n, -np.inf)
-    return how.backend.gaussian(problem, wants_lse, how)
+def _batch_of_one(problem: GaussianProblem) -> SoftmaxProblem:
+    q, k, v, bias, gain, skips_own, eps, dtype = problem
+    arrays = q[None], k[None], v[None], bias[None]
+    return SoftmaxProblem(*arrays, ONLY_ENTRY, Score(gain=gain), len(k), eps, dtype, skips_own)
 
 
 @np.errstate(under="ignore", over="ignore")

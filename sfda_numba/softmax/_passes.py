@@ -17,16 +17,14 @@ from .._core.backend import Execution
 from .._core.blas import serial_blas_for
 from .._core.problems import (
     Array,
-    AttentionProblem,
     BackwardProblem,
-    GaussianProblem,
-    Probes,
     SoftmaxGradients,
 )
-from . import _attention, _gaussian
+from . import _attention
 from ._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
 from ._centring import centred, offset_of, without_cliffs
 from ._checks import extremes, greatest_size, size_of
+from ._problem import GradientMoments, Score, SoftmaxProblem
 
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
 # eps. They also need sizes that are within this factor of 1.
@@ -209,14 +207,14 @@ def _by_dense_kernel(
     problem: BackwardProblem, top: Array, sizes: _Sizes, how: Execution
 ) -> _Moments | None:
     """For a Gaussian sum that suits that kernel. `top` was subtracted from the bias."""
-    alone = _as_gaussian(problem._replace(eps=max(problem.eps, LEAST_EPS[8])))
+    alone = _forward(problem._replace(eps=max(problem.eps, LEAST_EPS[8])))
     if 8 * sizes.q * sizes.k > largest_score(alone.eps):  # it would only find that out afterwards
         return None
-    cotangents = problem.d_output[0], problem.d_lse[0]
+    cotangents = problem.d_output, problem.d_lse
     found = how.backend.try_gaussian_gradients(alone, cotangents, how)
     if not found:
         return None
-    of_keys, of_queries, d_v, d_bias = (x[None] for x in found)
+    of_keys, of_queries, d_v, d_bias = found
     d_weights = times_exp(d_bias, -problem.bias - top) if problem.wants_weights else 0 * d_bias
     return _Moments(problem.d_lse.astype(float), of_keys, d_bias, of_queries, d_v, d_weights)
 
@@ -232,7 +230,7 @@ def _over_keys(
     """Queries are left out if their `lse`, times what magnifies its rounding, exceeds `largest`."""
     dv, d = problem.v.shape[2], len(problem.gain)
     g, d_lse, row_sizes, unit, imbalance = _normalized(problem, sizes.v or 1.0)
-    means, lse = _solve(problem, Probes(g, reach), method, how)
+    means, lse = _solve(problem, GradientMoments(g, reach), method, how)
     output, centre, tilted = means[..., :dv], means[..., dv : dv + d], means[..., dv + d :]
     is_live = (lse > -np.inf) & (row_sizes >= _NEGLIGIBLE)
     lse = np.where(is_live, lse, 0)
@@ -267,7 +265,8 @@ def _over_queries(
     )
     method = "halfspace" if method == "prefix" else method
     means, lse = (
-        x[order] for x in _solve(transposed, Probes(probes[order], rows.reach), method, how)
+        x[order]
+        for x in _solve(transposed, GradientMoments(probes[order], rows.reach), method, how)
     )
 
     total = np.einsum("...c,...c->...", probes, means[..., : dv + 1])
@@ -326,20 +325,16 @@ def _rounded_rows(
     return is_left if is_left.any() else None
 
 
-def _as_gaussian(problem: BackwardProblem) -> GaussianProblem:
-    arrays = problem.q[0], problem.k[0], problem.v[0], problem.bias[0]
-    return GaussianProblem(*arrays, problem.gain, problem.skips_own, problem.eps, problem.dtype)
+def _forward(problem: BackwardProblem, moments: GradientMoments | None = None) -> SoftmaxProblem:
+    q, k, v, bias = problem.q, problem.k, problem.v, problem.bias
+    which = np.arange(len(q)).repeat(4).reshape(-1, 4)
+    score = Score(gain=problem.gain) if problem.is_gaussian else Score(_scale(problem))
+    rest = problem.diagonal, problem.eps, problem.dtype, problem.skips_own, moments
+    return SoftmaxProblem(q, k, v, bias, which, score, *rest)
 
 
 def _solve(
-    problem: BackwardProblem, probes: Probes, method: str, how: Execution
+    problem: BackwardProblem, moments: GradientMoments, method: str, how: Execution
 ) -> tuple[Array, Array]:
-    """The means that the probes ask for, and `lse`."""
-    if problem.is_gaussian:
-        probed = _as_gaussian(problem)._replace(probes=probes._replace(vectors=probes.vectors[0]))
-        means, lse = _gaussian.solve(probed, True, how)
-        return means[None], lse[None]
-    which = np.arange(len(problem.q)).repeat(4).reshape(-1, 4)
-    rest = _scale(problem), problem.diagonal, problem.eps, problem.dtype, probes
-    entries = AttentionProblem(problem.q, problem.k, problem.v, problem.bias, which, *rest)
-    return _attention.solve(entries, method, True, how)
+    """The outputs with these moments, and `lse`."""
+    return _attention.solve(_forward(problem, moments), method, True, how)

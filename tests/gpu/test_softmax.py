@@ -8,7 +8,7 @@ import pytest
 
 import sfda_numba
 from sfda_numba import attention, attention_vjp, kernel_regression, merge_attention
-from sfda_numba._gpu.softmax import costs, tree
+from sfda_numba._gpu.softmax import costs
 from tests.autograd import assert_gradients
 from tests.gpu.inspection import kernel_names, reports
 from tests.softmax.cases import (
@@ -30,19 +30,6 @@ def eager(monkeypatch):
     changed = costs.COSTS._replace(term=1e-11, pairs_per_visit=10, grid_bytes=(2**18,) * 4, **small)
     monkeypatch.setattr(costs, "COSTS", changed)
     monkeypatch.setattr(costs, "LEVEL_SECONDS", 0)
-
-
-@pytest.fixture
-def levels(monkeypatch):
-    """The number of cells in each level of the tree."""
-    sizes, survey = [], tree.survey
-
-    def spy(total, queries, *others):
-        sizes.append(len(queries))
-        return survey(total, queries, *others)
-
-    monkeypatch.setattr(tree, "survey", spy)
-    return sizes
 
 
 def on_device(*given):
@@ -80,14 +67,14 @@ def test_the_prefix_method_sorts_shared_keys_in_batches(gpu, monkeypatch):
 
 
 @simulated
-def test_launches_and_waits_follow_the_depth_and_not_the_cells(gpu, eager, levels):
+def test_launches_and_waits_follow_the_depth_and_not_the_cells(gpu, eager, plan):
     q, k, v = arrays("sphere", 8000, 8000, 2, np.float32)
     output, lse = attention(*on_device(q, k, v), scale=1e5, return_lse=True)
-    assert max(levels) >= 32
-    assert names(gpu).count("bound") == len(levels)
-    assert names(gpu).count("spread") <= 3 * len(levels)
-    assert names(gpu).count("accumulate") <= 2 * len(levels)
-    assert len(gpu.waits) <= len(levels) + 8
+    assert max(plan.levels) >= 32
+    assert names(gpu).count("bound") == len(plan.levels)
+    assert names(gpu).count("spread") <= 3 * len(plan.levels)
+    assert names(gpu).count("accumulate") <= 2 * len(plan.levels)
+    assert len(gpu.waits) <= len(plan.levels) + 8
     rows = telling_rows(q)
     assert_within((output.get()[rows], lse.get()[rows]), oracle(q[rows], k, v, 1e5), v, 1e-5)
 
@@ -148,19 +135,19 @@ def test_entries_that_share_keys_share_their_copy(gpu):
     assert gpu.peak_bytes - gpu.used_bytes < 40 * (k.nbytes + v.nbytes) / 2
 
 
-def test_a_level_that_outgrows_its_memory_is_taken_in_parts(eager, levels, monkeypatch):
+def test_a_level_that_outgrows_its_memory_is_taken_in_parts(eager, plan, monkeypatch):
     q, k, v = arrays("normal", 2000, 2000, 2, np.float32)
     options = {"scale": 30, "method": "halfspace", "return_lse": True, "backend": "cuda"}
     attention(q, k, v, **options)
-    whole = levels.copy()
+    whole = plan.levels.copy()
     monkeypatch.setattr(costs, "BATCH_BYTES", 2**17)
     assert_within(attention(q, k, v, **options), oracle(q, k, v, 30), v, 1e-5)
-    assert len(levels) > 2 * len(whole)
+    assert len(plan.levels) > 2 * len(whole)
 
 
 @pytest.mark.parametrize("causal", [False, "lower_right"])
 @pytest.mark.parametrize(("method", "d"), [("halfspace", 2), ("prefix", 1), ("auto", 12)])
-def test_unlike_entries_in_one_batch(eager, levels, method, d, causal):
+def test_unlike_entries_in_one_batch(eager, plan, method, d, causal):
     """Their scales and masks differ, and one has no key. In a wide head, one has a low rank."""
     q, k, v = arrays("normal", 4 * 700, 4 * 800, d, np.float32)
     q, k, v = (x.reshape(4, -1, x.shape[1]) for x in (q, k, v))
@@ -169,7 +156,7 @@ def test_unlike_entries_in_one_batch(eager, levels, method, d, causal):
     mask = np.arange(800) % 10 < np.array([[10], [7], [2], [0]])
     options = {"mask": mask, "causal": causal, "return_lse": True}
     results, pullback = attention_vjp(q, k, v, method=method, backend="cuda", **options)
-    assert levels
+    assert plan.levels
     expected, exact = attention_vjp(q.astype(float), k, v, backend="reference", **options)
     for entry in range(4):
         assert_within([x[entry] for x in results], [x[entry] for x in expected], v[entry], 1e-5)
@@ -256,7 +243,7 @@ def test_single_pairs_use_float64_only_for_the_sums_over_tiles(gpu):
 @pytest.mark.parametrize("distribution", ["normal", "sphere", "cube"])
 @pytest.mark.parametrize("d", [1, 2, 3])
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_million_points_under_the_true_costs(distribution, d, causal, levels):
+def test_a_million_points_under_the_true_costs(distribution, d, causal, plan):
     q, k, v = arrays(distribution, 10**6, 10**6, d, np.float32)
     rows = telling_rows(q, 8)
     bias = np.where(np.arange(len(k)) <= rows[:, None], 0, -np.inf) if causal else 0
@@ -264,4 +251,4 @@ def test_a_million_points_under_the_true_costs(distribution, d, causal, levels):
         results = attention(q, k, v, scale=scale, causal=causal, return_lse=True, backend="cuda")
         expected, rounding = oracle(q[rows], k, v, scale, bias), score_rounding(q[rows], k, scale)
         assert_within([x[rows] for x in results], expected, v, 1e-5, rounding)
-    assert levels
+    assert plan.levels

@@ -1,4 +1,3 @@
-import importlib
 import zlib
 from typing import NamedTuple
 
@@ -37,16 +36,12 @@ def fit(request):
 
 
 @pytest.fixture(autouse=True)
-def kernels(request, fit, monkeypatch):
-    """The package of the backend under test.
-
-    A GPU would sum most tests' inputs pair by pair, so it is given costs under which it takes the
-    paths that a CPU with AVX2 does, whatever the host has. Tests for hardware keep its own costs.
+def costs_like_a_cpu(request, fit, monkeypatch):
+    """A GPU would sum most tests' inputs pair by pair, so it is given costs under which it takes
+    the paths that a CPU with AVX2 does, whatever the host has. Tests for hardware keep its own.
     """
-    if not request.node.get_closest_marker("gpu"):
-        return "sfda_numba._cpu.softmax"
-    if request.node.get_closest_marker("hardware"):
-        return "sfda_numba._gpu.softmax"
+    if not request.node.get_closest_marker("gpu") or request.node.get_closest_marker("hardware"):
+        return
     once = "grids", "small_cell", "tree", "small_gaussian", "pairs_per_visit"
     costs = COSTS._replace(
         term=COSTS.term * VECTOR_BYTES / 32 * fit.shrink,
@@ -54,38 +49,3 @@ def kernels(request, fit, monkeypatch):
         **{name: getattr(COSTS, name) / fit.shrink for name in once},
     )
     monkeypatch.setattr("sfda_numba._gpu.softmax.costs.COSTS", costs)
-    return "sfda_numba._gpu.softmax"
-
-
-def _count(queries):
-    """Those of one cell on the CPU, or of many lists on the GPU."""
-    return queries.total if hasattr(queries, "total") else len(queries)
-
-
-@pytest.fixture
-def by_moments(kernels, monkeypatch):
-    """The number of queries in each call of the moment method."""
-    moments = importlib.import_module(f"{kernels}.moments")
-    sizes, solve = [], moments.solve
-
-    def spy(*arguments):
-        sizes.append(_count(next(x.queries for x in arguments if hasattr(x, "queries"))))
-        solve(*arguments)
-
-    monkeypatch.setattr(moments, "solve", spy)
-    return sizes
-
-
-@pytest.fixture
-def by_convolution(kernels, monkeypatch):
-    """The number of queries that each Gaussian sum settles by one convolution."""
-    convolution = importlib.import_module(f"{kernels}.convolution")
-    sizes, solve = [], convolution.solve
-
-    def spy(total, queries, keys):
-        left = solve(total, queries, keys)
-        sizes.append(_count(queries) - _count(left))
-        return left
-
-    monkeypatch.setattr(convolution, "solve", spy)
-    return sizes

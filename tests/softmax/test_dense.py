@@ -7,27 +7,12 @@ from hypothesis import strategies as st
 
 import sfda_numba
 from sfda_numba import attention, attention_vjp, kernel_log_density, kernel_regression
-from sfda_numba._cpu.softmax import dense
 from tests.autograd import assert_gradients, cotangents_for
 from tests.softmax.cases import arrays, assert_within, cloud, gaussian_oracle, oracle
 
 EPS = {"float32": 1e-5, "float64": 1e-8}
 each_dtype = pytest.mark.parametrize("dtype", EPS)
 few_and_many = pytest.mark.parametrize("n", [1, 4, 40])
-
-
-@pytest.fixture
-def by_adjoint(monkeypatch):
-    """The dtype in which the backward kernel settles each call, or None."""
-    dtypes, gradients = [], dense.try_gradients
-
-    def spy(*arguments):
-        found = gradients(*arguments)
-        dtypes.append(found and found[0].dtype)
-        return found
-
-    monkeypatch.setattr(dense, "try_gradients", spy)
-    return dtypes
 
 
 def drawing(data):
@@ -141,21 +126,21 @@ def test_no_fault_goes_unseen(n, fault, at, causal):
         ({"scale": 1e10}, None),
     ],
 )
-def test_the_backward_pass_takes_the_precision_that_it_needs(change, expected, by_adjoint):
+def test_the_backward_pass_takes_the_precision_that_it_needs(change, expected, plan):
     q, k, v = (cloud("normal", 400, 24, "float32", seed) for seed in range(3))
     k, v, scale = k + change.get("k", 0), v + change.get("v", 0), change.get("scale")
     got, want = (
         attention_vjp(x, k, v, scale=scale, backend=backend)[1](q)
         for x, backend in [(q, "cpu"), (q.astype(float), "reference")]
     )
-    assert by_adjoint == [expected]
+    assert plan.backward_dtypes == [expected]
     assert_gradients(got, want, 1e-3, floor=1)
 
 
-def test_gradients_do_not_depend_on_the_workers(by_adjoint):
+def test_gradients_do_not_depend_on_the_workers(plan):
     q, k, v = (cloud("normal", 1500, 12, "float32", seed) for seed in range(3))
     one, three = (attention_vjp(q, k, v, causal=True, workers=w)[1](q) for w in (1, 3))
-    assert by_adjoint == ["float32"] * 2
+    assert plan.backward_dtypes == ["float32"] * 2
     for name in one:
         np.testing.assert_array_equal(one[name], three[name])
 
@@ -163,7 +148,7 @@ def test_gradients_do_not_depend_on_the_workers(by_adjoint):
 @pytest.mark.parametrize("name", ["kernel_regression_vjp", "kernel_log_density_vjp"])
 @pytest.mark.parametrize("d", [2, 12])
 @pytest.mark.parametrize("bandwidth", [0.1, 2])
-def test_gaussian_gradients(name, d, bandwidth, by_adjoint):
+def test_gaussian_gradients(name, d, bandwidth, plan):
     given = [cloud("normal", 200, d, "float32", seed) for seed in range(2 + ("regr" in name))]
     vjp, weights = getattr(sfda_numba, name), np.geomspace(1e-6, 1, 200)
     result, pullback = vjp(*given, np.full(d, bandwidth), weights=weights)
@@ -171,7 +156,7 @@ def test_gaussian_gradients(name, d, bandwidth, by_adjoint):
     precise = (x.astype(float) for x in given)
     _, exact = vjp(*precise, np.full(d, bandwidth), weights=weights, backend="reference")
     assert_gradients(pullback(*cotangents), exact(*cotangents), 1e-3)
-    assert by_adjoint[0]
+    assert plan.backward_dtypes[0]
 
 
 @pytest.mark.parametrize("n", [1, 4, 5])

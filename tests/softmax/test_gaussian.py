@@ -181,11 +181,11 @@ def test_times_in_nanoseconds(backend):
 
 
 @each_compiled
-def test_a_sentinel_point_does_not_slow_the_rest(by_moments, backend, fit):
+def test_a_sentinel_point_does_not_slow_the_rest(plan, backend, fit):
     queries, points, values = arrays("normal", fit(20_000), fit(20_000))
     points[1] = -9999
     results = both(queries, points, values, 1, backend=backend)
-    assert sum(by_moments) > fit(30_000)
+    assert plan.queries("moments") > fit(30_000)
     assert_within(
         [x[:30] for x in results], gaussian_oracle(queries[:30], points, values, 1), values, 1e-8
     )

@@ -96,7 +96,7 @@ def test_batches(way, q, k, v, bias):
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("d", [1, 2, 3])
 @each_compiled
-def test_attention_through_moments(distribution, d, by_moments, backend, fit):
+def test_attention_through_moments(distribution, d, plan, backend, fit):
     for number, scale in enumerate([1e-3, 1, 30, 1e3, 1e6]):
         for dtype in fit.some(["float32", "float64"], 2, number):
             arguments = {**tensors(distribution, fit(7000), fit(7000), d, dtype), "scale": scale}
@@ -105,25 +105,25 @@ def test_attention_through_moments(distribution, d, by_moments, backend, fit):
             exact = {"method": "dense", "eps": 1e-12}
             within = BY_GRIDS if distribution == "normal" else USUAL
             check("attention", arguments, exact, floor, within, method=method, backend=backend)
-    assert sum(by_moments) > 4 * fit(7000)
+    assert plan.queries("moments") > 4 * fit(7000)
 
 
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
 @each_compiled
-def test_causal_attention_through_moments(causal, by_moments, backend, fit):
+def test_causal_attention_through_moments(causal, plan, backend, fit):
     arguments = tensors("normal", fit(18_000), fit(21_000), 2, "float32")
     arguments |= {"scale": 2, "causal": causal}
     check("attention", arguments, {"method": "dense"}, within=BY_GRIDS, backend=backend)
-    assert sum(by_moments) > fit(36_000)
+    assert plan.queries("moments") > fit(36_000)
 
 
 @pytest.mark.parametrize("low", ["q", "k"])
 @each_compiled
-def test_low_rank(low, by_moments, backend, fit):
+def test_low_rank(low, plan, backend, fit):
     arguments = tensors("normal", fit(20_000), fit(20_000), 20, "float32")
     arguments[low] = arguments[low][:, :2] @ cloud("normal", 2, 20, "float32")
     check("attention", arguments, {"method": "dense"}, within=BY_GRIDS, backend=backend)
-    assert sum(by_moments) > fit(30_000)
+    assert plan.queries("moments") > fit(30_000)
 
 
 @every_way
@@ -246,13 +246,13 @@ def test_every_gaussian_option(name, backend, dtype, kernel, weighting, leave_on
 )
 @each_compiled
 def test_gaussians_through_grids(
-    name, leave_one_out, distribution, d, bandwidth, by_moments, by_convolution, backend, fit
+    name, leave_one_out, distribution, d, bandwidth, plan, backend, fit
 ):
     arguments = points(distribution, fit(7000), fit(7000), d, "float32")
     arguments |= {"bandwidth": bandwidth * fit.spacing(d), "weights": np.linspace(1, 2, fit(7000))}
     way = {"leave_one_out": leave_one_out, "backend": backend}
     check(name, arguments, {"backend": "reference"}, within=BY_GRIDS, **way)
-    assert sum(by_moments + by_convolution) > fit(14_000)
+    assert plan.queries("moments", "convolution") > fit(14_000)
 
 
 @each_gaussian

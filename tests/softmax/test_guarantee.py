@@ -5,7 +5,6 @@ import pytest
 from scipy.interpolate import BSpline
 
 from sfda_numba import attention, kernel_log_density, kernel_regression
-from sfda_numba._cpu.softmax import cores
 from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
 from sfda_numba.softmax._budget import spline_step
 from sfda_numba.softmax._planning.gaussian_taps import stencil
@@ -31,7 +30,7 @@ SCALES = [1e-3, 1, 30, 1e3, 1e6]
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("d", [1, 2, 3, 4])
 @each_compiled
-def test_attention(distribution, d, by_moments, backend, fit):
+def test_attention(distribution, d, plan, backend, fit):
     for number, scale in enumerate(SCALES):
         q, k, v = arrays(distribution, fit(12_000), fit(12_000), d, np.float32)
         rows = telling_rows(q)
@@ -44,7 +43,7 @@ def test_attention(distribution, d, by_moments, backend, fit):
                 assert_within((output[rows], lse[rows]), expected, v, eps, rounding)
             dense = attention(tensors[0][rows], *tensors[1:], method="dense", **options)
             assert_within(dense, expected, v, eps, rounding)
-    assert sum(by_moments) >= fit(11_000)
+    assert plan.queries("moments") >= fit(11_000)
 
 
 @pytest.mark.parametrize(
@@ -52,23 +51,21 @@ def test_attention(distribution, d, by_moments, backend, fit):
     [("normal", 1, 5), ("normal", 2, 10), ("sphere", 2, 300), ("cube", 3, 10), ("sphere", 4, 1)],
 )
 @each_compiled
-def test_every_row_where_moments_do_the_work(distribution, d, scale, by_moments, backend, fit):
+def test_every_row_where_moments_do_the_work(distribution, d, scale, plan, backend, fit):
     q, k, v = arrays(distribution, fit(30_000), fit(50_000), d, np.float32)
     bias = np.random.default_rng(5).normal(0, 1, len(k))
     options = {"scale": scale, "bias": bias, "return_lse": True}
     results = attention(q, k, v, backend=backend, **options)
-    assert sum(by_moments) > len(q) / 2
+    assert plan.queries("moments") > len(q) / 2
     exact = attention(q.astype(float), k, v, method="dense", **options)
     assert_within(results, exact, v, 1e-5)
 
 
 @pytest.mark.parametrize("return_lse", [False, True])
-def test_a_core_and_its_rims(return_lse, monkeypatch):
-    peeled, solve = [], cores.solve
-    monkeypatch.setattr(cores, "solve", lambda *arguments: peeled.append(solve(*arguments)))
+def test_outliers_are_peeled(return_lse, plan):
     q, k, v = arrays("normal", 150_000, 150_000, 3, np.float32)
     results = attention(q, k, v, scale=5, return_lse=return_lse)
-    assert peeled
+    assert plan.queries("peeled")
     rows = np.r_[telling_rows(q), :3000]
     exact = attention(q[rows].astype(float), k, v, scale=5, method="dense", return_lse=True)
     got = [x[rows] for x in results] if return_lse else [results[rows], exact[1]]
@@ -105,7 +102,7 @@ def test_single_precision_scores_when_all_terms_add_up(d, score, backend, fit):
 @pytest.mark.parametrize("d", [1, 2, 3])
 @pytest.mark.parametrize("leave_one_out", [False, True])
 @each_compiled
-def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolution, backend, fit):
+def test_gaussian_kernels(distribution, d, leave_one_out, plan, backend, fit):
     queries, points, values = arrays(distribution, fit(10_000), fit(10_000), d, np.float32)
     queries = points if leave_one_out else 1.5 * queries
     rows, log_weights = telling_rows(queries), np.random.default_rng(5).normal(0, 3, len(points))
@@ -119,16 +116,14 @@ def test_gaussian_kernels(distribution, d, leave_one_out, by_moments, by_convolu
             log_pdf = kernel_log_density(x, p, bandwidth, backend=backend, **options)
             rounding = 2.0**-50 * abs(expected[1])
             assert_within((fitted[rows], log_pdf[rows]), expected, values, eps, rounding)
-    assert sum(by_moments + by_convolution) >= fit(9_000)
+    assert plan.queries("moments", "convolution") >= fit(9_000)
 
 
 @pytest.mark.parametrize(("d", "bandwidth"), [(1, 0.002), (2, 0.02), (2, [0.3, 0.01]), (3, 0.15)])
 @pytest.mark.parametrize("eps", [1e-2, 1e-5, 1e-8])
 @pytest.mark.parametrize("leave_one_out", [False, True])
 @each_compiled
-def test_where_a_convolution_does_the_work(
-    d, bandwidth, eps, leave_one_out, by_convolution, backend, fit
-):
+def test_where_a_convolution_does_the_work(d, bandwidth, eps, leave_one_out, plan, backend, fit):
     """The points leave a hole and crowd a spot. Left out or not, they aren't the queries."""
     _, points, values = arrays("cube", 0, fit(40_000), d)
     bandwidth = np.multiply(bandwidth, fit.spacing(d))
@@ -138,8 +133,10 @@ def test_where_a_convolution_does_the_work(
     options = {"leave_one_out": leave_one_out, "eps": eps, "backend": backend}
     fitted = kernel_regression(queries, points, values, bandwidth, **options)
     log_pdf = kernel_log_density(queries, points, bandwidth, **options)
-    assert min(by_convolution) > fit(20_000)
-    assert max(by_convolution) < fit(40_000) or d > 1
+    settled = [cell.queries for cell in plan.cells if cell.kind == "convolution"]
+    assert len(settled) == 2
+    assert min(settled) > fit(20_000)
+    assert max(settled) < fit(40_000) or d > 1
     rows = np.arange(0, len(points), fit(211))
     own = rows if leave_one_out else None
     expected = gaussian_oracle(queries[rows], points, values, bandwidth, own=own)
@@ -163,13 +160,13 @@ def test_the_convolution_bound_holds_and_is_not_slack(order, step):
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
 @pytest.mark.parametrize(("method", "d"), [("prefix", 1), ("halfspace", 2), ("auto", 2)])
 @each_compiled
-def test_causal(n, m, causal, method, d, by_moments, backend, fit):
+def test_causal(n, m, causal, method, d, plan, backend, fit):
     n, m = fit(n), fit(m)
     q, k, v = arrays("normal", n, m, d, np.float32)
     mask = np.arange(m) % fit(1000) > fit(300)
     options = {"scale": -2, "mask": mask, "causal": causal, "return_lse": True}
     results = attention(q, k, v, method=method, backend=backend, **options)
-    assert by_moments
+    assert plan.queries("moments")
     rows = np.arange(0, n, fit(97))
     is_seen = mask & (np.arange(m) <= rows[:, None] + (m - n) * (causal == "lower_right"))
     expected = oracle(q[rows], k, v, -2, np.where(is_seen, 0, -np.inf))
@@ -181,7 +178,7 @@ def test_causal(n, m, causal, method, d, by_moments, backend, fit):
 @pytest.mark.parametrize("low", ["q", "k", "qk"])
 @pytest.mark.parametrize("rank", [1, 2])
 @each_compiled
-def test_low_rank_takes_the_fast_path(dtype, low, rank, by_moments, backend, fit):
+def test_low_rank_takes_the_fast_path(dtype, low, rank, plan, backend, fit):
     rng = np.random.default_rng(0)
     q, k = (
         rng.standard_normal((fit(20_000), size)) @ rng.standard_normal((size, 64)) / size**0.5
@@ -189,7 +186,7 @@ def test_low_rank_takes_the_fast_path(dtype, low, rank, by_moments, backend, fit
     )
     q, k, v = (x.astype(dtype) for x in (q, k, np.sign(k[:, :3])))
     output, lse = attention(q, k, v, return_lse=True, backend=backend)
-    assert sum(by_moments) > len(q) / 2
+    assert plan.queries("moments") > len(q) / 2
     rows, eps = telling_rows(q), 1e-5 if dtype == "float32" else 1e-8
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1 / 8), v, eps)
 
@@ -252,11 +249,11 @@ def test_single_precision_scores_when_one_early_term_dominates(d, score, is_cons
 @pytest.mark.parametrize("thickness", [1, 1e-7, 0])
 @each_compiled
 def test_an_outlier_neither_spoils_nor_slows_the_other_rows(
-    side, size, thickness, by_moments, backend, fit
+    side, size, thickness, plan, backend, fit
 ):
     q, k, v = arrays("normal", fit(20_000), fit(20_000), 2)
     q, k = abs(q), k * [1, thickness]
     (q if side == "q" else k)[0] = size if side == "q" else -size
     output, lse = attention(q, k, v, scale=1, return_lse=True, backend=backend)
     assert_within((output[1:30], lse[1:30]), oracle(q[1:30], k, v, 1), v, 1e-8)
-    assert sum(by_moments) > fit(15_000)
+    assert plan.queries("moments") > fit(15_000)

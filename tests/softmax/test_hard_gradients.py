@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from sfda_numba import attention_vjp, kernel_log_density_vjp, kernel_regression_vjp
-from sfda_numba.softmax import _passes
 from tests.autograd import assert_gradients
 from tests.softmax import gradient_oracle as oracle
 from tests.softmax.cases import DISTRIBUTIONS, cloud, each_backend, each_compiled, every_way
@@ -158,10 +157,10 @@ def gaussian_case(seed, size, backend):
 @pytest.mark.parametrize("case", [attention_case, gaussian_case])
 @pytest.mark.parametrize("first", [0, 20])
 @each_compiled
-def test_random_hard_inputs(case, first, backend, fit, by_moments, by_convolution):
+def test_random_hard_inputs(case, first, backend, fit, plan):
     for seed in range(first, first + 20):
         case(seed, fit(8000), backend)
-    assert sum(by_moments + by_convolution) > fit(8000)
+    assert plan.queries("moments", "convolution") > fit(8000)
 
 
 @pytest.mark.parametrize("case", [attention_case, gaussian_case])
@@ -181,7 +180,7 @@ def unit_kernel(queries, points, values, bandwidth, weights, g, d_log_pdf):
 @each_compiled
 @pytest.mark.parametrize("light", [0, 1e-30])
 @pytest.mark.parametrize("others", [0, 1e-60])
-def test_rows_that_do_not_count_swamp_nothing(light, others, backend, fit, by_convolution):
+def test_rows_that_do_not_count_swamp_nothing(light, others, backend, fit, plan):
     """Queries among the light points have tiny densities, and so huge probabilities per weight."""
     p, bandwidth = np.random.default_rng(0).random((fit(20_000), 2)), 0.04
     weights, is_chosen = (
@@ -191,7 +190,7 @@ def test_rows_that_do_not_count_swamp_nothing(light, others, backend, fit, by_co
     want = unit_kernel(p, p, p, bandwidth, weights, 0 * p, 1.0 * is_chosen)
     _, pullback = kernel_log_density_vjp(p, p, bandwidth, weights=weights, backend=backend)
     assert_within_bound(pullback(np.where(is_chosen, 1, others)), want, 1e-8, {})
-    assert sum(by_convolution) or backend == "cuda"
+    assert plan.queries("convolution") or backend == "cuda"
 
 
 @each_backend
@@ -269,10 +268,8 @@ def test_keys_that_tie_to_within_rounding(size, backend):
 
 @pytest.mark.parametrize("name", ["attention", "causal", "regression", "leave_one_out"])
 @each_compiled
-def test_cells_with_origins_of_their_own(name, backend, monkeypatch):
+def test_cells_with_origins_of_their_own(name, backend, plan):
     """Two crowds too far apart for one origin, and every row with a cotangent."""
-    cells, about = [], _passes.about
-    monkeypatch.setattr(_passes, "about", lambda *x: cells.append(x) or about(*x))
     n = 1600
     q, k, v, g = (cloud("normal", n, 2, seed=seed) for seed in range(4))
     sides, rows = np.where(np.arange(n) % 2, 1, -1), np.arange(n)
@@ -290,7 +287,7 @@ def test_cells_with_origins_of_their_own(name, backend, monkeypatch):
         options = {"weights": rows + 1.0, "leave_one_out": skips, "backend": backend}
         got = kernel_regression_vjp(q, k, v, np.ones(2), **options)[1](g)
     assert_within_bound(got, want, 1e-8, {})
-    assert len(cells) == 2
+    assert [cell.kind for cell in plan.cells].count("recentred") == 2
 
 
 @each_backend

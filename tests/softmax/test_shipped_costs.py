@@ -70,7 +70,7 @@ def with_the_largest(rows, gradients):
     ],
 )
 @pytest.mark.parametrize("leave_one_out", [False, True])
-def test_gaussians(distribution, d, bandwidth, dtype, leave_one_out, by_moments, by_convolution):
+def test_gaussians(distribution, d, bandwidth, dtype, leave_one_out, plan):
     queries, points, values = arrays(distribution, POINTS, POINTS, d, dtype)
     queries = points if leave_one_out else queries
     rows, logs = telling_rows(queries, 4), np.random.default_rng(5).normal(0, 1, POINTS)
@@ -81,7 +81,7 @@ def test_gaussians(distribution, d, bandwidth, dtype, leave_one_out, by_moments,
     expected = gaussian_oracle(queries[rows], points, values, bandwidth, logs, own)
     rounding = 2.0**-50 * abs(expected[1])
     assert_within((fitted[rows], log_pdf[rows]), expected, values, EPS[dtype], rounding)
-    assert sum(by_moments + by_convolution) > POINTS
+    assert plan.queries("moments", "convolution") > POINTS
 
 
 @pytest.mark.parametrize(
@@ -94,14 +94,14 @@ def test_gaussians(distribution, d, bandwidth, dtype, leave_one_out, by_moments,
         ("cube", 2, 3, "float32", True),
     ],
 )
-def test_attention_gradients(distribution, d, scale, dtype, causal, by_moments):
+def test_attention_gradients(distribution, d, scale, dtype, causal, plan):
     q, k, v = arrays(distribution, POINTS, POINTS, d, dtype)
     bias = np.random.default_rng(5).normal(0, 1, POINTS)
     output, pullback = attention_vjp(q, k, v, scale=scale, bias=bias, causal=causal, backend="cuda")
-    by_moments.clear()
+    plan.cells.clear()
     (g,) = cotangents_for([output])
     gradients = pullback(g)
-    assert sum(by_moments) > POINTS
+    assert plan.queries("moments") > POINTS
     rows = with_the_largest(telling_rows(q, 4), gradients.values())
     expected = exact_gradients(q, k, v, g, rows, scale, bias, causal)
     assert_gradients({name: x[rows] for name, x in gradients.items()}, expected, 100 * EPS[dtype])
@@ -110,12 +110,12 @@ def test_attention_gradients(distribution, d, scale, dtype, causal, by_moments):
 @pytest.mark.parametrize(
     ("distribution", "d", "bandwidth"), [("cube", 1, 0.01), ("normal", 2, 0.2), ("cube", 3, 0.3)]
 )
-def test_gaussian_gradients(distribution, d, bandwidth, by_moments, by_convolution):
+def test_gaussian_gradients(distribution, d, bandwidth, plan):
     queries, points, values = arrays(distribution, POINTS, POINTS, d, np.float32)
     fitted, pullback = kernel_regression_vjp(queries, points, values, bandwidth, backend="cuda")
     (g,) = cotangents_for([fitted])
     gradients = {name: x for name, x in pullback(g).items() if name != "bandwidth"}
-    assert sum(by_moments + by_convolution) > 2 * POINTS
+    assert plan.queries("moments", "convolution") > 2 * POINTS
 
     # A regression is attention in which each point's squared norm is its bias.
     rows, scale = with_the_largest(telling_rows(queries, 4), gradients.values()), bandwidth**-2
@@ -127,7 +127,7 @@ def test_gaussian_gradients(distribution, d, bandwidth, by_moments, by_convoluti
 
 
 @pytest.mark.parametrize(("d", "method"), [(1, "prefix"), (1, "auto"), (2, "auto")])
-def test_a_large_batch(d, method, by_moments):
+def test_a_large_batch(d, method, plan):
     """Its entries differ in scale and in mask, and groups of them share their keys."""
     batch, n = (8, 8), POINTS // 8
     q, k = (cloud("normal", x * n, d, np.float32, x).reshape(8, -1, n, d) for x in (64, 8))
@@ -135,7 +135,7 @@ def test_a_large_batch(d, method, by_moments):
     v, mask = np.sign(k - 0.1), np.arange(n) % 8 <= np.arange(8)[:, None, None]
     options = {"scale": 1, "mask": mask, "method": method, "return_lse": True, "backend": "cuda"}
     results = attention(q, k, v, **options)
-    assert sum(by_moments) > 16 * n
+    assert plan.queries("moments") > 16 * n
     for i, j in np.ndindex(batch):
         rows, kept = telling_rows(q[i, j], 2), mask[i, 0]
         expected = oracle(q[i, j, rows], k[i, 0, kept], v[i, 0, kept], 1)
@@ -153,14 +153,14 @@ def test_a_batch_of_many_short_entries():
 @pytest.mark.parametrize(("method", "d", "scale"), [("prefix", 1, -30), ("auto", 2, 3)])
 @pytest.mark.parametrize("causal", ["upper_left", "lower_right"])
 @pytest.mark.parametrize("quarters", [3, 5])
-def test_causal_sums(method, d, scale, causal, quarters, by_moments):
+def test_causal_sums(method, d, scale, causal, quarters, plan):
     """Two entries share the keys, of which some are masked."""
     n, m = POINTS, POINTS * quarters // 4 + 1
     q, k, v = arrays("normal", 2 * n, m, d, np.float32)
     q, mask = q.reshape(2, n, d), np.arange(m) % 1000 > 300
     options = {"scale": scale, "mask": mask, "causal": causal, "return_lse": True}
     results = attention(q, k, v, method=method, backend="cuda", **options)
-    assert sum(by_moments) > n / 2
+    assert plan.queries("moments") > n / 2
     rows = np.linspace(0, n - 1, 12).astype(int)
     bias = hidden(rows, np.where(mask, np.arange(m), 2 * (n + m)), (m - n) * (causal[0] == "l"))
     for entry in range(2):

@@ -37,7 +37,11 @@ def prepare_keys(problem: SoftmaxProblem, pool: ForkJoinPool) -> PreparedKeys:
 
 
 def solve_tree(
-    problem: SoftmaxProblem, prepared: PreparedKeys, blocks: list[Block], call: Call[ForkJoinPool]
+    problem: SoftmaxProblem,
+    prepared: PreparedKeys,
+    blocks: list[Block],
+    call: Call,
+    pool: ForkJoinPool,
 ) -> Results:
     """There is one block, which is the whole problem."""
     _, n, _, _, dv = problem.shape
@@ -45,8 +49,8 @@ def solve_tree(
     if not keys.size:
         return np.zeros((1, n, problem.columns)), np.full((1, n * call.wants_lse), -np.inf)
     # Cells need gains that aren't negative, so the sign of the scale goes into the queries.
-    queries = query_rows(np.negative(q, dtype=float) if problem.score.scale < 0 else q, call.pool)
-    total = Sum.of(problem, prepared, call)
+    queries = query_rows(np.negative(q, dtype=float) if problem.score.scale < 0 else q, pool)
+    total = Sum.of(problem, prepared, call, pool)
     if call.method == "convolution":
         queries = convolution.solve(total, queries, keys)
     (prefix.solve if call.method == "prefix" else tree.solve)(total, queries, keys)

@@ -1,6 +1,5 @@
 """One softmax sum in the form that cells take, and the two ways to finish a cell."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +7,9 @@ import numpy as np
 from ..._core.blas import serial_blas_for
 from ..._core.problems import Array
 from ...softmax._budget import GREATEST_OWN_SHARE, Budget
+from ...softmax._driver import Call
 from ...softmax._planning.cells import Planner
 from ...softmax._planning.grids import Grids
-from ...softmax._driver import Call
 from ...softmax._planning.report import Plan
 from ...softmax._problem import SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool, pieces
@@ -45,7 +44,9 @@ class Sum(NamedTuple):
     plan: Plan | None
 
     @classmethod
-    def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call[ForkJoinPool]) -> "Sum":
+    def of(
+        cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call, pool: ForkJoinPool
+    ) -> "Sum":
         (_, n, _, d, dv), (q, k, _, bias) = problem.shape, problem.entry(0)
         score, moments, skips_own = problem.score, problem.gradient_moments, bool(problem.skips_own)
         scores = Scores(abs(score.gains(d)), score.is_gaussian, skips_own)
@@ -60,7 +61,7 @@ class Sum(NamedTuple):
         lse = np.empty(n if call.wants_lse or skips_own else 0)
         results = Results(np.empty((n, problem.columns)), lse, np.ascontiguousarray(probes))
         planner = Planner.of(problem, call.budget, call.costs)
-        return cls(prepared.values, own, scores, call.budget, planner, results, call.pool, call.plan)
+        return cls(prepared.values, own, scores, call.budget, planner, results, pool, call.plan)
 
     @property
     def is_probed(self) -> bool:

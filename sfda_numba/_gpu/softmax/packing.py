@@ -5,10 +5,11 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device, to_host
+from ..._core.arrays import to_host
 from ..._core.problems import Array
 from ...softmax._planning.costs import channels_for
 from ...softmax._problem import SoftmaxProblem
+from ..arrays import to_device
 from .lists import Lists
 
 

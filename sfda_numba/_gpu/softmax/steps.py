@@ -55,7 +55,11 @@ def prepare_keys(problem: SoftmaxProblem, pool: SerialPool) -> PreparedKeys:
 
 
 def solve_tree(
-    problem: SoftmaxProblem, prepared: PreparedKeys, blocks: list[Block], call: Call[SerialPool]
+    problem: SoftmaxProblem,
+    prepared: PreparedKeys,
+    blocks: list[Block],
+    call: Call,
+    pool: SerialPool,
 ) -> Results:
     batch, n, m, _, dv = problem.shape
     total = Sum.of(problem, prepared, call)
@@ -69,7 +73,8 @@ def solve_tree(
 
     if call.method == "convolution":
         queries = convolution.solve(total, queries, keys)
-    (prefix.solve if call.method == "prefix" else tree.solve)(total, queries, keys, call.budget.tail)
+    traverse = prefix.solve if call.method == "prefix" else tree.solve
+    traverse(total, queries, keys, call.budget.tail)
     output = total.results.output.reshape(batch, n, problem.columns)
     output[..., :dv] *= prepared.units
     return output, total.results.lse.reshape(batch, n)

@@ -1,11 +1,10 @@
 """What all the cells of a batch share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cupy
 import numpy as np
 
-from ..._core.arrays import to_device
 from ..._core.problems import Array
 from ..._core.progress import Advance
 from ..._cuda.softmax.cells import Scores
@@ -15,6 +14,7 @@ from ...softmax._driver import Call
 from ...softmax._planning.cells import Planner
 from ...softmax._planning.report import Plan
 from ...softmax._problem import SoftmaxProblem
+from ..arrays import to_device
 from .packing import PreparedKeys, end_to_end, query_rows
 
 
@@ -33,7 +33,7 @@ class Sum(NamedTuple):
     plan: Plan | None
 
     @classmethod
-    def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call[Any]) -> "Sum":
+    def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call) -> "Sum":
         """Its results start as those of queries that have no key."""
         (batch, n, _, d, dv), score = problem.shape, problem.score
         probes = cupy.empty((0, dv))

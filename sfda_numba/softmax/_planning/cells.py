@@ -62,7 +62,9 @@ class Planner(NamedTuple):
     def of(cls, problem: SoftmaxProblem, budget: Budget, costs: Costs) -> "Planner":
         _, _, _, d, dv = problem.shape
         error = budget.spline_error(problem.skips_own, bool(problem.gradient_moments))
-        return cls(d, channels_for(dv), error, costs.pair_seconds(d, problem.columns, budget), costs)
+        return cls(
+            d, channels_for(dv), error, costs.pair_seconds(d, problem.columns, budget), costs
+        )
 
     def grids(self, coupling: Sequence[float], points: float) -> Grids | None:
         return grids.cheapest(coupling, points, self.channels, self.error, self.costs)

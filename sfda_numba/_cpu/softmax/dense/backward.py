@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...._core.problems import Array
-from ....softmax._problem import SoftmaxProblem
-from ....softmax._planning.report import current_plan
 from ....softmax._budget import Budget, GradientSizes
+from ....softmax._planning.report import current_plan
+from ....softmax._problem import SoftmaxProblem
 from ...primitives.packing import readable
 from ...runtime import threads
 from ...runtime.machine import CACHE_LINE

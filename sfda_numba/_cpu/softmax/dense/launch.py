@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....softmax._budget import Budget
-from ...primitives.packing import STRIP, readable
 from ....softmax._planning.report import Choice, current_plan
 from ....softmax._problem import Results, SoftmaxProblem
+from ...primitives.packing import STRIP, readable
 from ...runtime import threads
 from ...runtime.scratch import padded
 from ..costs import COSTS
