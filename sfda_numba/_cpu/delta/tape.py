@@ -14,18 +14,18 @@ from .workspace import CHUNK, SEGMENT_UNIT, Controls, Factors, Frame, Tokens
 class Products(NamedTuple):
     """A chunk's sums over the value columns; see `adjoint`."""
 
-    read: View  # (2 CHUNK, channels): the first state times each pull
+    read: View  # (2 CHUNK, channels): the first state times each row of `d_reads`
     written: View  # (CHUNK, channels): the last state's cotangent times each write
-    pairs: View  # (2 CHUNK, CHUNK): each write times each pull
+    pairs: View  # (2 CHUNK, CHUNK): each write times each row of `d_reads`
     #: (3, channels): each row of the first state times its row of that cotangent; the same with the
-    #: state turned by a right angle; and a spare row.
+    #: state rotated by a right angle; and a spare row.
     carried: View
     #: For one vector of channels, the decayed keys y_ts and the decays γ_t.
     keys: View  # (CHUNK, CHUNK, a vector)
     gammas: View  # (CHUNK, a vector), real
 
 
-class Slopes(NamedTuple):
+class ChunkGradients(NamedTuple):
     """A chunk's gradients in the frame, each (CHUNK, channels). The last four are real."""
 
     q: View
@@ -48,14 +48,14 @@ class Tape(NamedTuple):
     states: View
     writes: View  # (chunks, panels, 2 CHUNK, a panel), in the first CHUNK rows
     frame: Frame
-    cotangent: View  # (panels, channels + 1, a panel): that of the current state
-    pulls: View  # (panels, 2 CHUNK, a panel)
+    cotangent: View  # (panels, channels + 1, a panel): of the current state
+    d_reads: View  # (panels, 2 CHUNK, a panel): the cotangents of the reads
     products: Products
-    slopes: Slopes
+    gradients: ChunkGradients
 
 
 def segment_length(d: int) -> int:
-    """Tokens between checkpoints: enough that those take no more room than the values."""
+    """Tokens between checkpoints: enough that those take no more memory than the values."""
     return padded(max(d, 1), SEGMENT_UNIT)
 
 
@@ -71,7 +71,7 @@ def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
         writes=aligned(dtype, chunks, panels, 2 * CHUNK, width),
         frame=workspace.new_frame(dtype, channels),
         cotangent=aligned(dtype, panels, channels + 1, width),
-        pulls=aligned(dtype, panels, 2 * CHUNK, width),
+        d_reads=aligned(dtype, panels, 2 * CHUNK, width),
         products=Products(
             read=aligned(dtype, 2 * CHUNK, channels),
             written=aligned(dtype, CHUNK, channels),
@@ -80,7 +80,7 @@ def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
             keys=aligned(dtype, CHUNK, CHUNK, vector),
             gammas=aligned(real, CHUNK, vector),
         ),
-        slopes=Slopes(
+        gradients=ChunkGradients(
             *aligned(dtype, 3, CHUNK, channels),
             *aligned(real, 3, CHUNK, channels),
             *aligned(real, 1, CHUNK, vector),

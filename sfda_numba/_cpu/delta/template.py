@@ -18,11 +18,11 @@ from ..runtime.scratch import aligned, padded
 from ..simd import AnyView, View, conj, fma, lane_sum, lanes, span, spans, zeros
 from .staging import normalize_rows
 
-# A tile of the product has so many rows and registers, which hides the latency of a multiply-add.
+# The rows and registers of a tile of the product: enough to hide the latency of a multiply-add.
 _ROWS, _REGISTERS = 4, 2
 # A job's columns of the state. Each pass over a matrix serves this many.
 _COLUMNS = 16
-# Tokens are staged so many at a time.
+# Tokens are staged this many at a time.
 _CHUNK = 16
 # A rough rate of vector multiply-adds per second, and what else a token costs in that unit.
 _RATE, _OVERHEAD = 4e9, 200
@@ -48,7 +48,7 @@ class Workspace(NamedTuple):
     k: View
     v: View
     beta: View
-    shrinks: View
+    inverse_norms: View
     #: (columns, d): the state, and its product with a matrix.
     state: View
     moved: View
@@ -70,7 +70,7 @@ def solve(
     width, rows = padded(d, unit), padded(min(dv, _COLUMNS), _ROWS)
     transposes = aligned(state.dtype, len(matrices), d, width)
     transposes[..., :d] = matrices.mT
-    q, k, v = (readable(x, state.dtype) for x in problem[:3])
+    q, k, v = (readable(x, state.dtype) for x in (problem.q, problem.k, problem.v))
     beta = readable(problem.beta[..., None], np.float64)
     tokens = Tokens(q, k, v, beta, symbols[..., None], output, history)
 
@@ -91,7 +91,7 @@ def _workspace(dtype: np.dtype[Any], _d: int, width: int, rows: int) -> Workspac
         k=aligned(dtype, _CHUNK, width),
         v=aligned(dtype, _CHUNK, rows),
         beta=aligned(np.float64, _CHUNK, 1),
-        shrinks=aligned(np.float64, _CHUNK),
+        inverse_norms=aligned(np.float64, _CHUNK),
         state=aligned(dtype, rows, width),
         moved=aligned(dtype, rows, width),
     )
@@ -152,8 +152,8 @@ def _advance(
     gather(chunk.v, work.v)
     gather(chunk.beta, work.beta)
     if normalize:
-        normalize_rows(work.q[:count], work.shrinks)
-        normalize_rows(work.k[:count], work.shrinks)
+        normalize_rows(work.q[:count], work.inverse_norms)
+        normalize_rows(work.k[:count], work.inverse_norms)
     for t in range(count):
         _multiply(work.state, transposes[chunk.symbols[t, 0]], columns, work.moved)
         k, beta = work.k[t], work.beta[t, 0]
