@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..runtime.jit import complex_step, inline, step
+from ..runtime.jit import complex_step, inline, single_step, step
 from ..runtime.machine import VECTOR_BYTES
 from ..simd import (
+    BFLOAT16,
+    FLOAT16,
     Tile,
     View,
     any_lane,
@@ -28,6 +30,7 @@ from ..simd import (
 )
 
 _READABLE = frozenset(map(np.dtype, "fdFD"))
+_HALVES = frozenset(half.numpy_dtype for half in (BFLOAT16, FLOAT16))
 #: The lanes of a strip: two vectors of float32. A kernel gives each lane a query or a sequence.
 STRIP = 2 * VECTOR_BYTES // 4
 
@@ -35,6 +38,11 @@ STRIP = 2 * VECTOR_BYTES // 4
 def readable(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """The array as `gather` can take it. It is converted to `dtype` only if it has to be."""
     return array if array.dtype in _READABLE else converted(array, dtype)
+
+
+def readable_or_half(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """Likewise for `gather_any`."""
+    return array if array.dtype in _HALVES else readable(array, dtype)
 
 
 def converted(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
@@ -102,6 +110,39 @@ def gather(source: View, target: View) -> None:
         copy(typed(source, np.float64), target)
     else:
         _gather_complex(target, source)
+
+
+@inline
+def is_half(view: View) -> bool:
+    return holds(view, BFLOAT16) or holds(view, FLOAT16)
+
+
+@step
+def gather_any(source: View, target: View) -> None:
+    """`gather` that also reads half precision, for the kernels that gain by it."""
+    if holds(source, BFLOAT16):
+        copy(typed(source, BFLOAT16), target)
+    elif holds(source, FLOAT16):
+        copy(typed(source, FLOAT16), target)
+    else:
+        gather(source, target)
+
+
+@single_step
+def _scatter_half(source: View, target: View) -> None:
+    if holds(target, BFLOAT16):
+        copy(source, typed(target, BFLOAT16))
+    else:
+        copy(source, typed(target, FLOAT16))
+
+
+@step
+def scatter_any(source: View, target: View) -> None:
+    """`copy` to an `AnyView` with contiguous rows: of the same dtype, or half from float32."""
+    if is_half(target):
+        _scatter_half(source, target)
+    else:
+        copy(source, typed(target, source))
 
 
 @step

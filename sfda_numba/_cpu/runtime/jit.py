@@ -58,6 +58,11 @@ def complex_step(function: _F) -> _F:
     return _register(function, "noinline", lambda view: isinstance(view.dtype, types.Complex))
 
 
+def single_step(function: _F) -> _F:
+    """Like `complex_step`, for a function whose first argument must be a view of float32."""
+    return _register(function, "noinline", lambda view: view.dtype == types.float32)
+
+
 def kernel(
     key: Callable[..., Any] | None = None, variants: Iterable[Hashable] = (None,)
 ) -> Callable[[_F], _F]:

@@ -19,6 +19,7 @@ A matrix product, for any real or complex dtype and any instruction set, is then
 ``NUMBA_BOUNDSCHECK=1`` checks every access through a view, vectors included.
 """
 
+from .halves import BFLOAT16, FLOAT16
 from .indexing import each
 from .lanewise import (
     any_lane,
@@ -51,6 +52,8 @@ from .tiles import Tile
 from .views import AnyView, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
 
 __all__ = [
+    "BFLOAT16",
+    "FLOAT16",
     "AnyView",
     "Span",
     "Tile",

@@ -8,7 +8,7 @@
 ``a[rows, j, None]``   a tile of one column; the span may be on any axis
 ====================== =========================================================
 
-Stores convert and broadcast their value.
+Stores convert and broadcast their value. A view of half precision loads float32.
 """
 
 import operator
@@ -20,9 +20,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
 from ..runtime.machine import call_llvm
+from .halves import BITS, HalfType
 from .spans import SpanType
 from .tiles import TileType, constant, rows_of, shuffle, suffix, vector
-from .views import ViewType, itemsize
+from .views import ViewType, itemsize, loaded_type
 
 _I32 = ir.IntType(32)
 
@@ -35,16 +36,16 @@ def _selected_type(view: types.Type, index: types.Type) -> types.Type | None:
     """The type of ``view[index]``."""
     if not isinstance(view, ViewType):
         return None
-    entries = _entries(index)
+    entries, element = _entries(index), loaded_type(view.dtype)
     widths = [entry.width for entry in entries if isinstance(entry, SpanType)]
     if entries[-1] == types.none:
-        return TileType(view.dtype, widths[0], 1) if len(entries) == view.ndim + 1 else None
+        return TileType(element, widths[0], 1) if len(entries) == view.ndim + 1 else None
     if widths:
         is_valid = len(entries) == view.ndim and isinstance(entries[-1], SpanType)
-        return TileType(view.dtype, *[1, *widths][-2:]) if is_valid else None
+        return TileType(element, *[1, *widths][-2:]) if is_valid else None
     ndim = view.ndim - sum(isinstance(entry, types.Integer) for entry in entries)
     keeps_last = len(entries) < view.ndim or isinstance(entries[-1], types.SliceType)
-    return ViewType(view.dtype, ndim, view.dense and keeps_last) if ndim else view.dtype
+    return ViewType(view.dtype, ndim, view.dense and keeps_last) if ndim else element
 
 
 class _Access:
@@ -56,6 +57,7 @@ class _Access:
         self.result: Any = _selected_type(view_type, index_type)
         self.view = context.make_helper(builder, view_type, values[0])
         self.address = self.view.data
+        self.half = view_type.dtype if isinstance(view_type.dtype, HalfType) else None
         #: The length and stride of each axis that the result keeps.
         self.axes: list[tuple[ir.Value, ir.Value]] = []
         #: How many lanes a clipped span has left; None for any other index.
@@ -128,6 +130,11 @@ class _Access:
         return builder.icmp_signed("<", constant(counts, positions), counts)
 
     def load_row(self, row_type: ir.VectorType, row: int) -> ir.Value:
+        if self.half is None:
+            return self._load(row_type, row)
+        return self.half.widened(self.builder, self._load(ir.VectorType(BITS, len(row_type)), row))
+
+    def _load(self, row_type: ir.VectorType, row: int) -> ir.Value:
         builder, pointer = self.builder, self.pointer(row_type, row)
         if self.result.width == 1 and self.remaining is None:
             # Loaded as scalars, these become broadcasts straight from memory.
@@ -147,6 +154,7 @@ class _Access:
         return builder.load(slot)
 
     def store_row(self, value: ir.Value, row: int) -> None:
+        value = self.half.narrowed(self.builder, value) if self.half else value
         builder, pointer = self.builder, self.pointer(value.type, row)
         if self.remaining is None:
             builder.store(value, pointer, align=1)
@@ -180,6 +188,9 @@ def _getitem(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -
         row_type = context.get_value_type(result).element
         rows = [access.load_row(row_type, row) for row in range(result.height)]
         return cgutils.pack_array(builder, rows)
+    if access.half:
+        bits = vector(builder, [builder.load(access.pointer(BITS), align=1)])
+        return builder.extract_element(access.half.widened(builder, bits), _I32(0))
     return context.unpack_value(builder, result, access.pointer(context.get_data_type(result)), 1)
 
 
@@ -207,6 +218,8 @@ def _setitem(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -
     if isinstance(target, TileType):
         for row, value in enumerate(rows_of(context, builder, values[2], source, target)):
             access.store_row(value, row)
+    elif access.half:
+        access.store_row(vector(builder, [context.cast(builder, values[2], source, target)]), 0)
     else:
         value = context.cast(builder, values[2], source, target)
         context.pack_value(builder, target, value, access.pointer(context.get_data_type(target)), 1)

@@ -7,6 +7,7 @@ kernel serves every array.
 
 from typing import Annotated, Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -14,6 +15,7 @@ from numba.extending import intrinsic, make_attribute_wrapper, models, register_
 from numba.np.numpy_support import as_dtype
 
 from ..runtime.machine import CACHE_LINE, VECTOR_BYTES, call_llvm
+from .halves import HalfType
 from .tiles import TileType
 
 #: In annotations, an array as a kernel sees it.
@@ -44,15 +46,24 @@ class _ViewModel(models.StructModel):
 make_attribute_wrapper(ViewType, "shape", "shape")
 
 
+def numpy_dtype(dtype: types.Type) -> np.dtype[Any]:
+    return dtype.numpy_dtype if isinstance(dtype, HalfType) else as_dtype(dtype)
+
+
 def itemsize(dtype: types.Type) -> int:
-    """The size of one element, in bytes."""
-    return as_dtype(dtype).itemsize
+    """The size of one element in memory, in bytes."""
+    return numpy_dtype(dtype).itemsize
+
+
+def loaded_type(dtype: types.Type) -> types.Type:
+    """The type of an element in a register."""
+    return types.float32 if isinstance(dtype, HalfType) else dtype
 
 
 @intrinsic
 def holds(_: Any, any_view: Any, scalar_type: Any) -> Any:
-    """Whether an `AnyView` has elements of this NumPy type."""
-    dtype = as_dtype(scalar_type.instance_type)
+    """Whether an `AnyView` has elements of this NumPy type, or `BFLOAT16` or `FLOAT16`."""
+    dtype = numpy_dtype(scalar_type.instance_type)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         view = context.make_helper(builder, any_view, values[0])
@@ -107,7 +118,7 @@ def has_step(_: Any, view: Any, step: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def lanes(_: Any, view: Any, registers: Any) -> Any:
     """How many of the view's elements fill `registers` registers, as a compile-time constant."""
-    count = registers.literal_value * VECTOR_BYTES // itemsize(view.dtype)
+    count = registers.literal_value * VECTOR_BYTES // itemsize(loaded_type(view.dtype))
 
     def emit(context: Any, *_: Any) -> ir.Value:
         return context.get_constant(types.intp, count)
@@ -119,7 +130,7 @@ def lanes(_: Any, view: Any, registers: Any) -> Any:
 def zeros(_: Any, view: Any, index: Any) -> Any:
     """A tile of zeros like ``view[index]``, for one span or a pair of them."""
     rows, columns = index if isinstance(index, types.BaseTuple) else (None, index)
-    result = TileType(view.dtype, rows.width if rows else 1, columns.width)
+    result = TileType(loaded_type(view.dtype), rows.width if rows else 1, columns.width)
     return result(view, index), lambda context, *_: context.get_constant_null(result)
 
 
