@@ -41,6 +41,8 @@ class DeltaProblem(NamedTuple):
     #: (N, HV, d, dv). A summary's state has more columns, for which the values are zero, and its
     #: output has none.
     state_shape: tuple[int, int, int, int]
+    #: Whether `log_decay` was given with no axis for the channels, or not at all.
+    has_head_decay: bool
     #: Whether packed sequences may end before T. The tokens after them are padding, whose outputs
     #: and gradients are zero.
     allows_padding: bool = False

@@ -13,6 +13,7 @@ from .._core.arguments import (
     NUMERIC,
     REAL,
     as_operand,
+    as_stored,
     check_flags,
     check_room,
     finite_scalar,
@@ -71,7 +72,7 @@ class Layout:
         scalar: bool = False,
     ) -> Array:
         """A gate of shape (B, T, HV) plus any of these endings, broadcast to the first."""
-        array = as_operand(name, value, kinds)
+        array = as_stored(name, value, kinds)
         tokens = self.batch, self.length, self.heads
         if array.shape == tokens + endings[0] and not self.is_bare:
             return array
@@ -127,7 +128,7 @@ def make_problem(
     `xp` is the namespace of the results. If that is NumPy, they must fit in the host's memory.
     """
     check_flags(normalize=normalize)
-    q, k, v = as_operand(first, q), as_operand("k", k), as_operand("v", v)
+    q, k, v = as_stored(first, q), as_stored("k", k), as_stored("v", v)
     layout = Layout(q, k, v, cu_seqlens is not None, first)
     d = decays = layout.d
 
@@ -145,9 +146,12 @@ def make_problem(
         permutation = layout.gate("permutation", permutation, INTEGER, (d,))
     if erase is not None:
         erase = layout.gate("erase", erase, NUMERIC, (d,))
+    has_head_decay = True
     if log_decay is None:
         log_decay = stretched(_NO_DECAY, (layout.batch, layout.length, layout.heads, decays))
     else:
+        log_decay = as_stored("log_decay", log_decay, REAL)
+        has_head_decay = log_decay.ndim in (1, 3)
         log_decay = layout.gate("log_decay", log_decay, REAL, (decays,), ())
     beta = layout.gate("beta", beta, REAL, (), scalar=True)
 
@@ -179,6 +183,7 @@ def make_problem(
         bool(normalize),
         dtype,
         state_shape,
+        has_head_decay,
     )
     return problem, layout
 

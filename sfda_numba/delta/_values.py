@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import is_on_gpu, to_host
+from .._core.arrays import is_on_gpu, to_host, without_bfloat16
 from .._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from ._shapes import TOKEN_ARRAYS, longest_of
 
@@ -57,7 +57,7 @@ def clear_padding(array: Array, problem: DeltaProblem) -> Array:
 
 def check_gates(problem: DeltaProblem) -> None:
     """Raise if a gate or control is out of range."""
-    gate = to_host(problem.log_decay)
+    gate = without_bfloat16(to_host(problem.log_decay))
     # For a step of decoding, `argmax` is much the quicker. But it stops at a NaN, and may copy.
     is_good = gate.size and gate.flags.c_contiguous and gate.item(gate.argmax()) <= 0
     if not is_good and (largest := np.fmax.reduce(gate, axis=None, initial=0)) > LARGEST_LOG_DECAY:
@@ -88,9 +88,9 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
 
     The `proviso` is what stability needs beside the condition on beta.
     """
+    narrow = result.output.dtype
     problem, result = DeltaProblem(*map(to_host, problem)), DeltaResult(*map(to_host, result))
     heads = problem.v.shape[2]
-    dtype = "float16" if result.output.dtype == np.float16 and result.output.size else problem.dtype
 
     def faults(array: Array) -> Array:
         """By token and value head, with the batch's tokens end to end."""
@@ -116,8 +116,13 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
         overflows = np.vstack([unexplained[start:stop] & clean[1:], ends_badly[n] & clean[-1]])
         if overflows.any():
             t, h = np.argwhere(overflows)[0]
+            if narrow.itemsize == 2 and not ends_badly[n, h]:
+                raise OverflowError(
+                    f"the output overflows {narrow} at token {t} of sequence {n}, head {h}; pass "
+                    "the inputs in a wider dtype"
+                )
             raise OverflowError(
-                f"finite inputs overflowed {dtype} within {min(t + 1, stop - start)} "
+                f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} "
                 f"tokens of sequence {n}, head {h}. The recurrence is stable only if "
                 f"0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2], and {proviso}"
             )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._backends import backend_named, execution_of
-from .._core.arguments import as_operand, result_dtype
+from .._core.arguments import result_dtype
 from .._core.arrays import snapshot
 from .._core.backend import Execution
 from .._core.differentiation import Buffers, Gradients, Pullback, Rule, Spec, room_for
@@ -131,9 +131,8 @@ def _backward(
 ) -> Gradients:
     problem, layout, how = _problem(arguments, allows_padding)
     d_output, d_state = layout.full(cotangents[0]), cotangents[1].reshape(problem.state_shape)
-    log_decay = arguments["log_decay"]
-    decays = 0 if log_decay is None else problem.log_decay.shape[3]
-    is_per_head = log_decay is not None and as_operand("log_decay", log_decay).ndim in (1, 3)
+    is_given = arguments["log_decay"] is not None
+    decays, is_per_head = problem.log_decay.shape[3] * is_given, is_given and problem.has_head_decay
     result = padded = _allocate(
         problem, 1 if is_per_head else decays, d_state, buffers, how.backend.xp
     )
@@ -194,6 +193,7 @@ RULE = Rule(
     _forward,
     _specs,
     _backward,
+    takes_half=True,
 )
 #: With flash-linear-attention's meaning of `cu_seqlens`, which may end before T.
 PADDED_RULE = RULE._replace(

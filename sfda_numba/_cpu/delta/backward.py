@@ -10,12 +10,13 @@ the cut doesn't affect the results.
 
 from typing import NamedTuple
 
-from ..primitives.packing import clear, copy, gather
+from ..primitives.packing import clear, copy, gather_any
 from ..runtime.jit import ALL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..runtime.threads import WorkerContext, claim, hand_over, report
 from ..simd import AnyView, View, each
 from . import adjoint, chunk, staging, unstaging
+from . import factors as building
 from . import frame as frames
 from .forward import checkpoint
 from .staging import Operands, is_given
@@ -39,6 +40,8 @@ class States(NamedTuple):
 class Options(NamedTuple):
     scale: float
     normalize: bool
+    #: Whether `factors.by_head` applies.
+    is_by_head: bool
 
 
 class Segment(NamedTuple):
@@ -72,22 +75,23 @@ def backward(
         first, last = states.bounds[n] - b * length, states.bounds[n + 1] - b * length
         count = -((first - last) // size)
         low, high = _first_segment(part, parts, count), _first_segment(part + 1, parts, count)
-        for head in range(first_head, first_head + group):
-            cotangent = states.cotangent[part, n, head]
-            for number in range(count - 1, low - 1, -1):
-                start = first + number * size
-                segment = Segment(b, head, start, min(start + size, last), number < high)
+        for number in range(count - 1, low - 1, -1):
+            start = first + number * size
+            stop, is_own = min(start + size, last), number < high
+            for head in range(first_head, first_head + group):
+                segment = Segment(b, head, start, stop, is_own)
+                cotangent = states.cotangent[part, n, head]
                 if number == 0:
                     chunk.to_panels(states.initial[n, head], tape.states[0])
-                elif segment.is_own:
+                elif is_own:
                     saved = checkpoint(states.checkpoints, b * length + start, size)
                     chunk.to_panels(saved[head], tape.states[0])
                 _replay(segment, operands, options, tape)
                 _cotangent_to_frame(cotangent, operands, tape)
-                _rewind(segment, operands, targets, options, tape, head > first_head)
+                _rewind(segment, operands, targets, options, tape)
                 chunk.from_panels(tape.cotangent, cotangent)
-                if not report(context, (segment.stop - start) * segment.is_own):
-                    break
+            if not report(context, (stop - start) * group * is_own):
+                break
         job = claim(context)
     restore_mode(mode)
 
@@ -114,14 +118,22 @@ def _replay(segment: Segment, operands: Operands, options: Options, tape: Tape) 
     """Run the segment forwards, and record each chunk's tokens, factors, first state and writes."""
     frame, d = tape.frame, operands.k.shape[3]
     chunks, (panels, rows, width) = -((segment.start - segment.stop) // CHUNK), tape.cotangent.shape
+    group = operands.v.shape[2] // operands.k.shape[2]
+    has_new_keys = segment.head % group == 0 or staging.has_controls(operands)
     frames.reset(frame, is_given(operands.permutation))
     for n in range(chunks):
         tokens, factors = each(tape.tokens, n), each(tape.factors, n)
         current, upcoming = _window(operands, segment, n), _window(operands, segment, n + 1)
-        staging.stage(current, tokens, each(tape.controls, n), frame, options.normalize)
+        if has_new_keys:
+            staging.stage_keys(current, tokens, options.normalize)
+        staging.stage(current, tokens, each(tape.controls, n), frame)
         _pad(tokens, current.k.shape[0])
-        chunk.build_readers(tokens, CHUNK, d, frame, factors, True)
-        chunk.build_writers(tokens, CHUNK, frame.deferred, factors)
+        if options.is_by_head:
+            if has_new_keys:
+                building.multiply_keys(tokens, CHUNK, factors.products)
+            building.by_head(tokens, CHUNK, frame, factors, True)
+        else:
+            building.by_channel(tokens, CHUNK, d, frame, factors, True)
         for p in range(panels):
             for t in range(p, upcoming.k.shape[0], panels):
                 staging.prefetch_token(upcoming, t)
@@ -134,7 +146,7 @@ def _replay(segment: Segment, operands: Operands, options: Options, tape: Tape) 
             if n + 1 < chunks:
                 target = tape.states[n + 1, p]
                 chunk.update_state(state, target, factors.writers, writes, factors.gamma, True)
-        gather(current.output, tokens.output)
+        gather_any(current.output, tokens.output)
 
 
 @inline
@@ -166,17 +178,12 @@ def _cotangent_to_frame(cotangent: View, operands: Operands, tape: Tape) -> None
 
 @step
 def _rewind(
-    segment: Segment,
-    operands: Operands,
-    targets: Targets,
-    options: Options,
-    tape: Tape,
-    shares_keys: bool,
+    segment: Segment, operands: Operands, targets: Targets, options: Options, tape: Tape
 ) -> None:
     """Take the cotangent back through the recorded chunks, and write their gradients."""
     cotangent, d_reads, products = tape.cotangent, tape.d_reads, tape.products
     (panels, rows, width), d = cotangent.shape, operands.k.shape[3]
-    rotates = is_given(operands.rotation)
+    rotates, group = is_given(operands.rotation), operands.v.shape[2] // operands.k.shape[2]
     for n in range((segment.stop - segment.start - 1) // CHUNK, -1, -1):
         tokens, factors = each(tape.tokens, n), each(tape.factors, n)
         state, writes = tape.states[n], tape.writes[n]
@@ -203,4 +210,5 @@ def _rewind(
         adjoint.follow_paths(tokens, products, tape.gradients, rotates)
 
         controls, normalize = each(tape.controls, n), options.normalize
-        unstaging.unstage(tape.gradients, tokens, controls, operands, own, normalize, shares_keys)
+        unstaging.unstage(tape.gradients, tokens, controls, operands, own, normalize)
+        unstaging.store_keys(tape.gradients, d, tape.key_sums[n], own, segment.head % group, group)

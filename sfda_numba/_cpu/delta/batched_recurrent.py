@@ -121,8 +121,14 @@ def solve(
     options = Options(sizes, length, problem.scale, problem.normalize, problem.erase is not None)
     vectors = batch * (length + 1) * heads * (d + 2) * (dv + 4) * 8 / VECTOR_BYTES
     load = threads.Load(-(-batch // STRIP), vectors * _VECTOR_SECONDS, batch)
-    arguments = rows, Results(output.reshape(batch, -1), final.reshape(batch, -1)), options
-    return threads.run(_solve, arguments, (_workspace, sizes), load, workers, progress)
+    wide = output if output.dtype == problem.dtype else np.empty(output.shape, problem.dtype)
+    arguments = rows, Results(wide.reshape(batch, -1), final.reshape(batch, -1)), options
+    all_finite = threads.run(_solve, arguments, (_workspace, sizes), load, workers, progress)
+    if wide is output:
+        return all_finite
+    with np.errstate(all="ignore"):
+        output[...] = wide
+        return all_finite and bool(np.isfinite(output).all())
 
 
 def _merged(x: Array) -> Array:

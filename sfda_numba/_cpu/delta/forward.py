@@ -2,15 +2,25 @@
 
 from typing import NamedTuple
 
-from ..primitives.packing import clear, copy, gather, is_finite
+from ..primitives.packing import clear, copy, gather, gather_any, is_finite, is_half, scatter_any
 from ..runtime.jit import ALL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..runtime.threads import WorkerContext, claim, flag_error, hand_over, report
-from ..simd import AnyView, View, clip, each, lanes, spans, typed
+from ..simd import AnyView, View, clip, each, lanes, spans
 from . import chunk
+from . import factors as building
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
-from .staging import Operands, is_given, prefetch_token, rotate_state, stage, window
+from .staging import (
+    Operands,
+    has_controls,
+    is_given,
+    prefetch_token,
+    rotate_state,
+    stage,
+    stage_keys,
+    window,
+)
 from .workspace import CHUNK, Method, Workspace
 
 # Single precision can add this many chunks to a state before its rounding errors may show.
@@ -32,6 +42,8 @@ class States(NamedTuple):
 class Options(NamedTuple):
     scale: float
     normalize: bool
+    #: Whether `factors.by_head` applies.
+    is_by_head: bool
     #: A job is one sequence, `heads` value heads, and `columns` columns of their states.
     heads: int
     columns: int
@@ -52,7 +64,7 @@ def checkpoint(checkpoints: View, token: int, segment: int) -> View:
     return checkpoints[token // segment - 1]
 
 
-@kernel(key=lambda operands, *_: operands.output.dtype, variants=ALL_DTYPES)
+@kernel(key=lambda operands, states, *_: states.final.dtype, variants=ALL_DTYPES)
 def forward(
     operands: Operands, states: States, options: Options, work: Workspace, context: WorkerContext
 ) -> None:
@@ -112,6 +124,7 @@ def _walk(
     b = n if batch > 1 else 0
     start, stop = states.bounds[n] - b * length, states.bounds[n + 1] - b * length
     stride, size = tokens.k.shape[0], job.columns.stop - job.columns.start
+    group = 1 if has_controls(operands) else operands.v.shape[2] // operands.k.shape[2]
     all_finite = True
 
     for t in range(start, stop, stride):
@@ -121,11 +134,16 @@ def _walk(
         for h in range(job.heads):
             frame, head = each(work.frame, h), job.first_head + h
             current = window(operands, b, slice(t, end), head, job.columns)
-            stage(current, tokens, work.controls, frame, options.normalize)
+            has_new_keys = h == 0 or head % group == 0
+            if has_new_keys:
+                stage_keys(current, tokens, options.normalize)
+            stage(current, tokens, work.controls, frame)
             if work.method == Method.CHUNK:
+                if options.is_by_head and has_new_keys:
+                    building.multiply_keys(tokens, count, work.factors.products)
                 later, other = (t, head + 1) if h + 1 < job.heads else (end, job.first_head)
                 upcoming = window(operands, b, slice(later, later + CHUNK), other, job.columns)
-                _apply_chunk(work, h, count, size, stop - end, upcoming, scale)
+                _apply_chunk(work, h, count, size, stop - end, upcoming, options)
             elif work.method == Method.RECURRENT:
                 apply_to_copy(work.double_states[h], size, tokens, count, work.double_decay, scale)
             else:
@@ -133,8 +151,7 @@ def _walk(
                 was_finite = apply_directly(state, tokens, count, work.decay, scale)
                 if t == start and not was_finite and is_given(states.had_faults):
                     states.had_faults[n, head] = True
-            all_finite &= is_finite(tokens.output[:count, : current.output.shape[1]])
-            copy(tokens.output[:count], typed(current.output, tokens.output))
+            all_finite &= _write_output(tokens.output[:count], current.output)
             if options.segment and end < stop and (end - start) % options.segment == 0:
                 saved = checkpoint(states.checkpoints, b * length + end, options.segment)
                 _export(work, h, operands, saved[head, :, job.columns], False)
@@ -144,8 +161,17 @@ def _walk(
 
 
 @inline
+def _write_output(staged: View, output: View) -> bool:
+    """Return whether it is finite, after any rounding to half precision."""
+    scatter_any(staged, output)
+    if is_half(output):
+        gather_any(output, staged)
+    return is_finite(staged[:, : output.shape[1]])
+
+
+@inline
 def _apply_chunk(
-    work: Workspace, h: int, count: int, size: int, left: int, upcoming: Operands, scale: float
+    work: Workspace, h: int, count: int, size: int, left: int, upcoming: Operands, options: Options
 ) -> None:
     """Build the factors and apply them, with the next chunk's loads spread among the arithmetic.
 
@@ -154,8 +180,10 @@ def _apply_chunk(
     tokens, factors, frame = work.tokens, work.factors, each(work.frame, h)
     panels, errors, writers = work.panels[h], work.errors[h], factors.writers[:count]
     d, width = upcoming.k.shape[1], panels.shape[2]
-    weakest = chunk.build_readers(tokens, count, d, frame, factors, left == 0)
-    chunk.build_writers(tokens, count, frame.deferred, factors)
+    if options.is_by_head:
+        weakest = building.by_head(tokens, count, frame, factors, left == 0)
+    else:
+        weakest = building.by_channel(tokens, count, d, frame, factors, left == 0)
 
     has_long_memory = weakest > -1 / _UNCOMPENSATED_CHUNKS and left > _UNCOMPENSATED_CHUNKS * CHUNK
     if has_long_memory and not work.is_compensated[h]:
@@ -171,7 +199,7 @@ def _apply_chunk(
             t += 1
         v, output = tokens.v[:, p * width :], tokens.output[:, p * width :]
         chunk.read_state(panels[p, :d], readers, work.reads)
-        chunk.solve_writes(v, tokens.beta, factors.overlaps, work.reads, scale, output)
+        chunk.solve_writes(v, tokens.beta, factors.overlaps, work.reads, options.scale, output)
         if work.is_compensated[h] and left > 0:
             chunk.update_compensated(panels[p], errors[p], writers, work.reads, factors.gamma)
         else:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
-from ..primitives.packing import converted, readable
+from ..primitives.packing import converted, readable, readable_or_half
 from ..runtime import threads
 from . import backward, batched_recurrent
 from .forward import Options, States, forward
@@ -63,7 +63,7 @@ def solve(
     had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, _initial(problem), final, had_faults, saved)
-    options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
+    options = Options(*_options(problem), chosen.heads, chosen.columns, segment)
     arguments = operands_of(problem, output), states, options
     spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
     is_finite = threads.run(forward, arguments, spec, chosen.load, workers, progress)
@@ -80,7 +80,7 @@ def gradients(
 ) -> None:
     """Fill in `result`. On entry, its `initial_state` holds the final state's cotangent."""
     dtype, (sequences, _, d, dv) = problem.dtype, problem.state_shape
-    operands = operands_of(problem, readable(cotangent, dtype))
+    operands = operands_of(problem, readable_or_half(cotangent, dtype))
     tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
     seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).load.seconds
     count = threads.useful_threads(workers, seconds)
@@ -90,16 +90,31 @@ def gradients(
     if parts > 1:
         d_states = d_states.repeat(parts, axis=0)
     states = backward.States(problem.bounds, _initial(problem), checkpoints, d_states)
-    real = np.finfo(dtype).dtype
-    targets = Targets(*(getattr(result, name).view(real) for name in Targets._fields))
-    options = backward.Options(problem.scale, problem.normalize)
+    targets = Targets(*(_as_reals(getattr(result, name)) for name in Targets._fields))
+    options = backward.Options(*_options(problem))
     controls = problem.phase, problem.rotation, problem.permutation
-    spec = tape, dtype, d, dv, any(x is not None for x in controls)
+    spec = (
+        tape,
+        dtype,
+        d,
+        dv,
+        any(x is not None for x in controls),
+        problem.v.shape[2] > problem.k.shape[2],
+    )
     load = threads.Load(jobs * parts, seconds, cotangent.size // dv)
     threads.run(
         backward.backward, (operands, states, targets, options), spec, load, workers, progress
     )
     result.initial_state[...] = d_states[0]
+
+
+def _options(problem: DeltaProblem) -> tuple[float, bool, bool]:
+    """Those that both passes have."""
+    return problem.scale, problem.normalize, problem.has_head_decay and problem.erase is None
+
+
+def _as_reals(x: Array) -> Array:
+    return x.view(x.real.dtype) if x.dtype.kind == "c" else x
 
 
 def _initial(problem: DeltaProblem) -> Array:
@@ -118,16 +133,16 @@ def operands_of(problem: DeltaProblem, output: Array) -> Operands:
     absent = output[..., :0]
 
     def optional(array: Array | None, dtype: DTypeLike) -> Array:
-        return absent if array is None else readable(array, dtype)
+        return absent if array is None else readable_or_half(array, dtype)
 
     if permutation is not None and permutation.dtype not in _INDEX_TYPES:
         permutation = converted(permutation, np.int32 if permutation.itemsize < 4 else np.int64)
     return Operands(
-        readable(problem.q, dtype),
-        readable(problem.k, dtype),
-        readable(problem.v, dtype),
-        readable(problem.log_decay, real),
-        readable(problem.beta[..., None], real),
+        readable_or_half(problem.q, dtype),
+        readable_or_half(problem.k, dtype),
+        readable_or_half(problem.v, dtype),
+        readable_or_half(problem.log_decay, real),
+        readable_or_half(problem.beta[..., None], real),
         optional(problem.phase, np.float64),
         optional(problem.rotation, np.float64),
         absent if permutation is None else permutation,

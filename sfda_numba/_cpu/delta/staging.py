@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..primitives.packing import gather
+from ..primitives.packing import gather_any
 from ..runtime.jit import inline, step
 from ..simd import AnyView, View, fma, lane_sum, lanes, parts, prefetch, span, spans, zeros
 from . import frame as frames
@@ -92,28 +92,37 @@ def normalize_rows(block: View, inverse_norms: View) -> None:
 
 
 @inline
-def stage(
-    chunk: Operands, tokens: Tokens, controls: Controls, frame: Frame, normalize: bool
-) -> None:
-    """Fill `tokens` from the chunk, and advance the frame past it."""
+def has_controls(operands: Operands) -> bool:
+    return is_given(operands.phase) or is_given(operands.rotation) or is_given(operands.permutation)
+
+
+@step
+def stage_keys(chunk: Operands, tokens: Tokens, normalize: bool) -> None:
+    """Fill in the queries and keys. With no control, they serve a whole group of value heads."""
+    count = chunk.k.shape[0]
+    gather_any(chunk.q, tokens.q)
+    gather_any(chunk.k, tokens.k)
+    if normalize:
+        normalize_rows(tokens.q[:count], tokens.inverse_norms[0])
+        normalize_rows(tokens.k[:count], tokens.inverse_norms[1])
+
+
+@inline
+def stage(chunk: Operands, tokens: Tokens, controls: Controls, frame: Frame) -> None:
+    """After `stage_keys`, fill in the rest of `tokens`, and advance the frame past the chunk."""
     count, d = chunk.k.shape
     q, k, erase = tokens.q[:count], tokens.k[:count], tokens.erase[:count]
     keys = (q, k, erase)
     key_count = 3 if is_given(chunk.erase) else 2
     log_decay, steps = tokens.log_decay[:count], controls.steps[:count]
 
-    gather(chunk.q, q)
-    gather(chunk.k, k)
-    gather(chunk.v, tokens.v)
-    gather(chunk.log_decay, log_decay)
-    gather(chunk.beta, tokens.beta)
+    gather_any(chunk.v, tokens.v)
+    gather_any(chunk.log_decay, log_decay)
+    gather_any(chunk.beta, tokens.beta)
     if is_given(chunk.erase):
-        gather(chunk.erase, erase)
+        gather_any(chunk.erase, erase)
     if is_given(chunk.phase):
-        gather(chunk.phase, steps)
-    if normalize:
-        normalize_rows(q, tokens.inverse_norms[0])
-        normalize_rows(k, tokens.inverse_norms[1])
+        gather_any(chunk.phase, steps)
 
     if is_given(chunk.permutation):
         frames.advance_slots(chunk.permutation, frame.slots, controls.slots, log_decay)
@@ -130,7 +139,7 @@ def stage(
             frames.undo_phases(keys[which], controls.cosines, controls.sines)
 
     if is_given(chunk.rotation):
-        gather(chunk.rotation, steps)
+        gather_any(chunk.rotation, steps)
         frames.advance_angles(frame.angle, controls, count, d // 2)
         for block in (log_decay, controls.cosines[:count], controls.sines[:count]):
             frames.share_in_pairs(block)

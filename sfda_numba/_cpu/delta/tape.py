@@ -52,6 +52,8 @@ class Tape(NamedTuple):
     d_reads: View  # (panels, 2 CHUNK, a panel): the cotangents of the reads
     products: Products
     gradients: ChunkGradients
+    #: (chunks, 2, CHUNK, channels): the gradients of q and k from a group's value heads so far.
+    key_sums: View
 
 
 def segment_length(d: int) -> int:
@@ -59,7 +61,7 @@ def segment_length(d: int) -> int:
     return padded(max(d, 1), SEGMENT_UNIT)
 
 
-def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
+def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool, has_groups: bool) -> Tape:
     real, chunks = np.finfo(dtype).dtype, segment_length(d) // CHUNK
     channels, width = workspace.channel_count(dtype, d), workspace.panel_width(dtype)
     panels, vector = -(-dv // width), VECTOR_BYTES // real.itemsize
@@ -85,4 +87,5 @@ def tape(dtype: np.dtype[Any], d: int, dv: int, has_controls: bool) -> Tape:
             *aligned(real, 3, CHUNK, channels),
             *aligned(real, 1, CHUNK, vector),
         ),
+        key_sums=aligned(dtype, chunks, 2, CHUNK, channels * has_groups),
     )

@@ -2,9 +2,23 @@
 
 from typing import NamedTuple
 
-from ..primitives.packing import copy
+from ..primitives.packing import copy, is_half, scatter_half
 from ..runtime.jit import inline, step
-from ..simd import View, clip, fma, lane_sum, lanes, parts, prefetch, real, span, spans, zeros
+from ..simd import (
+    AnyView,
+    View,
+    clip,
+    fma,
+    lane_sum,
+    lanes,
+    parts,
+    prefetch,
+    real,
+    span,
+    spans,
+    typed,
+    zeros,
+)
 from . import frame as frames
 from .staging import Operands, is_given
 from .tape import ChunkGradients
@@ -14,13 +28,13 @@ from .workspace import Controls, Tokens
 class Targets(NamedTuple):
     """`DeltaGradients` with a token axis, or one head's chunk of them, viewed as real numbers."""
 
-    q: View
-    k: View
-    v: View
+    q: AnyView
+    k: AnyView
+    v: AnyView
     log_decay: View
     beta: View
     angle: View
-    erase: View
+    erase: AnyView
 
 
 @inline
@@ -90,19 +104,39 @@ def _fetch_from_slots(block: View, slots: View, spare: View) -> None:
 
 
 @step
-def _store(block: View, size: int, target: View, adds: bool) -> None:
-    """Write or add `size` columns, or just their real parts if the target is a real array."""
-    width, capacity = lanes(target, 1), target.shape[1]
+def _store(block: View, size: int, target: View, like: View) -> None:
+    """Write `size` columns, or just their real parts if the target is a real array.
+
+    Unless the target is in half precision, its dtype is that of the view `like`.
+    """
+    if is_half(target):
+        scatter_half(block[: target.shape[0]], target)
+        return
+    width, capacity = lanes(like, 1), target.shape[1]
     for t in range(target.shape[0]):
-        row = target[t]
+        row = typed(target[t], like)
         if capacity == size:
             for c in spans(size, width):
-                x, j = real(block[t, c]), clip(c, size)
-                row[j] = row[j] + x if adds else x
+                row[clip(c, size)] = real(block[t, c])
         else:
             for pair in spans(size, lanes(block, 1)):
-                x, j = parts(block[t, pair]), clip(span(2 * pair.start, width), capacity)
-                row[j] = row[j] + x if adds else x
+                row[clip(span(2 * pair.start, width), capacity)] = parts(block[t, pair])
+
+
+@step
+def store_keys(
+    gradients: ChunkGradients, d: int, sums: View, targets: Targets, member: int, group: int
+) -> None:
+    """Add up the gradients of q and k over a group's members, and write them after the last."""
+    for which in range(2):
+        block, target = (gradients.q, gradients.k)[which], (targets.q, targets.k)[which]
+        for t in range(target.shape[0] if member else 0):
+            for c in spans(d, lanes(block, 1)):
+                block[t, c] += sums[which, t, c]
+        if member + 1 < group:
+            copy(block, sums[which])
+        else:
+            _store(block, d, target, gradients.beta)
 
 
 @step
@@ -131,9 +165,8 @@ def unstage(
     operands: Operands,
     targets: Targets,
     normalize: bool,
-    shares_keys: bool,
 ) -> None:
-    """Write a chunk's gradients. If it `shares_keys` with an earlier head, add to that one's."""
+    """Write a chunk's gradients, but leave those of q and k for `store_keys`."""
     count, d, dv = targets.beta.shape[0], operands.k.shape[-1], operands.v.shape[-1]
     q, k, erase = keys = gradients.q[:count], gradients.k[:count], gradients.erase[:count]
     key_count = 3 if is_given(operands.erase) else 2
@@ -162,11 +195,9 @@ def unstage(
         for gate in (gradients.log_decay, angle):
             _fetch_from_slots(gate, slots, controls.sines[0])
 
-    _store(q, d, targets.q, shares_keys)
-    _store(k, d, targets.k, shares_keys)
-    _store(tokens.output, dv, targets.v, False)
+    _store(tokens.output, dv, targets.v, gradients.beta)
     if is_given(operands.erase):
-        _store(erase, d, targets.erase, False)
+        _store(erase, d, targets.erase, gradients.beta)
     _store_gate(gradients.log_decay, d, targets.log_decay)
     _store_gate(angle, d, targets.angle)
     _store_gate(gradients.beta, 1, targets.beta)

@@ -73,6 +73,9 @@ class Factors(NamedTuple):
     writers: View  # (CHUNK, channels): rows of Yᵀ
     overlaps: View  # (2 CHUNK, CHUNK): each reader's product with the earlier writers
     gamma: View  # (2, channels), real: the decay to apply to the state, and its rounding error
+    #: With one decay for the head, (2 CHUNK, CHUNK): K K* and Q K*, with no decay; and its λ.
+    products: View
+    decays: View
 
 
 class Workspace(NamedTuple):
@@ -150,6 +153,8 @@ def new_factors(dtype: np.dtype[Any], channels: int, *chunks: int) -> Factors:
         writers=aligned(dtype, *chunks, CHUNK, channels),
         overlaps=aligned(dtype, *chunks, 2 * CHUNK, CHUNK),
         gamma=aligned(np.finfo(dtype).dtype, *chunks, 2, channels),
+        products=aligned(dtype, *chunks, 2 * CHUNK, CHUNK),
+        decays=aligned(np.finfo(dtype).dtype, *chunks, CHUNK),
     )
 
 

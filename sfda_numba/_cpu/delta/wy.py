@@ -22,7 +22,7 @@ from ..simd import View, fma, lanes, spans, transposed, zeros
 from . import frame as frames
 from . import workspace
 from .launch import operands_of
-from .staging import Operands, is_given, rotate_state, stage, window
+from .staging import Operands, is_given, rotate_state, stage, stage_keys, window
 from .workspace import CHUNK, Controls, Frame, Tokens
 
 # This many registers of independent sums hide the latency of a multiply-add.
@@ -94,7 +94,8 @@ def _factorize(
         for start in range(0, length, stride):
             stop = min(start + stride, length)
             chunk = window(operands, b, slice(start, stop), head, slice(0, 0))
-            stage(chunk, tokens, work.controls, work.frame, normalize)
+            stage_keys(chunk, tokens, normalize)
+            stage(chunk, tokens, work.controls, work.frame)
             for t in range(start, stop):
                 own = t - start
                 _extend(work, t, tokens.log_decay[own], writers[own], readers[own])

@@ -129,7 +129,8 @@ def gather_any(source: View, target: View) -> None:
 
 
 @single_step
-def _scatter_half(source: View, target: View) -> None:
+def scatter_half(source: View, target: View) -> None:
+    """`copy` from float32 to an `AnyView` that `is_half`, with contiguous rows."""
     if holds(target, BFLOAT16):
         copy(source, typed(target, BFLOAT16))
     else:
@@ -140,7 +141,7 @@ def _scatter_half(source: View, target: View) -> None:
 def scatter_any(source: View, target: View) -> None:
     """`copy` to an `AnyView` with contiguous rows: of the same dtype, or half from float32."""
     if is_half(target):
-        _scatter_half(source, target)
+        scatter_half(source, target)
     else:
         copy(source, typed(target, source))
 

@@ -156,7 +156,7 @@ def polynomial(_: Any, x: Any, coefficients: Any) -> Any:
 
 @intrinsic
 def where(_: Any, condition: Any, x: Any, y: Any) -> Any:
-    """Real `x` where the condition holds, else `y`."""
+    """`x` where the condition holds, else `y`."""
     result = broadcast_type((condition, x, y))
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -166,6 +166,9 @@ def where(_: Any, condition: Any, x: Any, y: Any) -> Any:
             rows_of(context, builder, *operand)
             for operand in zip(values, signature.args, targets, strict=True)
         ]
+        if result.is_complex:
+            twice = [lane // 2 for lane in range(result.size)]
+            operands[0] = [shuffle(builder, mask, twice) for mask in operands[0]]
         rows = [builder.select(*row) for row in zip(*operands, strict=True)]
         return cgutils.pack_array(builder, rows)
 
