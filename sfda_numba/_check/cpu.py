@@ -39,6 +39,7 @@ CHECKS: list[Check] = [
     Gaussian("float64", 20_011, 19_997, 2, 0.1, eps=1e-7),
     Gaussian("float32", 20_011, 19_997, 2, 0.03, gradients=True),
     Attention("float64", "halfspace", 20_011, 19_997, 2, scale=20, eps=1e-12),
+    Delta("float32", length=503, heads=(2, 4), decay="head", team=True),
     # The recurrent method is in the same kernels as the chunk method.
     *(Delta(dtype.name, "recurrent") for dtype in jit.ALL_DTYPES),
 ]

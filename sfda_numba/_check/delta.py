@@ -1,5 +1,6 @@
 """Checks of delta attention, its WY factors and the dense template."""
 
+import ctypes
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from .._core.arguments import Backend
 from .._core.problems import Array
+from .._core.workers import OpenMPTeam
 from ..delta import sfda, sfda_vjp, wy_factors
 from ..template import dense_delta
 from .comparison import Comparison, max_error, name_of, normal, rms_error, send, sent
@@ -19,6 +21,12 @@ _HALF, _HALF_GATES = (0.005, 0.008), 0.02
 _GATES = "log_decay", "beta", "phase", "rotation"
 # A GPU runs the first call as usual, traces the second, and replays the third.
 _REPEATS = 3
+
+
+def _one_after_another(task: int, data: int, threads: int, flags: int) -> None:
+    """What ``GOMP_parallel`` does, with no need of OpenMP."""
+    for _ in range(threads):
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(task)(data)
 
 
 class Delta(NamedTuple):
@@ -40,12 +48,14 @@ class Delta(NamedTuple):
     gradients: bool = False
     #: The forward call is made several times with no check of values, as in decoding.
     repeated: bool = False
+    #: The call takes the path for PyTorch's threads.
+    team: bool = False
 
     @property
     def name(self) -> str:
         words = self.method, self.dtype, f"d{self.d}", f"T{self.length}", self.decay, self.control
         flags = {"packed": self.packed, "gradients": self.gradients, "repeated": self.repeated}
-        return name_of("delta", *words, **flags)
+        return name_of("delta", *words, **flags, team=self.team)
 
     def arguments(self) -> dict[str, Any]:
         """Stable inputs, with an initial state."""
@@ -76,6 +86,8 @@ class Delta(NamedTuple):
     def run(self, backend: Backend) -> Iterator[Comparison]:
         arguments = self.arguments()
         on_backend = sent(arguments | {"method": self.method}, backend)
+        if self.team:
+            on_backend["workers"] = OpenMPTeam(2, _one_after_another)
         if not self.gradients:
             expected = sfda(**arguments, backend="reference")
             for _ in range(_REPEATS if self.repeated else 1):

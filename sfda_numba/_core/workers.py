@@ -4,6 +4,7 @@ import functools
 import operator
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 # `joblib.cpu_count` wraps this, but gives 1 where there are no semaphores for its own processes.
@@ -15,8 +16,22 @@ _MOST_WORKERS = 1024
 _VARIABLES = "OMP_NUM_THREADS", "NUMBA_NUM_THREADS"
 
 
+class OpenMPTeam(int):
+    """As `workers`: the size of another library's OpenMP team, which short kernels then run on."""
+
+    #: ``GOMP_parallel(task, data, threads, flags)``, which LLVM's and Intel's runtimes export too.
+    parallel: Callable[[int, int, int, int], None]
+
+    def __new__(cls, threads: int, parallel: Callable[[int, int, int, int], None]) -> "OpenMPTeam":
+        team = super().__new__(cls, threads)
+        team.parallel = parallel
+        return team
+
+
 def worker_count(workers: Any) -> int:
     """The number of threads. Negative values count back from what the process may use."""
+    if type(workers) is OpenMPTeam:
+        return workers
     try:
         count = operator.index(workers)
     except TypeError:

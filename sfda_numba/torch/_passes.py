@@ -14,6 +14,7 @@ from .._core.problems import Array
 from .._core.rounding import check_fits
 from .._core.signatures import Arguments
 from .._gpu.placement import Place, replayed
+from ._threads import default_workers
 
 _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
 
@@ -138,7 +139,7 @@ class Passes:
             if arguments[name] is not None:
                 arguments[name] = convert(arguments[name])
         if arguments["workers"] is None:
-            arguments["workers"] = torch.get_num_threads()
+            arguments["workers"] = default_workers()
         if "causal" in arguments:
             arguments["causal"] = _SPELT.get(arguments["causal"], arguments["causal"])
         return arguments

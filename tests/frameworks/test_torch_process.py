@@ -1,5 +1,7 @@
 """The operators follow PyTorch's threads, and outlive its private flags."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 import sfda_numba.torch as ours
 from sfda_numba import _backends
 from sfda_numba.torch import _observers, _operators
+from tests.processes import python
 
 
 @pytest.fixture
@@ -49,6 +52,52 @@ def test_an_exported_program_follows_the_threads_where_it_runs(asked):
     asked.clear()
     program(tokens().detach())
     assert asked == {1}
+
+
+SHARING = """
+import os, sys, threading, torch
+torch.set_num_threads(3)
+x = torch.rand(4000, 4000).exp()[:200, :256].reshape(1, 200, 4, 64)
+
+def call(**more):
+    from sfda_numba.torch import sfda
+    q = x.clone().requires_grad_()
+    output = sfda(q, x, x, None, 0.5, normalize=True, **more)[0]
+    return [y.detach().numpy().tobytes() for y in (output, *torch.autograd.grad(output, q, x))]
+
+def own_threads():
+    return sum(thread.name == "sfda_numba" for thread in threading.enumerate())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, kernels use their own threads")
+def test_short_kernels_run_on_pytorchs_threads():
+    program = """
+expected, before = call(workers=1), len(os.listdir("/proc/self/task"))
+print(all(call() == expected for _ in range(50)), len(os.listdir("/proc/self/task")) - before)
+results = []
+threads = [threading.Thread(target=lambda: results.append(call())) for _ in range(4)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(results == [expected] * 4, own_threads(), call(workers=2) == expected, own_threads())
+"""
+    assert python("-c", SHARING + program) == "True 0\nTrue 0 True 1\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.parametrize("before", ["call()", "pass"], ids=["imported", "not imported"])
+def test_a_forked_child_avoids_its_parents_openmp_team(before):
+    program = f"""
+import signal, warnings
+warnings.simplefilter("ignore")
+x = x[:, :100].contiguous()  # too small for PyTorch's own operators to use the team, and hang
+{before}
+if not os.fork():
+    signal.alarm(300)
+    print(call() == call(workers=1), own_threads() > 0, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python("-c", SHARING + program) == "True True\n"
 
 
 def test_the_flags_work_on_this_release():

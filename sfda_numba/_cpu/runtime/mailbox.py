@@ -22,8 +22,9 @@ from .scratch import aligned
 #: A mailbox is an array of int64 with these fields. `HAS_TASKS` tells the worker to stop polling,
 #: because Python tasks are queued for it.
 _STATE, HAS_TASKS, _ENTRY, _ARGUMENTS = range(4)
-_WORDS = 1024
+WORDS = 1024
 _EMPTY, _POSTED, _TAKEN = range(3)
+_WORD = ir.IntType(64)
 
 # A round lasts some tens of microseconds, about as long as waking a thread would.
 _POLLS_PER_ROUND = 2000
@@ -32,7 +33,7 @@ _POLLS_PER_YIELD = 32
 
 
 def new_mailbox() -> View:
-    return aligned(np.int64, _WORDS)
+    return aligned(np.int64, WORDS)
 
 
 def _entry_type(context: Any) -> ir.FunctionType:
@@ -40,9 +41,12 @@ def _entry_type(context: Any) -> ir.FunctionType:
     return context.call_conv.get_function_type(types.none, [types.voidptr])
 
 
-def _word(builder: ir.IRBuilder, mailbox: ir.Value, at: int, content: ir.Type) -> ir.Value:
-    word = atomics.address(builder, mailbox, ir.IntType(64)(at))
-    return builder.bitcast(word, content.as_pointer())
+def _first_word(builder: ir.IRBuilder, view: ir.Value) -> ir.Value:
+    return atomics.address(builder, view, _WORD(0))
+
+
+def _word(builder: ir.IRBuilder, first: ir.Value, at: int, content: ir.Type) -> ir.Value:
+    return builder.bitcast(builder.gep(first, [_WORD(at)]), content.as_pointer())
 
 
 def _entry_of(context: Any, function: ir.Function, record: ir.LiteralStructType) -> ir.Function:
@@ -66,37 +70,52 @@ def hand_over(_: Any, mailbox: Any) -> Any:
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        (mailbox,), word = values, ir.IntType(64)
+        (view,), first = values, _first_word(builder, values[0])
         arguments = cgutils.make_anonymous_struct(builder, builder.function.args[2:])
-        assert context.get_abi_sizeof(arguments.type) <= 8 * (_WORDS - _ARGUMENTS)
+        assert context.get_abi_sizeof(arguments.type) <= 8 * (WORDS - _ARGUMENTS)
         entry = _entry_of(context, builder.function, arguments.type)
-        state = _word(builder, mailbox, _STATE, word)
+        state = _word(builder, first, _STATE, _WORD)
         posts = cgutils.alloca_once_value(builder, cgutils.false_bit)
         with (
-            builder.if_then(cgutils.is_not_null(builder, builder.extract_value(mailbox, [1, 0]))),
-            builder.if_then(builder.icmp_signed("==", builder.load(state), word(_EMPTY))),
+            builder.if_then(cgutils.is_not_null(builder, builder.extract_value(view, [1, 0]))),
+            builder.if_then(builder.icmp_signed("==", builder.load(state), _WORD(_EMPTY))),
         ):
-            builder.store(arguments, _word(builder, mailbox, _ARGUMENTS, arguments.type), align=8)
-            builder.store(entry, _word(builder, mailbox, _ENTRY, entry.type))
-            builder.store_atomic(word(_POSTED), state, "release", 8)
+            builder.store(arguments, _word(builder, first, _ARGUMENTS, arguments.type), align=8)
+            builder.store(entry, _word(builder, first, _ENTRY, entry.type))
+            builder.store_atomic(_WORD(_POSTED), state, "release", 8)
             builder.store(cgutils.true_bit, posts)
         return builder.load(posts)
 
     return types.boolean(mailbox), emit
 
 
-@intrinsic
-def _make_call(_: Any, mailbox: Any) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        entry = builder.load(_word(builder, values[0], _ENTRY, _entry_type(context).as_pointer()))
-        start = _word(builder, values[0], _ARGUMENTS, ir.IntType(8))
-        status, _ = context.call_conv.call_function(
-            builder, entry, types.none, [types.voidptr], [start]
-        )
-        with cgutils.if_unlikely(builder, status.is_error):  # a bounds check has failed
-            context.call_conv.return_status_propagate(builder, status)
+def take(builder: ir.IRBuilder, first: ir.Value) -> ir.Value:
+    """Emit the taking of a posted call, from a mailbox's first word. True if there was one."""
+    state = _word(builder, first, _STATE, _WORD)
+    outcome = builder.cmpxchg(state, _WORD(_POSTED), _WORD(_TAKEN), "acq_rel", "acquire")
+    return builder.extract_value(outcome, 1)
 
-    return types.void(mailbox), emit
+
+def call(context: Any, builder: ir.IRBuilder, first: ir.Value) -> Any:
+    """Emit the call that was taken, and return its status: an error if a bounds check fails."""
+    entry = builder.load(_word(builder, first, _ENTRY, _entry_type(context).as_pointer()))
+    start = _word(builder, first, _ARGUMENTS, ir.IntType(8))
+    return context.call_conv.call_function(builder, entry, types.none, [types.voidptr], [start])[0]
+
+
+@intrinsic
+def _take_and_call(_: Any, mailbox: Any) -> Any:
+    """Return whether there was a call to take."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        first = _first_word(builder, values[0])
+        with builder.if_then(is_taken := take(builder, first)):
+            status = call(context, builder, first)
+            with cgutils.if_unlikely(builder, status.is_error):
+                context.call_conv.return_status_propagate(builder, status)
+        return is_taken
+
+    return types.boolean(mailbox), emit
 
 
 @kernel()
@@ -104,9 +123,7 @@ def poll(mailbox: View) -> None:
     """Run posted calls, until a whole round passes without one or Python tasks are queued."""
     waited = 0
     while waited < _POLLS_PER_ROUND:
-        is_posted = atomics.load(mailbox, _STATE) == _POSTED
-        if is_posted and atomics.replace(mailbox, _STATE, _POSTED, _TAKEN):
-            _make_call(mailbox)
+        if atomics.load(mailbox, _STATE) == _POSTED and _take_and_call(mailbox):
             atomics.store(mailbox, _STATE, _EMPTY)
             waited = 0
         elif atomics.load(mailbox, HAS_TASKS):

@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.progress import progress_bar
+from ..._core.workers import OpenMPTeam
 from ..simd import View
-from . import atomics, mailbox
+from . import atomics, mailbox, openmp
 from .jit import inline
 from .machine import CACHE_LINE
 from .mailbox import hand_over
@@ -134,6 +135,14 @@ def run(
         return not counters[0, _ERROR_FLAG]
 
     counters[0, _GRAIN] = jobs * _CLAIM_SECONDS / max(seconds, 8 * _CLAIM_SECONDS)
+    if isinstance(workers, OpenMPTeam) and not is_long and not is_worker():
+        table, caches = openmp.new_table(workers), openmp.workspace_caches(threads)
+        workspaces = [reused(spec, cache) for cache in caches[:threads]]
+        for thread, workspace in enumerate(workspaces):
+            kernel(*arguments, workspace, WorkerContext(counters, thread, table[1 + thread]))
+        openmp.run_posted(workers, table)
+        return not counters[0, _ERROR_FLAG]
+
     acquired: list[Worker] = []
     try:
         for thread in range(not is_long, threads):
