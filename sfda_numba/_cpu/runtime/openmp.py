@@ -62,7 +62,8 @@ def _task(_: Any) -> Any:
         earlier = inner.atomic_rmw("add", inner.gep(table, [word(_ARRIVALS)]), word(1), "acq_rel")
         own = inner.gep(table, [inner.mul(inner.add(earlier, word(1)), word(mailbox.WORDS))])
         with inner.if_then(mailbox.take(inner, own)):
-            with cgutils.if_unlikely(inner, mailbox.call(context, inner, own).is_error):
+            status = mailbox.call(context, inner, own)
+            with cgutils.if_unlikely(inner, status.is_error):
                 inner.store(word(1), inner.gep(table, [word(_HAS_FAILED)]))
         inner.ret_void()
         return builder.ptrtoint(task, word)
