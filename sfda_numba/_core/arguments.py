@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import is_on_gpu
+from .arrays import computed, is_on_gpu
 from .problems import Array
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
@@ -60,7 +60,7 @@ def _of_kind(name: str, array: Array, kinds: str) -> Array:
 def convert(name: str, value: Any) -> Array:
     """`np.asarray`, which by itself would drop the mask of a masked array."""
     try:
-        array: Array = np.asanyarray(value)  # `__array__` may return a masked array
+        array: Array = np.asanyarray(computed(value))  # which may be a masked array
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from error
     except (TypeError, RuntimeError) as error:
@@ -81,17 +81,18 @@ def _masked_error(name: str) -> ValueError:
 
 
 def _shows_no_masked_scalar(array: Array) -> bool:
-    """This spares a long list's search. NumPy refuses one among integers, and makes a float NaN."""
+    """If so, a long list needs no search. NumPy refuses a masked integer, and makes a float NaN."""
     if array.dtype.kind != "f":
         return array.dtype.kind in INTEGER
     return array.size > _SHORT_LIST and not np.isnan(array).any()
 
 
 def _has_masked_entries(value: Any, depth: int) -> bool:
-    """In an array, or in those that lie within this many levels of nested lists."""
-    if isinstance(value, np.ndarray):
-        return bool(np.any(getattr(value, "mask", False)))
-    if depth < 1 or not isinstance(value, _NESTED):
+    """In an array-like, or in those within `depth` levels of nested lists."""
+    if not isinstance(value, _NESTED):
+        is_array_like = hasattr(value, "__array__") and not isinstance(value, np.generic)
+        return is_array_like and bool(np.any(np.ma.getmask(np.asanyarray(computed(value)))))
+    if depth < 1:
         return False
     if (kinds := set(map(type, value))) <= _UNMASKED:
         return False

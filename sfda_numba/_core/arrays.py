@@ -89,6 +89,11 @@ def compact(x: Any) -> Any:
     return unstretched(x).astype(x.dtype, order="C", copy=False)
 
 
+def computed(x: Any) -> Any:
+    """The value of a Dask collection. Its own conversion to NumPy would drop a mask."""
+    return x.compute() if hasattr(type(x), "__dask_graph__") else x
+
+
 def snapshot(x: Any) -> Any:
     """An argument as it is now, whatever the caller does next. A broadcast axis stays so."""
     if type(x) is np.ndarray or is_on_gpu(x):
@@ -97,6 +102,7 @@ def snapshot(x: Any) -> Any:
         return x.copy("K")
     if isinstance(x, str | np.generic) or not (hasattr(x, "__len__") or hasattr(x, "__array__")):
         return x
+    x = computed(x)
     # NumPy's view of a table would lose its time zones and its missing values.
     is_table = hasattr(x, "to_numpy") and hasattr(x, "copy")
     return x.copy() if is_table else np.asarray(x).copy("K")

@@ -60,8 +60,9 @@ def test_an_object_that_converts_to_a_masked_array_is_refused(module):
         def __array__(self, dtype=None, copy=None):
             return MASKED
 
-    with pytest.raises(ValueError, match="v has masked entries"):
-        module.attention(MASKED.data, MASKED.data, Variable())
+    for v in Variable(), [Variable()]:
+        with pytest.raises(ValueError, match="v has masked entries"):
+            module.attention(MASKED.data, MASKED.data, v)
 
 
 def test_masked_chunks_are_refused():
@@ -70,6 +71,19 @@ def test_masked_chunks_are_refused():
         sfda_numba.dask.attention(x, x, chunked).compute()
     with pytest.raises(ValueError, match="v has masked entries"):
         dask.compute(sfda_numba.dask.sfda(x, x, chunked, None, 0.5))
+
+
+@pytest.mark.parametrize("module", ADAPTERS[:3], ids=lambda x: x.__name__)
+def test_masked_chunks_are_refused_when_computed_at_once(module):
+    x, chunked = np.ones((2, 3)), da.from_array(MASKED, chunks=1)
+    mislabelled = da.from_array(MASKED.data).map_blocks(np.ma.masked_less, 0, meta=x)
+    for v in chunked, mislabelled, list(chunked):
+        with pytest.raises(ValueError, match="v has masked entries"):
+            module.attention(x, x, v)
+        with pytest.raises(ValueError, match="points has masked entries"):
+            module.kernel_log_density(x, v, 1.0)
+    unmasked = da.ma.masked_less(da.from_array(x), 0)
+    np.testing.assert_allclose(module.attention(x, x, unmasked), x)
 
 
 def test_lse_alone():
