@@ -103,9 +103,12 @@ def snapshot(x: Any) -> Any:
     if isinstance(x, str | np.generic) or not (hasattr(x, "__len__") or hasattr(x, "__array__")):
         return x
     x = computed(x)
-    # NumPy's view of a table would lose its time zones and its missing values.
-    is_table = hasattr(x, "to_numpy") and hasattr(x, "copy")
-    return x.copy() if is_table else np.asarray(x).copy("K")
+    if hasattr(x, "to_numpy") and hasattr(x, "copy"):  # NumPy would lose a table's time zones
+        return x.copy()
+    array = np.asarray(x)
+    # In a list, NumPy rounds large integers to the dtype of any floats beside them.
+    may_round = array.dtype == float and not hasattr(x, "dtype") and (abs(array) >= 2**53).any()
+    return np.array(x, object) if may_round else array.copy("K")
 
 
 def snapshots(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import namespace, to_device, to_host
+from .._core.arguments import REAL, as_operand
+from .._core.arrays import computed, namespace, to_device, to_host
 from .._core.forks import importing
 from .._core.problems import Array
 from ._checks import extremes, greatest_size, size_of
+
+#: The arguments that hold coordinates.
+COORDINATES = "queries", "points"
 
 # The centre is found from about this many points.
 _SAMPLE_SIZE = 32
@@ -16,6 +20,7 @@ _KERNEL_RADIUS = 40
 # Further apart, a rounding counts if it is more than this share of their distance.
 _TAIL_ROUNDING = 2.0**-40
 _UNIT_ROUNDOFF = 2.0**-53
+_LONG_DOUBLE_HOLDS_INT64 = np.finfo(np.longdouble).nmant >= 63
 
 
 class Split(NamedTuple):
@@ -38,12 +43,29 @@ def exceeds_double(x: Array) -> bool:
     return x.itemsize > 8 if x.dtype.kind == "f" else x.itemsize == 8 and greatest_size(x) > 2**53
 
 
-def with_exact_integers(given: Any, array: Array) -> Array:
-    """A table's array, in long doubles if a float or `pd.NA` beside its integers rounded them."""
-    if not hasattr(given, "iloc") or array.dtype != float or not (abs(array) >= 2**53).any():
+def as_coordinates(name: str, value: Any) -> Array:
+    """A real array, of long doubles if a float or `pd.NA` beside its integers would round them."""
+    array = as_operand(name, value := computed(value), REAL)
+    if array is value or array.dtype != float or getattr(value, "dtype", None) == np.dtype(float):
         return array
-    exact = np.where(np.isnan(array), np.nan, given.to_numpy(object)).astype(np.longdouble)
-    return array if np.array_equal(exact, array, equal_nan=True) else exact
+    if not (is_large := abs(array) >= 2**53).any():
+        return array
+    entries = value.to_numpy(object) if hasattr(value, "iloc") else np.array(value, object)
+    large = entries[is_large]
+    if all(int(x) == float(x) for x in large if isinstance(x, int | np.integer)):
+        return array
+    if not _LONG_DOUBLE_HOLDS_INT64:
+        raise inexact_integers(name)
+    exact = array.astype(np.longdouble)
+    exact[is_large] = large
+    return exact
+
+
+def inexact_integers(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has integers above 2⁵³ beside floats or missing values, which float64 would "
+        "round; subtract an offset from the queries and the points first"
+    )
 
 
 def centre_of(points: Array, is_kept: Array) -> Array:

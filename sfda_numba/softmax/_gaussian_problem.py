@@ -20,7 +20,7 @@ from ._checks import (
     with_columns,
     without_faults,
 )
-from ._coordinates import as_doubles, centre_of, exceeds_double, whitened, with_exact_integers
+from ._coordinates import as_coordinates, as_doubles, centre_of, exceeds_double, whitened
 from ._covariance import cholesky_factor
 
 #: Durations have become numbers by the time that a problem is made.
@@ -139,10 +139,9 @@ def _are_moderate(widths: Array) -> bool:
 def _as_coordinates(name: str, value: ArrayLike) -> Array:
     """An array on the host stays there, since a copy to the GPU would round a long double."""
     try:
-        array = as_operand(name, value, REAL)
+        return as_coordinates(name, value)
     except TypeError as error:
         raise TypeError(f"{error}. Times need a bandwidth that is a timedelta") from None
-    return array if array is value else with_exact_integers(value, array)
 
 
 def query_shape(queries: tuple[Any, ...], points: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._core.arguments import REAL, as_array, convert
+from .._core.arguments import convert
 from .._core.differentiation import Gradients
 from .._core.problems import Array
 from ._checks import tolerance, with_columns
-from ._coordinates import Split, centred
+from ._coordinates import Split, as_coordinates, centred
 from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -128,7 +128,7 @@ def _column(name: str, column: Array) -> Array:
             column = _in_one_unit(name, [x if x == x else missing for x in entries])
         elif all(isinstance(x, np.datetime64 | np.timedelta64) for x in entries):
             column = np.array(entries)
-    return column if column.dtype.kind in _KINDS else as_array(name, column, REAL)
+    return column if column.dtype.kind in _KINDS else as_coordinates(name, column)
 
 
 def _in_one_unit(name: str, times: list[Any]) -> Array:

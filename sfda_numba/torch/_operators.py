@@ -16,6 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core.arguments import as_array
 from .._core.differentiation import Rule
 from .._core.signatures import Arguments
+from ..softmax._coordinates import COORDINATES, as_coordinates, inexact_integers
 from ._observers import has_observer
 from ._passes import MAY_STAY, Passes
 
@@ -44,7 +45,12 @@ def _as_option(name: str, x: Tensor) -> Any:
 
 def _as_tensor(name: str, x: Any) -> Tensor:
     """A copy of a list or an array, read as the NumPy functions read it."""
-    return torch.from_numpy(np.array(x if is_compiled_in(x) else as_array(name, x)))
+    if is_compiled_in(x):
+        return torch.from_numpy(np.array(x))
+    array = as_coordinates(name, x) if name in COORDINATES else as_array(name, x)
+    if array.dtype.char == "g" and getattr(x, "dtype", None) != array.dtype:
+        raise inexact_integers(name)
+    return torch.from_numpy(np.array(array))
 
 
 def is_compiled_in(x: Any) -> bool:
@@ -57,7 +63,9 @@ def _is_traceable(x: Any) -> bool:
         return all(map(_is_traceable, x))
     if isinstance(x, np.timedelta64):
         return False
-    return type(x) in (np.ndarray, bool, int, float) or isinstance(x, Tensor | np.generic)
+    if type(x) is int:
+        return abs(x) <= 2**53  # a float beside a larger one would round it
+    return type(x) in (np.ndarray, bool, float) or isinstance(x, Tensor | np.generic)
 
 
 def _one_by_one(operator: Any, info: Any, axes: Any, *values: Any) -> tuple[list[Tensor], int]:
@@ -215,7 +223,7 @@ class Operator:
             elif x is not None:
                 others.append(name)
         for name in others:
-            if type(x := arguments[name]) is int or isinstance(x, float):
+            if isinstance(x := arguments[name], float) or (type(x) is int and abs(x) <= 2**53):
                 # On the host, its gradient would have to be waited for.
                 device = None if name in MAY_STAY else gpu
                 arguments[name] = torch.full((), x, dtype=torch.float64, device=device)

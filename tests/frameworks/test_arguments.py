@@ -120,6 +120,22 @@ def test_grouped_heads_and_a_padding_mask_on_dask(chunks, n):
         np.testing.assert_allclose(x, y, atol=1e-8, strict=True)
 
 
+@pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
+def test_large_integers_beside_floats_are_exact_or_refused():
+    rows, weights = [[2**60 + i, 0.5] for i in range(3)], np.ones(3, np.float32)
+    want = sfda_numba.kernel_log_density(np.arange(3), np.arange(3), 1) - np.log(2 * np.pi) / 2
+    torch.compiler.reset()
+    for x in rows, pd.DataFrame(rows):
+        got = jax.jit(lambda w, x=x: sfda_numba.jax.kernel_log_density(x, x, 1, weights=w))(weights)
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+        with pytest.raises(ValueError, match="queries has integers above 2⁵³"):
+            sfda_numba.torch.kernel_log_density(x, x, 1)
+    with pytest.raises(ValueError, match="queries has integers above 2⁵³"):
+        torch.compile(lambda: sfda_numba.torch.kernel_log_density(rows, rows, 1), backend="eager")()
+    got = sfda_numba.torch.kernel_log_density(2**60 + 1, torch.arange(3) + 2**60, 1)
+    np.testing.assert_allclose(got, want[1] + np.log(2 * np.pi) / 2, atol=1e-8)
+
+
 def test_times_and_missing_values():
     times, width = pd.date_range("2024-01-01", periods=5, tz="Asia/Tokyo"), pd.Timedelta(days=2)
     weights = np.arange(1, 6, dtype=np.float32)

@@ -264,9 +264,18 @@ def test_bad_times(queries, points, bandwidth, error, message):
 
 
 @pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
-@pytest.mark.parametrize("form", ["beside floats", "nullable frame", "nullable series"])
+@pytest.mark.parametrize(
+    "form",
+    ["beside floats", "nullable frame", "nullable series", "rows", "list", "objects", "arrays"],
+)
 def test_large_integers_in_a_table(form):
     def table(start):
+        rows = [[start + day, float(np.sin(day))] for day in DAYS.tolist()]
+        if form in ("rows", "objects"):
+            return rows if form == "rows" else np.array(rows, object)
+        if form in ("list", "arrays"):
+            ticks = [np.nan, *(start + DAYS[1:]).tolist()]
+            return ticks if form == "list" else [np.array([x]) for x in ticks]
         if form == "beside floats":
             return pd.DataFrame({"tick": start + DAYS, "x": np.sin(DAYS)})
         ticks = pd.Series([None, *(start + DAYS[1:])], dtype="Int64")
@@ -278,6 +287,24 @@ def test_large_integers_in_a_table(form):
     )
     np.testing.assert_allclose(got, want, atol=1e-8)
     np.testing.assert_allclose(pullback(1)["points"], expected(1)["points"], atol=1e-8)
+
+
+def test_large_integers_are_refused_where_nothing_holds_them(monkeypatch):
+    monkeypatch.setattr("sfda_numba.softmax._coordinates._LONG_DOUBLE_HOLDS_INT64", False)
+    with pytest.raises(ValueError, match="points has integers above 2⁵³"):
+        kernel_log_density(0, [2**60 + 1, 0.5], 1)
+    assert kernel_log_density(2**60, [2**60, 1e30], 1, backend="reference") > -2
+
+
+@pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
+def test_large_integers_beside_times():
+    got, want = (
+        kernel_log_density(x, x, [TWO_DAYS[0], 2], weights=DAYS, backend="reference")
+        for start in (17 * 10**17, 0)
+        for ticks in [pd.array([None, *(start + DAYS[1:])], "Int64")]
+        for x in [pd.DataFrame({"time": DATES, "tick": ticks})]
+    )
+    np.testing.assert_allclose(got, want, atol=1e-8)
 
 
 def test_missing_values_in_a_frame():
