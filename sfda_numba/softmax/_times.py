@@ -122,10 +122,12 @@ def _table(name: str, value: Any) -> Array:
 def _column(name: str, column: Array) -> Array:
     """With a dtype of NumPy's, for times or for numbers."""
     if column.dtype.kind == "O" and (entries := list(map(_as_numpy_time, column))):
-        kinds = {type(x) for x in entries if isinstance(x, np.generic) and x == x}
+        kinds = {
+            type(x) for x in entries if isinstance(x, np.datetime64 | np.timedelta64) and x == x
+        }
         if kinds in ({np.datetime64}, {np.timedelta64}):
             missing = kinds.pop()("NaT")
-            column = _in_one_unit(name, [x if x == x else missing for x in entries])
+            column = _in_one_unit(name, [missing if x is None or x != x else x for x in entries])
         elif all(isinstance(x, np.datetime64 | np.timedelta64) for x in entries):
             column = np.array(entries)
     return column if column.dtype.kind in _KINDS else as_coordinates(name, column)
@@ -133,6 +135,9 @@ def _column(name: str, column: Array) -> Array:
 
 def _in_one_unit(name: str, times: list[Any]) -> Array:
     """By itself, NumPy wraps around, as for the year 9999 beside nanoseconds."""
+    for x in times:
+        if not isinstance(x, np.generic | np.ndarray) or x.dtype.kind not in _KINDS:
+            raise TypeError(f"{name} has {x!r} among its times; expected a time, NaT or None")
     column = np.array(times)
     for dtype in {x.dtype for x in times} - {column.dtype}:
         _in_dtype(name, np.array([x for x in times if x.dtype == dtype]), column.dtype)

@@ -204,6 +204,8 @@ def test_durations_single_times_and_missing_ones():
         ZONED.insert(0, pd.NaT),
         [pd.NaT, *ZONED],
         [pd.NA, *ZONED],
+        [None, *ZONED],
+        [None, *DATES],
     ):
         got = kernel_regression(times, times, values, TWO_DAYS[0], weights=weights)
         np.testing.assert_allclose(got, np.r_[[[np.nan]], want], atol=1e-8)
@@ -238,6 +240,8 @@ def test_a_time_beside_a_number_with_gradients(backend):
         (ZONED, ZONED, 2.0, TypeError, "bandwidth that is a timedelta"),
         (DAYS, DAYS, TWO_DAYS[0], TypeError, "numbers throughout"),
         (DATES - DATES[0], DATES, TWO_DAYS[0], TypeError, "both dates or both durations"),
+        ([ZONED[0], "2024"], DATES, TWO_DAYS[0], TypeError, "'2024' among its times"),
+        ([TWO_DAYS[0], 5], DATES - DATES[0], TWO_DAYS[0], TypeError, "5 among its times"),
         (DATES, DATES, np.timedelta64(1, "M"), ValueError, "no fixed length"),
         (DATES, DATES, -TWO_DAYS[0], ValueError, "positive"),
         (DATES, DATES, TWO_DAYS, ValueError, "bandwidth has shape"),
