@@ -114,9 +114,16 @@ def _table(name: str, value: Any) -> Array:
     if hasattr(dtype, "tz"):
         return np.asarray(value, cast(Any, dtype).base)
     array = convert(name, value)
-    if isinstance(value, list | tuple) and array.ndim == 1 and array.dtype.kind in _KINDS:
-        return _in_one_unit(name, [*value])
+    if isinstance(value, list | tuple) and array.size and array.dtype.kind in _KINDS:
+        return _in_one_unit(name, _flattened(value)).reshape(array.shape)
     return array
+
+
+def _flattened(value: Any) -> list[Any]:
+    """The entries of nested lists and arrays, each in its own unit."""
+    if isinstance(value, list | tuple):
+        return [x for part in value for x in _flattened(part)]
+    return [value] if np.isscalar(value) else list(np.ravel(value))
 
 
 def _column(name: str, column: Array) -> Array:
@@ -136,7 +143,7 @@ def _column(name: str, column: Array) -> Array:
 def _in_one_unit(name: str, times: list[Any]) -> Array:
     """By itself, NumPy wraps around, as for the year 9999 beside nanoseconds."""
     for x in times:
-        if not isinstance(x, np.generic | np.ndarray) or x.dtype.kind not in _KINDS:
+        if not isinstance(x, np.datetime64 | np.timedelta64):
             raise TypeError(f"{name} has {x!r} among its times; expected a time, NaT or None")
     column = np.array(times)
     for dtype in {x.dtype for x in times} - {column.dtype}:

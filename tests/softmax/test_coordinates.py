@@ -254,6 +254,13 @@ def test_a_time_beside_a_number_with_gradients(backend):
             "can't hold",
         ),
         (
+            [[np.datetime64("9999")], DATES[:1].astype("M8[ns]")],
+            DATES,
+            TWO_DAYS[0],
+            ValueError,
+            "can't hold",
+        ),
+        (
             DATES.astype("M8[ns]"),
             DATES + np.timedelta64(10**6, "D"),
             TWO_DAYS[0],
