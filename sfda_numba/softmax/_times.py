@@ -1,5 +1,6 @@
 """Dates and durations as coordinates of the Gaussian functions, on any framework's arrays."""
 
+import contextlib
 import datetime
 import functools
 import inspect
@@ -12,6 +13,7 @@ import numpy as np
 from .._core.arguments import convert
 from .._core.differentiation import Gradients
 from .._core.problems import Array
+from .._core.signatures import Arguments
 from ._checks import tolerance, with_columns
 from ._coordinates import Split, as_coordinates, centred
 from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape
@@ -49,8 +51,7 @@ def accepts_times(
         given = dict(zip(names, positional, strict=False), **keywords)
         if len(given) < len(positional) + len(keywords) or not given.keys() >= {*names}:
             return function(*positional, **keywords)  # it raises its own TypeError
-        arguments = given["queries"], given["points"], width, given.get("eps")
-        ticks, rates = untraced(_in_ticks)(*arguments, given.get("leave_one_out", False))
+        ticks, rates = untraced(_in_ticks)(given)
         found = function(**given | ticks)
         result, *pullbacks = found if isinstance(found, tuple) else [found]
         if is_density:
@@ -77,11 +78,10 @@ def _per_second(pullback: Callable[..., Gradients], rates: Array, *cotangents: A
     return gradients
 
 
-def _in_ticks(
-    queries: Any, points: Any, bandwidth: Any, eps: float | None, leave_one_out: bool
-) -> tuple[dict[str, Array], Array]:
-    """Those three in float64, in their own shapes, and each axis's ticks in a second, or 1."""
-    queries, points = _table("queries", queries), _table("points", points)
+def _in_ticks(given: Arguments) -> tuple[dict[str, Array], Array]:
+    """The queries, points and bandwidth in float64, and each axis's ticks in a second, or 1."""
+    queries, points = _table("queries", given["queries"]), _table("points", given["points"])
+    bandwidth = given["bandwidth"]
     x, p = (
         as_rows(queries, query_shape(queries.shape, points.shape)),
         with_columns("points", points),
@@ -102,10 +102,26 @@ def _in_ticks(
         for i, name in enumerate(names)
     )
     width = bandwidths((widths.high + widths.low)[0], d)
-    x, p = centred(x_split, p_split, width, tolerance(eps, np.dtype(float)), bool(leave_one_out))
+    eps, skips_own = tolerance(given.get("eps"), np.dtype(float)), bool(given.get("leave_one_out"))
+    try:
+        x, p = centred(x_split, p_split, width, eps, skips_own)
+    except ValueError:  # the weights are read only now, as that may wait for a GPU
+        x, p = centred(x_split, p_split, width, eps, skips_own, _has_weight(given, len(p)))
     arrays = x.reshape(queries.shape), p.reshape(points.shape), width if spans.ndim else width[0]
     rates = np.array([1.0 if x is None else rate for x in units])
     return dict(zip(names, arrays, strict=True)), rates
+
+
+def _has_weight(given: Arguments, m: int) -> Array | bool:
+    """Which points do. All count if the weights are absent, malformed or traced by a compiler."""
+    for name, zero in ("weights", 0), ("log_weights", -np.inf):
+        weights: Any = given.get(name)
+        with contextlib.suppress(TypeError, ValueError):
+            if hasattr(weights, "copy_to_host"):  # Numba's device arrays have no operators
+                weights = weights.copy_to_host()
+            weights = weights if hasattr(weights, "tolist") else as_array(name, weights)
+            return np.array((weights != zero).tolist(), bool).reshape(m)
+    return True
 
 
 def _table(name: str, value: Any) -> Array:

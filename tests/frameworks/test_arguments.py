@@ -136,6 +136,18 @@ def test_large_integers_beside_floats_are_exact_or_refused():
     np.testing.assert_allclose(got, want[1] + np.log(2 * np.pi) / 2, atol=1e-8)
 
 
+def test_zero_weights_that_have_gradients_excuse_distant_times():
+    times = np.r_[np.arange(3), 17 * 10**17 + np.arange(1, 9)].view("M8[ns]")
+    weights, given = np.float32(np.arange(11) < 3), (times[:3], times, np.timedelta64(2, "ns"))
+    want = sfda_numba.kernel_log_density(*given, weights=weights).sum()
+    tensor = torch.tensor(weights, requires_grad=True)
+    got = sfda_numba.torch.kernel_log_density(*given, weights=tensor).sum().item()
+    total = jax.value_and_grad(lambda w: sfda_numba.jax.kernel_log_density(*given, weights=w).sum())
+    np.testing.assert_allclose([got, total(weights)[0]], want, rtol=1e-6)
+    with pytest.raises(ValueError, match="float64 rounds their differences"):
+        jax.jit(total)(weights)
+
+
 def test_times_and_missing_values():
     times, width = pd.date_range("2024-01-01", periods=5, tz="Asia/Tokyo"), pd.Timedelta(days=2)
     weights = np.arange(1, 6, dtype=np.float32)

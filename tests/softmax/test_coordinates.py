@@ -213,6 +213,19 @@ def test_durations_single_times_and_missing_ones():
             kernel_regression(times, times, values, TWO_DAYS[0])
 
 
+@pytest.mark.parametrize("name", ["weights", "log_weights"])
+def test_times_of_weight_zero_may_be_too_far_to_resolve(name):
+    ticks = np.r_[np.arange(8), 17 * 10**17 + np.arange(1, 20)]
+    is_kept, values = ticks < 8, np.cos(np.arange(27))
+    weights = is_kept.tolist() if name == "weights" else np.where(is_kept, 0, -np.inf)
+    times, width = ticks.view("M8[ns]"), np.timedelta64(2, "ns")
+    got = kernel_regression(times[:8], times, values, width, backend="reference", **{name: weights})
+    want = kernel_regression(ticks[:8], ticks[:8], values[:8], 2, backend="reference")
+    np.testing.assert_allclose(got, want, atol=1e-8)
+    with pytest.raises(ValueError, match="float64 rounds their differences"):
+        kernel_regression(times[:8], times, values, width, backend="reference")
+
+
 def test_nanoseconds_stay_exact_over_months():
     ticks = np.r_[np.arange(0, 50, 7), 90 * DAY * 10**9 + np.arange(0, 50, 7)]
     times, values = np.datetime64("2024-01-01", "ns") + ticks, np.arange(16.0)[:, None]
