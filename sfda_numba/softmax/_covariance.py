@@ -22,7 +22,7 @@ _DIGITS = 40
 
 
 @np.errstate(all="ignore")
-def cholesky_factor(covariance: ArrayLike, points: Array, eps: float) -> Array:
+def cholesky_factor(covariance: ArrayLike, points: Array, bias: Array, eps: float) -> Array:
     """The lower factor, or just its diagonal if it has no more."""
     d = points.shape[1]
     given = to_host(as_operand("covariance", covariance, REAL))
@@ -41,7 +41,7 @@ def cholesky_factor(covariance: ArrayLike, points: Array, eps: float) -> Array:
         least = np.linalg.eigvalsh(correlations + correlations.T)[0] / 2
     noise = d * _NOISE[given.dtype.kind == "f" and given.itemsize < 8]
     if noise < least < d * _NOISE[True]:
-        noise += min(_variance_of_rounding(points, spreads), d * _NOISE[True])
+        noise += min(_variance_of_rounding(points, bias, spreads), d * _NOISE[True])
     if least <= noise:
         raise ValueError(
             f"covariance is {matrix.tolist()}; expected it positive definite, but it is singular "
@@ -54,7 +54,7 @@ def cholesky_factor(covariance: ArrayLike, points: Array, eps: float) -> Array:
         return np.linalg.cholesky(half + half.T)
 
 
-def _variance_of_rounding(points: Array, spreads: Array) -> float:
+def _variance_of_rounding(points: Array, bias: Array, spreads: Array) -> float:
     """That of a central point in its own dtype, in units of these spreads.
 
     It is all that keeps a column of float32 apart from those that it was computed from.
@@ -62,11 +62,11 @@ def _variance_of_rounding(points: Array, spreads: Array) -> float:
     if points.dtype.kind != "f":
         return 0.0
     points = to_host(points)
-    is_finite = np.isfinite(points).all(axis=1)
-    if not is_finite.any():
+    is_kept = np.isfinite(points).all(axis=1) & (to_host(bias) > -np.inf)
+    if not is_kept.any():
         return 0.0
     rounding = max(float(np.finfo(points.dtype).eps), _MEAN_ERROR)
-    roundings = centre_of(points, is_finite) * rounding / spreads
+    roundings = centre_of(points, is_kept) * rounding / spreads
     return float(roundings @ roundings)
 
 

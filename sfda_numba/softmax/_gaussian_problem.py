@@ -75,10 +75,10 @@ class Given(NamedTuple):
         dtype = result_dtype((queries, points, values))
         check_room("the result", (len(queries), values.shape[1] or 1), dtype, xp)
         eps = tolerance(eps, dtype)
-        factor = _kernel_factor(bandwidth, covariance, points, eps)
+        bias, fault = _log_weights(weights, log_weights, len(points), xp)
+        factor = _kernel_factor(bandwidth, covariance, points, bias, eps)
         is_simple = factor.ndim == 1 and _are_moderate(factor)
         gain = factor**-2 if is_simple else np.ones(len(factor))
-        bias, fault = _log_weights(weights, log_weights, len(points), xp)
         skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
         if exceeds_double(queries) or exceeds_double(points):
             is_kept = to_host(bias > -np.inf)
@@ -183,12 +183,16 @@ def _check_counts(n: int, m: int, values: Array, leave_one_out: bool) -> None:
 
 
 def _kernel_factor(
-    bandwidth: Bandwidth | None, covariance: ArrayLike | None, points: Array, eps: float
+    bandwidth: Bandwidth | None,
+    covariance: ArrayLike | None,
+    points: Array,
+    bias: Array,
+    eps: float,
 ) -> Array:
     if covariance is None and bandwidth is not None:
         return bandwidths(bandwidth, points.shape[1])
     if bandwidth is None and covariance is not None:
-        return cholesky_factor(covariance, points, eps)
+        return cholesky_factor(covariance, points, bias, eps)
     state = "missing" if bandwidth is None else "given"
     raise ValueError(f"bandwidth and covariance are both {state}; expected exactly one of them")
 

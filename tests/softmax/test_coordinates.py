@@ -127,6 +127,13 @@ def test_a_covariance_that_only_the_points_rounding_keeps_regular(dtype, mean):
         assert np.isfinite(got).all()
 
 
+def test_points_of_weight_zero_cannot_make_a_covariance_singular():
+    points = np.r_[np.zeros((1, 2)), 1e20 * np.arange(1, 9).repeat(2).reshape(8, 2)]
+    options = {"covariance": [[1, 1 - 1e-8], [1 - 1e-8, 1]], "backend": "reference"}
+    got = kernel_log_density([0, 0], points, weights=np.arange(9) == 0, **options)
+    np.testing.assert_allclose(got, kernel_log_density([0, 0], points[:1], **options), atol=1e-8)
+
+
 def test_a_nearly_singular_covariance_keeps_the_guarantee():
     a, b, c = 0.7, 0.7 * 1.8, 0.7 * 1.8**2 * (1 + 1e-11)
     x, y = 0.5, 0.9 + 8e-6
