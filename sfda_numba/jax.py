@@ -70,6 +70,15 @@ def _as_words(spec: Spec) -> Any:
     return _struct(Spec((*shape, last * spec.dtype.itemsize // 4), np.dtype(np.uint32)))
 
 
+def _bind(rule: Rule, positional: Sequence[Any], keywords: Arguments) -> Arguments:
+    """A list with traced entries, such as a bandwidth for each axis, becomes one array."""
+    arguments = rule.bind(*positional, **keywords)
+    for name in rule.variables + rule.constants:
+        if isinstance(x := arguments[name], list | tuple) and _is_traced(x):
+            arguments[name] = jnp.asarray(x)
+    return arguments
+
+
 def _shared_half(arguments: Arguments, *names: str) -> Any:
     """The dtype of half precision that these all have, if there is one. NumPy's arrays count."""
     dtypes = [getattr(arguments[name], "dtype", None) for name in names]
@@ -162,7 +171,7 @@ def sfda(*positional: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
     >>> jax.jit(jax.grad(loss))(0.5).shape
     ()
     """
-    arguments = _DELTA.bind(*positional, **keywords)
+    arguments = _bind(_DELTA, positional, keywords)
     if arguments["overwrite_state"]:
         raise ValueError("overwrite_state is True, but JAX arrays are immutable; expected False")
     output, state = _apply(_DELTA, arguments, _shared_half(arguments, "q", "k", "v"))
@@ -172,7 +181,7 @@ def sfda(*positional: Any, **keywords: Any) -> tuple[jax.Array, jax.Array]:
 @same_signature(_ATTENTION.function)
 def attention(*positional: Any, **keywords: Any) -> Any:
     """`sfda_numba.attention` on JAX arrays. Without x64 mode, `lse` is float32."""
-    arguments = _ATTENTION.bind(*positional, **keywords)
+    arguments = _bind(_ATTENTION, positional, keywords)
     output, *lse = _apply(_ATTENTION, arguments, _shared_half(arguments, "q", "k", "v"))
     return (None if arguments["v"] is None else output, *lse) if lse else output
 
@@ -181,7 +190,7 @@ def attention(*positional: Any, **keywords: Any) -> Any:
 @same_signature(_REGRESSION.function)
 def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_regression` on JAX arrays."""
-    arguments = _REGRESSION.bind(*positional, **keywords)
+    arguments = _bind(_REGRESSION, positional, keywords)
     return _apply(_REGRESSION, arguments, _shared_half(arguments, "queries", "points", "values"))[0]
 
 
@@ -189,4 +198,4 @@ def kernel_regression(*positional: Any, **keywords: Any) -> jax.Array:
 @same_signature(_DENSITY.function)
 def kernel_log_density(*positional: Any, **keywords: Any) -> jax.Array:
     """`sfda_numba.kernel_log_density` on JAX arrays. Without x64 mode, it is float32."""
-    return _apply(_DENSITY, _DENSITY.bind(*positional, **keywords))[0]
+    return _apply(_DENSITY, _bind(_DENSITY, positional, keywords))[0]

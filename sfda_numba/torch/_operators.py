@@ -53,6 +53,20 @@ def _as_tensor(name: str, x: Any) -> Tensor:
     return torch.from_numpy(np.array(array))
 
 
+def _requires_grad(x: Any) -> bool:
+    """Whether any tensor in these nested lists does."""
+    if isinstance(x, list | tuple):
+        return any(_requires_grad(part) for part in x if type(part) is not float)
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _stacked(name: str, x: Any) -> Tensor:
+    """One tensor from nested lists, through which gradients reach the tensors in them."""
+    if isinstance(x, list | tuple):
+        return torch.stack([_stacked(name, part) for part in x])
+    return x if isinstance(x, Tensor) else _as_tensor(name, x)
+
+
 def is_compiled_in(x: Any) -> bool:
     """Whether ``torch.compile`` is tracing these plain numbers. It can't read an array's dtype."""
     return torch.compiler.is_compiling() and _is_traceable(x)
@@ -227,6 +241,9 @@ class Operator:
                 # On the host, its gradient would have to be waited for.
                 device = None if name in MAY_STAY else gpu
                 arguments[name] = torch.full((), x, dtype=torch.float64, device=device)
+            elif _requires_grad(x):
+                arguments[name] = _stacked(name, x)
+                tensors.append(arguments[name])
             else:
                 arguments[name] = _as_tensor(name, x)
         if gpu is not None and arguments["backend"] == "auto":

@@ -148,6 +148,25 @@ def test_zero_weights_that_have_gradients_excuse_distant_times():
         jax.jit(total)(weights)
 
 
+def test_gradients_reach_the_entries_of_a_list():
+    x, widths = np.random.default_rng(0).standard_normal((5, 3)), [0.5, 2.0, 1.0]
+    want = sfda_numba.kernel_log_density_vjp(x, x, widths)[1](1)["bandwidth"]
+    gradient = jax.grad(lambda widths: sfda_numba.jax.kernel_log_density(x, x, widths).sum())
+    for function in gradient, jax.jit(gradient):
+        np.testing.assert_allclose(function(widths), want, rtol=1e-5)
+    got = jax.grad(lambda a: sfda_numba.jax.attention([a, 1.0], [0, 1], [0, 4], scale=1)[0])(0.0)
+    np.testing.assert_allclose(got, 1, rtol=1e-5)
+
+    def total(first):
+        return sfda_numba.torch.kernel_log_density(x, x, [first, *widths[1:]]).sum()
+
+    torch.compiler.reset()
+    for function in total, torch.compile(total, backend="aot_eager"):
+        first = torch.tensor(widths[0], requires_grad=True)
+        function(first).backward()
+        np.testing.assert_allclose(first.grad, want[0], rtol=1e-5)
+
+
 def test_times_and_missing_values():
     times, width = pd.date_range("2024-01-01", periods=5, tz="Asia/Tokyo"), pd.Timedelta(days=2)
     weights = np.arange(1, 6, dtype=np.float32)
