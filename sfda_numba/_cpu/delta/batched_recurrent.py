@@ -1,6 +1,6 @@
 """The recurrent method for many short sequences of tiny real heads, which would leave lanes empty.
 
-Each lane takes a sequence instead, in double precision, so staging is a transpose.
+Each SIMD lane takes a sequence instead, in double precision, so staging is a transpose.
 """
 
 from typing import NamedTuple
@@ -20,9 +20,9 @@ from .staging import NORM_FLOOR
 from .workspace import SEGMENT_UNIT
 
 _FEWEST_SEQUENCES = 16
-# The most for which this wins: value columns, and entries in the state of a head and of a sequence.
+# The largest sizes at which this kernel wins: dv, one head's state, and one sequence's states.
 _WIDEST, _LARGEST_HEAD, _LARGEST_STATE = 32, 144, 2048
-# Tokens are staged until their keys and values have so many entries.
+# Tokens are staged until their keys and values have this many entries.
 _STAGED = 32
 # Entries beyond this are scaled down before they are squared.
 _HUGE, _SHRINK = 2.0**400, 2.0**-600
@@ -35,7 +35,7 @@ class Sizes(NamedTuple):
     heads: int
     d: int
     dv: int
-    #: Of a head: d, or 1 if its channels share theirs.
+    #: Decays per head: d, or 1 if its channels share one.
     decays: int
     #: How many are staged at once.
     tokens: int
@@ -68,7 +68,7 @@ class Options(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Each has a lane for each sequence of a job."""
+    """Each array has a lane for each sequence of a job."""
 
     q: View
     k: View
@@ -81,7 +81,7 @@ class Workspace(NamedTuple):
     reader: View
 
 
-def suits(problem: DeltaProblem, output: Array) -> bool:
+def applies_to(problem: DeltaProblem, output: Array) -> bool:
     """Whether this kernel can take the problem, and is the faster one.
 
     Packed sequences are a batch of one, and a summary's output has no columns. Longer sequences
@@ -113,7 +113,7 @@ def solve(
     log_decay = problem.log_decay if problem.log_decay.strides[3] else problem.log_decay[..., :1]
     beta = problem.beta[..., None]
     erase = beta[:0] if problem.erase is None else problem.erase
-    arrays = *problem[:3], log_decay, beta, erase, initial
+    arrays = problem.q, problem.k, problem.v, log_decay, beta, erase, initial
     rows = Rows(*(_merged(readable(x, problem.dtype)) for x in arrays))
 
     tokens = 1 << (_STAGED // (heads * (d + dv))).bit_length()
@@ -143,11 +143,11 @@ def _workspace(sizes: Sizes) -> Workspace:
     return Workspace(*(aligned(np.float64, count, STRIP) for count in counts))
 
 
-@kernel(key=lambda *_: None)
+@kernel()
 def _solve(
     rows: Rows, results: Results, options: Options, work: Workspace, context: threads.WorkerContext
 ) -> None:
-    """A job is a strip of sequences. Complain unless all the results are finite."""
+    """A job is a strip of sequences. Flag an error unless all the results are finite."""
     if threads.hand_over(context.mailbox):
         return
     sizes, length = options.sizes, options.length
@@ -227,23 +227,23 @@ def _apply(t: int, head: int, options: Options, work: Workspace) -> None:
     own, shared = t * heads + head, t * key_heads + head * key_heads // heads
     q, k, v = work.q[shared * d :], work.k[shared * d :], work.v[own * dv :]
     decay, state, beta = work.decay[own * decays :], work.state[head * d * dv :], work.beta[own, c]
-    is_fine = decays > 1
+    is_per_channel = decays > 1
     for i in range(d):
         erase = work.erase[own * d + i, c] if options.has_erase else beta * k[i, c]
-        work.reader[i, c] = -decay[i * is_fine, c] * erase
+        work.reader[i, c] = -decay[i * is_per_channel, c] * erase
     for j in range(dv):
         write, read = beta * v[j, c], zeros(v, c)
         for i in range(d):
             write = fma(work.reader[i, c], state[i * dv + j, c], write)
         for i in range(d):
-            new = fma(k[i, c], write, decay[i * is_fine, c] * state[i * dv + j, c])
+            new = fma(k[i, c], write, decay[i * is_per_channel, c] * state[i * dv + j, c])
             state[i * dv + j, c], read = new, fma(q[i, c], new, read)
         v[j, c] = options.scale * read
 
 
 @inline
 def _write(staged: View, target: View) -> bool:
-    """Return whether what is written is finite."""
+    """Transpose into the caller's array, and return whether the values there are finite."""
     scatter_transposed(staged, target)
     if holds(target, np.float32):
         return is_finite(typed(target, np.float32))

@@ -28,7 +28,7 @@ def _mix(state: Any, word: Any) -> Any:
     return (total << np.uint64(31) | total >> np.uint64(33)) * _FIRST
 
 
-@kernel(key=lambda *_: None)
+@kernel()
 def _absorb(words: View, state: View) -> None:
     a, b, c, d = state[0], state[1], state[2], state[3]
     for i in range(0, words.shape[0], 4):
@@ -38,7 +38,7 @@ def _absorb(words: View, state: View) -> None:
 
 
 def checksum(x: Array) -> bytes:
-    """Of the entries, for comparison with that of the same array at another time."""
+    """A digest of the entries, to compare with the same array's at another time."""
     if x.nbytes <= _LARGEST_COPIED:
         return x.tobytes()
     state, tails = np.zeros(4, np.uint64), []

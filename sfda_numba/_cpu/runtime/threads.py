@@ -4,7 +4,7 @@ Numba's own threading layers are not used: they don't survive concurrent calls o
 they change other libraries' thread counts. Instead each thread runs the same kernel, which takes
 jobs from a shared counter until there are none left. Such a kernel has this outline::
 
-    def solve(*arguments, spec, context):
+    def solve(*arguments, workspace, context):
         if hand_over(context.mailbox):
             return
         job = claim(context)
@@ -42,17 +42,19 @@ __all__ = [
 ]
 
 # The seconds that it takes to hand a call over to a worker that is asleep.
-_START = 1e-5
-# Work expected to take longer leaves the calling thread free to notice Ctrl-C.
-_WORTH_WATCHING = 0.1
-_WATCH_INTERVAL = 0.05
+_START_SECONDS = 1e-5
+# Longer work runs on workers alone, so that the calling thread can handle Ctrl-C and show progress.
+_LONG_SECONDS = 0.1
+_PROGRESS_INTERVAL = 0.05
 
-# A thread claims jobs for so many seconds at once, as the counter takes long to change cores.
-_CLAIM = 2e-5
+# A thread claims about this much work at once, as moving the counter between cores is slow.
+_CLAIM_SECONDS = 2e-5
 
-# Row 0 of the counters is shared, and each thread has one more. No two rows share a cache line.
+# The counters have a row that all threads share. A claim takes 1 + `_GRAIN` jobs.
 _NEXT_JOB, _GRAIN, _ERROR_FLAG = range(3)
+# Then each thread has a row: its progress, its stop flag, and the range of jobs it has claimed.
 _DONE, _STOP, _OWN_JOB, _OWN_END = range(4)
+# No two rows share a cache line.
 _ROW = 2 * CACHE_LINE // 8
 
 _NO_MAILBOX = np.empty(0, np.int64)
@@ -64,11 +66,11 @@ class Load(NamedTuple):
     jobs: int
     #: A rough time for a single thread.
     seconds: float
-    #: The sum that the threads `report`.
+    #: The sum of the amounts that the threads will `report`, for the progress bar.
     total: int
 
     def threads(self, workers: int) -> int:
-        """How many of these `run` uses."""
+        """How many of the `workers` `run` uses."""
         return min(useful_threads(workers, self.seconds), self.jobs) or 1
 
 
@@ -107,9 +109,9 @@ def flag_error(context: WorkerContext) -> None:
 
 
 def useful_threads(workers: int, seconds: float) -> int:
-    """How many of the workers to use for work that would take one of them this long."""
-    # They start one after another, so the time is about seconds / n + n * _START.
-    return max(1, min(workers, int(math.sqrt(seconds / _START))))
+    """How many of the `workers` to use for work that would take one of them `seconds`."""
+    # They start one after another, so the time is about seconds / n + n * _START_SECONDS.
+    return max(1, min(workers, int(math.sqrt(seconds / _START_SECONDS))))
 
 
 def run(
@@ -120,28 +122,31 @@ def run(
     workers: int,
     progress: bool,
 ) -> bool:
-    """Call the kernel on each useful thread. Return False if one flags an error."""
-    jobs, seconds, total = load
-    threads, is_watched = load.threads(workers), seconds > _WORTH_WATCHING and not is_worker()
+    """Call ``kernel(*arguments, workspace, context)`` on each of the useful threads.
+
+    Each has its own workspace, made from `spec`. Return False if any thread calls `flag_error`.
+    """
+    jobs, seconds = load.jobs, load.seconds
+    threads, is_long = load.threads(workers), seconds > _LONG_SECONDS and not is_worker()
     counters = np.zeros((1 + threads, _ROW), np.int64)
-    if threads == 1 and not is_watched:
+    if threads == 1 and not is_long:
         kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
         return not counters[0, _ERROR_FLAG]
 
-    counters[0, _GRAIN] = jobs * _CLAIM / max(seconds, 8 * _CLAIM)
+    counters[0, _GRAIN] = jobs * _CLAIM_SECONDS / max(seconds, 8 * _CLAIM_SECONDS)
     acquired: list[Worker] = []
     try:
-        for thread in range(not is_watched, threads):
+        for thread in range(not is_long, threads):
             acquired.append(worker := acquire())
             context = WorkerContext(counters, thread, worker.mailbox)
             worker.post(kernel, (*arguments, reused(spec, worker.workspaces), context))
-        if is_watched:
-            _watch(acquired, counters[1:, _DONE], total, progress)
+        if is_long:
+            _wait_with_progress(acquired, counters[1:, _DONE], load.total, progress)
         else:
             kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
             for worker in acquired:
-                if not mailbox.recall(worker.mailbox):
-                    worker.give()
+                if not mailbox.retract(worker.mailbox):
+                    worker.submit()
                     worker.wait()
         for worker in acquired:
             worker.arguments = ()
@@ -153,15 +158,15 @@ def run(
     return not counters[0, _ERROR_FLAG]
 
 
-def _watch(acquired: list[Worker], done: View, total: int, progress: bool) -> None:
+def _wait_with_progress(acquired: list[Worker], done: View, total: int, progress: bool) -> None:
     """Wait for the workers, in steps short enough for a progress bar and for signals."""
     for worker in acquired:
-        worker.give()
+        worker.submit()
     busy, shown = acquired.copy(), 0
     with progress_bar(total, progress) as advance:
         while busy:
             with contextlib.suppress(Empty):
-                busy[-1].wait(_WATCH_INTERVAL)
+                busy[-1].wait(_PROGRESS_INTERVAL)
                 busy.pop()
             before, shown = shown, int(done.sum())
             advance(shown - before)
