@@ -56,25 +56,25 @@ def score_of(query: View, key: View, scores: Scores) -> float:
 
 
 @device
-def lead_and_swing(
+def lead_and_variation(
     key: View, extent: View, reference: View, scores: Scores, rounding: float
 ) -> tuple[float, float]:
     """A key's lead, and how far that varies within the box, with so much rounding on each axis."""
     d = scores.gain.shape[0]
     lead = key[d] - reference[d]
-    swing = rounding * min(abs(lead), HUGE)
+    variation = rounding * min(abs(lead), HUGE)
     for axis in rolled(d):
         centre, half = centre_and_half(extent, axis)
         gap = key[axis] - reference[axis]
         slope = centre - reference[axis] if scores.is_gaussian else centre
-        pull = gap * scores.gain[axis]
-        lead += pull * (slope - 0.5 * gap if scores.is_gaussian else slope)
-        swing += abs(pull) * (half + rounding * d * (abs(slope) + half))
-    return lead, swing
+        scaled_gap = gap * scores.gain[axis]
+        lead += scaled_gap * (slope - 0.5 * gap if scores.is_gaussian else slope)
+        variation += abs(scaled_gap) * (half + rounding * d * (abs(slope) + half))
+    return lead, variation
 
 
 @device
-def raise_to(maxima: View, index: int, x: float) -> None:
+def update_max(maxima: View, index: int, x: float) -> None:
     """Raise an entry to the greatest `x` in the warp."""
     greatest = warp_max(x)
     if lane() == 0:
@@ -91,5 +91,5 @@ def enclose(jobs: Jobs, points: View, flags: View, extents: View) -> None:
             if flags.shape[0] == 0 or flags[job.offset + i]:
                 x = points[job.rows[i], axis]
                 low, high = min(low, x), max(high, x)
-        raise_to(extents[job.cell, 0], axis, -low)
-        raise_to(extents[job.cell, 1], axis, high)
+        update_max(extents[job.cell, 0], axis, -low)
+        update_max(extents[job.cell, 1], axis, high)

@@ -11,11 +11,11 @@ from numba import cuda
 from ..control import rolled, split
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View, atomic_add
-from . import pairs
+from . import online_softmax
 from .jobs import lane
-from .pairs import FEW_RESIDENT, LOWEST, MOST_PACKETS, Operands, Scaling, Task
+from .online_softmax import FEW_RESIDENT, LOWEST, MOST_PACKETS, Operands, Scaling, Task
 from .primitives import binade, warp_max
-from .staging import COLUMNS, DEPTH, SIZE, SQUARE, TOP, Layout, Workspace
+from .staging import COLUMNS, MAX_ABS, MAX_BIAS, MAX_NEGATED_BIAS, MAX_SQUARE, Layout, Workspace
 
 # Beside a factor of a single score with at most this square, what underflows in the other is lost
 # in the score's rounding.
@@ -74,11 +74,14 @@ def _summarize(summaries: View, scaling: View, greatest: float) -> View:
 @device
 def _allows_single(square: float, summary: View, m: int, sees_all: bool, limits: Limits) -> bool:
     """The budget's first test of single scores, for queries with up to this squared norm."""
-    product, bias = math.sqrt(square * summary[SQUARE]), summary[TOP] + summary[DEPTH]
+    product, bias = (
+        math.sqrt(square * summary[MAX_SQUARE]),
+        summary[MAX_BIAS] + summary[MAX_NEGATED_BIAS],
+    )
     if sees_all:
         bias = min(bias, 2 * product + math.log(m + 1.0))
     return bool(
-        max(square, summary[SQUARE]) <= _GREATEST_SQUARE
+        max(square, summary[MAX_SQUARE]) <= _GREATEST_SQUARE
         and limits.product_rate * product + limits.bias_rate * bias <= 1
         and product + bias <= limits.single_score
     )
@@ -91,23 +94,33 @@ def _sum_part(
     scaling: View,
     task: Task,
     chunk_keys: int,
-    tops: View,
-    top: float,
+    chunk_biases: View,
+    max_bias: float,
     partial: View,
 ) -> None:
-    """`tops` has the greatest bias in each of the task's chunks, and `top` is the set's."""
+    """`chunk_biases` has the greatest bias in each of the task's chunks, and `max_bias` is the set's."""
     for start in rolled(0, partial.shape[0] // PACKET, MOST_PACKETS):
-        sums, unit = pairs.start_pass(partial, start), top if variant.is_single else LOWEST
-        for chunk in rolled(tops.shape[0]):
+        sums, unit = (
+            online_softmax.start_pass(partial, start),
+            max_bias if variant.is_single else LOWEST,
+        )
+        for chunk in rolled(chunk_biases.shape[0]):
             first = task.first + chunk * chunk_keys
-            if first < task.last and tops[chunk] > -math.inf:
+            if first < task.last and chunk_biases[chunk] > -math.inf:
                 last = min(first + chunk_keys, task.last)
-                some = Task(task.query, first, last, task.barred, task.resumed)
-                factor = math.exp(tops[chunk] - top) if variant.is_single else 1.0
-                unit = pairs.add_keys(  # these scores have no use for a gain
-                    variant, operands, tops[:0], Scaling(scaling, factor), some, start, sums, unit
+                some = Task(task.query, first, last, task.skip_start, task.skip_stop)
+                factor = math.exp(chunk_biases[chunk] - max_bias) if variant.is_single else 1.0
+                unit = online_softmax.add_keys(  # these scores have no use for a gain
+                    variant,
+                    operands,
+                    chunk_biases[:0],
+                    Scaling(scaling, factor),
+                    some,
+                    start,
+                    sums,
+                    unit,
                 )
-        pairs.finish_pass(partial, start, sums, unit)
+        online_softmax.finish_pass(partial, start, sums, unit)
 
 
 @device
@@ -124,9 +137,9 @@ def _is_last(ticket: View, parts: int) -> bool:
 @device
 def _write_means(partials: View, sizes: View, scaling: View, problem: Problem, row: View) -> float:
     """Return `lse`. A mean is clipped to its column's size, lest its error overflow."""
-    inverse, lse = pairs.normalize(partials, problem.dv)
+    inverse, lse = online_softmax.normalize(partials, problem.dv)
     for column in rolled(row.shape[0]):
-        mean = pairs.mean(partials, inverse, column, problem.dv, problem.d)
+        mean = online_softmax.mean(partials, inverse, column, problem.dv, problem.d)
         if column < problem.dv:
             mean /= scaling[column // PACKET, column % PACKET]
             mean = min(max(mean, -sizes[column]), sizes[column])
@@ -154,28 +167,34 @@ def attend_densely(
     row, summaries, scaling = entry * layout.n + i, work.summaries[number], buffers.scalings[number]
     summary = _summarize(summaries, scaling, limits.scaling)
 
-    is_finite = work.query_sizes[row, SIZE] < math.inf
-    query_size = limits.gain * (max(work.query_sizes[row, SIZE], 1.0) if is_finite else 1.0)
-    is_valid = is_finite and query_size * max(summary[SIZE], 1.0) < limits.score
+    is_finite = work.query_sizes[row, MAX_ABS] < math.inf
+    query_size = limits.gain * (max(work.query_sizes[row, MAX_ABS], 1.0) if is_finite else 1.0)
+    is_valid = is_finite and query_size * max(summary[MAX_ABS], 1.0) < limits.score
     # The host's limit is on the greatest sizes of the whole batch. One of them must pass its root.
-    if not max(query_size, summary[SIZE]) < math.sqrt(limits.score):
-        work.alarm[0] = True
+    if not max(query_size, summary[MAX_ABS]) < math.sqrt(limits.score):
+        work.error_flag[0] = True
 
     offset, chunk = number * layout.m, part * problem.part_chunks
     stop = min(layout.m, (place + 1) * WARP + problem.diagonal)
-    first, barred = offset + chunk * layout.chunk_keys, offset + i + problem.diagonal + 1
-    task = Task(row, first, offset + stop, barred, offset + layout.m)
-    tops = summaries[chunk : min(chunk + problem.part_chunks, layout.chunks)].T[TOP]
-    top, partial = max(summary[TOP], LOWEST), buffers.partials[cuda.blockIdx.x].T[lane()]
-    square = warp_max(work.query_sizes[row, SQUARE] if is_valid else 0.0)
+    first, skip_start = offset + chunk * layout.chunk_keys, offset + i + problem.diagonal + 1
+    task = Task(row, first, offset + stop, skip_start, offset + layout.m)
+    chunk_biases = summaries[chunk : min(chunk + problem.part_chunks, layout.chunks)].T[MAX_BIAS]
+    max_bias, partial = max(summary[MAX_BIAS], LOWEST), buffers.partials[cuda.blockIdx.x].T[lane()]
+    square = warp_max(work.query_sizes[row, MAX_SQUARE] if is_valid else 0.0)
     sees_all, staged = problem.diagonal >= layout.m - 1, work.operands
     if fast.is_single and _allows_single(square, summary, layout.m, sees_all, limits):
         single = Operands(
-            work.single_queries, work.single_keys, staged.values, staged.probes, staged.coordinates
+            work.single_queries,
+            work.single_keys,
+            staged.values,
+            staged.cotangents,
+            staged.coordinates,
         )
-        _sum_part(fast, single, scaling, task, layout.chunk_keys, tops, top, partial)
+        _sum_part(fast, single, scaling, task, layout.chunk_keys, chunk_biases, max_bias, partial)
     else:
-        _sum_part(precise, staged, scaling, task, layout.chunk_keys, tops, top, partial)
+        _sum_part(
+            precise, staged, scaling, task, layout.chunk_keys, chunk_biases, max_bias, partial
+        )
 
     if not _is_last(work.tickets[warp], problem.parts) or place * WARP + lane() >= layout.n:
         return

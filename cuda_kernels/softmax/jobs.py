@@ -65,7 +65,7 @@ def own_job(jobs: Jobs) -> Job:
 
 
 @kernel(WARP, RESIDENT)
-def sift(jobs: Jobs, flags: View, ranks: View, target: View) -> None:
+def partition_rows(jobs: Jobs, flags: View, ranks: View, target: View) -> None:
     """List the flagged rows in order, and then the others if there is room.
 
     `ranks` is the running sum of the flags.

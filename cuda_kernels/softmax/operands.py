@@ -3,7 +3,7 @@
 from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View
-from .cells import Boxes, Scores, centre_and_half, lead_and_swing
+from .cells import Boxes, Scores, centre_and_half, lead_and_variation
 from .jobs import RESIDENT, Jobs, lane, own_job
 from .primitives import LOG2_E
 
@@ -48,9 +48,9 @@ def localize_keys(jobs: Jobs, keys: View, boxes: Boxes, scores: Scores, target: 
     for j in rolled(job.first + lane(), job.last, WARP):
         key, entry = keys[job.rows[j]], job.offset + j
         for axis in rolled(d):
-            pull = (key[axis] - reference[axis]) * scores.gain[axis]
+            scaled_gap = (key[axis] - reference[axis]) * scores.gain[axis]
             half = centre_and_half(extent, axis)[1]
-            target[axis // PACKET, entry, axis % PACKET] = LOG2_E * half * pull
-        lead, _ = lead_and_swing(key, extent, reference, scores, 0.0)
+            target[axis // PACKET, entry, axis % PACKET] = LOG2_E * half * scaled_gap
+        lead, _ = lead_and_variation(key, extent, reference, scores, 0.0)
         target[d // PACKET, entry, d % PACKET] = LOG2_E * lead
         _finish_row(target, entry, d + 1)

@@ -57,8 +57,8 @@ def add_scaled(total: Any, factor: Any, other: Any) -> Any:
     """``total + factor * other``, for two packets."""
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, x: ir.Value, terms: ir.Value) -> ir.Value:
-        pairs = zip(members(builder, sums), members(builder, terms), strict=True)
-        return array(builder, [builder.fadd(y, builder.fmul(x, z)) for y, z in pairs])
+        online_softmax = zip(members(builder, sums), members(builder, terms), strict=True)
+        return array(builder, [builder.fadd(y, builder.fmul(x, z)) for y, z in online_softmax])
 
     return (total, emit) if total == other and factor == total.dtype else None
 
@@ -137,7 +137,7 @@ def atomic_max(row: ViewType, index: Any, x: Any) -> Any:
 
 
 @primitive
-def ballot(score: Any, position: Any) -> Any:
+def pack_argmax(score: Any, position: Any) -> Any:
     """A positive float64, marked with a position. A maximum of these says where it was found."""
 
     def emit(builder: ir.IRBuilder, x: ir.Value, place: ir.Value) -> ir.Value:
@@ -148,6 +148,6 @@ def ballot(score: Any, position: Any) -> Any:
 
 
 @primitive
-def winner(best: Any) -> Any:
-    """The position in a `ballot`. That of -inf is 0."""
+def unpack_argmax(best: Any) -> Any:
+    """The position in a `pack_argmax`. That of -inf is 0."""
     return types.int64, lambda builder, x: builder.and_(builder.bitcast(x, I64), I64(_POSITION))

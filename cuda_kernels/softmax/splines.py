@@ -14,7 +14,7 @@ from numba import cuda
 from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View, atomic_add, shared
-from .cells import Boxes, Scores, lead_and_swing
+from .cells import Boxes, Scores, lead_and_variation
 from .jobs import RESIDENT, Jobs, lane, own_job
 from .primitives import add_scaled, packet, set_packet
 
@@ -57,14 +57,16 @@ def _place(x: float, lattices: Lattices, cell: int, axis: int) -> tuple[int, flo
 
 
 @device
-def _stencil(point: View, lattices: Lattices, cell: int, sloped: int, weights: View) -> int:
-    """Fill in a point's weights, differentiated on the axis `sloped`, and return its first node."""
+def _stencil(
+    point: View, lattices: Lattices, cell: int, derivative_axis: int, weights: View
+) -> int:
+    """Fill in a point's weights, differentiated on the axis `derivative_axis`, and return its first node."""
     d, order, corner = lattices.centres.shape[1], weights.shape[0], lattices.firsts[cell]
     for slot in rolled(SLOTS - d):
         weights[0, slot] = 1.0
     for axis in rolled(d):
         rows, x = _place(point[axis], lattices, cell, axis)
-        corner, square, terms = corner + rows, x * x, lattices.pieces[int(axis == sloped)]
+        corner, square, terms = corner + rows, x * x, lattices.pieces[int(axis == derivative_axis)]
         for node in rolled(order >> 1):  # a node and its mirror image share their terms
             even, odd = 0.0, 0.0
             for power in range(order - 2, -1, -2):
@@ -74,7 +76,7 @@ def _stencil(point: View, lattices: Lattices, cell: int, sloped: int, weights: V
                 )
             slot, mirrored = SLOTS - d + axis, even - x * odd
             weights[node, slot] = even + x * odd
-            weights[order - 1 - node, slot] = -mirrored if axis == sloped else mirrored
+            weights[order - 1 - node, slot] = -mirrored if axis == derivative_axis else mirrored
     return int(corner)
 
 
@@ -103,7 +105,7 @@ def locate(jobs: Jobs, points: View, lattices: Lattices, corners: View, rows: Vi
 
 
 @device
-def _deposit(grid: View, node: int, number: int, total: tuple[float, ...]) -> None:
+def _add_to_grid(grid: View, node: int, number: int, total: tuple[float, ...]) -> None:
     for c in range(PACKET):
         atomic_add(grid, (node, number * PACKET + c), total[c])
 
@@ -128,7 +130,7 @@ def spread(
     count, row = job.last - job.first, job.rows[min(job.first + lane(), job.last - 1)]
     corners[lane()] = _stencil(keys[row], lattices, job.cell, -1, weights[lane()])
     extent, reference = boxes.extents[job.cell], boxes.references[job.cell]
-    factor = math.exp(lead_and_swing(keys[row], extent, reference, scores, 0.0)[0])
+    factor = math.exp(lead_and_variation(keys[row], extent, reference, scores, 0.0)[0])
 
     extents, strides, zeros = _extents(lattices), lattices.strides[job.cell], (0.0, 0.0, 0.0, 0.0)
     for number in rolled(grid.shape[1] // PACKET):
@@ -147,8 +149,8 @@ def spread(
                 left = add_scaled(left, outer * own[w, 3], value)
                 right = add_scaled(right, outer * own[w + 1, 3], value)
                 if j + 1 == count or corners[j + 1] != corners[j]:
-                    _deposit(grid, corners[j] + node, number, left)
-                    _deposit(grid, corners[j] + node + 1, number, right)
+                    _add_to_grid(grid, corners[j] + node, number, left)
+                    _add_to_grid(grid, corners[j] + node + 1, number, right)
                     left = right = zeros
 
 

@@ -15,12 +15,12 @@ from ..control import rolled, split
 from ..jit import WARP, device, kernel
 from ..views import PACKET, View
 from .jobs import RESIDENT, lane
-from .pairs import Operands
+from .online_softmax import Operands
 from .primitives import LOG2_E, set_packet, unravel, warp_max
 
 #: A summary has maxima over the unmasked keys: of a coordinate's size, which is inf after any
 #: fault; of a squared norm; of the bias and of minus the bias; and of each value column's size.
-SIZE, SQUARE, TOP, DEPTH, COLUMNS = range(5)
+MAX_ABS, MAX_SQUARE, MAX_BIAS, MAX_NEGATED_BIAS, COLUMNS = range(5)
 
 
 class Inputs(NamedTuple):
@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
     v: View
     bias: View
     mask: View
-    probes: View
+    cotangents: View
 
 
 class Layout(NamedTuple):
@@ -52,14 +52,14 @@ class Workspace(NamedTuple):
     #: For single scores, unless they have no packets. Biases are less their chunk's greatest.
     single_queries: View
     single_keys: View
-    #: (queries, 2): each one's `SIZE`, and with the scale, its `SQUARE`.
+    #: (queries, 2): each one's `MAX_ABS`, and with the scale, its `MAX_SQUARE`.
     query_sizes: View
     #: (sets, chunks + 1, ·). The last is left for that of the whole set.
     summaries: View
     #: (warps of queries, 2): each one's set, and how many of its jobs have finished.
     tickets: View
     #: (1,): whether the inputs may have a fault.
-    alarm: View
+    error_flag: View
 
 
 @device
@@ -88,18 +88,18 @@ def _copy(row: View, factor: float, last: float, target: View, entry: int) -> No
 
 
 @device
-def _raised(size: float, x: float) -> float:
+def _max_abs(size: float, x: float) -> float:
     """The greater size, where that of NaN is inf."""
     return max(size, abs(x)) if abs(x) < math.inf else math.inf
 
 
 @device
 def _measure(row: View, factor: float) -> tuple[float, float]:
-    """Its `SIZE`, and with the factor, its `SQUARE`."""
+    """Its `MAX_ABS`, and with the factor, its `MAX_SQUARE`."""
     size, square = 0.0, 0.0
     for column in rolled(row.shape[0]):
         x = np.float64(row[column])
-        size, square = _raised(size, x), square + (factor * x) * (factor * x)
+        size, square = _max_abs(size, x), square + (factor * x) * (factor * x)
     return size, square
 
 
@@ -111,11 +111,11 @@ def _term(bias: View, mask: View, j: int) -> float:
 
 
 @device
-def _stage_query(query: View, probe: View, scale: float, work: Workspace, entry: int) -> None:
-    work.query_sizes[entry, SIZE], work.query_sizes[entry, SQUARE] = _measure(query, scale)
+def _stage_query(query: View, cotangent: View, scale: float, work: Workspace, entry: int) -> None:
+    work.query_sizes[entry, MAX_ABS], work.query_sizes[entry, MAX_SQUARE] = _measure(query, scale)
     _copy(query, scale, 1.0, work.operands.queries, entry)
     _copy(query, LOG2_E * scale, 1.0, work.single_queries, entry)
-    _copy(probe, 1.0, 0.0, work.operands.probes, entry)
+    _copy(cotangent, 1.0, 0.0, work.operands.cotangents, entry)
 
 
 @device
@@ -127,7 +127,12 @@ def _stage_values(v: View, bias: View, mask: View, target: View, sizes: View) ->
         for j in rolled(lane(), v.shape[0], WARP):
             x = _packet(v[j], number, 1.0 if _term(bias, mask, j) > -math.inf else 0.0, 1.0)
             set_packet(target[number, j], 0, x)
-            s = _raised(s[0], x[0]), _raised(s[1], x[1]), _raised(s[2], x[2]), _raised(s[3], x[3])
+            s = (
+                _max_abs(s[0], x[0]),
+                _max_abs(s[1], x[1]),
+                _max_abs(s[2], x[2]),
+                _max_abs(s[3], x[3]),
+            )
         s = warp_max(s[0]), warp_max(s[1]), warp_max(s[2]), warp_max(s[3])
         if lane() == 0:
             set_packet(sizes, number, s)
@@ -140,25 +145,34 @@ def _stage_chunk(
     k: View, v: View, bias: View, mask: View, work: Workspace, first: int, summary: View
 ) -> None:
     """These rows become the entries from `first` on."""
-    size, square, top, depth = 0.0, 0.0, -math.inf, -math.inf
+    size, square, max_bias, negated_min = 0.0, 0.0, -math.inf, -math.inf
     for j in rolled(lane(), k.shape[0], WARP):
         term = _term(bias, mask, j)
         if term != -math.inf:
             own_size, own_square = _measure(k[j], 1.0)
             size = max(size, own_size) if term < math.inf else math.inf
-            square, top, depth = max(square, own_square), max(top, term), max(depth, -term)
-    size, square, top, depth = warp_max(size), warp_max(square), warp_max(top), warp_max(depth)
+            square, max_bias, negated_min = (
+                max(square, own_square),
+                max(max_bias, term),
+                max(negated_min, -term),
+            )
+    size, square, max_bias, negated_min = (
+        warp_max(size),
+        warp_max(square),
+        warp_max(max_bias),
+        warp_max(negated_min),
+    )
 
     for j in rolled(lane(), k.shape[0], WARP):
         term = _term(bias, mask, j)
-        factor, lead = (1.0, LOG2_E * (term - top)) if term > -math.inf else (0.0, term)
+        factor, lead = (1.0, LOG2_E * (term - max_bias)) if term > -math.inf else (0.0, term)
         _copy(k[j], factor, term, work.operands.keys, first + j)
         _copy(k[j], factor, lead, work.single_keys, first + j)
         _copy(k[j], factor, 0.0, work.operands.coordinates, first + j)
     if _stage_values(v, bias, mask, work.operands.values[:, first:], summary[COLUMNS:]) == math.inf:
         size = math.inf
     if lane() == 0:
-        set_packet(summary, 0, (size, square, top, depth))
+        set_packet(summary, 0, (size, square, max_bias, negated_min))
 
 
 @kernel(WARP, RESIDENT // 2)
@@ -181,11 +195,11 @@ def stage_inputs(
     index, i = unravel(entry, batch), place * WARP + lane()
     if i < layout.n:
         row = entry * layout.n + i
-        _stage_query(inputs.q[index][i], inputs.probes[index][i], scale, work, row)
+        _stage_query(inputs.q[index][i], inputs.cotangents[index][i], scale, work, row)
     if lane() == 0:
         number = 0
         for axis in range(len(sets)):
             number = number * sets[axis] + min(index[axis], sets[axis] - 1)
         work.tickets[warp, 0], work.tickets[warp, 1] = number, 0
         if warp == 0:
-            work.alarm[0] = False
+            work.error_flag[0] = False

@@ -17,19 +17,19 @@ class Matrices(NamedTuple):
     """A matrix for each cell, whose entry (old, new) is at ``origin + old·down + new·across``."""
 
     entries: View
-    across: int
+    new_stride: int
     #: Entries farther than this from the diagonal are zero.
     reach: int
     #: (cells,)
     origins: View
-    downs: View
+    old_strides: View
     #: (cells,): the shapes.
-    olds: View
-    news: View
+    old_sizes: View
+    new_sizes: View
 
 
 @device
-def swelling(x: float, order: int) -> tuple[float, float]:
+def deconvolution(x: float, order: int) -> tuple[float, float]:
     """What a spline multiplies an exponential by, and the derivative of its logarithm.
 
     Here `x` is half of the exponent's change across a step.
@@ -48,13 +48,20 @@ def swelling(x: float, order: int) -> tuple[float, float]:
 def exponentials(jobs: Jobs, order: int, couplings: View, matrices: Matrices) -> None:
     """The exponentials between two grids' nodes, less the swelling of the queries' spline."""
     job = own_job(jobs)
-    olds, news, coupling = matrices.olds[job.cell], matrices.news[job.cell], couplings[job.cell]
-    key_intervals, query_intervals = olds - order + 1, news - order + 1
+    old_sizes, new_sizes, coupling = (
+        matrices.old_sizes[job.cell],
+        matrices.new_sizes[job.cell],
+        couplings[job.cell],
+    )
+    key_intervals, query_intervals = old_sizes - order + 1, new_sizes - order + 1
     for i in rolled(job.first + lane(), job.last, WARP):
-        old, new = divmod(i, news)
-        key, query = (2 * old - olds + 1) / key_intervals, (2 * new - news + 1) / query_intervals
-        swollen, _ = swelling(coupling * key / query_intervals, order)
-        matrices.entries[job.offset + i] = math.exp(coupling * query * key) / swollen
+        old, new = divmod(i, new_sizes)
+        key, query = (
+            (2 * old - old_sizes + 1) / key_intervals,
+            (2 * new - new_sizes + 1) / query_intervals,
+        )
+        factor, _ = deconvolution(coupling * key / query_intervals, order)
+        matrices.entries[job.offset + i] = math.exp(coupling * query * key) / factor
 
 
 @kernel(WARP, RESIDENT // 2)
@@ -64,14 +71,22 @@ def contract(jobs: Jobs, matrices: Matrices, source: View, target: View) -> None
     The items are the target's nodes, and each list starts where its source does.
     """
     job = own_job(jobs)
-    olds, news, down = matrices.olds[job.cell], matrices.news[job.cell], matrices.downs[job.cell]
-    rests = (jobs.offsets[job.cell + 1] - job.offset) // news
+    old_sizes, new_sizes, old_stride = (
+        matrices.old_sizes[job.cell],
+        matrices.new_sizes[job.cell],
+        matrices.old_strides[job.cell],
+    )
+    rests = (jobs.offsets[job.cell + 1] - job.offset) // new_sizes
     for i in rolled(job.first + lane(), job.last, WARP):
-        rest, new = divmod(i, news)
-        column = matrices.entries[matrices.origins[job.cell] + new * matrices.across :]
+        rest, new = divmod(i, new_sizes)
+        column = matrices.entries[matrices.origins[job.cell] + new * matrices.new_stride :]
         line = source[jobs.starts[job.cell] + rest :]
         for number in rolled(source.shape[1] // PACKET):
             total = 0.0, 0.0, 0.0, 0.0
-            for old in range(max(new - matrices.reach, 0), min(new + matrices.reach + 1, olds)):
-                total = add_scaled(total, column[old * down], packet(line[old * rests], number))
+            for old in range(
+                max(new - matrices.reach, 0), min(new + matrices.reach + 1, old_sizes)
+            ):
+                total = add_scaled(
+                    total, column[old * old_stride], packet(line[old * rests], number)
+                )
             set_packet(target[job.offset + i], number, total)

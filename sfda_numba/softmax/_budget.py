@@ -113,9 +113,9 @@ class Budget(NamedTuple):
         product = min(unit * count, spread * count**0.5)
         return SingleScores(2 * unit, product, spread * in_run**0.5, spread * runs**0.5)
 
-    def spline_error(self, skips_own: bool, is_probed: bool) -> float:
+    def spline_error(self, skips_own: bool, has_cotangents: bool) -> float:
         """Taking away a query's own key can double the error, and a derivative magnifies it."""
-        return self.weights / (2 if skips_own else 1) / (3 if is_probed else 1)
+        return self.weights / (2 if skips_own else 1) / (3 if has_cotangents else 1)
 
     def without_tail(self) -> "Budget":
         """For a sum that drops no key, whose weights may take that share too."""
@@ -145,7 +145,7 @@ class GradientSizes(NamedTuple):
         product = scale * self.query_norm * self.key_norm
         bias = relevant_bias(self.bias_spread, product, m, problem.diagonal >= m - 1)
         weight_error = unit * (_DEVIATIONS * (d + RUN) ** 0.5 * product + 2 * bias)
-        tilt_error = unit * max(1, problem.v.shape[2] / _SHORT_SUM)
+        d_prob_error = unit * max(1, problem.v.shape[2] / _SHORT_SUM)
         reach = scale * max(self.query_norm, 1) * max(self.key_norm, 1)
         factors = (
             scale,
@@ -157,8 +157,8 @@ class GradientSizes(NamedTuple):
         )
         return bool(
             weight_error <= _GRADIENT_WEIGHTS * eps
-            and tilt_error * reach <= eps
-            and tilt_error * self.mean <= eps * self.deviation
+            and d_prob_error * reach <= eps
+            and d_prob_error * self.mean <= eps * self.deviation
             and all(least < size < greatest for size in factors if size)
         )
 

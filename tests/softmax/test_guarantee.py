@@ -210,8 +210,8 @@ def test_the_spline_bound_holds_and_is_not_slack(order):
 
     allowed = 10.0 ** (-0.6 * order - 1)
     step = spline_step(order, allowed)
-    swelling = (np.sinh(step / 2) / (step / 2)) ** order
-    error = abs(weights @ np.exp(step * nodes) / swelling / np.exp(step * offsets) - 1).max()
+    deconvolution = (np.sinh(step / 2) / (step / 2)) ** order
+    error = abs(weights @ np.exp(step * nodes) / deconvolution / np.exp(step * offsets) - 1).max()
     assert 0.5 * allowed < error <= allowed
 
 

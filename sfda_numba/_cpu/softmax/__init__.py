@@ -1,9 +1,9 @@
 """Softmax attention and Gaussian kernels on the CPU.
 
 `launch` and `gaussians` pick a method. `dense` sums every pair. `tree` and `prefix` cut the queries
-into `cells`, drop keys from each (`trimming`), and sum the rest pair by pair (`leaves`) or through
-`moments`; `cores` spares those a cell's stray points. Gaussian kernels first try one `convolution`
-for all queries. Pairs are summed by `direct`, and every grid is that of `grids` and `splines`. The
+into `cells`, drop keys from each (`pruning`), and sum the rest pair by pair (`leaves`) or through
+`moments`; `peeling` spares those a cell's stray points. Gaussian kernels first try one `convolution`
+for all queries. Pairs are summed by `online_softmax`, and every grid is that of `grids` and `splines`. The
 rules for all those choices are in `_planning`, which is given these kernels' `costs`.
 
 Gradients that one backward pass can't deliver are cut up by `backward`, and summed by `sparse`.

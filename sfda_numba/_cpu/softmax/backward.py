@@ -21,7 +21,7 @@ from ..simd import View
 from . import cells, sparse
 from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
 from .packing import query_rows
-from .trimming import SLACK
+from .pruning import SLACK
 
 # A cell is summed by `sparse` if it has at most this many pairs or this many queries.
 _MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
@@ -110,7 +110,7 @@ def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
 
 
 def _workspace(keys: Array) -> Array:
-    return np.empty((sparse.ROOM_ROWS, keys.shape[1] + SLACK))
+    return np.empty((sparse.WORK_ROWS, keys.shape[1] + SLACK))
 
 
 def _ids(queries: Array, keys: Array) -> tuple[Array, Array]:

@@ -61,15 +61,15 @@ def local_scores(keys: View, c: Span, box: View, bias: float, scores: Scores) ->
     """Some keys' leads over a reference with this bias, and how far they vary within the cell."""
     d = scores.gain.shape[0]
     lead = keys[d, c] - bias
-    swing = ROUNDING * minimum(abs(lead), 1e308)
+    variation = ROUNDING * minimum(abs(lead), 1e308)
     for axis in range(d):
         gap = keys[axis, c] - box[REFERENCE, axis]
         slope = box[CENTRE, axis] - (box[REFERENCE, axis] if scores.is_gaussian else 0.0)
-        pull = gap * scores.gain[axis]
-        lead = fma(pull, fma(gap, -0.5 if scores.is_gaussian else 0.0, slope), lead)
+        scaled_gap = gap * scores.gain[axis]
+        lead = fma(scaled_gap, fma(gap, -0.5 if scores.is_gaussian else 0.0, slope), lead)
         half = box[HALF, axis]
-        swing = fma(abs(pull), half + ROUNDING * d * (abs(slope) + half), swing)
-    return lead, swing
+        variation = fma(abs(scaled_gap), half + ROUNDING * d * (abs(slope) + half), variation)
+    return lead, variation
 
 
 @inline

@@ -10,15 +10,15 @@ from ..simd import (
     View,
 )
 from .boxes import Scores, enclose_keys, enclose_queries, partition, widest_axis
-from .trimming import SLACK, Trimmed, copy_kept, trim
+from .pruning import SLACK, Pruned, copy_kept, prune
 
 
 @kernel(key=lambda *_: None)
-def _survey(
+def _bound_and_prune(
     queries: View, keys: View, box: View, scores: Scores, tail: float, work: View
 ) -> tuple[int, int, float, float]:
     enclose_queries(queries, scores.gain.shape[0], box)
-    kept, near, tail, bias = trim(keys, box, scores, tail, work, True)
+    kept, near, tail, bias = prune(keys, box, scores, tail, work, True)
     return kept, near, tail, bias
 
 
@@ -56,12 +56,12 @@ class Cell(NamedTuple):
     queries: Array
     keys: Array
     box: Array
-    trimmed: Trimmed
+    pruned: Pruned
     widest_axis: int
 
     @classmethod
     def around(cls, queries: Array, keys: Array, scores: Scores, tail: float) -> "Cell":
         box, work = np.empty((5, queries.shape[1])), np.empty((3, keys.shape[1] + SLACK))
-        trimmed = Trimmed(*_survey(queries, keys, box, scores, tail, work))
-        kept = keys if trimmed.kept == keys.shape[1] else np.empty((len(keys), trimmed.kept))
-        return cls(queries, kept, box, trimmed, gather(keys, work, kept, box, scores))
+        pruned = Pruned(*_bound_and_prune(queries, keys, box, scores, tail, work))
+        kept = keys if pruned.kept == keys.shape[1] else np.empty((len(keys), pruned.kept))
+        return cls(queries, kept, box, pruned, gather(keys, work, kept, box, scores))

@@ -5,26 +5,26 @@ import math
 import numpy as np
 
 from ..._core.problems import Array
-from ...softmax._planning.convolution import is_worth_a_look, plan
+from ...softmax._planning.convolution import is_worth_planning, plan
 from ...softmax._planning.costs import CHANNELS
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
 from ..simd import View, fma, lanes, span, spans, zeros
 from . import boxes, cells, grids
 from .boxes import Scores
+from .context import TreeContext
 from .results import Results, prefetch_row, write_means
 from .splines import Lattice
-from .sums import Sum
 
 # Columns of the grid that are convolved together.
 _STRIP = 32
 
 
-def solve(total: Sum, queries: Array, keys: Array) -> Array:
+def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     """Write the results of the queries that one grid can settle, and return the others."""
-    gain, channels, pool = total.scores.gain, total.values.shape[1], total.pool
+    gain, channels, pool = context.scores.gain, context.values.shape[1], context.pool
     (n, m), d = (len(queries), keys.shape[1]), len(gain)
-    if not is_worth_a_look(n, m, total.planner):
+    if not is_worth_planning(n, m, context.planner):
         return queries
     box = cells.enclose(queries, keys, d)
     centres, halves = (
@@ -32,32 +32,34 @@ def solve(total: Sum, queries: Array, keys: Array) -> Array:
         box[[boxes.HALF, boxes.KEY_HALF], :d],
     )
     limits = np.array([(centres - halves).min(axis=0), (centres + halves).max(axis=0)])
-    chosen = plan(limits, gain, n, m, total.is_probed, total.budget, total.planner)
+    chosen = plan(limits, gain, n, m, context.has_cotangents, context.budget, context.planner)
     if chosen is None:
         return queries
 
     nodes = grids.lattice(chosen.order, chosen.centre, chosen.half, chosen.intervals)
     top, flat = float(keys[d].max()), Scores(np.zeros(d), is_gaussian=False, skips_own=False)
     grid, _ = pool.together(
-        lambda: grids.spread(keys, total.values, box, top, flat, nodes, pool),
+        lambda: grids.spread(keys, context.values, box, top, flat, nodes, pool),
         lambda: grids.sort_queries(queries, nodes, channels),
     )
     _convolve_axes(grid, nodes, chosen.taps, pool)
 
-    least = chosen.least_density(float(grid[:, total.results.probes.shape[1]].max()))
+    least = chosen.least_density(float(grid[:, context.results.cotangents.shape[1]].max()))
     units = nodes.density / gain
 
     def write(own: Array, totals: Array) -> Array:
         has_failed = np.empty(len(own), bool)
         _write_rows(
-            own, totals, total.values, total.own, units, top, least, total.results, has_failed
+            own, totals, context.values, context.own, units, top, least, context.results, has_failed
         )
         pool.advance(len(own) - has_failed.sum())
         return np.asarray(own[has_failed])
 
-    left = np.concatenate(grids.interpolate(queries, grid, nodes, total.is_probed, write, pool))
-    if total.plan:
-        total.plan.add_cell("convolution", n - len(left), m, chosen)
+    left = np.concatenate(
+        grids.interpolate(queries, grid, nodes, context.has_cotangents, write, pool)
+    )
+    if context.plan:
+        context.plan.add_cell("convolution", n - len(left), m, chosen)
     return left
 
 
@@ -71,8 +73,8 @@ def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool)
         lines = grid.reshape(math.prod(sizes[:axis]), size, -1)
         parts = [lines[some] for some in pieces(len(lines), 2**19 // lines[0].size)]
         if axis == 0:
-            strips = pieces(-(-lines.shape[2] // _STRIP), 2**19 // (size * _STRIP))
-            parts = [lines[:, :, _STRIP * some.start : _STRIP * some.stop] for some in strips]
+            prefill = pieces(-(-lines.shape[2] // _STRIP), 2**19 // (size * _STRIP))
+            parts = [lines[:, :, _STRIP * some.start : _STRIP * some.stop] for some in prefill]
         pool.map(convolve, parts)
 
 
@@ -112,7 +114,7 @@ def _write_rows(
     has_failed: View,
 ) -> None:
     """Finish the rows whose density, without any key that they skip, is at least `least`."""
-    dv = results.probes.shape[1]
+    dv = results.cotangents.shape[1]
     for i in range(queries.shape[0]):
         prefetch_row(results, queries, i)
         row, sums = int(queries[i, queries.shape[1] - 1]), totals[i]

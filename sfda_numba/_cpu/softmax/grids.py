@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._planning.grids import density
-from ...softmax._planning.splines import AXES, pieces_and_slopes
+from ...softmax._planning.splines import AXES, pieces_and_derivatives
 from ..runtime.arguments import Constant
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.scratch import aligned
@@ -35,7 +35,9 @@ def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) ->
     d = len(intervals)
     steps = np.array(intervals, float)
     strides = _strides(steps + order - 1)
-    return Lattice(centre[:d], density(half[:d], steps), steps, strides, pieces_and_slopes(order))
+    return Lattice(
+        centre[:d], density(half[:d], steps), steps, strides, pieces_and_derivatives(order)
+    )
 
 
 def _strides(sizes: Array) -> Array:
@@ -119,13 +121,13 @@ def interpolate(
     queries: Array,
     grid: Array,
     nodes: Lattice,
-    is_probed: bool,
+    has_cotangents: bool,
     finish: Callable[[Array, Array], Any],
     pool: ForkJoinPool,
 ) -> list[Any]:
     """Read the grid at the queries, and call `finish` on each batch of them and their totals."""
     order, channels = nodes.pieces.shape[1], grid.shape[1]
-    reads = 1 + len(nodes.centre) * is_probed
+    reads = 1 + len(nodes.centre) * has_cotangents
 
     def read(part: slice) -> Any:
         own = queries[part]

@@ -13,10 +13,10 @@ from ..runtime.jit import REAL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..runtime.scratch import reused
 from ..simd import View, clip, lane_max, lanes, maximum, span, spans, transposed, zeros
-from . import boxes, direct, trimming
+from . import boxes, online_softmax, pruning
 from .boxes import CENTRE, HALF, REFERENCE, Scores
 from .costs import COSTS
-from .direct import KEYS, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, Sums
+from .online_softmax import KEYS, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, SoftmaxState
 from .results import Results
 
 _PAIRS_PER_VISIT = COSTS.pairs_per_visit
@@ -25,7 +25,7 @@ _DEEPEST = 32
 _pairs_spared = inline(pairs_spared)
 
 
-class _Branch(NamedTuple):
+class _Stack(NamedTuple):
     """The workspace for one descent."""
 
     #: (levels, 4): the cells that wait, as their first and last queries and keys in the pool.
@@ -44,10 +44,10 @@ def solve(
     pool = np.empty((d + 2, 3 * m))
     pending, tails = np.empty((_DEEPEST, 4), np.intp), np.empty(_DEEPEST)
     pending[0], tails[0] = (0, len(queries), -m, 0), budget.tail
-    branch = _Branch(pending, tails, keys, pool, np.empty((3, m + trimming.SLACK)))
-    probed, dv = results.probes.shape
-    sums = reused((direct.scratch, budget.dtype, d, dv, probed > 0, False))
-    _descend(queries, values, scores, budget.single_scores(d), results, branch, sums)
+    stack = _Stack(pending, tails, keys, pool, np.empty((3, m + pruning.SLACK)))
+    cotangent_rows, dv = results.cotangents.shape
+    state = reused((online_softmax.scratch, budget.dtype, d, dv, cotangent_rows > 0, False))
+    _descend(queries, values, scores, budget.single_scores(d), results, stack, state)
 
 
 @kernel(key=lambda *arguments: arguments[-1].weights.dtype, variants=REAL_DTYPES)
@@ -57,42 +57,42 @@ def _descend(
     scores: Scores,
     rates: SingleScores,
     results: Results,
-    branch: _Branch,
-    sums: Sums,
+    stack: _Stack,
+    state: SoftmaxState,
 ) -> None:
-    d, box, pending = scores.gain.shape[0], sums.axes, branch.pending
+    d, box, pending = scores.gain.shape[0], state.axes, stack.pending
     mode = flush_denormals()
     level = 0
     while level >= 0:
         first, last = pending[level, 0], pending[level, 1]
         start, stop = pending[level, 2], pending[level, 3]
-        own, keys = queries[first:last], branch.root if start < 0 else branch.pool[:, start:stop]
+        own, keys = queries[first:last], stack.root if start < 0 else stack.pool[:, start:stop]
         boxes.enclose_queries(own, d, box)
-        trimmed = trimming.trim(keys, box, scores, branch.tails[level], branch.work, False)
-        if trimmed.kept < stop - start:
-            start, stop = stop, stop + trimmed.kept
-            trimming.copy_kept(keys, branch.work, branch.pool[:, start:stop])
-            keys = branch.pool[:, start:stop]
+        pruned = pruning.prune(keys, box, scores, stack.tails[level], stack.work, False)
+        if pruned.kept < stop - start:
+            start, stop = stop, stop + pruned.kept
+            pruning.copy_kept(keys, stack.work, stack.pool[:, start:stop])
+            keys = stack.pool[:, start:stop]
         boxes.enclose_keys(keys, d, box)
 
-        spared = _pairs_spared(last - first, trimmed.kept, trimmed.near, _PAIRS_PER_VISIT)
+        spared = _pairs_spared(last - first, pruned.kept, pruned.near, _PAIRS_PER_VISIT)
         if spared > 0 and level + 1 < _DEEPEST:
             axis = boxes.widest_axis(box, scores)
             middle = first + boxes.partition(own, axis, box[CENTRE, axis])
             for side in range(2):
                 entry = pending[level + side]
                 entry[0], entry[1] = (middle, last) if side else (first, middle)
-                entry[2], entry[3], branch.tails[level + side] = start, stop, trimmed.tail
+                entry[2], entry[3], stack.tails[level + side] = start, stop, pruned.tail
             level += 1
             continue
-        bias = trimmed.reference_bias
+        bias = pruned.reference_bias
         is_single = _allows_single(keys, box, bias, scores, rates)
         for part in spans(last - first, QUERIES):
             some = own[part.start : part.stop]
             if is_single:
-                _sum_locally(some, keys, values, bias, scores, results, sums)
+                _sum_locally(some, keys, values, bias, scores, results, state)
             else:
-                _sum_exactly(some, keys, values, scores, results, sums)
+                _sum_exactly(some, keys, values, scores, results, state)
         level -= 1
     restore_mode(mode)
 
@@ -107,11 +107,13 @@ def _allows_single(keys: View, box: View, bias: float, scores: Scores, rates: Si
     m, width = keys.shape[1], lanes(keys, 2)
     least = product = zeros(keys, span(0, width))
     for c in spans(m, width):
-        lead, swing = boxes.local_scores(keys, clip(c, m), box, bias, scores)
+        lead, variation = boxes.local_scores(keys, clip(c, m), box, bias, scores)
         least = maximum(boxes.existing(abs(lead), c, m), least)
-        product = maximum(boxes.existing(swing, c, m), product)
-    relevant = direct.relevant_bias(lane_max(least), lane_max(product), m, not scores.skips_own)
-    return direct.allows_single(rates, lane_max(product), relevant)
+        product = maximum(boxes.existing(variation, c, m), product)
+    relevant = online_softmax.relevant_bias(
+        lane_max(least), lane_max(product), m, not scores.skips_own
+    )
+    return online_softmax.allows_single(rates, lane_max(product), relevant)
 
 
 @step
@@ -122,18 +124,18 @@ def _sum_locally(
     bias: float,
     scores: Scores,
     results: Results,
-    sums: Sums,
+    state: SoftmaxState,
 ) -> None:
     """With single-precision scores, about the cell's centre and its reference key."""
     n, d, m = queries.shape[0], scores.gain.shape[0], keys.shape[1]
     columns = results.output.shape[1]
-    box, single = sums.axes, sums.single
+    box, single = state.axes, state.single
     # Queries are scaled into [-1, 1], so that neither factor can leave the range of float32.
     for axis in range(d):
         inverse = 1 / box[HALF, axis] if box[HALF, axis] > 1e-300 else 0.0
         for i in range(n):
             single.queries[axis, i] = (queries[i, axis] - box[CENTRE, axis]) * inverse
-    _begin(queries, results, sums, True)
+    _begin(queries, results, state, True)
     for first in range(0, m, KEYS):
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
@@ -141,13 +143,13 @@ def _sum_locally(
             some = clip(c, count)
             single.bias[c] = LOG2_E * boxes.local_scores(block, some, box, bias, scores)[0]
             for axis in range(d):
-                pull = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
-                single.keys[axis, c] = pull * (LOG2_E * box[HALF, axis])
-        _stage_values(block, values, results.probes.shape[1], sums)
-        direct.add_block(
-            single, transposed(single.keys), count, sums, n, columns, _rule(scores), False
+                scaled_gap = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
+                single.keys[axis, c] = scaled_gap * (LOG2_E * box[HALF, axis])
+        _stage_values(block, values, results.cotangents.shape[1], state)
+        online_softmax.add_block(
+            single, transposed(single.keys), count, state, n, columns, _rule(scores), False
         )
-    _finish(queries, bias, True, scores, results, sums)
+    _finish(queries, bias, True, scores, results, state)
 
 
 @step
@@ -157,17 +159,17 @@ def _sum_exactly(
     values: View,
     scores: Scores,
     results: Results,
-    sums: Sums,
+    state: SoftmaxState,
 ) -> None:
     """With double-precision scores from raw coordinates, so that no row suffers from another."""
     n, d, m = queries.shape[0], scores.gain.shape[0], keys.shape[1]
     columns = results.output.shape[1]
-    double = sums.double
+    double = state.double
     for axis in range(d):
         factor = 1.0 if scores.is_gaussian else LOG4_E * scores.gain[axis]
         for i in range(n):
             double.queries[axis, i] = factor * queries[i, axis]
-    _begin(queries, results, sums, False)
+    _begin(queries, results, state, False)
     for first in range(0, m, KEYS):
         block = keys[:, first : first + KEYS]
         count = block.shape[1]
@@ -175,60 +177,65 @@ def _sum_exactly(
             double.bias[c] = LOG4_E * block[d, clip(c, count)]
             for axis in range(d):
                 double.keys[axis, c] = block[axis, clip(c, count)]
-        _stage_values(block, values, results.probes.shape[1], sums)
+        _stage_values(block, values, results.cotangents.shape[1], state)
         if scores.is_gaussian:
-            _add_distances(double, count, sums, n, columns, scores)
+            _add_distances(double, count, state, n, columns, scores)
         else:
-            direct.add_block(
-                double, transposed(double.keys), count, sums, n, columns, _rule(scores), False
+            online_softmax.add_block(
+                double, transposed(double.keys), count, state, n, columns, _rule(scores), False
             )
-    _finish(queries, 0.0, False, scores, results, sums)
+    _finish(queries, 0.0, False, scores, results, state)
 
 
 @inline
 def _add_distances(
-    double: Operands, count: int, sums: Sums, n: int, columns: int, scores: Scores
+    double: Operands, count: int, state: SoftmaxState, n: int, columns: int, scores: Scores
 ) -> None:
     keys = double.keys[:, : -(-count // 4) * 4]
-    for strip in spans(n, lanes(sums.weights, 2)):
+    for strip in spans(n, lanes(state.weights, 2)):
         queries = double.queries[:, strip.start :]
-        direct.score_distances(queries, keys, double.bias, double.scores, scores.gain)
+        online_softmax.score_distances(queries, keys, double.bias, double.scores, scores.gain)
         if scores.skips_own:
-            direct.exclude(double.scores, count, sums, strip.start, OWN_KEY)
-        direct.absorb(double.scores, count, sums, strip.start, columns)
+            online_softmax.mask(double.scores, count, state, strip.start, OWN_KEY)
+        online_softmax.accumulate(double.scores, count, state, strip.start, columns)
 
 
 @inline
-def _begin(queries: View, results: Results, sums: Sums, is_single: bool) -> None:
-    direct.begin(sums, queries.shape[0], results.output.shape[1], is_single)
+def _begin(queries: View, results: Results, state: SoftmaxState, is_single: bool) -> None:
+    online_softmax.begin(state, queries.shape[0], results.output.shape[1], is_single)
     for i in range(queries.shape[0]):
-        sums.query_ids[i] = row = queries[i, queries.shape[1] - 1]
-        for channel in range(sums.probes.shape[0]):
-            sums.probes[channel, i] = results.probes[int(row), channel]
+        state.query_ids[i] = row = queries[i, queries.shape[1] - 1]
+        for channel in range(state.cotangents.shape[0]):
+            state.cotangents[channel, i] = results.cotangents[int(row), channel]
 
 
 @inline
-def _stage_values(keys: View, values: View, dv: int, sums: Sums) -> None:
+def _stage_values(keys: View, values: View, dv: int, state: SoftmaxState) -> None:
     ids = keys[keys.shape[0] - 1]
     for j in range(ids.shape[0]):
-        sums.key_ids[j] = ids[j]
+        state.key_ids[j] = ids[j]
         for c in spans(dv, CHANNELS):
-            sums.values[j, c] = values[int(ids[j]), c]
-    for axis in range(sums.probed_axes):
+            state.values[j, c] = values[int(ids[j]), c]
+    for axis in range(state.moment_axes):
         for j in range(ids.shape[0]):
-            sums.values[j, dv + axis] = keys[axis, j]
+            state.values[j, dv + axis] = keys[axis, j]
 
 
 @step
 def _finish(
-    queries: View, bias: float, is_local: bool, scores: Scores, results: Results, sums: Sums
+    queries: View,
+    bias: float,
+    is_local: bool,
+    scores: Scores,
+    results: Results,
+    state: SoftmaxState,
 ) -> None:
     columns = results.output.shape[1]
-    direct.divide(sums, queries.shape[0], columns)
+    online_softmax.normalize(state, queries.shape[0], columns)
     for i in range(queries.shape[0]):
-        row = int(sums.query_ids[i])
+        row = int(state.query_ids[i])
         for channel in range(columns):
-            results.output[row, channel] = sums.weighted[channel, i]
+            results.output[row, channel] = state.weighted[channel, i]
         if results.lse.shape[0]:
-            base = boxes.score_of(queries[i], sums.axes[REFERENCE], scores) if is_local else 0.0
-            results.lse[row] = base + bias + direct.log_total(sums, i)
+            base = boxes.score_of(queries[i], state.axes[REFERENCE], scores) if is_local else 0.0
+            results.lse[row] = base + bias + online_softmax.log_total(state, i)

@@ -84,9 +84,9 @@ def _share(lses: View, rows: Span, shares: View, lse: View) -> None:
 @inline
 def _mean(shares: View, parts: View, c: Span) -> Tile:
     """A part with no key has no effect, whatever it holds."""
-    total = faults = zeros(shares, c)
+    total = non_finite = zeros(shares, c)
     for part in range(shares.shape[0]):
         if shares[part] != 0:
             x = parts[part, c]
-            total, faults = fma(shares[part], x, total), fma(0.0, x, faults)
-    return where(faults == 0.0, minimum(LARGEST, maximum(-LARGEST, total)), total)
+            total, non_finite = fma(shares[part], x, total), fma(0.0, x, non_finite)
+    return where(non_finite == 0.0, minimum(LARGEST, maximum(-LARGEST, total)), total)

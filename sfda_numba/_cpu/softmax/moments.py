@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._core.problems import Array
-from ...softmax._planning.grids import LEAST_COUPLING, Grids, widened
+from ...softmax._planning.grids import LEAST_COUPLING, GridPlan, widened
 from ...softmax._planning.splines import AXES
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.scratch import aligned
@@ -27,15 +27,20 @@ def _matrix(order: int, coupling: float, key_intervals: int, query_intervals: in
         for n in (key_intervals, query_intervals)
     )
     half_step = np.maximum(abs(coupling * keys / query_intervals), 1e-100)
-    swelling = (np.sinh(half_step) / half_step) ** order
-    return np.exp(np.outer(coupling * queries, keys)) / swelling
+    deconvolution = (np.sinh(half_step) / half_step) ** order
+    return np.exp(np.outer(coupling * queries, keys)) / deconvolution
 
 
 def solve(
-    cell: Cell, chosen: Grids, values: Array, scores: Scores, results: Results, pool: ForkJoinPool
+    cell: Cell,
+    chosen: GridPlan,
+    values: Array,
+    scores: Scores,
+    results: Results,
+    pool: ForkJoinPool,
 ) -> None:
-    """Write the results of the cell's queries. `values` are as in `Sum`."""
-    order, box, bias = chosen.order, cell.box, cell.trimmed.reference_bias
+    """Write the results of the cell's queries. `values` are as in `TreeContext`."""
+    order, box, bias = chosen.order, cell.box, cell.pruned.reference_bias
     key_nodes = grids.lattice(order, box[KEY_CENTRE], box[KEY_HALF], chosen.key_intervals)
     coupling, key_half = np.array(couplings(cell, scores)), box[KEY_HALF, : len(scores.gain)]
     half = widened(coupling, scores.gain, key_half)
@@ -52,7 +57,7 @@ def solve(
     for axis in zip(coupling, chosen.key_intervals, chosen.query_intervals, strict=True):
         grid = _transform(_matrix(order, *axis), grid, pool)
     grids.sort_queries(cell.queries, query_nodes, values.shape[1])
-    grids.interpolate(cell.queries, grid, query_nodes, len(results.probes) > 0, write, pool)
+    grids.interpolate(cell.queries, grid, query_nodes, len(results.cotangents) > 0, write, pool)
 
 
 def _transform(matrix: Array, grid: Array, pool: ForkJoinPool) -> Array:

@@ -6,14 +6,14 @@ from ..._core.problems import Array
 from ...softmax._planning import prefix as plan
 from . import moments
 from .cells import Cell
-from .sums import Sum
+from .context import TreeContext
 
 
-def solve(total: Sum, queries: Array, keys: Array) -> None:
+def solve(context: TreeContext, queries: Array, keys: Array) -> None:
     """Write the results of these queries. No key has a bias."""
     q, k = queries[:, 0], keys[0]
-    half, tail = k.max() / 2 - k.min() / 2, (1 - plan.CUT) * total.budget.tail
-    groups = plan.labels(q, total.scores.gain[0], half, len(k), total.budget.tail)
+    half, tail = k.max() / 2 - k.min() / 2, (1 - plan.CUT) * context.budget.tail
+    groups = plan.labels(q, context.scores.gain[0], half, len(k), context.budget.tail)
     order = groups.argsort(kind="stable")
     queries, groups = queries.take(order, axis=0), groups[order]
     labels = np.arange(groups[0], groups[-1] + 1)
@@ -26,7 +26,7 @@ def solve(total: Sum, queries: Array, keys: Array) -> None:
         return keys.take(order, axis=1), needs[order]
 
     signs = [sign for sign in (1, -1) if (sign * labels).max() > 1]
-    ranked = dict(zip(signs, total.pool.map(sort_from, signs), strict=True))
+    ranked = dict(zip(signs, context.pool.map(sort_from, signs), strict=True))
 
     def finish(number: int) -> None:
         own, label = queries[bounds[number] : bounds[number + 1]], int(labels[number])
@@ -34,11 +34,11 @@ def solve(total: Sum, queries: Array, keys: Array) -> None:
         if abs(label) > 1:
             ordered, needs = ranked[1 if label > 0 else -1]
             prefix = ordered[:, : needs.searchsorted(-abs(label), side="right")]
-        cell = Cell.around(own, prefix, total.scores, tail)
-        coupling = moments.couplings(cell, total.scores)
-        if chosen := total.planner.grids_before_pairs(len(own), cell.trimmed.kept, coupling):
-            total.by_moments(cell, chosen)
+        cell = Cell.around(own, prefix, context.scores, tail)
+        coupling = moments.couplings(cell, context.scores)
+        if chosen := context.planner.grids_before_pairs(len(own), cell.pruned.kept, coupling):
+            context.by_moments(cell, chosen)
         else:
-            total.by_pairs(own, cell.keys, cell.trimmed.tail)
+            context.by_pairs(own, cell.keys, cell.pruned.tail)
 
-    total.pool.map(finish, np.flatnonzero(np.diff(bounds)).tolist())
+    context.pool.map(finish, np.flatnonzero(np.diff(bounds)).tolist())

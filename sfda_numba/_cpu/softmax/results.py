@@ -21,7 +21,7 @@ _LOOKAHEAD = 8
 # The series of sinh(x)/x, and of its derivative over x, in x², to double precision for the
 # |x| ≤ 1.5 that a step allows.
 _SINHC = tuple(1 / math.factorial(2 * n + 1) for n in range(11))
-_SINHC_SLOPE = tuple((2 * n + 2) / math.factorial(2 * n + 3) for n in range(11))
+_SINHC_DERIVATIVE = tuple((2 * n + 2) / math.factorial(2 * n + 3) for n in range(11))
 
 
 class Results(NamedTuple):
@@ -29,7 +29,7 @@ class Results(NamedTuple):
 
     output: View  # (n, dv), or (n, dv + 2d) if there are probes
     lse: View  # (n,), or empty if it isn't wanted
-    probes: View  # (n, dv), or (0, dv) if there are none; see `Probes`
+    cotangents: View  # (n, dv), or (0, dv) if there are none; see `Probes`
 
 
 @inline
@@ -38,8 +38,8 @@ def prefetch_row(results: Results, queries: View, i: int) -> None:
     prefetch(results.output[row])
     if results.lse.shape[0]:
         prefetch(results.lse[row : row + 1])
-    if results.probes.shape[0]:
-        prefetch(results.probes[row])
+    if results.cotangents.shape[0]:
+        prefetch(results.cotangents[row])
 
 
 @inline
@@ -48,16 +48,16 @@ def write_means(totals: View, row: int, origins: View, units: View, results: Res
 
     On each axis, a derivative weights every key by its offset from the origin, over the unit.
     """
-    output, d, dv = results.output[row], totals.shape[0] - 1, results.probes.shape[1]
+    output, d, dv = results.output[row], totals.shape[0] - 1, results.cotangents.shape[1]
     factor = 1 / totals[0, dv]
     for channel in range(dv):
         output[channel] = factor * totals[0, channel]
     for axis in range(d):
-        origin, unit, tilted = origins[axis], factor * units[axis], 0.0
+        origin, unit, tk_mean = origins[axis], factor * units[axis], 0.0
         for channel in range(dv):
             moment = origin * output[channel] + unit * totals[1 + axis, channel]
-            tilted += results.probes[row, channel] * moment
-        output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tilted
+            tk_mean += results.cotangents[row, channel] * moment
+        output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tk_mean
 
 
 @kernel(key=lambda *_: None)
@@ -75,21 +75,23 @@ def write_rows(
 
     `axes` is (4, AXES): the keys' steps, the units for `write_means`, and two spare rows.
     """
-    key_steps, units, origins, swellings, c = axes[0], axes[1], axes[2], axes[3], span(0, AXES)
+    key_steps, units, origins, deconvolutions, c = axes[0], axes[1], axes[2], axes[3], span(0, AXES)
     own, last = clip(c, scores.gain.shape[0]), queries.shape[1] - 1
     gain, centre, key_centre = scores.gain[own], box[CENTRE, own], box[KEY_CENTRE, own]
-    lever = key_centre - box[REFERENCE, own]
+    key_offset = key_centre - box[REFERENCE, own]
     for i in range(queries.shape[0]):
         prefetch_row(results, queries, i)
         row = int(queries[i, last])
         if results.lse.shape[0]:  # as it is whenever there are probes
             slopes = gain * (queries[i, own] - centre)
             x = 0.5 * slopes * key_steps[c]
-            swellings[c] = swelling = polynomial(x * x, _SINHC)
-            shift = x * polynomial(x * x, _SINHC_SLOPE) / swelling
+            deconvolutions[c] = deconvolution = polynomial(x * x, _SINHC)
+            shift = x * polynomial(x * x, _SINHC_DERIVATIVE) / deconvolution
             origins[c] = key_centre - 0.5 * order * key_steps[c] * shift
-            base = boxes.score_of(queries[i], box[REFERENCE], scores) + lane_sum(slopes * lever)
-            product = swellings[0] * swellings[1] * swellings[2] * swellings[3]
-            total = totals[i, 0, results.probes.shape[1]]
+            base = boxes.score_of(queries[i], box[REFERENCE], scores) + lane_sum(
+                slopes * key_offset
+            )
+            product = deconvolutions[0] * deconvolutions[1] * deconvolutions[2] * deconvolutions[3]
+            total = totals[i, 0, results.cotangents.shape[1]]
             results.lse[row] = base + bias + math.log(total / product**order)
         write_means(totals[i], row, origins, units, results)

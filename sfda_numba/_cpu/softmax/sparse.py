@@ -30,11 +30,11 @@ from ..simd import (
 )
 from .boxes import CENTRE, HALF, Scores, enclose_queries, existing
 
-#: The rows of the scratch space, each as long as the keys and `trimming.SLACK` more: their leads
+#: The rows of the scratch space, each as long as the keys and `pruning.SLACK` more: their leads
 #: without their bias, the places of those that matter, and those keys' weights and products g·v.
-_LEADS, _PLACES, _WEIGHTS, _TILTS = range(ROOM_ROWS := 4)
+_LEADS, _PLACES, _WEIGHTS, _D_PROBS = range(WORK_ROWS := 4)
 # Each election narrows the best key's lead by 2⁻⁵⁰ or so, and none is above 2¹⁰²⁴.
-_ELECTIONS = 24
+_ARGMAX_ROUNDS = 24
 _LARGEST_EXPONENT = 700
 
 
@@ -84,27 +84,27 @@ def _leads(point: View, keys: View, c: Span, best: int, scores: Scores) -> Tile:
 
 
 @step
-def _elect(
-    point: View, keys: View, eligible: int, barred: float, scores: Scores, leads: View
+def _best_key(
+    point: View, keys: View, eligible: int, skipped_id: float, scores: Scores, leads: View
 ) -> tuple[int, float]:
     """The best of the first keys at this point, or -1, and by how much another may still lead it.
 
-    All keys get their `leads` over it. The one whose id is `barred` gets -inf.
+    All keys get their `leads` over it. The one whose id is `skipped_id` gets -inf.
     """
     d, m, width = scores.gain.shape[0], keys.shape[1], lanes(keys, 4)
     best = winner = 0
-    while winner < eligible and (keys[d, winner] == -math.inf or keys[d + 1, winner] == barred):
+    while winner < eligible and (keys[d, winner] == -math.inf or keys[d + 1, winner] == skipped_id):
         winner += 1
     if winner == eligible:
         return -1, 0.0
     top = 0.0
     # A far key rounds away the gaps among the leaders, so the winner is tried again.
-    for _ in range(_ELECTIONS):
+    for _ in range(_ARGMAX_ROUNDS):
         best, top, start = winner, 0.0, 0
         for c in spans(m, width):
             some = clip(c, m)
             lead = _leads(point, keys, some, best, scores)
-            leads[c] = lead = where(keys[d + 1, some] == barred, -math.inf, lead)
+            leads[c] = lead = where(keys[d + 1, some] == skipped_id, -math.inf, lead)
             lead = existing(lead + (keys[d, some] - keys[d, best]), c, eligible)
             if any_lane(lead > top):
                 top, start = lane_max(lead), c.start
@@ -117,16 +117,16 @@ def _elect(
 
 
 @inline
-def _swings(keys: View, c: Span, best: int, box: View, scores: Scores) -> Tile:
+def _variations(keys: View, c: Span, best: int, box: View, scores: Scores) -> Tile:
     """How far some keys' leads can be from those computed at the box's centre."""
     d = scores.gain.shape[0]
-    swing = ROUNDING * minimum(abs(keys[d, c] - keys[d, best]), 1e308)
+    variation = ROUNDING * minimum(abs(keys[d, c] - keys[d, best]), 1e308)
     for axis in range(d):
         gap, half = abs(keys[axis, c] - keys[axis, best]), box[HALF, axis]
         slope = abs(box[CENTRE, axis] - (keys[axis, best] if scores.is_gaussian else 0.0))
         terms = (slope + half) + (gap if scores.is_gaussian else 0.0 * gap)
-        swing = fma(gap * abs(scores.gain[axis]), half + ROUNDING * d * terms, swing)
-    return swing
+        variation = fma(gap * abs(scores.gain[axis]), half + ROUNDING * d * terms, variation)
+    return variation
 
 
 @kernel(key=lambda *_: None)
@@ -147,18 +147,18 @@ def prune(
         _count_seen(keys, first + pruning.diagonal),
         _count_seen(keys, last + pruning.diagonal),
     )
-    best, _ = _elect(box[CENTRE], keys[:, :m], common, -1.0, scores, leads)
+    best, _ = _best_key(box[CENTRE], keys[:, :m], common, -1.0, scores, leads)
 
     # Every query sees a key that leads by the floor. If it may skip the best, that is the next.
     floor = -math.inf if best < 0 or scores.skips_own else 0.0
     for c in spans(m if best >= 0 else 0, width):
         some = clip(c, m)
-        swing, bias = _swings(keys, some, best, box, scores), keys[d, some]
+        variation, bias = _variations(keys, some, best, box, scores), keys[d, some]
         if scores.skips_own:
-            lower = existing(leads[c] + (bias - keys[d, best]) - swing, c, common)
+            lower = existing(leads[c] + (bias - keys[d, best]) - variation, c, common)
             lower = where(keys[d + 1, some] == keys[d + 1, best], -math.inf, lower)
             floor = max(floor, min(lane_max(lower), 0.0))
-        leads[c] += (maximum(bias, pruning.least_bias) - keys[d, best]) + swing
+        leads[c] += (maximum(bias, pruning.least_bias) - keys[d, best]) + variation
     kept = shared = 0
     for j in range(m):
         work[_PLACES, kept] = j
@@ -182,8 +182,8 @@ def solve(
     d, width = scores.gain.shape[0], lanes(keys, 1)
     for i in range(queries.shape[0]):
         row = queries[i, queries.shape[1] - 1]
-        m, barred = _count_seen(keys, row + pruning.diagonal), row if scores.skips_own else -1.0
-        best, top = _elect(queries[i], keys[:, :m], m, barred, scores, work[_LEADS])
+        m, skipped_id = _count_seen(keys, row + pruning.diagonal), row if scores.skips_own else -1.0
+        best, top = _best_key(queries[i], keys[:, :m], m, skipped_id, scores, work[_LEADS])
         if best < 0:
             continue
         count, bias, least = 0, keys[d, best], -pruning.cut
@@ -217,17 +217,17 @@ def _weigh(
     d, g, d_lse = keys.shape[0] - 2, sources.d_output[row], sources.d_lse[row]
     origin, total, mean = sources.values[int(keys[d + 1, best])], 0.0, 0.0
     for place in range(work.shape[1]):
-        j, tilt = int(work[_PLACES, place]), 0.0
+        j, d_prob = int(work[_PLACES, place]), 0.0
         values = sources.values[int(keys[d + 1, j])]
         for channel in range(g.shape[0]):
-            tilt += g[channel] * (values[channel] - origin[channel])
+            d_prob += g[channel] * (values[channel] - origin[channel])
         weight = math.exp(leads[j] + (keys[d, j] - keys[d, best]) - top)
-        work[_WEIGHTS, place], work[_TILTS, place] = weight, tilt
-        total, mean = total + weight, mean + (weight * tilt if weight else 0.0)
+        work[_WEIGHTS, place], work[_D_PROBS, place] = weight, d_prob
+        total, mean = total + weight, mean + (weight * d_prob if weight else 0.0)
     inverse, gradients.lse[0, i] = 1 / total, d_lse
     for place in range(work.shape[1]):
         j, p = int(work[_PLACES, place]), work[_WEIGHTS, place] * inverse
-        slope = (work[_TILTS, place] - mean * inverse) + d_lse
+        slope = (work[_D_PROBS, place] - mean * inverse) + d_lse
         work[_WEIGHTS, place] = gradient = p * slope if p else 0.0
         gradients.bias[0, j] += gradient
         for channel in range(g.shape[0]):
@@ -245,7 +245,7 @@ def _times_exp(x: float, exponent: float) -> float:
 
 
 @inline
-def _pull(keys: View, axis: int, best: int, work: View) -> float:
+def _gap_moment(keys: View, axis: int, best: int, work: View) -> float:
     """The sum of the scores' gradients times the keys' gaps from the best, on one axis."""
     total = 0.0
     for place in range(work.shape[1]):
@@ -266,8 +266,8 @@ def _add_coordinates(
     for axis in range(scores.gain.shape[0]):
         gain, x = scores.gain[axis], query[axis]
         offset = keys[axis, best] - (x if scores.is_gaussian else 0.0)
-        pull = _pull(keys, axis, best, work)
-        gradients.q[0, i, axis] = gain * (pull + gradients.lse[0, i] * offset)
+        moment = _gap_moment(keys, axis, best, work)
+        gradients.q[0, i, axis] = gain * (moment + gradients.lse[0, i] * offset)
         for place in range(work.shape[1]):
             j = int(work[_PLACES, place])
             slope = gain * (x - keys[axis, j] if scores.is_gaussian else x)
@@ -288,15 +288,18 @@ def _add_spread(
     """With z = gap + offset, only the cotangent of `lse` meets the square of the offset."""
     d, d_lse, near, far = scores.gain.shape[0], gradients.lse[0, i], 0.0, 0.0
     for a in range(d):
-        offset, pull = keys[a, best] - query[a], _pull(keys, a, best, work)
+        offset, moment = keys[a, best] - query[a], _gap_moment(keys, a, best, work)
         for b in range(0 if is_full else a, a + 1):
-            square = other_pull = 0.0
+            square = other_moment = 0.0
             for place in range(work.shape[1]):
                 j = int(work[_PLACES, place])
                 term = work[_WEIGHTS, place] * (keys[b, j] - keys[b, best])
-                square, other_pull = square + term * (keys[a, j] - keys[a, best]), other_pull + term
+                square, other_moment = (
+                    square + term * (keys[a, j] - keys[a, best]),
+                    other_moment + term,
+                )
             other, unit = keys[b, best] - query[b], math.sqrt(scores.gain[a] * scores.gain[b])
-            cross = pull * other + offset * other_pull + d_lse * offset * other
+            cross = moment * other + offset * other_moment + d_lse * offset * other
             gradients.spread[0, a, b] += unit * (square + cross)
             gradients.spread[0, b, a] = gradients.spread[0, a, b]
             if a == b:

@@ -51,7 +51,7 @@ class Lattice(NamedTuple):
     intervals: View
     #: (AXES,): rows between neighbouring nodes, with the grid's own axes last.
     strides: View
-    #: (2, order, order): see `pieces_and_slopes`.
+    #: (2, order, order): see `pieces_and_derivatives`.
     pieces: View
 
 

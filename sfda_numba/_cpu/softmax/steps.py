@@ -12,8 +12,8 @@ from ...softmax._planning.causal import Block
 from ...softmax._problem import Results, SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool
 from . import convolution, dense, merging, prefix, tree
+from .context import TreeContext
 from .packing import PreparedKeys, key_columns, query_rows, value_rows
-from .sums import Sum
 
 SHARES_LAUNCHES = False
 
@@ -50,15 +50,15 @@ def solve_tree(
         return np.zeros((1, n, problem.columns)), np.full((1, n * call.wants_lse), -np.inf)
     # Cells need gains that aren't negative, so the sign of the scale goes into the queries.
     queries = query_rows(np.negative(q, dtype=float) if problem.score.scale < 0 else q, pool)
-    total = Sum.of(problem, prepared, call, pool)
+    context = TreeContext.of(problem, prepared, call, pool)
     if call.method == "convolution":
-        queries = convolution.solve(total, queries, keys)
-    (prefix.solve if call.method == "prefix" else tree.solve)(total, queries, keys)
-    output = total.results.output
+        queries = convolution.solve(context, queries, keys)
+    (prefix.solve if call.method == "prefix" else tree.solve)(context, queries, keys)
+    output = context.results.output
     if (prepared.units != 1).any():
         with np.errstate(over="ignore"):
             output[:, :dv] *= prepared.units
-    return output[None], total.results.lse[None]
+    return output[None], context.results.lse[None]
 
 
 def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> Results:

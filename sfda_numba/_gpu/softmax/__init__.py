@@ -1,7 +1,7 @@
 """Softmax attention and Gaussian kernels on the GPU.
 
 `launch` picks a method, and packs the arrays as `sums`. Batch entries, causal blocks and `prefix`
-groups are all roots of one `tree`, which is grown a level at a time. Each level makes one `survey`
+groups are all roots of one `tree`, which is grown a level at a time. Each level makes one `bound_and_prune`
 of all its cells, waits for their summaries, and finishes some through `moments` and some by
 `pairs`. Gaussian kernels first try one `convolution`. The `dense` method needs none of that.
 

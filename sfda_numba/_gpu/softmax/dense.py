@@ -10,7 +10,7 @@ from ..._core.arrays import stretched
 from ..._core.problems import Array
 from ..._cuda.jit import WARP, Static
 from ..._cuda.softmax.dense import Buffers, Limits, Problem, attend_densely
-from ..._cuda.softmax.pairs import Operands, Variant, shared_bytes
+from ..._cuda.softmax.online_softmax import Operands, Variant, shared_bytes
 from ..._cuda.softmax.staging import COLUMNS, Inputs, Layout, Workspace, stage_inputs
 from ..._cuda.views import PACKET
 from ...softmax._budget import GREATEST_SCORE, LARGEST_SINGLE_SCORE, Budget
@@ -35,15 +35,15 @@ class Arrays(NamedTuple):
     bias: Array | None
     mask: Array | None = None
     #: As in `Probes`.
-    probes: Array | None = None
+    cotangents: Array | None = None
 
 
-class Results(NamedTuple):
+class DenseResults(NamedTuple):
     #: (batch · n, columns) and (batch · n,). Rows that have a fault are NaN.
     output: Array
     lse: Array
     #: (1,): False if no key, value or bias is bad, and no score can be too large.
-    alarm: Array
+    error_flag: Array
 
 
 def solve(
@@ -53,14 +53,14 @@ def solve(
     diagonal: int,
     budget: Budget,
     dtype: np.dtype[Any],
-) -> Results:
+) -> DenseResults:
     """The output has this dtype. There must be a query and a key."""
 
-    def call(values: Sequence[Any]) -> Results:
+    def call(values: Sequence[Any]) -> DenseResults:
         return _launch(Arrays._make(values), batch, scale, diagonal, budget, dtype)
 
     name = _launch, batch, scale, diagonal, budget, dtype
-    return Results._make(replayed(CUPY, name, arrays, lambda: call(arrays), call))
+    return DenseResults._make(replayed(CUPY, name, arrays, lambda: call(arrays), call))
 
 
 def _launch(
@@ -70,7 +70,7 @@ def _launch(
     diagonal: int,
     budget: Budget,
     dtype: np.dtype[Any],
-) -> Results:
+) -> DenseResults:
     (n, d), (m, dv) = arrays.q.shape[-2:], arrays.v.shape[-2:]
     batch = (1,) * (_BATCH_AXES - len(batch)) + batch
     inputs, sets = _broadcast(arrays, batch)
@@ -84,25 +84,25 @@ def _launch(
 
     part_chunks = -(-part_keys(warps * m) // chunk_keys)
     problem = Problem(d, dv, diagonal, -(-layout.chunks // part_chunks), part_chunks)
-    is_probed, rows = arrays.probes is not None, len(work.query_sizes)
+    has_cotangents, rows = arrays.cotangents is not None, len(work.query_sizes)
     packets, jobs = len(staged.values) + 2 * len(staged.coordinates), warps * problem.parts
     buffers = Buffers(
         xp.empty((len(work.summaries), len(staged.values), PACKET), budget.dtype),
         xp.empty((jobs, packets * PACKET + 1, WARP)),
-        xp.empty((rows, dv + 2 * d * is_probed), dtype),
+        xp.empty((rows, dv + 2 * d * has_cotangents), dtype),
         xp.empty(rows),
     )
-    fast = Variant(budget.dtype == np.float32, False, is_probed, needs_scaling=True)
+    fast = Variant(budget.dtype == np.float32, False, has_cotangents, needs_scaling=True)
     variants = Static(fast), Static(fast._replace(is_single=False))
     attend_densely[jobs, WARP, shared_bytes(packets)](
         *variants, problem, _limits(d, scale, budget), layout, work, buffers
     )
-    return Results(buffers.output, buffers.lse, work.alarm)
+    return DenseResults(buffers.output, buffers.lse, work.error_flag)
 
 
 def _broadcast(arrays: Arrays, batch: tuple[int, ...]) -> tuple[Inputs, tuple[int, ...]]:
     """Views with all their leading axes, and the shape of the sets of keys."""
-    q, k, v, bias, mask, probes = arrays
+    q, k, v, bias, mask, cotangents = arrays
     leading = {k.shape[:-2], v.shape[:-2], *(x.shape[:-1] for x in (bias, mask) if x is not None)}
     ones = (1,) * len(batch)
     sets = tuple(map(max, ones, *(ones[len(shape) :] + shape for shape in leading)))
@@ -114,21 +114,21 @@ def _broadcast(arrays: Arrays, batch: tuple[int, ...]) -> tuple[Inputs, tuple[in
 
     matrices = view(q, batch, 2), view(k, sets, 2), view(v, sets, 2)
     per_key = view(bias, sets, 1, k.dtype), view(mask, sets, 1, bool)
-    return Inputs(*matrices, *per_key, view(probes, batch, 2)), sets
+    return Inputs(*matrices, *per_key, view(cotangents, batch, 2)), sets
 
 
 def _workspace(
     arrays: Arrays, entries: int, sets: int, layout: Layout, real: np.dtype[Any]
 ) -> Workspace:
-    d, dv, is_probed = arrays.k.shape[-1], arrays.v.shape[-1], arrays.probes is not None
+    d, dv, has_cotangents = arrays.k.shape[-1], arrays.v.shape[-1], arrays.cotangents is not None
     terms = max(d + (arrays.bias is not None or arrays.mask is not None), 1)
     queries, keys, single_terms = entries * layout.n, sets * layout.m, terms * (real == np.float32)
     operands = Operands(
         packets_for(queries, terms, float),
         packets_for(keys, terms, float),
         packets_for(keys, dv + 1, real),
-        packets_for(queries, dv * is_probed, real),
-        packets_for(keys, d * is_probed, real),
+        packets_for(queries, dv * has_cotangents, real),
+        packets_for(keys, d * has_cotangents, real),
     )
     return Workspace(
         operands,

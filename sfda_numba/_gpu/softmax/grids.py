@@ -10,17 +10,17 @@ from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import splines, transform
 from ..._cuda.softmax.cells import Boxes, Scores
-from ..._cuda.softmax.rows import Failures
+from ..._cuda.softmax.results import Failures
 from ..._cuda.softmax.splines import SLOTS, Lattices
 from ..._cuda.softmax.transform import Matrices
 from ...softmax._planning.grids import density
-from ...softmax._planning.splines import pieces_and_slopes
+from ...softmax._planning.splines import pieces_and_derivatives
 from ..arrays import to_device
+from .context import BatchContext
 from .lists import Lists, offsets_of, upload
-from .sums import Sum
 
 
-class Grids(NamedTuple):
+class GridBatch(NamedTuple):
     #: (nodes, channels): all of them, end to end.
     entries: Array
     #: (cells, d), on the host: the nodes along each axis, in their order in memory.
@@ -35,7 +35,7 @@ def lattices(order: int, centres: Array, halves: Array, intervals: Array) -> tup
     sizes = np.ascontiguousarray(padded[:, ::-1].cumprod(axis=1)[:, ::-1])
     sizes[:, 0] = offsets_of(sizes[:, 0])[:-1]
     middles, densities, steps = upload(centres, density(halves, intervals), intervals)
-    table, pieces = to_device(sizes), to_device(pieces_and_slopes(order))
+    table, pieces = to_device(sizes), to_device(pieces_and_derivatives(order))
     return Lattices(middles, densities, steps, table[:, 1:], table[:, 0], pieces), shapes
 
 
@@ -47,33 +47,35 @@ def _sorted(lists: Lists, points: Array, nodes: Lattices) -> Lists:
 
 
 def spread(
-    total: Sum, keys: Lists, boxes: Boxes, scores: Scores, nodes: Lattices, shapes: Array
-) -> Grids:
+    context: BatchContext, keys: Lists, boxes: Boxes, scores: Scores, nodes: Lattices, shapes: Array
+) -> GridBatch:
     """The moments of the keys, weighted by their leads under these scores."""
-    points, shared = total.points, splines.shared_bytes(nodes.pieces.shape[1])
-    entries = cupy.zeros((int(shapes.prod(axis=1).sum()), total.planner.channels))
+    points, shared = context.points, splines.shared_bytes(nodes.pieces.shape[1])
+    entries = cupy.zeros((int(shapes.prod(axis=1).sum()), context.planner.channels))
     launch = _sorted(keys, points.keys, nodes).launch(splines.spread, WARP, shared)
     launch(points.keys, points.values, boxes, scores, nodes, entries)
-    return Grids(entries, shapes)
+    return GridBatch(entries, shapes)
 
 
-def contract(grids: Grids, matrices: Matrices, news: Array) -> Grids:
+def contract(grids: GridBatch, matrices: Matrices, new_sizes: Array) -> GridBatch:
     """Replace each grid's first axis with a last one of so many nodes."""
-    shapes = np.column_stack([grids.shapes[:, 1:], news])
+    shapes = np.column_stack([grids.shapes[:, 1:], new_sizes])
     sources = Lists.end_to_end(None, grids.shapes.prod(axis=1))
     targets = Lists(sources.rows, sources.starts, shapes.prod(axis=1))
     entries = cupy.empty((targets.total, grids.entries.shape[1]))
     targets.launch(transform.contract, WARP)(matrices, grids.entries, entries)
-    return Grids(entries, shapes)
+    return GridBatch(entries, shapes)
 
 
-def interpolate(total: Sum, queries: Lists, nodes: Lattices, grids: Grids) -> tuple[Lists, Array]:
+def interpolate(
+    context: BatchContext, queries: Lists, nodes: Lattices, grids: GridBatch
+) -> tuple[Lists, Array]:
     """The queries in a new order, and in that order what they read from their grids."""
-    queries = _sorted(queries, total.points.queries, nodes)
-    reads = 1 + total.planner.d * total.is_probed
-    totals = cupy.empty((queries.total, reads, total.planner.channels))
+    queries = _sorted(queries, context.points.queries, nodes)
+    reads = 1 + context.planner.d * context.has_cotangents
+    totals = cupy.empty((queries.total, reads, context.planner.channels))
     launch = queries.launch(splines.interpolate, WARP, splines.shared_bytes(nodes.pieces.shape[1]))
-    launch(total.points.queries, nodes, grids.entries, totals)
+    launch(context.points.queries, nodes, grids.entries, totals)
     return queries, totals
 
 

@@ -28,7 +28,7 @@ def attend_unchecked(
     eps: float,
     dtype: np.dtype[Any],
     method: str,
-) -> dense.Results | None:
+) -> dense.DenseResults | None:
     """The results in this dtype, with no wait, if the shapes alone settle on the dense method."""
     entries, (n, d), (m, dv) = math.prod(batch), arrays.q.shape[-2:], arrays.v.shape[-2:]
     if not (entries and n and m):

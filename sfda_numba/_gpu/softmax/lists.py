@@ -10,7 +10,7 @@ import numpy as np
 from ..._core.problems import Array
 from ..._cuda.jit import WARP, Kernel
 from ..._cuda.softmax import cells
-from ..._cuda.softmax.jobs import Jobs, sift
+from ..._cuda.softmax.jobs import Jobs, partition_rows
 from ..arrays import to_device
 
 # Enough items to share a job's search and its atomic updates, and few enough to fill the card.
@@ -69,15 +69,15 @@ class Lists:
         self.launch(cells.enclose)(points, cupy.empty(0, bool) if flags is None else flags, into)
         return into
 
-    def sifted(self, flags: Array, size: int) -> Array:
+    def partitioned(self, flags: Array, size: int) -> Array:
         """So many rows: first the flagged ones, in order, and then the others."""
         rows = cupy.empty(size, int)
-        self.launch(sift)(flags, flags.cumsum(), rows)
+        self.launch(partition_rows)(flags, flags.cumsum(), rows)
         return rows
 
     def flagged(self, flags: Array, counts: Array) -> "Lists":
         """The flagged rows, of which each list has so many."""
-        return Lists.end_to_end(self.sifted(flags, int(counts.sum())), counts)
+        return Lists.end_to_end(self.partitioned(flags, int(counts.sum())), counts)
 
     def entries(self) -> tuple[Array, Array]:
         """Each entry's list and its row, on the device."""

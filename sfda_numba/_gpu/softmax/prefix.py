@@ -7,22 +7,22 @@ from ..._core.arrays import to_host
 from ...softmax._planning.prefix import CUT, LABELS, labels, ranks
 from ..arrays import to_device
 from . import costs, tree
+from .context import BatchContext
 from .lists import Lists
-from .sums import Sum
 
 # What sorting takes for each key of each list.
 _KEY_BYTES = 112
 
 
-def solve(total: Sum, queries: Lists, keys: Lists, tail: float) -> None:
+def solve(context: BatchContext, queries: Lists, keys: Lists, tail: float) -> None:
     """As `tree.solve`, for keys with no bias. A code holds a list's number, and a label or rank."""
     has_keys = keys.counts > 0
     if not has_keys.any():
         return
-    queries, keys, points = queries[has_keys], keys[has_keys], total.points
+    queries, keys, points = queries[has_keys], keys[has_keys], context.points
     if len(keys) > 1 and keys.total * _KEY_BYTES > costs.BATCH_BYTES:
         for some in slice(len(keys) // 2), slice(len(keys) // 2, None):
-            solve(total, queries[some], keys[some], tail)
+            solve(context, queries[some], keys[some], tail)
         return
     # A row for each sign: the greatest of the keys times that sign.
     greatest = keys.extents(points.keys[:, :1])[..., 0].T
@@ -47,4 +47,4 @@ def solve(total: Sum, queries: Lists, keys: Lists, tail: float) -> None:
     stops = to_host(cupy.searchsorted(codes[order], to_device(lasts), side="right"))
     starts = 2 * keys.offsets[owners] + (signed >= 0) * keys.counts[owners]
     prefixes = Lists(rows[order % keys.total], starts, stops - starts)
-    tree.solve(total, grouped, prefixes, (1 - CUT) * tail)
+    tree.solve(context, grouped, prefixes, (1 - CUT) * tail)

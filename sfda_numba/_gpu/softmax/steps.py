@@ -14,9 +14,9 @@ from ...softmax._merging import merge as merge
 from ...softmax._planning.causal import Block
 from ...softmax._problem import Results, SoftmaxProblem
 from . import convolution, dense, prefix, tree
+from .context import BatchContext
 from .lists import Lists
 from .packing import PreparedKeys, chosen
-from .sums import Sum
 
 SHARES_LAUNCHES = True
 
@@ -44,7 +44,7 @@ def solve_dense(
         x if len(x) == 1 else chosen(x, which)
         for x, which in zip(given, problem.which.T, strict=True)
     )
-    arrays = dense.Arrays(q, k, v, bias, probes=moments.cotangents if moments else None)
+    arrays = dense.Arrays(q, k, v, bias, cotangents=moments.cotangents if moments else None)
     scale, double = problem.score.scale, np.dtype(float)
     found = dense.solve(arrays, (batch,), scale, problem.diagonal, budget, double)
     return found.output.reshape(batch, n, problem.columns), found.lse.reshape(batch, n)
@@ -62,7 +62,7 @@ def solve_tree(
     pool: SerialPool,
 ) -> Results:
     batch, n, m, _, dv = problem.shape
-    total = Sum.of(problem, prepared, call)
+    context = BatchContext.of(problem, prepared, call)
 
     # There is a root for each block of each entry.
     ranges = [(x.queries.start, x.queries.stop, x.keys.start, x.keys.stop) for x in blocks]
@@ -72,9 +72,9 @@ def solve_tree(
     keys = prepared.unmasked(m * prepared.sets[entries] + start, stop - start)
 
     if call.method == "convolution":
-        queries = convolution.solve(total, queries, keys)
+        queries = convolution.solve(context, queries, keys)
     traverse = prefix.solve if call.method == "prefix" else tree.solve
-    traverse(total, queries, keys, call.budget.tail)
-    output = total.results.output.reshape(batch, n, problem.columns)
+    traverse(context, queries, keys, call.budget.tail)
+    output = context.results.output.reshape(batch, n, problem.columns)
     output[..., :dv] *= prepared.units
-    return output, total.results.lse.reshape(batch, n)
+    return output, context.results.lse.reshape(batch, n)

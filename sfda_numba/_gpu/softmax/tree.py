@@ -6,12 +6,12 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._planning.cells import DEEP, pairs_spared
-from ...softmax._planning.grids import Grids
+from ...softmax._planning.grids import GridPlan
 from ...softmax._planning.report import Kind, Plan
 from . import costs, moments, pairs
+from .cells import Cells, bound_and_prune
+from .context import BatchContext
 from .lists import Lists, offsets_of
-from .sums import Sum
-from .survey import Cells, survey
 
 # What a key of a cell takes in lists, bounds and flags, beside its staged row and values.
 _ENTRY_BYTES = 48
@@ -28,31 +28,33 @@ class _Level(NamedTuple):
         return _Level(self.queries[which], self.keys[which], self.tails[which], self.depth)
 
 
-def solve(total: Sum, queries: Lists, keys: Lists, tail: float) -> None:
+def solve(context: BatchContext, queries: Lists, keys: Lists, tail: float) -> None:
     """Write the results of each list of queries, over its keys. No key is masked."""
     roots = _Level(queries, keys, np.full(len(queries), tail), 0)
     pending = [roots.select((queries.counts > 0) & (keys.counts > 0))]
-    entry_bytes = _ENTRY_BYTES + 8 * (2 * total.planner.d + total.planner.channels)
+    entry_bytes = _ENTRY_BYTES + 8 * (2 * context.planner.d + context.planner.channels)
     while pending:
         level = pending.pop()
         count = len(level.queries)
         if count > 1 and level.keys.total * entry_bytes > costs.BATCH_BYTES:
             pending += map(level.select, (slice(count // 2, None), slice(count // 2)))
         elif count:
-            pending += _visit(total, level)
+            pending += _visit(context, level)
 
 
-def _visit(total: Sum, level: _Level) -> list[_Level]:
+def _visit(context: BatchContext, level: _Level) -> list[_Level]:
     """Finish the cells that are best finished, and return the halves of any others."""
-    cells, is_below = survey(total, level.queries, level.keys, level.tails, level.depth >= DEEP)
-    chosen, is_split = _plan(total, cells)
-    if total.plan:
-        _record(total.plan, cells, chosen, is_split)
+    cells, is_below = bound_and_prune(
+        context, level.queries, level.keys, level.tails, level.depth >= DEEP
+    )
+    chosen, is_split = _plan(context, cells)
+    if context.plan:
+        _record(context.plan, cells, chosen, is_split)
     is_summed = ~is_split
     if chosen:
         is_summed[list(chosen)] = False
-        moments.solve(total, cells.select(list(chosen)), list(chosen.values()))
-    pairs.solve(total, cells.select(is_summed))
+        moments.solve(context, cells.select(list(chosen)), list(chosen.values()))
+    pairs.solve(context, cells.select(is_summed))
     if not is_split.any():
         return []
     parents = np.flatnonzero(is_split).repeat(2)
@@ -60,14 +62,16 @@ def _visit(total: Sum, level: _Level) -> list[_Level]:
     return [_Level(halves, cells.keys[parents], cells.tails[parents], level.depth + 1)]
 
 
-def _plan(total: Sum, cells: Cells) -> tuple[dict[int, Grids], Array]:
+def _plan(context: BatchContext, cells: Cells) -> tuple[dict[int, GridPlan], Array]:
     """The grids of the cells that go through moments, and which of the others are split."""
-    planner, n, m = total.planner, cells.queries.counts, cells.keys.counts
+    planner, n, m = context.planner, cells.queries.counts, cells.keys.counts
     is_leaf, chosen = planner.is_leaf(n, m), {}
-    hopeful = np.flatnonzero(~is_leaf & cells.is_anchored)
-    facts = n, m, cells.near, moments.couplings(total, cells), cells.axis
-    for cell, *own in zip(hopeful.tolist(), *(x[hopeful].tolist() for x in facts), strict=True):
-        if grids := planner.ways(*own).best_grids:
+    candidates = np.flatnonzero(~is_leaf & cells.has_good_reference)
+    facts = n, m, cells.near, moments.couplings(context, cells), cells.axis
+    for cell, *own in zip(
+        candidates.tolist(), *(x[candidates].tolist() for x in facts), strict=True
+    ):
+        if grids := planner.estimates(*own).best_grids:
             chosen[cell] = grids
 
     is_split = ~is_leaf
@@ -80,7 +84,7 @@ def _plan(total: Sum, cells: Cells) -> tuple[dict[int, Grids], Array]:
     return chosen, is_split
 
 
-def _record(plan: Plan, cells: Cells, chosen: dict[int, Grids], is_split: Array) -> None:
+def _record(plan: Plan, cells: Cells, chosen: dict[int, GridPlan], is_split: Array) -> None:
     plan.levels.append(len(is_split))
     for cell, (n, m) in enumerate(zip(cells.queries.counts, cells.keys.counts, strict=True)):
         kind: Kind = "moments" if cell in chosen else "split" if is_split[cell] else "pairs"
@@ -96,4 +100,4 @@ def _halves(cells: Cells, is_below: Array) -> Lists:
     firsts, cuts = np.where(below > 0, lows[:-1], highs), np.where(is_proper, below, n // 2)
     starts = np.column_stack([firsts, np.where(is_proper, highs, firsts + cuts)])
     counts = np.column_stack([cuts, n - cuts])
-    return Lists(queries.sifted(is_below, queries.total), starts.ravel(), counts.ravel())
+    return Lists(queries.partitioned(is_below, queries.total), starts.ravel(), counts.ravel())

@@ -12,12 +12,12 @@ from .._budget import Budget
 from .._problem import SoftmaxProblem
 from . import grids
 from .costs import Costs, channels_for
-from .grids import Grids
+from .grids import GridPlan
 
 Counts: TypeAlias = Any
 
 #: Each cell may drop this fraction of the weight that its ancestors have left to drop.
-SPENDING = 0.125
+TAIL_SHARE = 0.125
 #: The cut between light and heavy keys is one of 2 to this power, at even steps of log weight.
 BISECTIONS = 4
 #: A bound on the rounding of a local score, relative to its terms, for each axis.
@@ -33,17 +33,17 @@ _MOST_QUERIES = 2**15
 _GAIN = 0.3
 
 
-class Ways(NamedTuple):
+class Estimates(NamedTuple):
     """Rough times to finish a cell."""
 
-    grids: Grids | None
+    grids: GridPlan | None
     by_moments: float
     #: Both of these start with a split.
     by_pairs: float
     by_halves: float
 
     @property
-    def best_grids(self) -> Grids | None:
+    def best_grids(self) -> GridPlan | None:
         """The grids, if no split would beat them."""
         return self.grids if self.by_moments <= min(self.by_pairs, self.by_halves) else None
 
@@ -66,10 +66,10 @@ class Planner(NamedTuple):
             d, channels_for(dv), error, costs.pair_seconds(d, problem.columns, budget), costs
         )
 
-    def grids(self, coupling: Sequence[float], points: float) -> Grids | None:
+    def grids(self, coupling: Sequence[float], points: float) -> GridPlan | None:
         return grids.cheapest(coupling, points, self.channels, self.error, self.costs)
 
-    def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> Grids | None:
+    def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> GridPlan | None:
         """For a cell that can't be split, the grids if they beat its pairs."""
         chosen = self.grids(coupling, n + m)
         return chosen if chosen and chosen.seconds(n + m) < n * m * self.pair_seconds else None
@@ -81,17 +81,19 @@ class Planner(NamedTuple):
         moments_lose = (seconds < (n + m) * point) & (n <= _MOST_QUERIES)
         return (seconds < self.costs.small_cell) | moments_lose | (n < 2)
 
-    def ways(self, n: int, m: int, near: int, coupling: Sequence[float], axis: int) -> Ways:
+    def estimates(
+        self, n: int, m: int, near: int, coupling: Sequence[float], axis: int
+    ) -> Estimates:
         """A split would be along this axis."""
         chosen = self.grids(coupling, n + m)
         by_pairs = n * self.pair_seconds * (near + 0.1 * (m - near) + 100)
         if not chosen:
-            return Ways(None, math.inf, by_pairs, math.inf)
+            return Estimates(None, math.inf, by_pairs, math.inf)
         # Each half would have a smaller grid and somewhat fewer keys, but would spread them anew.
         points = n / 2 + near + 0.7 * (m - near)
         half = self.grids([c * 0.45 if a == axis else c for a, c in enumerate(coupling)], points)
         by_halves = 2 * half.seconds(points) + self.costs.visit * (n + 2 * m) if half else math.inf
-        return Ways(chosen, chosen.seconds(n + m), by_pairs, by_halves)
+        return Estimates(chosen, chosen.seconds(n + m), by_pairs, by_halves)
 
 
 def pairs_spared(n: Counts, m: Counts, near: Counts, pairs_per_visit: float) -> Any:

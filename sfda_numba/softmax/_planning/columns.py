@@ -23,12 +23,12 @@ def beats_pairs(n: int, d: int, m: int, dv: int, budget: Budget, costs: Costs) -
 
 
 def gradient_moments(
-    average: Callable[[Array], tuple[Array, Array]], k: Array, v: Array, probes: Array
+    average: Callable[[Array], tuple[Array, Array]], k: Array, v: Array, cotangents: Array
 ) -> tuple[Array, Array]:
     """The output for these probes and `lse`, given a function that finds both for any values."""
-    (m, d), (n, dv), xp = k.shape, probes.shape, namespace(k)
+    (m, d), (n, dv), xp = k.shape, cotangents.shape, namespace(k)
     output, lse = xp.empty((n, dv + 2 * d)), xp.empty(n)
-    means, centres, tilted = np.split(output, [dv, dv + d], axis=1)
+    means, centres, tk_mean = np.split(output, [dv, dv + d], axis=1)
     values = np.column_stack([v, xp.ones(m)])
     calls = -(-d // max(_COLUMNS // (dv + 1) - 1, 1))
     for number in range(calls):
@@ -42,5 +42,5 @@ def gradient_moments(
         # Each call has errors of its own, so its covariances are taken about its own means.
         shift = means - products[:, -1, :dv]
         moments = products[:, :-1, :dv] + centre[:, :, None] * shift[:, None]
-        tilted[:, axes] = np.einsum("iac,ic->ia", moments, probes)
+        tk_mean[:, axes] = np.einsum("iac,ic->ia", moments, cotangents)
     return output, lse

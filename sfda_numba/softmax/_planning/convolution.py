@@ -41,19 +41,25 @@ class Convolution(NamedTuple):
         return self.error * (greatest_node / (1 - self.error)) / self.allowed
 
 
-def is_worth_a_look(n: int, m: int, planner: Planner) -> bool:
+def is_worth_planning(n: int, m: int, planner: Planner) -> bool:
     return planner.d <= AXES and n * m * planner.pair_seconds >= planner.costs.small_gaussian
 
 
 def plan(
-    limits: Array, gain: Array, n: int, m: int, is_probed: bool, budget: Budget, planner: Planner
+    limits: Array,
+    gain: Array,
+    n: int,
+    m: int,
+    has_cotangents: bool,
+    budget: Budget,
+    planner: Planner,
 ) -> Convolution | None:
     """The best grid between these least and greatest coordinates, if it would beat the tree."""
     (low, high), d, costs = limits, planner.d, planner.costs
     widths = ((high - low) * np.sqrt(gain)).tolist()
     # The error may take the shares of both the weights and the tail. It counts twice in an output.
     allowed = budget.weights / 2 + budget.tail
-    options = _options(widths, n + m, allowed, is_probed, planner)
+    options = _options(widths, n + m, allowed, has_cotangents, planner)
     if not options:
         return None
     _, seconds, order, step, intervals = min(options)
@@ -66,7 +72,7 @@ def plan(
 
 
 def _options(
-    widths: list[float], points: int, allowed: float, is_probed: bool, planner: Planner
+    widths: list[float], points: int, allowed: float, has_cotangents: bool, planner: Planner
 ) -> list[tuple[float, float, int, float, list[int]]]:
     """The time with its penalty and without, the order, the step and the intervals of each grid."""
     d, channels, costs = planner.d, planner.channels, planner.costs
@@ -74,7 +80,7 @@ def _options(
     if not max(widths) < costs.convolution_bytes:
         return []
     options = []
-    for order in ORDERS[is_probed:]:  # the lowest needs steps too fine for a derivative
+    for order in ORDERS[has_cotangents:]:  # the lowest needs steps too fine for a derivative
         for contrast, penalty in _CONTRASTS:
             if step := step_for(order, allowed * contrast / d):
                 # The margin is for the rounding of the box.

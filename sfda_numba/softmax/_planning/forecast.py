@@ -34,8 +34,8 @@ def pruning_pays(q: Array, k: Array, bias: Array, score: Score, tail: float, cos
         low, high = _leaf_box(axes, pivot, spread, leaf)
         centre = (low + high) / 2 - (keys[0] if score.is_gaussian else 0)
         scores = terms + ((keys - keys[0]) * gain * centre).sum(axis=1)
-        swings = (abs((keys - keys[scores.argmax()]) * gain) * (high - low) / 2).sum(axis=1)
-        kept.append(1 - np.mean(scores + swings < scores.max() + np.log(tail)))
+        variations = (abs((keys - keys[scores.argmax()]) * gain) * (high - low) / 2).sum(axis=1)
+        kept.append(1 - np.mean(scores + variations < scores.max() + np.log(tail)))
     return bool(np.mean(kept) < _MOST_KEPT)
 
 

@@ -23,7 +23,7 @@ _GREATEST_COUPLING = 200
 _GREATEST_STEP = 3.0
 
 
-class Grids(NamedTuple):
+class GridPlan(NamedTuple):
     order: int
     #: Steps along each axis.
     key_intervals: list[int]
@@ -51,7 +51,7 @@ def cheapest_point(d: int, channels: int, error: float, costs: Costs) -> float:
 
 def cheapest(
     coupling: Sequence[float], points: float, channels: int, error: float, costs: Costs
-) -> Grids | None:
+) -> GridPlan | None:
     """The best grids for this relative error in each weight, if any will do.
 
     An axis's coupling is the greatest product of a query's and a key's offsets from their centres.
@@ -77,7 +77,7 @@ def cheapest(
         if 8 * most * channels <= costs.grid_bytes[d - 1]:
             fixed = costs.grids + costs.product * products * channels / CHANNELS
             options.append(
-                Grids(order, keys, queries, costs.point_seconds(order, d, channels), fixed)
+                GridPlan(order, keys, queries, costs.point_seconds(order, d, channels), fixed)
             )
     return min(options, key=lambda option: option.seconds(points), default=None)
 

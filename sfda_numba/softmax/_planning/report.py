@@ -19,7 +19,7 @@ import numpy as np
 
 from .causal import Block
 from .convolution import Convolution
-from .grids import Grids
+from .grids import GridPlan
 
 #: What became of a cell. Only a backward pass recentres one, to sum it about an origin of its own.
 Kind: TypeAlias = Literal["pairs", "moments", "convolution", "split", "peeled", "recentred"]
@@ -39,7 +39,7 @@ class CellRecord(NamedTuple):
     #: For a convolution, only the queries that it settled.
     queries: int
     keys: int
-    grids: Grids | Convolution | None
+    grids: GridPlan | Convolution | None
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Plan:
     backward_dtypes: list[np.dtype[Any] | None] = field(default_factory=list)
 
     def add_cell(
-        self, kind: Kind, queries: int, keys: int, grids: Grids | Convolution | None = None
+        self, kind: Kind, queries: int, keys: int, grids: GridPlan | Convolution | None = None
     ) -> None:
         self.cells.append(CellRecord(kind, int(queries), int(keys), grids))
 

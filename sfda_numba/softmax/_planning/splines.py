@@ -30,6 +30,6 @@ def pieces(order: int) -> Array:
 
 
 @functools.cache
-def pieces_and_slopes(order: int) -> Array:
-    slopes = np.roll(pieces(order) * np.arange(order), -1, axis=1)
-    return np.stack([pieces(order), slopes])
+def pieces_and_derivatives(order: int) -> Array:
+    derivatives = np.roll(pieces(order) * np.arange(order), -1, axis=1)
+    return np.stack([pieces(order), derivatives])

@@ -2,7 +2,7 @@
 
 Its kernels take values that nobody has checked, and say whether they were plain: finite, and far
 from overflow. So a good call reads its inputs once. `launch` cuts a sum into `jobs`, which
-keep their queries in the lanes (`strips`) unless there are too few (`rows`). `backward` runs the
+keep their queries in the lanes (`prefill`) unless there are too few (`decode`). `backward` runs the
 kernel for gradients, `adjoint`.
 """
 

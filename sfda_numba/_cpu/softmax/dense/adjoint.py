@@ -34,9 +34,9 @@ from ...simd import (
     where,
     zeros,
 )
-from ..direct import KEYS
-from .jobs import LARGEST_PLAIN
-from .surveys import GROUP, bias_range, clear_masked, greatest_entry, greatest_norm
+from ..online_softmax import KEYS
+from .bounds import GROUP, bias_range, clear_masked, greatest_entry, greatest_norm
+from .jobs import LARGEST_SAFE
 
 #: Queries in a block.
 BLOCK = 64
@@ -80,14 +80,14 @@ class Workspace(NamedTuple):
     d_values: View  # (m, dv)
     #: A block's queries and its g, as rows and in the lanes.
     queries: View  # (BLOCK, d)
-    probes: View  # (BLOCK, dv)
+    cotangents: View  # (BLOCK, dv)
     query_lanes: View  # (d, BLOCK)
-    probe_lanes: View  # (dv, BLOCK)
+    cotangent_lanes: View  # (dv, BLOCK)
     d_lse: View  # (1, BLOCK)
     d_queries: View  # (BLOCK, d)
     #: (m, BLOCK): the scores and then p; t and then the scores' gradients.
     weights: View
-    tilts: View
+    d_probs: View
 
 
 def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Workspace:
@@ -165,16 +165,16 @@ def _begin(k: View, v: View, bias: View, work: Workspace, greatest: View) -> Non
 def _stage(q: View, g: View, d_lse: View, scale: float, work: Workspace, greatest: View) -> None:
     count = q.shape[0]
     gather(q, work.queries)
-    gather(g, work.probes)
+    gather(g, work.cotangents)
     gather_transposed(q, work.query_lanes)
-    gather_transposed(g, work.probe_lanes)
+    gather_transposed(g, work.cotangent_lanes)
     gather_transposed(d_lse, work.d_lse)
     for axis in range(q.shape[1]):
         for c in spans(count, lanes(work.query_lanes, 2)):
             work.query_lanes[axis, c] *= LOG2_E * scale
     clear(work.d_queries[:count])
     _note(greatest, _QUERY, greatest_norm(work.queries, count))
-    _note(greatest, _COTANGENT, greatest_entry(work.probes[:count]))
+    _note(greatest, _COTANGENT, greatest_entry(work.cotangents[:count]))
     _note(greatest, _LSE_COTANGENT, greatest_entry(work.d_lse[:, : -(-count // STRIP) * STRIP]))
 
 
@@ -183,20 +183,20 @@ def _block(
     count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
 ) -> None:
     """The block's first query sees the keys up to `last_key`, and its last one sees so many."""
-    weights, tilts = work.weights, work.tilts
+    weights, d_probs = work.weights, work.d_probs
     width = -(-count // lanes(weights, 2)) * lanes(weights, 2)
     _multiply(work.keys, work.query_lanes[:, :width], weights, seen, False)
-    _multiply(work.values, work.probe_lanes[:, :width], tilts, seen, False)
+    _multiply(work.values, work.cotangent_lanes[:, :width], d_probs, seen, False)
     for strip in spans(count, lanes(weights, 2)):
         _differentiate(strip, count, seen, last_key, work, d_bias, greatest)
     for j in range(seen, -(-seen // _ROWS) * _ROWS):
         for c in spans(count, lanes(weights, 2)):
-            weights[j, c] = tilts[j, c] = 0.0
-    _multiply(weights, work.probes[:count], work.d_values, seen, True)
-    _multiply(tilts, work.queries[:count], work.d_keys, seen, True)
+            weights[j, c] = d_probs[j, c] = 0.0
+    _multiply(weights, work.cotangents[:count], work.d_values, seen, True)
+    _multiply(d_probs, work.queries[:count], work.d_keys, seen, True)
     for first in range(0, seen, _DEPTH):
         keys = slice(first, min(first + _DEPTH, seen))
-        _multiply(transposed(tilts[keys]), work.keys[keys], work.d_queries, count, True)
+        _multiply(transposed(d_probs[keys]), work.keys[keys], work.d_queries, count, True)
 
 
 @inline
@@ -204,10 +204,10 @@ def _differentiate(
     c: Span, count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
 ) -> None:
     """Turn a strip's scores into p, and its t into the scores' gradients."""
-    weights, tilts = work.weights, work.tilts
+    weights, d_probs = work.weights, work.d_probs
     # The greatest score starts finite, so that a query with no key has weights of zero.
     top, last = (
-        zeros(weights, c) - LARGEST_PLAIN,
+        zeros(weights, c) - LARGEST_SAFE,
         astype(positions(c), weights) + min(last_key, seen),
     )
     for j in range(seen):
@@ -218,19 +218,19 @@ def _differentiate(
 
     total = mean = zeros(d_bias, c)
     for first in range(0, seen, KEYS):
-        part = tilted = zeros(weights, c)
+        part = part_mean = zeros(weights, c)
         for j in range(first, min(first + KEYS, seen)):
             weights[j, c] = weight = exp2(weights[j, c] - top)
-            part, tilted = part + weight, fma(weight, tilts[j, c], tilted)
-        total, mean = total + part, mean + tilted
+            part, part_mean = part + weight, fma(weight, d_probs[j, c], part_mean)
+        total, mean = total + part, mean + part_mean
     inverse = where(positions(c) < count, where(total == 0.0, 0.0, 1.0 / total), 0.0)
     factor, delta = astype(inverse, weights), astype(mean * inverse, weights)
 
     deviation, d_lse = zeros(weights, c), work.d_lse[0, c]
     for j in range(seen):
         weights[j, c] = p = weights[j, c] * factor
-        centred = p * (tilts[j, c] - delta)
-        tilts[j, c] = gradient = fma(p, d_lse, centred)
+        centred = p * (d_probs[j, c] - delta)
+        d_probs[j, c] = gradient = fma(p, d_lse, centred)
         deviation += abs(centred)
         if d_bias.shape[0]:
             d_bias[j] += lane_sum(gradient)

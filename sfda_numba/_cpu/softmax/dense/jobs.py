@@ -7,7 +7,7 @@ from ...runtime.jit import inline
 from ...simd import AnyView, View
 
 #: Factors beyond this could overflow or underflow in single precision, whatever their product.
-LARGEST_PLAIN = 1e30
+LARGEST_SAFE = 1e30
 
 
 class Head(NamedTuple):
@@ -16,7 +16,7 @@ class Head(NamedTuple):
     q: AnyView
     k: AnyView
     v: AnyView
-    probes: AnyView
+    cotangents: AnyView
     bias: View
     #: These two have all the batch entries once for each part of the keys.
     output: AnyView
@@ -24,7 +24,7 @@ class Head(NamedTuple):
     lse: View
 
 
-class Cut(NamedTuple):
+class JobSpec(NamedTuple):
     """The size of a job, and the limits on its scores."""
 
     queries: int
@@ -38,18 +38,18 @@ class Options(NamedTuple):
     #: Of a dot product.
     scale: float
     #: The inverse bandwidths of a Gaussian kernel, padded with zeros. It is empty for attention.
-    roots: View
-    #: Which pairs are left out, where query i has the id of key i + diagonal; see `direct`.
+    inverse_widths: View
+    #: Which pairs are left out, where query i has the id of key i + diagonal; see `online_softmax`.
     rule: int
     diagonal: int
     #: Whether to give up at the first value that isn't plain.
-    is_wary: bool
-    cut: Cut
+    aborts_if_unsafe: bool
+    spec: JobSpec
 
 
 @inline
 def job_count(whole: Head, options: Options) -> int:
-    return whole.output.shape[0] * -(-whole.q.shape[1] // options.cut.queries)
+    return whole.output.shape[0] * -(-whole.q.shape[1] // options.spec.queries)
 
 
 @inline
@@ -58,19 +58,19 @@ def job(
 ) -> tuple[Head, int]:
     """A job's arrays, and the id of its first query among its keys."""
     n, m = whole.q.shape[1], whole.k.shape[1]
-    blocks = -(-n // options.cut.queries)
+    blocks = -(-n // options.spec.queries)
     target, block = divmod(number, blocks)
     part, b = divmod(target, which.shape[0])
     # The last queries come first, because under a causal mask they take longest.
-    first, start = (blocks - 1 - block) * options.cut.queries, part * options.cut.keys
-    rows = slice(first, min(first + options.cut.queries, n))
+    first, start = (blocks - 1 - block) * options.spec.queries, part * options.spec.keys
+    rows = slice(first, min(first + options.spec.queries, n))
     seen = max(0, rows.stop + options.diagonal) if is_causal else m
-    keys = slice(start, min(start + options.cut.keys, seen))
+    keys = slice(start, min(start + options.spec.keys, seen))
     head = Head(
         whole.q[which[b, 0], rows],
         whole.k[which[b, 1], keys],
         whole.v[which[b, 2], keys],
-        whole.probes[b, rows],
+        whole.cotangents[b, rows],
         whole.bias[which[b, 3], keys],
         whole.output[target, rows],
         whole.lse[target, rows],

@@ -12,12 +12,12 @@ from ...primitives.packing import STRIP, readable
 from ...runtime import threads
 from ...runtime.scratch import padded
 from ..costs import COSTS
-from ..direct import KEYS, LATER_KEYS, NO_PAIRS, OWN_KEY, QUERIES
 from ..merging import merge_stacked
-from . import rows, strips
-from .jobs import Cut, Head, Options
+from ..online_softmax import KEYS, LATER_KEYS, NO_PAIRS, OWN_KEY, QUERIES
+from . import decode, prefill
+from .jobs import Head, JobSpec, Options
 
-_NO_ROOTS = np.empty(0)
+_NO_WIDTHS = np.empty(0)
 # A sum is cut into up to so many jobs, if each would take so many seconds.
 _ENOUGH_JOBS, _SHORTEST_JOB = 32, 3e-4
 # The keys are cut rather than the queries if they outnumber them so many times.
@@ -34,7 +34,7 @@ class Request(NamedTuple):
 
 def attend(problem: SoftmaxProblem, budget: Budget, request: Request) -> Results:
     """The results for a dot-product score, and values that have been checked."""
-    results = _solve(problem, budget, request, is_wary=False)
+    results = _solve(problem, budget, request, aborts_if_unsafe=False)
     assert results
     return results
 
@@ -44,61 +44,73 @@ def try_attend(problem: SoftmaxProblem, request: Request) -> Results | None:
 
     Points that are too many bandwidths apart aren't plain.
     """
-    results = _solve(problem, Budget.for_pairs(problem.eps, problem.dtype), request, is_wary=True)
+    results = _solve(
+        problem, Budget.for_pairs(problem.eps, problem.dtype), request, aborts_if_unsafe=True
+    )
     if results and (plan := current_plan()):
         plan.choices.append(Choice("dense", len(problem.which), problem.q.shape[2]))
     return results
 
 
 def _solve(
-    problem: SoftmaxProblem, budget: Budget, request: Request, is_wary: bool, may_part: bool = True
+    problem: SoftmaxProblem,
+    budget: Budget,
+    request: Request,
+    aborts_if_unsafe: bool,
+    may_split_keys: bool = True,
 ) -> Results | None:
-    q, k, v, bias, which, (scale, gain), diagonal, _, precision, skips_own, probes = problem
+    q, k, v, bias, which, (scale, gain), diagonal, _, precision, skips_own, cotangents = problem
     dtype, wants_lse, workers, progress = request
     batch, (_, n, d), (_, m, dv) = len(which), q.shape, v.shape
-    columns = dv + 2 * d if probes else dv
-    roots, rule = _NO_ROOTS, LATER_KEYS if diagonal < m - 1 else NO_PAIRS
+    columns = dv + 2 * d if cotangents else dv
+    inverse_widths, rule = _NO_WIDTHS, LATER_KEYS if diagonal < m - 1 else NO_PAIRS
     if gain is not None:
-        roots, rule, diagonal = np.zeros(padded(d, STRIP)), OWN_KEY if skips_own else NO_PAIRS, 0
-        np.sqrt(gain, out=roots[:d])
-    cut, parts, load = _plan(batch, n, m, d, columns, budget, may_part)
-    options = Options(scale, roots, rule, diagonal, is_wary, cut)
+        inverse_widths, rule, diagonal = (
+            np.zeros(padded(d, STRIP)),
+            OWN_KEY if skips_own else NO_PAIRS,
+            0,
+        )
+        np.sqrt(gain, out=inverse_widths[:d])
+    spec, parts, load = _plan(batch, n, m, d, columns, budget, may_split_keys)
+    options = Options(scale, inverse_widths, rule, diagonal, aborts_if_unsafe, spec)
 
     output = np.empty((parts * batch, n, columns), dtype if parts == 1 else float)
     lse = np.empty((parts * batch, n if wants_lse or parts > 1 else 0))
     inputs = readable(q, precision), readable(k, precision), readable(v, precision)
-    head = Head(*inputs, probes.cotangents if probes else output, bias, output, lse)
+    head = Head(*inputs, cotangents.cotangents if cotangents else output, bias, output, lse)
 
-    def is_plain(kernel: Any, *work: Any) -> bool:
+    def is_safe(kernel: Any, *work: Any) -> bool:
         return threads.run(kernel, (head, which, options), work, load, workers, progress)
 
-    has_few = n <= rows.MOST_QUERIES and not probes and rule != OWN_KEY
-    is_done = has_few and is_plain(rows.solve, rows.scratch, d, dv)
-    is_done = is_done or is_plain(strips.solve, strips.scratch, budget.dtype, d, dv, bool(probes))
-    if is_wary and not is_done:
+    has_few = n <= decode.MOST_QUERIES and not cotangents and rule != OWN_KEY
+    is_done = has_few and is_safe(decode.solve, decode.scratch, d, dv)
+    is_done = is_done or is_safe(
+        prefill.solve, prefill.scratch, budget.dtype, d, dv, bool(cotangents)
+    )
+    if aborts_if_unsafe and not is_done:
         return None
     if parts > 1:
         stacks = output.reshape(parts, batch * n, columns), lse.reshape(parts, batch * n)
         output, lse = np.empty((batch, n, columns), dtype), np.empty((batch, n))
         merge_stacked(*stacks, output.reshape(batch * n, columns), lse.ravel())
         # A huge `lse` has rounded away how many keys tie in its part.
-        if abs(lse).max(initial=0, where=lse > -np.inf) > cut.largest_terms:
-            return _solve(problem, budget, request, is_wary, may_part=False)
+        if abs(lse).max(initial=0, where=lse > -np.inf) > spec.largest_terms:
+            return _solve(problem, budget, request, aborts_if_unsafe, may_split_keys=False)
     return output, lse if wants_lse else lse[:, :0]
 
 
 @functools.lru_cache(maxsize=64)
 def _plan(
-    batch: int, n: int, m: int, d: int, columns: int, budget: Budget, may_part: bool
-) -> tuple[Cut, int, threads.Load]:
+    batch: int, n: int, m: int, d: int, columns: int, budget: Budget, may_split_keys: bool
+) -> tuple[JobSpec, int, threads.Load]:
     """The cut, the parts of the keys and the load. They can't depend on the workers."""
     seconds = batch * (n + STRIP) * (m + 8) * COSTS.pair_seconds(d, columns, budget)
     wanted = min(_ENOUGH_JOBS, 2 * int(1 + seconds / _SHORTEST_JOB / 2)) // batch
     blocks, keys = -(-n // QUERIES), m
-    if may_part and m >= _LOPSIDED * n and seconds > _SHORTEST_JOB:
+    if may_split_keys and m >= _LOPSIDED * n and seconds > _SHORTEST_JOB:
         keys = padded(-(-m // max(1, wanted // blocks)), KEYS)
     elif n > 2 * STRIP:
         blocks = padded(max(blocks, min(wanted, max(2, n // (QUERIES // 2)))), 1 + batch % 2)
     queries, parts = min(QUERIES, padded(-(-n // blocks), STRIP)), -(-m // keys)
-    cut = Cut(queries, keys, budget.single_scores(d), budget.largest_terms(d))
-    return cut, parts, threads.Load(batch * parts * -(-n // queries), seconds, batch * parts * n)
+    spec = JobSpec(queries, keys, budget.single_scores(d), budget.largest_terms(d))
+    return spec, parts, threads.Load(batch * parts * -(-n // queries), seconds, batch * parts * n)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...softmax._planning.cells import BISECTIONS, MARGIN, SPENDING
+from ...softmax._planning.cells import BISECTIONS, MARGIN, TAIL_SHARE
 from ..primitives.elementary import exp
 from ..runtime.jit import inline, step
 from ..simd import (
@@ -24,13 +24,13 @@ from ..simd import (
 )
 from .boxes import REFERENCE, Scores, existing, local_scores
 
-#: What `trim` needs beyond a column for each key.
+#: What `prune` needs beyond a column for each key.
 SLACK = 64
 # Keys are copied only if at most this fraction is left, which bounds the copies along a branch.
 _WORTH_COPYING = 0.75
 
 
-class Trimmed(NamedTuple):
+class Pruned(NamedTuple):
     #: How many keys can matter.
     kept: int
     #: How many would matter to a query at the centre. No amount of splitting does much better.
@@ -67,9 +67,9 @@ def _choose_reference(keys: View, box: View, scores: Scores) -> float:
 
 
 @step
-def trim(
+def prune(
     keys: View, box: View, scores: Scores, tail: float, work: View, fits_grid: bool
-) -> Trimmed:
+) -> Pruned:
     """Find the keys to keep. If there are few enough to copy, list them in `work[1]`.
 
     Each key's weight, beside the reference's, has an upper and a lower bound over the box. The
@@ -82,15 +82,15 @@ def trim(
     bias = _choose_reference(keys, box, scores)
     upper, lower, leads = work[0], work[1], work[2]
     for c in spans(m, width):
-        lead, swing = local_scores(keys, clip(c, m), box, bias, scores)
+        lead, variation = local_scores(keys, clip(c, m), box, bias, scores)
         leads[c] = lead = existing(lead, c, m)
-        upper[c], lower[c] = lead + swing, lead - swing
-    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(SPENDING * tail / m))
+        upper[c], lower[c] = lead + variation, lead - variation
+    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(TAIL_SHARE * tail / m))
     most = m - 1.0 if has_outliers else _WORTH_COPYING * m
     # The sum of the lower bounds is at most m, which often settles the matter.
-    if _count_above(upper, m, math.log(SPENDING * tail * m)) > most:
-        return Trimmed(m, _count_above(leads, m, math.log(SPENDING * tail)), tail, bias)
-    floor = _log_least_total(lower, m, scores.skips_own) + math.log(SPENDING * tail)
+    if _count_above(upper, m, math.log(TAIL_SHARE * tail * m)) > most:
+        return Pruned(m, _count_above(leads, m, math.log(TAIL_SHARE * tail)), tail, bias)
+    floor = _log_least_total(lower, m, scores.skips_own) + math.log(TAIL_SHARE * tail)
 
     # From here on, weights are in units of what may be dropped. Any cut below 1/m will do.
     for c in spans(m, width):
@@ -103,12 +103,12 @@ def trim(
 
     near = _count_above(leads, m, floor + low)
     if kept > most:
-        return Trimmed(m, near, tail, bias)
+        return Pruned(m, near, tail, bias)
     kept, cut = 0, math.exp(low)
     for j in range(m):
         lower[kept] = j
         kept += upper[j] >= cut
-    return Trimmed(kept, near, tail * (1 - SPENDING * spent), bias)
+    return Pruned(kept, near, tail * (1 - TAIL_SHARE * spent), bias)
 
 
 @inline
@@ -117,8 +117,11 @@ def _has_outliers(upper: View, leads: View, m: int, level: float) -> bool:
     width = lanes(upper, 4)
     inner = outer = zeros(upper, span(0, width))
     for c in spans(m, width):
-        swing = upper[c] - leads[c]
-        inner, outer = maximum(where(upper[c] > level, swing, 0.0), inner), maximum(swing, outer)
+        variation = upper[c] - leads[c]
+        inner, outer = (
+            maximum(where(upper[c] > level, variation, 0.0), inner),
+            maximum(variation, outer),
+        )
     return lane_max(inner) < _WORTH_COPYING * lane_max(outer)
 
 

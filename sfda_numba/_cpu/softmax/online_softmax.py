@@ -60,7 +60,7 @@ class Operands(NamedTuple):
     scores: View  # (KEYS, a strip of queries)
 
 
-class Sums(NamedTuple):
+class SoftmaxState(NamedTuple):
     single: Operands
     double: Operands
     query_ids: View  # (QUERIES,)
@@ -68,22 +68,24 @@ class Sums(NamedTuple):
     values: View  # (KEYS, channels)
     weights: View  # (KEYS, a strip of queries)
     #: (QUERIES,): the score of weight 1. For double scores, the greatest so far, rounded.
-    top: View
-    total: View  # (QUERIES,)
+    row_max: View
+    row_sum: View  # (QUERIES,)
     weighted: View  # (channels, QUERIES)
     #: For the leaves of the tree: the current cell's box.
     axes: View
     #: d if there are `Probes`, and otherwise 0. The keys then follow the values, as more columns.
-    probed_axes: int
-    probes: View  # (dv, QUERIES)
-    tilts: View  # (KEYS, a strip of queries): each probe times each value
+    moment_axes: int
+    cotangents: View  # (dv, QUERIES)
+    d_probs: View  # (KEYS, a strip of queries): each probe times each value
     zeros: View  # (KEYS,)
 
 
-def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_rows: bool) -> Sums:
+def scratch(
+    dtype: np.dtype[Any], d: int, dv: int, has_cotangents: bool, keys_are_rows: bool
+) -> SoftmaxState:
     """Room for sums with weights of this dtype."""
     vector, strip = VECTOR_BYTES // 4, 2 * VECTOR_BYTES // dtype.itemsize
-    channels = padded(dv + (2 * d + CHANNELS) * is_probed, vector)
+    channels = padded(dv + (2 * d + CHANNELS) * has_cotangents, vector)
     keys = (KEYS, padded(d, vector)) if keys_are_rows else (d, KEYS)
     # An odd number of cache lines in a row keeps the rows from competing for the same sets.
     width = QUERIES + 16
@@ -92,20 +94,20 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, is_probed: bool, keys_are_row
         shapes = (d, width), keys, (KEYS,), (KEYS, strip)
         return Operands(*(aligned(real, *shape) for shape in shapes))
 
-    return Sums(
+    return SoftmaxState(
         single=operands(np.float32),
         double=operands(np.float64),
         query_ids=aligned(np.float64, QUERIES),
         key_ids=aligned(np.float64, KEYS),
         values=aligned(dtype, KEYS, channels),
         weights=aligned(dtype, KEYS, strip),
-        top=aligned(np.float64, QUERIES),
-        total=aligned(np.float64, QUERIES),
+        row_max=aligned(np.float64, QUERIES),
+        row_sum=aligned(np.float64, QUERIES),
         weighted=aligned(np.float64, channels, QUERIES + 8),
         axes=aligned(np.float64, 5, padded(d + 1, vector)),
-        probed_axes=d * is_probed,
-        probes=aligned(dtype, dv * is_probed, width),
-        tilts=aligned(dtype, KEYS, strip),
+        moment_axes=d * has_cotangents,
+        cotangents=aligned(dtype, dv * has_cotangents, width),
+        d_probs=aligned(dtype, KEYS, strip),
         zeros=aligned(dtype, KEYS),
     )
 
@@ -124,11 +126,11 @@ def partial_limit(rates: SingleScores, product: float, runs: float, bias: float)
 
 
 @step
-def begin(sums: Sums, queries: int, columns: int, is_single: bool) -> None:
-    for c in spans(queries, lanes(sums.weights, 2)):
-        sums.top[c], sums.total[c] = 0.0 if is_single else LOWEST, 0.0
+def begin(state: SoftmaxState, queries: int, columns: int, is_single: bool) -> None:
+    for c in spans(queries, lanes(state.weights, 2)):
+        state.row_max[c], state.row_sum[c] = 0.0 if is_single else LOWEST, 0.0
         for channel in range(columns):
-            sums.weighted[channel, c] = 0.0
+            state.weighted[channel, c] = 0.0
 
 
 @inline
@@ -137,10 +139,10 @@ def _add_term(axis: int, total: Tile, queries: View, keys: View, rows: Span, c: 
 
 
 @step
-def score_products(queries: View, keys: View, bias: View, scores: View, watches: bool) -> float:
+def score_products(queries: View, keys: View, bias: View, scores: View, tracks_peak: bool) -> float:
     """``keys @ queries + bias``, for one strip of queries.
 
-    If it `watches`, return the greatest size of a sum of whole runs.
+    If it `tracks_peak`, return the greatest size of a sum of whole runs.
     """
     d, width = keys.shape[1], lanes(scores, 2)
     peak, last = zeros(scores, span(0, width)), max(d - 1, 0) // RUN * RUN
@@ -153,7 +155,7 @@ def score_products(queries: View, keys: View, bias: View, scores: View, watches:
             for run in spans(last, RUN):
                 scores[rows, c] = total
                 total = unrolled(_add_term, run, nothing, operands) + scores[rows, c]
-                if watches:
+                if tracks_peak:
                     peak = maximum(column_max(abs(total)), peak)
             scores[rows, c] = total + bias[rows, None]
     return lane_max(peak)
@@ -172,41 +174,43 @@ def score_distances(queries: View, keys: View, bias: View, scores: View, gain: V
 
 
 @step
-def exclude(scores: View, count: int, sums: Sums, first: int, rule: int) -> None:
-    width = lanes(sums.weights, 2)
-    own, c = sums.query_ids[span(first, width)], span(0, width)
+def mask(scores: View, count: int, state: SoftmaxState, first: int, rule: int) -> None:
+    width = lanes(state.weights, 2)
+    own, c = state.query_ids[span(first, width)], span(0, width)
     for j in range(count):
-        is_out = own < sums.key_ids[j] if rule == LATER_KEYS else own == sums.key_ids[j]
+        is_out = own < state.key_ids[j] if rule == LATER_KEYS else own == state.key_ids[j]
         scores[j, c] = where(is_out, -math.inf, scores[j, c])
 
 
 @inline
-def _subtract_top(scores: View, count: int, sums: Sums, strip: Span, columns: int) -> None:
-    """Put in `sums.weights` the base-2 scores less the running maximum, and rescale the sums."""
+def _subtract_row_max(
+    scores: View, count: int, state: SoftmaxState, strip: Span, columns: int
+) -> None:
+    """Put in `state.weights` the base-2 scores less the running maximum, and rescale the sums."""
     c = span(0, strip)
     peak = scores[0, c]
     for j in range(1, count):
         peak = maximum(peak, scores[j, c])
-    top, peak = sums.top[strip], rint(peak)
+    top, peak = state.row_max[strip], rint(peak)
     if any_lane(peak > top):
         shrink = power_of_two(2.0 * (top - maximum(peak, top)))
-        sums.top[strip] = top = maximum(peak, top)
-        sums.total[strip] *= shrink
+        state.row_max[strip] = top = maximum(peak, top)
+        state.row_sum[strip] *= shrink
         for channel in range(columns):
-            sums.weighted[channel, strip] *= shrink
+            state.weighted[channel, strip] *= shrink
     for j in range(count):
-        sums.weights[j, c] = 2.0 * (scores[j, c] - top)
+        state.weights[j, c] = 2.0 * (scores[j, c] - top)
 
 
 @step
-def absorb(scores: View, count: int, sums: Sums, first: int, columns: int) -> None:
+def accumulate(scores: View, count: int, state: SoftmaxState, first: int, columns: int) -> None:
     """Add `count` scored keys to the sums of the strip of queries that starts at `first`."""
-    weights, width = sums.weights, lanes(sums.weights, 2)
+    weights, width = state.weights, lanes(state.weights, 2)
     c, strip = span(0, width), span(first, width)
 
-    is_double = lanes(scores, 1) == lanes(sums.top, 1)
+    is_double = lanes(scores, 1) == lanes(state.row_max, 1)
     if is_double:
-        _subtract_top(scores, count, sums, strip, columns)
+        _subtract_row_max(scores, count, state, strip, columns)
     for keys in spans(count, 2):
         weights[keys, c] = exp2(weights[keys, c] if is_double else astype(scores[keys, c], weights))
 
@@ -215,34 +219,36 @@ def absorb(scores: View, count: int, sums: Sums, first: int, columns: int) -> No
     total = zeros(weights, (span(0, 2), c))
     for keys in spans(count, 2):
         total += weights[keys, c]
-    sums.total[strip] += column_sum(total)
+    state.row_sum[strip] += column_sum(total)
 
-    d = sums.probed_axes
-    _add_weighted(sums.values[:count], columns - d, weights, sums.weighted, strip)
+    d = state.moment_axes
+    _add_weighted(state.values[:count], columns - d, weights, state.weighted, strip)
     if d:
-        _add_tilted(count, sums, first, columns - 2 * d)
+        _add_gradient_moments(count, state, first, columns - 2 * d)
 
 
 @inline
-def _add_weighted(values: View, columns: int, weights: View, sums: View, strip: Span) -> None:
+def _add_weighted(values: View, columns: int, weights: View, target: View, strip: Span) -> None:
     """Whole groups of channels are read and added, so zeros must follow the columns."""
     c = span(0, strip)
     for channels in spans(columns, CHANNELS):
         weighted = zeros(weights, (channels, c))
         for j in range(values.shape[0]):
             weighted = fma(values[j, channels, None], weights[j, c], weighted)
-        sums[channels, strip] += weighted
+        target[channels, strip] += weighted
 
 
 @step
-def _add_tilted(count: int, sums: Sums, first: int, dv: int) -> None:
+def _add_gradient_moments(count: int, state: SoftmaxState, first: int, dv: int) -> None:
     """Add the keys again, with each weight times the product of the probe and the values."""
-    d, tilts, width = sums.probed_axes, sums.tilts, lanes(sums.weights, 2)
-    values = sums.values[: -(-count // _ROWS) * _ROWS, :dv]
-    score_products(sums.probes[:, first:], values, sums.zeros, tilts, False)
+    d, d_probs, width = state.moment_axes, state.d_probs, lanes(state.weights, 2)
+    values = state.values[: -(-count // _ROWS) * _ROWS, :dv]
+    score_products(state.cotangents[:, first:], values, state.zeros, d_probs, False)
     for j in range(count):
-        tilts[j, span(0, width)] *= sums.weights[j, span(0, width)]
-    _add_weighted(sums.values[:count, dv:], d, tilts, sums.weighted[dv + d :], span(first, width))
+        d_probs[j, span(0, width)] *= state.weights[j, span(0, width)]
+    _add_weighted(
+        state.values[:count, dv:], d, d_probs, state.weighted[dv + d :], span(first, width)
+    )
 
 
 @inline
@@ -250,41 +256,41 @@ def add_block(
     operands: Operands,
     keys: View,
     count: int,
-    sums: Sums,
+    state: SoftmaxState,
     queries: int,
     columns: int,
     rule: int,
-    watches: bool,
+    tracks_peak: bool,
 ) -> float:
     """Add a staged block of `count` keys, given as (KEYS, d), to the sums of all the queries.
 
-    If it `watches`, return the greatest size of a sum of whole runs, for the `partial_limit`.
+    If it `tracks_peak`, return the greatest size of a sum of whole runs, for the `partial_limit`.
     """
     keys = keys[: -(-count // _ROWS) * _ROWS]
-    query_ids, key_ids, scores = sums.query_ids, sums.key_ids, operands.scores
+    query_ids, key_ids, scores = state.query_ids, state.key_ids, operands.scores
     peak = 0.0
-    for strip in spans(queries, lanes(sums.weights, 2)):
+    for strip in spans(queries, lanes(state.weights, 2)):
         first = strip.start
         if rule == LATER_KEYS and query_ids[min(strip.stop, queries) - 1] < key_ids[0]:
             continue
         own = operands.queries[:, first:]
-        peak = max(peak, score_products(own, keys, operands.bias, scores, watches))
+        peak = max(peak, score_products(own, keys, operands.bias, scores, tracks_peak))
         if rule == OWN_KEY or (rule == LATER_KEYS and query_ids[first] < key_ids[count - 1]):
-            exclude(scores, count, sums, first, rule)
-        absorb(scores, count, sums, first, columns)
+            mask(scores, count, state, first, rule)
+        accumulate(scores, count, state, first, columns)
     return peak
 
 
 @step
-def divide(sums: Sums, queries: int, columns: int) -> None:
-    """Turn `sums.weighted` into means, which are zero for a query that has met no key."""
-    for c in spans(queries, lanes(sums.weights, 2)):
-        factor = where(sums.total[c] == 0.0, 0.0, 1.0 / sums.total[c])
+def normalize(state: SoftmaxState, queries: int, columns: int) -> None:
+    """Turn `state.weighted` into means, which are zero for a query that has met no key."""
+    for c in spans(queries, lanes(state.weights, 2)):
+        factor = where(state.row_sum[c] == 0.0, 0.0, 1.0 / state.row_sum[c])
         for channel in range(columns):
-            sums.weighted[channel, c] *= factor
+            state.weighted[channel, c] *= factor
 
 
 @inline
-def log_total(sums: Sums, i: int) -> float:
+def log_total(state: SoftmaxState, i: int) -> float:
     """The natural logarithm of query i's sum of exponentials."""
-    return sums.top[i] / LOG4_E + math.log(sums.total[i])
+    return state.row_max[i] / LOG4_E + math.log(state.row_sum[i])

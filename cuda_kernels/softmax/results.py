@@ -9,7 +9,7 @@ from ..views import View, atomic_add
 from .cells import Boxes, Scores, centre_and_half, score_of
 from .jobs import RESIDENT, Job, Jobs, lane, own_job
 from .splines import Lattices
-from .transform import swelling
+from .transform import deconvolution
 
 
 class Points(NamedTuple):
@@ -18,7 +18,7 @@ class Points(NamedTuple):
     #: (m, channels): the values, a column of ones and zeros.
     values: View
     #: (n, dv), or (0, dv) if there are none.
-    probes: View
+    cotangents: View
 
 
 class Results(NamedTuple):
@@ -34,7 +34,7 @@ class Failures(NamedTuple):
 @device
 def _write_values(totals: View, row: int, points: Points, results: Results) -> None:
     """Divide one query's totals by their channel of ones."""
-    dv = points.probes.shape[1]
+    dv = points.cotangents.shape[1]
     for channel in rolled(dv):
         results.output[row, channel] = totals[0, channel] / totals[0, dv]
 
@@ -44,12 +44,12 @@ def _write_axis(
     totals: View, row: int, axis: int, origin: float, unit: float, points: Points, results: Results
 ) -> None:
     """A derivative weights every key by its offset from the origin, over the unit."""
-    output, d, dv = results.output[row], totals.shape[0] - 1, points.probes.shape[1]
-    unit, tilted = unit / totals[0, dv], 0.0
+    output, d, dv = results.output[row], totals.shape[0] - 1, points.cotangents.shape[1]
+    unit, tk_mean = unit / totals[0, dv], 0.0
     for channel in rolled(dv):
         moment = origin * output[channel] + unit * totals[1 + axis, channel]
-        tilted += points.probes[row, channel] * moment
-    output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tilted
+        tk_mean += points.cotangents[row, channel] * moment
+    output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tk_mean
 
 
 @device
@@ -63,20 +63,24 @@ def _remove_own(
     if not scores.skips_own:
         return 0.0
     key, values, output = points.keys[row], points.values[row], results.output[row]
-    d, dv, is_probed = scores.gain.shape[0], points.probes.shape[1], points.probes.shape[0] > 0
+    d, dv, has_cotangents = (
+        scores.gain.shape[0],
+        points.cotangents.shape[1],
+        points.cotangents.shape[0] > 0,
+    )
     share = math.exp(key[d] - bias + score_of(points.queries[row], key, scores) - log_total)
-    factor, tilt = 1 / (1 - share), 0.0
+    factor, d_prob = 1 / (1 - share), 0.0
     for channel in rolled(dv):
         output[channel] = factor * (output[channel] - share * values[channel])
-        tilt += points.probes[row, channel] * values[channel] if is_probed else 0.0
-    for axis in rolled(d if is_probed else 0):
+        d_prob += points.cotangents[row, channel] * values[channel] if has_cotangents else 0.0
+    for axis in rolled(d if has_cotangents else 0):
         output[dv + axis] = factor * (output[dv + axis] - share * key[axis])
-        output[dv + d + axis] = factor * (output[dv + d + axis] - share * tilt * key[axis])
+        output[dv + d + axis] = factor * (output[dv + d + axis] - share * d_prob * key[axis])
     return share
 
 
 @device
-def _judge(job: Job, i: int, is_safe: bool, failures: Failures) -> None:
+def _flag_failure(job: Job, i: int, is_safe: bool, failures: Failures) -> None:
     failures.flags[job.offset + i] = not is_safe
     if not is_safe:
         atomic_add(failures.counts, job.cell, 1)
@@ -103,21 +107,21 @@ def from_moments(
     extent, reference = boxes.extents[job.cell], boxes.references[job.cell]
     for i in rolled(job.first + lane(), job.last, WARP):
         row, own = job.rows[i], totals[job.offset + i]
-        query, total = points.queries[row], own[0, points.probes.shape[1]]
+        query, total = points.queries[row], own[0, points.cotangents.shape[1]]
         _write_values(own, row, points, results)
         base = score_of(query, reference, scores)
         for axis in rolled(d):
             slope = scores.gain[axis] * (query[axis] - centre_and_half(extent, axis)[0])
             centre, half_step = key_nodes.centres[job.cell, axis], 0.5 * steps[0, job.cell, axis]
-            swollen, shift = swelling(slope * half_step, order)
-            base, total = base + slope * (centre - reference[axis]), total / swollen
+            factor, shift = deconvolution(slope * half_step, order)
+            base, total = base + slope * (centre - reference[axis]), total / factor
             if totals.shape[1] > 1:
                 origin, unit = centre - half_step * shift, steps[1, job.cell, axis]
                 _write_axis(own, row, axis, origin, unit, points, results)
         log_total = base + math.log(total)
         share = _remove_own(row, reference[d], log_total, scores, points, results)
         results.lse[row] = reference[d] + (log_total + math.log1p(-share))
-        _judge(job, i, share <= greatest_share, failures)
+        _flag_failure(job, i, share <= greatest_share, failures)
 
 
 @kernel(WARP, RESIDENT // 2)
@@ -140,7 +144,7 @@ def from_convolution(
         for axis in rolled(totals.shape[1] - 1):
             unit = nodes.densities[job.cell, axis] / scores.gain[axis]
             _write_axis(own, row, axis, points.queries[row, axis], unit, points, results)
-        density = own[0, points.probes.shape[1]]
+        density = own[0, points.cotangents.shape[1]]
         density *= 1 - _remove_own(row, bias, math.log(density), scores, points, results)
         results.lse[row] = bias + math.log(density)
-        _judge(job, i, density >= least, failures)
+        _flag_failure(job, i, density >= least, failures)

@@ -8,18 +8,18 @@ import numpy as np
 from ..._core.arrays import to_host
 from ..._core.problems import Array
 from ..._cuda.jit import WARP
-from ..._cuda.softmax import trimming
+from ..._cuda.softmax import pruning
 from ..._cuda.softmax.cells import Boxes
-from ..._cuda.softmax.trimming import Maxima, Rules, Totals
-from ...softmax._planning.cells import BISECTIONS, MARGIN, ROUNDING, SPENDING
+from ..._cuda.softmax.pruning import Maxima, Tolerances, Totals
+from ...softmax._planning.cells import BISECTIONS, MARGIN, ROUNDING, TAIL_SHARE
 from ..arrays import to_device
+from .context import BatchContext
 from .lists import Lists
-from .sums import Sum
 
 # A far reference can round away the gaps among the leaders, so the winner is tried again.
-_ELECTIONS = 2
+_ARGMAX_ROUNDS = 2
 # A reference that trails the best key by more than this is no base for local scores.
-_GREATEST_TOP = 0.01
+_GREATEST_LEAD = 0.01
 
 
 class Cells(NamedTuple):
@@ -34,10 +34,10 @@ class Cells(NamedTuple):
     key_extents: Array
     references: Array
     #: Whether local scores are near 0 for the best key.
-    is_anchored: Array
+    has_good_reference: Array
     #: These are as in `Maxima` and `Totals`.
     spread: Array
-    swing: Array
+    variation: Array
     near: Array
     axis: Array
     below: Array
@@ -55,45 +55,47 @@ def centres_and_halves(extents: Array) -> tuple[Array, Array]:
     return centres, np.maximum(high - centres, centres - low)
 
 
-def survey(
-    total: Sum, queries: Lists, keys: Lists, tails: Array, is_by_rank: bool
+def bound_and_prune(
+    context: BatchContext, queries: Lists, keys: Lists, tails: Array, splits_by_rank: bool
 ) -> tuple[Cells, Array]:
     """The cells, and a flag for each query in the lower half of its cell. This waits once."""
-    count, d, points, scores = len(queries), total.planner.d, total.points, total.scores
+    count, d, points, scores = len(queries), context.planner.d, context.points, context.scores
     summary = cupy.full(count * (len(Totals._fields) + len(Maxima._fields) + 5 * d + 1), -np.inf)
     summary[: count * len(Totals._fields)] = 0
     totals, maxima, boxes, key_extents = _parts(summary, count, d)
 
     queries.extents(points.queries, into=boxes.extents)
-    ballots = cupy.full((_ELECTIONS + 1, count), -np.inf)
-    for turn in range(_ELECTIONS):
-        keys.launch(trimming.elect)(points.keys, boxes.extents, scores, *ballots[turn : turn + 2])
+    argmaxes = cupy.full((_ARGMAX_ROUNDS + 1, count), -np.inf)
+    for turn in range(_ARGMAX_ROUNDS):
+        keys.launch(pruning.find_reference)(
+            points.keys, boxes.extents, scores, *argmaxes[turn : turn + 2]
+        )
 
-    rules, levels = Rules(to_device(SPENDING * tails), ROUNDING, MARGIN), 2**BISECTIONS
+    tolerances, levels = Tolerances(to_device(TAIL_SHARE * tails), ROUNDING, MARGIN), 2**BISECTIONS
     bounds, histograms = cupy.empty((2, keys.total)), cupy.zeros((count, levels))
     is_kept, is_below = cupy.empty(keys.total, bool), cupy.empty(queries.total, bool)
-    keys.launch(trimming.bound)(
-        points.keys, scores, rules, ballots[-1], boxes, bounds, maxima, totals
+    keys.launch(pruning.bound)(
+        points.keys, scores, tolerances, argmaxes[-1], boxes, bounds, maxima, totals
     )
-    sums = scores.skips_own, rules, bounds, maxima, totals, histograms
-    keys.launch(trimming.tally, shared=8 * levels * WARP)(*sums)
-    keys.launch(trimming.keep)(*sums, is_kept)
+    sums = scores.skips_own, tolerances, bounds, maxima, totals, histograms
+    keys.launch(pruning.fill_histograms, shared=8 * levels * WARP)(*sums)
+    keys.launch(pruning.keep)(*sums, is_kept)
     keys.extents(points.keys, is_kept, into=key_extents)
-    queries.launch(trimming.bisect)(
-        points.queries, scores.gain, boxes.extents, key_extents, is_by_rank, totals, is_below
+    queries.launch(pruning.bisect)(
+        points.queries, scores.gain, boxes.extents, key_extents, splits_by_rank, totals, is_below
     )
 
     totals, maxima, boxes, key_extents = _parts(to_host(summary), count, d)
     cells = Cells(
         queries=queries,
         keys=keys.flagged(is_kept, totals.kept.astype(int)),
-        tails=tails * (1 - SPENDING * totals.spent),
+        tails=tails * (1 - TAIL_SHARE * totals.spent),
         extents=boxes.extents,
         key_extents=key_extents,
         references=boxes.references,
-        is_anchored=maxima.top <= _GREATEST_TOP,
+        has_good_reference=maxima.max_lead <= _GREATEST_LEAD,
         spread=maxima.spread,
-        swing=maxima.swing,
+        variation=maxima.variation,
         near=totals.near.astype(int),
         axis=totals.axis.astype(int),
         below=totals.below.astype(int),

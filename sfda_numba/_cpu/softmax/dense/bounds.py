@@ -63,21 +63,21 @@ def squared_norms(block: View, rows: Span) -> Tile:
 
 @step
 def greatest_norm(block: View, count: int) -> float:
-    largest = faults = zeros(block, span(0, GROUP))
+    largest = non_finite = zeros(block, span(0, GROUP))
     for rows in spans(count, GROUP):
         squares = squared_norms(block, rows)
         if rows.stop > count:
             squares = astype(where(positions(rows) < count, squares, 0.0), block)
-        largest, faults = maximum(squares, largest), faults + (squares - squares)
-    return math.sqrt(lane_max(largest) + lane_sum(faults)) + _LOST_NORM
+        largest, non_finite = maximum(squares, largest), non_finite + (squares - squares)
+    return math.sqrt(lane_max(largest) + lane_sum(non_finite)) + _LOST_NORM
 
 
 @step
 def greatest_entry(block: View) -> float:
     """The rows are padded with zeros to whole vectors."""
-    largest = faults = zeros(block, span(0, lanes(block, 1)))
+    largest = non_finite = zeros(block, span(0, lanes(block, 1)))
     for row in range(block.shape[0]):
         for c in spans(block.shape[1], lanes(block, 1)):
             x = block[row, c]
-            largest, faults = maximum(abs(x), largest), faults + (x - x)
-    return lane_max(largest) + lane_sum(faults)
+            largest, non_finite = maximum(abs(x), largest), non_finite + (x - x)
+    return lane_max(largest) + lane_sum(non_finite)

@@ -8,7 +8,7 @@ import numpy as np
 from ..._core.problems import Array
 from ..._core.progress import Advance
 from ..._cuda.softmax.cells import Scores
-from ..._cuda.softmax.rows import Points, Results
+from ..._cuda.softmax.results import Points, Results
 from ...softmax._budget import Budget
 from ...softmax._driver import Call
 from ...softmax._planning.cells import Planner
@@ -18,7 +18,7 @@ from ..arrays import to_device
 from .packing import PreparedKeys, end_to_end, query_rows
 
 
-class Sum(NamedTuple):
+class BatchContext(NamedTuple):
     """The batch's queries lie end to end, as do its sets of keys."""
 
     points: Points
@@ -33,15 +33,15 @@ class Sum(NamedTuple):
     plan: Plan | None
 
     @classmethod
-    def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call) -> "Sum":
+    def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call) -> "BatchContext":
         """Its results start as those of queries that have no key."""
         (batch, n, _, d, dv), score = problem.shape, problem.score
-        probes = cupy.empty((0, dv))
+        cotangents = cupy.empty((0, dv))
         if moments := problem.gradient_moments:
-            probes = end_to_end(cupy.ascontiguousarray(moments.cotangents * prepared.units))
+            cotangents = end_to_end(cupy.ascontiguousarray(moments.cotangents * prepared.units))
         gain = np.ones(d) if score.gain is None else score.gain  # a scale goes into the queries
         return cls(
-            Points(query_rows(problem), prepared.keys, prepared.values, probes),
+            Points(query_rows(problem), prepared.keys, prepared.values, cotangents),
             Scores(to_device(gain), score.is_gaussian, bool(problem.skips_own)),
             gain,
             call.budget,
@@ -52,5 +52,5 @@ class Sum(NamedTuple):
         )
 
     @property
-    def is_probed(self) -> bool:
-        return len(self.points.probes) > 0
+    def has_cotangents(self) -> bool:
+        return len(self.points.cotangents) > 0

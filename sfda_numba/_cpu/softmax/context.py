@@ -9,7 +9,7 @@ from ..._core.problems import Array
 from ...softmax._budget import GREATEST_OWN_SHARE, Budget
 from ...softmax._driver import Call
 from ...softmax._planning.cells import Planner
-from ...softmax._planning.grids import Grids
+from ...softmax._planning.grids import GridPlan
 from ...softmax._planning.report import Plan
 from ...softmax._problem import SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool, pieces
@@ -29,7 +29,7 @@ _SHARED_COPIES = 2
 _LEAST_THREADS = 16
 
 
-class Sum(NamedTuple):
+class TreeContext(NamedTuple):
     """What all the cells of one sum share."""
 
     #: As in `PreparedKeys`.
@@ -46,7 +46,7 @@ class Sum(NamedTuple):
     @classmethod
     def of(
         cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call, pool: ForkJoinPool
-    ) -> "Sum":
+    ) -> "TreeContext":
         (_, n, _, d, dv), (q, k, _, bias) = problem.shape, problem.entry(0)
         score, moments, skips_own = problem.score, problem.gradient_moments, bool(problem.skips_own)
         scores = Scores(abs(score.gains(d)), score.is_gaussian, skips_own)
@@ -55,17 +55,17 @@ class Sum(NamedTuple):
             with serial_blas_for(q.size):
                 own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
             own = np.hstack([own, k], dtype=float) if moments else own
-        probes = moments.cotangents[0] if moments else np.empty((0, dv))
+        cotangents = moments.cotangents[0] if moments else np.empty((0, dv))
         if (prepared.units != 1).any():
-            probes = probes * prepared.units
+            cotangents = cotangents * prepared.units
         lse = np.empty(n if call.wants_lse or skips_own else 0)
-        results = Results(np.empty((n, problem.columns)), lse, np.ascontiguousarray(probes))
+        results = Results(np.empty((n, problem.columns)), lse, np.ascontiguousarray(cotangents))
         planner = Planner.of(problem, call.budget, call.costs)
         return cls(prepared.values, own, scores, call.budget, planner, results, pool, call.plan)
 
     @property
-    def is_probed(self) -> bool:
-        return len(self.results.probes) > 0
+    def has_cotangents(self) -> bool:
+        return len(self.results.cotangents) > 0
 
     def threads_for(self, keys: Array) -> int:
         """How many threads may take cells of these keys, so that memory follows the input."""
@@ -85,25 +85,25 @@ class Sum(NamedTuple):
         threads = max(self.threads_for(keys), _LEAST_THREADS)
         self.pool.map(solve, pieces(len(queries), max(size, 128)), threads)
 
-    def by_moments(self, cell: Cell, chosen: Grids) -> None:
+    def by_moments(self, cell: Cell, chosen: GridPlan) -> None:
         if self.plan:
             self.plan.add_cell("moments", len(cell.queries), cell.keys.shape[1], chosen)
         moments.solve(cell, chosen, self.values, self.scores, self.results, self.pool)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
         self.pool.advance(len(cell.queries) - len(failed))
-        self.by_pairs(failed, cell.keys, cell.trimmed.tail)
+        self.by_pairs(failed, cell.keys, cell.pruned.tail)
 
     def _subtract_own(self, queries: Array) -> Array:
         """Take each query's own key out of its results, and return the queries where that fails."""
-        output, lse, probes = self.results
+        output, lse, cotangents = self.results
         ids = queries[:, -1].astype(np.intp)
         share = np.exp(self.own[ids, 0] - lse[ids])
         is_safe = share <= GREATEST_OWN_SHARE
         ids, share = ids[is_safe], share[is_safe, None]
-        own = self.values[ids, : probes.shape[1]]
-        if self.is_probed:
-            key, tilt = self.own[ids, 1:], (probes[ids] * own).sum(axis=1, keepdims=True)
-            own = np.hstack([own, key, tilt * key])
+        own = self.values[ids, : cotangents.shape[1]]
+        if self.has_cotangents:
+            key, d_prob = self.own[ids, 1:], (cotangents[ids] * own).sum(axis=1, keepdims=True)
+            own = np.hstack([own, key, d_prob * key])
         output[ids] = (output[ids] - share * own) / (1 - share)
         lse[ids] += np.log1p(-share[:, 0])
         return np.asarray(queries[~is_safe])

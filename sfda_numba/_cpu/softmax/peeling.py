@@ -14,14 +14,14 @@ from ..._core.problems import Array
 from ...softmax._planning.splines import AXES
 from . import moments
 from .cells import Cell
+from .context import TreeContext
 from .merging import merge
-from .sums import Sum
 
 #: The estimates are rough, so a core must promise to take less than this part of the time.
-CLEARLY = 0.7
+REQUIRED_RATIO = 0.7
 
 _SAMPLE = 4096
-_PROBES = 48
+_PIVOTS = 48
 # The rims that are tried, as so many points of the sample at each end of each axis.
 _KEY_CUTS = [0, 1, 4, 16]
 _QUERY_CUTS = [1, 8, 64, 256, 768]
@@ -33,7 +33,7 @@ _PARTING_SECONDS = 3e-8
 _LEAF = 200
 
 
-class Core(NamedTuple):
+class Inliers(NamedTuple):
     #: (2, d): the least and the greatest coordinates inside.
     query_limits: Array
     key_limits: Array
@@ -41,46 +41,48 @@ class Core(NamedTuple):
     seconds: float
 
 
-def survey(cell: Cell, total: Sum) -> tuple[float, Core | None] | None:
+def estimate(cell: Cell, context: TreeContext) -> tuple[float, Inliers | None] | None:
     """From samples, the time to trim and sum pairs, and the best core if one clearly beats that."""
-    gain, (n, m) = total.scores.gain, (len(cell.queries), cell.trimmed.kept)
-    d, all_pairs = len(gain), n * m * total.planner.pair_seconds
-    if min(n, m) < _SAMPLE or not 3 <= d <= AXES or total.scores.skips_own:
+    gain, (n, m) = context.scores.gain, (len(cell.queries), cell.pruned.kept)
+    d, all_pairs = len(gain), n * m * context.planner.pair_seconds
+    if min(n, m) < _SAMPLE or not 3 <= d <= AXES or context.scores.skips_own:
         return None
-    if sum(moments.couplings(cell, total.scores)) > _GREATEST_COUPLING:
+    if sum(moments.couplings(cell, context.scores)) > _GREATEST_COUPLING:
         return None
     queries, keys = cell.queries[:: n // _SAMPLE, :d], cell.keys[:, :: m // _SAMPLE].copy()
-    probes = queries[:: len(queries) // _PROBES]
-    by_pairs = all_pairs * _kept_shares(probes, queries, keys, cell, total) / len(probes)
+    pivots = queries[:: len(queries) // _PIVOTS]
+    by_pairs = all_pairs * _kept_shares(pivots, queries, keys, cell, context) / len(pivots)
 
     key_options = [(x, 1 - _is_inside(keys.T, x).mean()) for x in _limits(keys[:d].T, _KEY_CUTS)]
     best = None
     for query_limits in _limits(queries, _QUERY_CUTS):
         share = _is_inside(queries, query_limits).mean()
-        outside = by_pairs[~_is_inside(probes, query_limits)].sum()
-        for key_limits, rim in key_options:
+        outside = by_pairs[~_is_inside(pivots, query_limits)].sum()
+        for key_limits, outliers in key_options:
             coupling = gain * np.ptp(query_limits / 2, axis=0) * np.ptp(key_limits / 2, axis=0)
             points = share * n + m
-            grids = total.planner.grids(coupling, points)
-            parting = _PARTING_SECONDS * (n + m) * (total.results.output.shape[1] + 2)
-            rims = share * rim * all_pairs + outside + parting
-            seconds = grids.seconds(points) + rims if grids else np.inf
-            if seconds < (best.seconds if best else CLEARLY * by_pairs.sum()):
-                best = Core(query_limits, key_limits, seconds)
+            grids = context.planner.grids(coupling, points)
+            parting = _PARTING_SECONDS * (n + m) * (context.results.output.shape[1] + 2)
+            by_outliers = share * outliers * all_pairs + outside + parting
+            seconds = grids.seconds(points) + by_outliers if grids else np.inf
+            if seconds < (best.seconds if best else REQUIRED_RATIO * by_pairs.sum()):
+                best = Inliers(query_limits, key_limits, seconds)
     return by_pairs.sum(), best
 
 
-def _kept_shares(probes: Array, queries: Array, keys: Array, cell: Cell, total: Sum) -> Array:
+def _kept_shares(
+    pivots: Array, queries: Array, keys: Array, cell: Cell, context: TreeContext
+) -> Array:
     """The share of the keys that a leaf around each probe would keep. All three are samples."""
     d, neighbours = queries.shape[1], math.ceil(_LEAF * len(queries) / len(cell.queries))
     distances = np.maximum.reduce(
-        [abs(x - y[:, None]) for x, y in zip(queries.T, probes.T, strict=True)]
+        [abs(x - y[:, None]) for x, y in zip(queries.T, pivots.T, strict=True)]
     )
     radii = np.partition(distances, neighbours, axis=1)[:, neighbours, None]
-    leaves = np.zeros((len(probes), 2, cell.queries.shape[1]))
-    leaves[:, 0, :d], leaves[:, 1, :d] = probes - radii, probes + radii
+    leaves = np.zeros((len(pivots), 2, cell.queries.shape[1]))
+    leaves[:, 0, :d], leaves[:, 1, :d] = pivots - radii, pivots + radii
     leaves[..., :d] = leaves[..., :d].clip(queries.min(axis=0), queries.max(axis=0))
-    kept = [Cell.around(x, keys, total.scores, cell.trimmed.tail).trimmed.kept for x in leaves]
+    kept = [Cell.around(x, keys, context.scores, cell.pruned.tail).pruned.kept for x in leaves]
     return np.array(kept) / keys.shape[1]
 
 
@@ -94,22 +96,27 @@ def _is_inside(points: Array, limits: Array) -> Array:
     return np.logical_and.reduce([(low <= x) & (x <= high) for x, low, high in ranges])
 
 
-def solve(cell: Cell, core: Core, total: Sum, descend: Callable[[Sum, Array, Array], None]) -> None:
+def solve(
+    cell: Cell,
+    inliers: Inliers,
+    context: TreeContext,
+    descend: Callable[[TreeContext, Array, Array], None],
+) -> None:
     """Write the results of the cell's queries. `descend` does so for any queries and keys."""
-    inner_queries = _is_inside(cell.queries, core.query_limits)
-    inner_keys = _is_inside(cell.keys.T, core.key_limits)
-    queries, rim = cell.queries[inner_queries], cell.keys.compress(~inner_keys, axis=1)
-    descend(total, cell.queries[~inner_queries], cell.keys)
+    inner_queries = _is_inside(cell.queries, inliers.query_limits)
+    inner_keys = _is_inside(cell.keys.T, inliers.key_limits)
+    queries, outliers = cell.queries[inner_queries], cell.keys.compress(~inner_keys, axis=1)
+    descend(context, cell.queries[~inner_queries], cell.keys)
 
-    output, lse, _ = total.results
+    output, lse, _ = context.results
     if not len(lse):
         lse = np.empty(len(output))
-    part = total._replace(results=total.results._replace(lse=lse))
+    part = context._replace(results=context.results._replace(lse=lse))
     ids = queries[:, -1].astype(np.intp)
     descend(part, queries, cell.keys.compress(inner_keys, axis=1))
-    if rim.size:
+    if outliers.size:
         inner_output, inner_lse = output.take(ids, axis=0), lse[ids]
-        descend(part, queries, rim)
+        descend(part, queries, outliers)
         output[ids], lse[ids] = merge(
             [inner_output, output.take(ids, axis=0)], [inner_lse, lse[ids]], output.dtype, 1
         )

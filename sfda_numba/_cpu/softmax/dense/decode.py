@@ -35,16 +35,16 @@ from ...simd import (
     where,
     zeros,
 )
-from ..direct import KEYS, LATER_KEYS, LOWEST
-from .jobs import LARGEST_PLAIN, Head, Options, job, job_count
-from .surveys import bias_range
+from ..online_softmax import KEYS, LATER_KEYS, LOWEST
+from .bounds import bias_range
+from .jobs import LARGEST_SAFE, Head, Options, job, job_count
 
-#: The most queries for which this beats `strips`.
+#: The most queries for which this beats `prefill`.
 MOST_QUERIES = 4
 # Keys that are scored at once: enough sums to hide the latency of a multiply-add.
 _ROWS = 8
 # A mean below this may have lost digits to underflow.
-_LEAST_PLAIN = 1e-280
+_LEAST_SAFE = 1e-280
 
 
 class Workspace(NamedTuple):
@@ -56,8 +56,8 @@ class Workspace(NamedTuple):
     #: (queries,): the greatest bias that a query sees, which is kept apart from its scores.
     base: View
     #: (queries,): the greatest score so far, which has the weight 1.
-    top: View
-    total: View  # (queries,)
+    row_max: View
+    row_sum: View  # (queries,)
     weighted: View  # (queries, dv)
 
 
@@ -96,10 +96,10 @@ def _sweep(
     for i in range(n):
         if options.rule == LATER_KEYS:
             _, base = bias_range(head.bias[: max(0, first_id + i + 1)])
-        work.base[i], work.top[i], work.total[i] = base, LOWEST, 0.0
-        for c in spans(dv, lanes(work.top, 1)):
+        work.base[i], work.row_max[i], work.row_sum[i] = base, LOWEST, 0.0
+        for c in spans(dv, lanes(work.row_max, 1)):
             work.weighted[i, c] = 0.0
-        for c in spans(d, lanes(work.top, 1)):
+        for c in spans(d, lanes(work.row_max, 1)):
             work.queries[i, c] *= options.scale
             size += lane_sum(abs(work.queries[i, c]))
 
@@ -107,30 +107,30 @@ def _sweep(
         block = slice(first, first + KEYS)
         k, v, bias = head.k[block], head.v[block], head.bias[block]
         # Whole blocks of single precision are read where they lie.
-        is_direct = bias.shape[0] == KEYS and _is_packed(k) and _is_packed(v)
-        if not is_direct:
+        is_in_place = bias.shape[0] == KEYS and _is_packed(k) and _is_packed(v)
+        if not is_in_place:
             gather(k, work.keys)
             gather(v, work.values)
         for i in range(n):
             seen = first_id + i + 1 - first if options.rule == LATER_KEYS else KEYS
             count = max(0, min(seen, bias.shape[0]))
-            if is_direct:
-                _score(work.queries[i], typed(k, np.float32), options.roots, work.weights)
+            if is_in_place:
+                _score(work.queries[i], typed(k, np.float32), options.inverse_widths, work.weights)
             else:
                 _score(
                     work.queries[i],
                     work.keys[: -(-count // _ROWS) * _ROWS],
-                    options.roots,
+                    options.inverse_widths,
                     work.weights,
                 )
             size += _weigh(bias[:count], i, work)
-            if is_direct:
+            if is_in_place:
                 _add_values(work.weights, typed(v, np.float32)[:count], work.weighted[i])
             else:
                 _add_values(work.weights, work.values[:count], work.weighted[i])
         if not threads.report(context, 0):
             break
-    return size < LARGEST_PLAIN
+    return size < LARGEST_SAFE
 
 
 @inline
@@ -139,25 +139,25 @@ def _is_packed(matrix: View) -> bool:
 
 
 @inline
-def _add_term(query: View, keys: Tile, roots: View, c: Span, total: Tile) -> Tile:
-    if not roots.shape[0]:
+def _add_term(query: View, keys: Tile, inverse_widths: View, c: Span, total: Tile) -> Tile:
+    if not inverse_widths.shape[0]:
         return fma(query[c], keys, total)
-    gaps = (keys - query[c]) * roots[c]
+    gaps = (keys - query[c]) * inverse_widths[c]
     return fma(gaps, gaps, total)
 
 
 @step
-def _score(query: View, keys: View, roots: View, scores: View) -> None:
+def _score(query: View, keys: View, inverse_widths: View, scores: View) -> None:
     (count, d), width = keys.shape, lanes(query, 1)
     whole = d // width * width
     for rows in spans(count, _ROWS):
         total = zeros(query, (rows, span(0, width)))
         for c in spans(whole, width):
-            total = _add_term(query, keys[rows, c], roots, c, total)
+            total = _add_term(query, keys[rows, c], inverse_widths, c, total)
         if whole < d:
             c = span(whole, width)
-            total = _add_term(query, keys[rows, clip(c, d)], roots, c, total)
-        scores[rows] = row_sums(total) * (-0.5 if roots.shape[0] else 1.0)
+            total = _add_term(query, keys[rows, clip(c, d)], inverse_widths, c, total)
+        scores[rows] = row_sums(total) * (-0.5 if inverse_widths.shape[0] else 1.0)
 
 
 @inline
@@ -165,23 +165,23 @@ def _weigh(bias: View, i: int, work: Workspace) -> float:
     """Turn query i's scores into weights, and return the sum of their sizes."""
     count, scores, width = bias.shape[0], work.weights, lanes(bias, 1)
     size = total = zeros(scores, span(0, width))
-    peak = total + work.top[i]
+    peak = total + work.row_max[i]
     for c in spans(count, width):
         exists, terms = positions(c) < count, bias[clip(c, count)] - work.base[i]
         size += where(exists, abs(scores[c]), 0.0)
         scores[c] = biased = where(exists, scores[c] + terms, -math.inf)
         peak = maximum(biased, peak)
     top = lane_max(peak)
-    if top > work.top[i] and work.total[i] > 0:
-        shrink = math.exp(work.top[i] - top)
-        work.total[i] *= shrink
+    if top > work.row_max[i] and work.row_sum[i] > 0:
+        shrink = math.exp(work.row_max[i] - top)
+        work.row_sum[i] *= shrink
         for c in spans(work.weighted.shape[1], width):
             work.weighted[i, c] *= shrink
     for c in spans(count, width):
         scores[c] = weights = exp(scores[c] - top)
         total += weights
-    work.top[i] = top
-    work.total[i] += lane_sum(total)
+    work.row_max[i] = top
+    work.row_sum[i] += lane_sum(total)
     return lane_sum(size)
 
 
@@ -211,16 +211,18 @@ def _add_values(weights: View, values: View, weighted: View) -> None:
 def _finish(head: Head, options: Options, work: Workspace) -> bool:
     n, dv = head.output.shape
     for i in range(n):
-        total, means = work.total[i], work.weighted[i]
-        faults = zeros(means, span(0, lanes(means, 1))) + (total - total)
+        total, means = work.row_sum[i], work.weighted[i]
+        non_finite = zeros(means, span(0, lanes(means, 1))) + (total - total)
         for c in spans(dv, lanes(means, 1)):
             means[c] = mean = means[c] * (1 / total if total else 0.0)
-            faults += where(abs(mean) < _LEAST_PLAIN, abs(mean), mean - mean)
+            non_finite += where(abs(mean) < _LEAST_SAFE, abs(mean), mean - mean)
         # The base may be that of a key with no weight, and so have rounded away the others' biases.
-        is_swamped = total > 0 and min(work.base[i], -work.top[i]) > options.cut.largest_terms
-        if is_swamped or lane_sum(faults) != 0:
+        is_rounded_away = (
+            total > 0 and min(work.base[i], -work.row_max[i]) > options.spec.largest_terms
+        )
+        if is_rounded_away or lane_sum(non_finite) != 0:
             return False
         if head.lse.shape[0]:
-            head.lse[i] = work.base[i] + (work.top[i] + math.log(total))
+            head.lse[i] = work.base[i] + (work.row_max[i] + math.log(total))
     scatter(work.weighted[:n], head.output)
     return True

@@ -37,14 +37,14 @@ class Variant(NamedTuple):
     #: Scores are products in either precision, or else from differences.
     is_single: bool
     by_differences: bool
-    is_probed: bool
+    has_cotangents: bool
     #: Whether the values are yet to be brought near 1, by a `Scaling`.
     needs_scaling: bool = False
 
     @property
     def keys(self) -> int:
         """In a tile. A lane has a score or a weight in registers for each, and for probes, two."""
-        return 32 if self.is_single and not self.is_probed else 16
+        return 32 if self.is_single and not self.has_cotangents else 16
 
 
 class Operands(NamedTuple):
@@ -54,7 +54,7 @@ class Operands(NamedTuple):
     keys: View
     #: The values, and then a column of ones.
     values: View
-    probes: View
+    cotangents: View
     #: The keys' own coordinates.
     coordinates: View
 
@@ -73,8 +73,8 @@ class Task(NamedTuple):
     first: int
     last: int
     #: It ignores the keys from the one up to the other.
-    barred: int
-    resumed: int
+    skip_start: int
+    skip_stop: int
 
 
 class _Tile(NamedTuple):
@@ -157,7 +157,7 @@ def _distances(
 
 
 @device
-def _exclude(scores: Any, start: int, stop: int, tile: _Tile) -> None:
+def _mask(scores: Any, start: int, stop: int, tile: _Tile) -> None:
     """Take the weight from the places from `start` up to `stop`, and from those with no key."""
     low, high = min(max(start, 0), tile.size), min(max(stop, 0), tile.size)
     filled = min(tile.last - tile.first, tile.size)
@@ -169,20 +169,20 @@ def _exclude(scores: Any, start: int, stop: int, tile: _Tile) -> None:
 
 
 @device
-def _raise_top(scores: Any, top: float, sums: View, size: int) -> float:
+def _update_row_max(scores: Any, row_max: float, sums: View, size: int) -> float:
     """The greatest score so far. The sums are in units of its weight."""
-    peak = top
+    peak = row_max
     for j in range(size):
         peak = max(peak, scores[j])
-    if peak > top:
-        shrink = math.exp(top - peak)
+    if peak > row_max:
+        shrink = math.exp(row_max - peak)
         for channel in rolled(sums.shape[0]):
             sums[channel] *= shrink
     return peak
 
 
 @device
-def _absorb(sums: View, factor: float, weights: Any, packets: View, size: int) -> None:
+def _accumulate(sums: View, factor: float, weights: Any, packets: View, size: int) -> None:
     """Add a tile's weighted packets to the first packet of the sums."""
     zero = scalar_type(packets)(0)
     total = zero, zero, zero, zero
@@ -203,10 +203,10 @@ def start_pass(partial: View, start: int) -> View:
 
 
 @device
-def finish_pass(partial: View, start: int, sums: View, top: float) -> None:
+def finish_pass(partial: View, start: int, sums: View, row_max: float) -> None:
     for channel in rolled(sums.shape[0]):
         partial[start * PACKET + channel] = sums[channel]
-    partial[partial.shape[0] - 1] = top
+    partial[partial.shape[0] - 1] = row_max
 
 
 @device
@@ -218,14 +218,17 @@ def add_keys(
     task: Task,
     start: int,
     sums: View,
-    top: float,
+    row_max: float,
 ) -> float:
-    """Add a task's keys to the sums of a pass, and return their `top`. Single scores keep it."""
+    """Add a task's keys to the sums of a pass, and return their `row_max`. Single scores keep it."""
     size, stop = variant.keys, start + sums.shape[0] // PACKET
-    valued, axes = operands.values.shape[0], operands.coordinates.shape[0] * variant.is_probed
+    value_packets, axes = (
+        operands.values.shape[0],
+        operands.coordinates.shape[0] * variant.has_cotangents,
+    )
     real = scalar_type(operands.values)
     logs = cuda.local.array(variant.keys, scalar_type(operands.keys))
-    weights, tilts = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
+    weights, d_probs = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
     key = _fetch(operands.keys[0], _Tile(task.first, task.last, size))
     for first in rolled(task.first, task.last, size):
         tile = _Tile(first, task.last, size)
@@ -235,29 +238,29 @@ def add_keys(
         else:
             _products(logs, operands.queries, task.query, operands.keys, key, tile)
         key = _fetch(operands.keys[0], _Tile(first + size, task.last, size))
-        if first + size > min(task.barred, task.last):
-            _exclude(logs, task.barred - first, task.resumed - first, tile)
+        if first + size > min(task.skip_start, task.last):
+            _mask(logs, task.skip_start - first, task.skip_stop - first, tile)
 
         if not variant.is_single:
-            top = _raise_top(logs, top, sums, size)
+            row_max = _update_row_max(logs, row_max, sums, size)
         for j in range(size):
-            log = real(logs[j]) if variant.is_single else real(LOG2_E * (logs[j] - top))
+            log = real(logs[j]) if variant.is_single else real(LOG2_E * (logs[j] - row_max))
             weights[j] = exp2(log)
 
         for p in rolled(start, stop):
-            if variant.is_probed and p == max(start, valued + axes):
+            if variant.has_cotangents and p == max(start, value_packets + axes):
                 value = _fetch(operands.values[0], tile)
-                _products(tilts, operands.probes, task.query, operands.values, value, tile)
+                _products(d_probs, operands.cotangents, task.query, operands.values, value, tile)
                 for j in range(size):
-                    weights[j] *= tilts[j]
-            if variant.needs_scaling and p < valued:
+                    weights[j] *= d_probs[j]
+            if variant.needs_scaling and p < value_packets:
                 x = packet(scaling.columns[p], 0)
                 own = x[0] * own[0], x[1] * own[1], x[2] * own[2], x[3] * own[3]
             packets = _share(own, operands.values)
             if p + 1 < stop:
                 own = _fetch_columns(operands, p + 1, axes, tile)
-            _absorb(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)
-    return top
+            _accumulate(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)
+    return row_max
 
 
 @device
@@ -274,13 +277,13 @@ def normalize(partials: View, dv: int) -> tuple[float, float]:
 
     Return the inverse of their total weight, and `lse`.
     """
-    factors, top = partials.T[partials.shape[1] - 1], LOWEST
+    factors, row_max = partials.T[partials.shape[1] - 1], LOWEST
     for part in rolled(factors.shape[0]):
-        top = max(top, factors[part])
+        row_max = max(row_max, factors[part])
     for part in rolled(factors.shape[0]):
-        factors[part] = math.exp(factors[part] - top)
+        factors[part] = math.exp(factors[part] - row_max)
     total = _merged(partials, dv)
-    return 1 / total if total else 0.0, top + math.log(total)
+    return 1 / total if total else 0.0, row_max + math.log(total)
 
 
 @device
