@@ -13,7 +13,7 @@ LAYERS = [
     ["_cuda"],
     ["_core"],
     ["softmax._problem"],
-    ["_core.inputs", "softmax._budget", "softmax._merging"],
+    ["softmax._inputs", "softmax._budget", "softmax._merging"],
     ["_core.backend"],
     ["reference", "softmax._planning"],
     ["softmax._driver"],

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from ..softmax._inputs import SoftmaxInputs, UncheckedResults
 from ..softmax._problem import SoftmaxProblem
-from .inputs import SoftmaxInputs, UncheckedResults
 from .problems import (
     Array,
     BackwardProblem,

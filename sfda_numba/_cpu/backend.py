@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from .._core.backend import Execution
-from .._core.inputs import SoftmaxInputs, UncheckedResults
 from .._core.problems import (
     Array,
     BackwardProblem,
@@ -16,6 +15,7 @@ from .._core.problems import (
     FactorArrays,
     SoftmaxGradients,
 )
+from ..softmax._inputs import SoftmaxInputs, UncheckedResults
 from ..softmax._problem import SoftmaxProblem
 from . import delta, softmax
 from .delta import template

@@ -7,7 +7,6 @@ import numpy as np
 
 from .._core.arrays import is_on_gpu, widened
 from .._core.backend import Execution
-from .._core.inputs import SoftmaxInputs, UncheckedResults
 from .._core.problems import (
     Array,
     DeltaGradients,
@@ -18,6 +17,7 @@ from .._core.problems import (
 from .._cpu.backend import add_pairwise_gradients as add_pairwise_gradients
 from .._cpu.backend import checksum as checksum
 from ..softmax import _merging
+from ..softmax._inputs import SoftmaxInputs, UncheckedResults
 from ..softmax._problem import SoftmaxProblem
 from .arrays import xp as xp
 

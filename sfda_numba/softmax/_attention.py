@@ -11,12 +11,12 @@ from .._backends import execution
 from .._core.arguments import Backend, check_flags
 from .._core.arrays import namespace
 from .._core.backend import Execution
-from .._core.inputs import SoftmaxInputs
 from .._core.problems import Array
 from .._gpu.placement import placed
-from ._attention_problem import checked, parse_attention
+from ._attention_arguments import checked, parse_attention
 from ._attention_shapes import check_has_result
 from ._checks import rounded
+from ._inputs import SoftmaxInputs
 from ._problem import SoftmaxProblem
 
 

@@ -14,13 +14,13 @@ from .._core.arguments import as_operand, result_dtype
 from .._core.arrays import namespace, to_device
 from .._core.backend import Execution
 from .._core.differentiation import Gradients, Pullback, Rule, Spec, summed_to
-from .._core.inputs import SoftmaxInputs
 from .._core.problems import Array, BackwardProblem
 from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
-from . import _backward_pass
 from ._attention import attention
-from ._attention_problem import checked, parse_attention
+from ._attention_arguments import checked, parse_attention
+from ._backward import rows
+from ._inputs import SoftmaxInputs
 
 _OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "enable_gqa"
 
@@ -146,7 +146,7 @@ def _checked_gradients(
     backward = BackwardProblem(
         q, k, v, bias, g, d_lse, gain, False, problem.diagonal, False, problem.eps, problem.dtype
     )
-    found = _backward_pass.gradients(backward, by_entry(faults.bad_queries, n), method, how)
+    found = rows.gradients(backward, by_entry(faults.bad_queries, n), method, how)
     with np.errstate(under="ignore", over="ignore"):
         gradients = [*(x.astype(given.dtype, copy=False) for x in (found.q, found.k, found.v))]
     gradients.append(found.bias)

@@ -16,7 +16,7 @@ from .._core.problems import Array, GaussianProblem
 from .._gpu.placement import placed
 from ._attention import solve
 from ._checks import rounded
-from ._gaussian_problem import Bandwidth, Given, checked, diagonal
+from ._gaussian_arguments import Bandwidth, Given, checked, diagonal
 from ._problem import ONLY_ENTRY, Score, SoftmaxProblem
 from ._times import accepts_times
 

@@ -14,7 +14,8 @@ from .._core.blas import serial_blas_for
 from .._core.differentiation import Gradients, Pullback, Rule, Spec
 from .._core.problems import Array, BackwardProblem
 from .._core.signatures import Arguments, same_signature
-from . import _backward_pass
+from ._backward import rows
+from ._backward.two_pass import times_exp
 from ._gaussian import (
     heaviest,
     kernel_log_density,
@@ -22,8 +23,7 @@ from ._gaussian import (
     log_total_weight,
     on_device,
 )
-from ._gaussian_problem import Given, checked, query_shape
-from ._passes import times_exp
+from ._gaussian_arguments import Given, checked, query_shape
 from ._times import accepts_times
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
@@ -142,7 +142,7 @@ def _backward(
         wants_covariance=arguments["covariance"] is not None,
     )
     bad_queries = None if faults.bad_queries is None else faults.bad_queries[None]
-    found = _backward_pass.gradients(backward, bad_queries, "auto", how)
+    found = rows.gradients(backward, bad_queries, "auto", how)
     d_x, d_lse, d_p, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
 
     if faults.replaced is not None:  # as for a point that is infinitely far away

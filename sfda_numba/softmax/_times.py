@@ -16,7 +16,7 @@ from .._core.problems import Array
 from .._core.signatures import Arguments
 from ._checks import tolerance, with_columns
 from ._coordinates import Split, as_coordinates, centred
-from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape
+from ._gaussian_arguments import as_rows, bandwidths, check_coordinates, query_shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

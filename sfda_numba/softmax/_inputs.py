@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..softmax._problem import ONLY_ENTRY, Score, SoftmaxProblem
-from .arrays import namespace, without_bfloat16
-from .problems import Array
+from .._core.arrays import namespace, without_bfloat16
+from .._core.problems import Array
+from ._problem import ONLY_ENTRY, Score, SoftmaxProblem
 
 
 class SoftmaxInputs(NamedTuple):

@@ -7,7 +7,6 @@ from numpy.typing import ArrayLike
 
 from .._core.arguments import check_choice, check_flags, check_room, finite_scalar, result_dtype
 from .._core.arrays import to_host, widened, without_bfloat16
-from .._core.inputs import SoftmaxInputs
 from .._core.problems import Array
 from ._attention_shapes import aligned, no_values
 from ._checks import (
@@ -18,6 +17,7 @@ from ._checks import (
     tolerance,
     without_faults,
 )
+from ._inputs import SoftmaxInputs
 from ._problem import SoftmaxProblem
 
 

@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.arrays import namespace, to_device
-from .._core.backend import Execution
-from .._core.blas import serial_blas_for
-from .._core.problems import (
+from ..._core.arrays import namespace, to_device
+from ..._core.backend import Execution
+from ..._core.blas import serial_blas_for
+from ..._core.problems import (
     Array,
     BackwardProblem,
     SoftmaxGradients,
 )
-from . import _attention
-from ._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
-from ._centring import centred, offset_of, without_cliffs
-from ._checks import extremes, greatest_size, size_of
-from ._problem import GradientMoments, Score, SoftmaxProblem
+from .. import _attention
+from .._budget import LEAST_EPS, eps_at_reach, largest_score, longest_reach
+from .._checks import extremes, greatest_size, size_of
+from .._problem import GradientMoments, Score, SoftmaxProblem
+from .centring import centred, offset_of, without_cliffs
 
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
 # eps. They also need sizes that are within this factor of 1.

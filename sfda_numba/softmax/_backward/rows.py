@@ -1,6 +1,6 @@
 """The backward pass of a softmax sum, for attention and the Gaussian functions on any backend.
 
-Two more sums give the gradients wherever scores are moderate about one origin; see `_passes`. The
+Two more sums give the gradients wherever scores are moderate about one origin; see `two_pass`. The
 other rows are cut into cells on the host. A compact cell gets two sums about an origin of its own,
 and the rest are summed pair by pair, each row about its best key.
 """
@@ -9,12 +9,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from .._core.arrays import namespace, to_device, to_host
-from .._core.backend import Execution
-from .._core.problems import Array, BackwardProblem, SoftmaxGradients
-from .._cpu.softmax import add_gradients
-from . import _passes
-from ._checks import extremes, without_faults
+from ..._core.arrays import namespace, to_device, to_host
+from ..._core.backend import Execution
+from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
+from ..._cpu.softmax import add_gradients
+from .._checks import extremes, without_faults
+from . import two_pass
 
 
 @np.errstate(all="ignore")
@@ -29,7 +29,7 @@ def gradients(
     problem = problem._replace(d_output=g, d_lse=d_lse[..., 0])
 
     if problem.d_lse.size and problem.bias.size:
-        found, is_left = _passes.within_reach(problem, method, how)
+        found, is_left = two_pass.within_reach(problem, method, how)
     else:
         found, is_left = SoftmaxGradients.zeros(problem, namespace(problem.q)), None
     if is_left is not None:
@@ -98,7 +98,7 @@ def _add_cell(
         d_lse=chosen(problem.d_lse, queries, rows, 0),
         diagonal=diagonal,
     )
-    part, is_left = _passes.about(local, to_device(origin, how.backend.xp), method, how)
+    part, is_left = two_pass.about(local, to_device(origin, how.backend.xp), method, how)
     q, lse, *of_keys, spread, trace = map(to_host, part)
     own = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_keys), spread, trace
     add_gradients(found, SoftmaxGradients(*own), queries, keys)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._core.arrays import is_on_gpu, namespace
-from .._core.problems import Array
+from ..._core.arrays import is_on_gpu, namespace
+from ..._core.problems import Array
 
 
 def offset_of(points: Array, is_kept: Array) -> Array | None:

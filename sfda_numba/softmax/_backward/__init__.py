@@ -1,0 +1,1 @@
+"""The backward pass of a softmax sum, for either score on any backend."""
