@@ -6,15 +6,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from ..softmax._inputs import SoftmaxInputs, UncheckedResults
-from ..softmax._problem import SoftmaxProblem
+from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from .problems import (
     Array,
-    BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    SoftmaxGradients,
 )
 
 
@@ -91,7 +89,8 @@ class BackendProtocol(Protocol):
 
     def add_pairwise_gradients(
         self,
-        problem: BackwardProblem,
+        problem: SoftmaxProblem,
+        request: GradientRequest,
         rows: Array,
         may_defer: bool,
         gradients: SoftmaxGradients,
@@ -105,24 +104,19 @@ class BackendProtocol(Protocol):
 
     # Shortcuts through the dense method. A backend may decline any of them by returning None.
 
-    def try_attention(
+    def try_unchecked(
         self, inputs: SoftmaxInputs, wants_lse: bool, how: Execution
     ) -> UncheckedResults | None:
-        """The results from values that haven't been checked."""
+        """The results from values that haven't been validated."""
 
-    def try_gaussian(
-        self, problem: SoftmaxProblem, wants_lse: bool, how: Execution
-    ) -> tuple[Array, Array] | None:
-        """Likewise for Gaussian scores."""
-
-    def try_attention_gradients(
+    def try_unchecked_gradients(
         self,
         inputs: SoftmaxInputs,
         cotangents: tuple[Array, Array],
         wants_bias: bool,
         how: Execution,
     ) -> tuple[Array, Array, Array, Array] | None:
-        """Each batch entry's gradients of q, k, v and the bias, from unchecked values."""
+        """Each batch entry's gradients of q, k, v and the bias, for dot products."""
 
     def try_gaussian_gradients(
         self, problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution

@@ -1,4 +1,4 @@
-"""Checked arguments, as the public functions hand them to a backend."""
+"""Delta attention's arguments and results, as a backend sees them."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,69 +89,3 @@ class DeltaGradients(NamedTuple):
     erase: Array
     #: In the problem's dtype.
     initial_state: Array
-
-
-class GaussianProblem(NamedTuple):
-    """Attention with the scores ``bias - sum(gain * (query - point) ** 2) / 2``."""
-
-    queries: Array  # (n, d)
-    points: Array  # (m, d)
-    values: Array  # (m, dv)
-    bias: NDArray[np.float64]  # (m,); -inf masks a point
-    gain: NDArray[np.float64]  # (d,)
-    leave_one_out: bool
-    eps: float
-    dtype: np.dtype[Any]
-
-
-class BackwardProblem(NamedTuple):
-    """A softmax sum of either kind, with the cotangents of its output and its `lse`.
-
-    A score is ``bias + sum(gain * q * k)``, or if `is_gaussian`, that of a `GaussianProblem`.
-    Attention has one gain for all axes, and a Gaussian sum has one batch entry.
-    """
-
-    q: Array  # (batch, n, d)
-    k: Array  # (batch, m, d)
-    v: Array  # (batch, m, dv)
-    bias: NDArray[np.float64]  # (batch, m)
-    d_output: Array  # (batch, n, dv)
-    d_lse: Array  # (batch, n)
-    gain: NDArray[np.float64]  # (d,), on the host
-    is_gaussian: bool
-    #: Query i sees the keys up to i + diagonal, and if it `skips_own`, not key i.
-    diagonal: int
-    skips_own: bool
-    eps: float
-    dtype: np.dtype[Any]
-    #: Whether `SoftmaxGradients.weights` is wanted, and `spread` off its diagonal.
-    wants_weights: bool = False
-    wants_covariance: bool = False
-
-    @property
-    def is_causal(self) -> bool:
-        return bool(self.diagonal < self.k.shape[1] - 1)
-
-
-class SoftmaxGradients(NamedTuple):
-    """Those of a `BackwardProblem`. Each is a sum of the scores' gradients times a factor."""
-
-    q: Array  # (batch, n, d)
-    #: (batch, n): with no factor. It is `d_lse` for a query that sees a key, and otherwise zero.
-    lse: Array
-    k: Array  # (batch, m, d)
-    v: Array  # (batch, m, dv)
-    bias: Array  # (batch, m)
-    #: (batch, m): of exp(bias), which may be zero.
-    weights: Array
-    #: (batch, d, d): times z zᵀ, for z a pair's gap in bandwidths. Attention's is (batch, 0, 0).
-    spread: Array
-    #: (batch,): times |z|². Far from the keys it can be much smaller than that diagonal's entries.
-    trace: Array
-
-    @classmethod
-    def zeros(cls, problem: BackwardProblem, xp: Any) -> "SoftmaxGradients":
-        """In float64, from this module of arrays."""
-        (batch, n, d), (_, m, dv) = problem.q.shape, problem.v.shape
-        shapes = (n, d), (n,), (m, d), (m, dv), (m,), (m,), (d * problem.is_gaussian,) * 2, ()
-        return cls(*(xp.zeros((batch, *shape)) for shape in shapes))

@@ -8,15 +8,13 @@ import numpy as np
 from .._core.backend import Execution
 from .._core.problems import (
     Array,
-    BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    SoftmaxGradients,
 )
 from ..softmax._inputs import SoftmaxInputs, UncheckedResults
-from ..softmax._problem import SoftmaxProblem
+from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from . import delta, softmax
 from .delta import template
 from .runtime.checksum import checksum as checksum
@@ -83,18 +81,19 @@ def merge(
 
 
 def add_pairwise_gradients(
-    problem: BackwardProblem,
+    problem: SoftmaxProblem,
+    request: GradientRequest,
     rows: Array,
     may_defer: bool,
     gradients: SoftmaxGradients,
     how: Execution,
 ) -> Sequence[tuple[Array, Array, Array]]:
     return softmax.gradients_by_cells(
-        problem, rows, may_defer, gradients, how.workers, how.progress
+        problem, request, rows, may_defer, gradients, how.workers, how.progress
     )
 
 
-def try_attention(
+def try_unchecked(
     inputs: SoftmaxInputs, wants_lse: bool, how: Execution
 ) -> UncheckedResults | None:
     found = softmax.attend_unchecked(
@@ -103,13 +102,7 @@ def try_attention(
     return found and (*found, False)
 
 
-def try_gaussian(
-    problem: SoftmaxProblem, wants_lse: bool, how: Execution
-) -> tuple[Array, Array] | None:
-    return softmax.attend_unchecked(problem, "auto", wants_lse, how.workers, how.progress)
-
-
-def try_attention_gradients(
+def try_unchecked_gradients(
     inputs: SoftmaxInputs, cotangents: tuple[Array, Array], wants_bias: bool, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     return softmax.gradients_unchecked(

@@ -75,14 +75,17 @@ def merge(
     return _merging.merge(list(map(widened, outputs)), [x.astype(float) for x in lses])
 
 
-def try_attention(
+def try_unchecked(
     inputs: SoftmaxInputs, wants_lse: bool, how: Execution
 ) -> UncheckedResults | None:
+    if inputs.score.is_gaussian:  # its dense kernel has only dot products
+        return None
     from . import softmax
 
     arrays = softmax.Arrays(inputs.q, inputs.k, inputs.v, inputs.bias, inputs.mask)
+    scale = inputs.score.scale
     return softmax.attend_unchecked(
-        arrays, inputs.batch, inputs.scale, inputs.diagonal, inputs.eps, inputs.dtype, inputs.method
+        arrays, inputs.batch, scale, inputs.diagonal, inputs.eps, inputs.dtype, inputs.method
     )
 
 
@@ -91,5 +94,5 @@ def _decline(*_: Any, **__: Any) -> None:
 
 
 checkpoints_shape = _decline
-try_gaussian = try_attention_gradients = try_gaussian_gradients = _decline
+try_unchecked_gradients = try_gaussian_gradients = _decline
 dense_delta = None

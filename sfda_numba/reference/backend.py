@@ -9,15 +9,13 @@ import numpy as np
 from .._core.backend import Execution
 from .._core.problems import (
     Array,
-    BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    SoftmaxGradients,
 )
 from ..softmax import _merging
-from ..softmax._problem import SoftmaxProblem
+from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from . import delta, delta_gradients, softmax, softmax_gradients, template, wy
 
 xp = np
@@ -81,13 +79,14 @@ def merge(
 
 
 def add_pairwise_gradients(
-    problem: BackwardProblem,
+    problem: SoftmaxProblem,
+    request: GradientRequest,
     rows: Array,
     may_defer: bool,
     gradients: SoftmaxGradients,
     how: Execution,
 ) -> Sequence[tuple[Array, Array, Array]]:
-    softmax_gradients.add_gradients(problem, rows, gradients, how.progress)
+    softmax_gradients.add_gradients(problem, request, rows, gradients, how.progress)
     return []
 
 
@@ -96,4 +95,4 @@ def _decline(*_: Any, **__: Any) -> None:
 
 
 checkpoints_shape = _decline
-try_attention = try_gaussian = try_attention_gradients = try_gaussian_gradients = _decline
+try_unchecked = try_unchecked_gradients = try_gaussian_gradients = _decline

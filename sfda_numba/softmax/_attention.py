@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .._backends import execution
 from .._core.arguments import Backend, check_flags
-from .._core.arrays import namespace
-from .._core.backend import Execution
-from .._core.problems import Array
 from .._gpu.placement import placed
-from ._attention_arguments import checked, parse_attention
+from ._attention_arguments import parse_attention, validate_attention
 from ._attention_shapes import check_has_result
-from ._checks import rounded
-from ._inputs import SoftmaxInputs
-from ._problem import SoftmaxProblem
+from ._forward import forward
 
 
 @placed("q", "k", "v", "bias", "mask")
@@ -125,44 +119,8 @@ def attention(
     check_flags(return_lse=return_lse, enable_gqa=enable_gqa)
     check_has_result(v, return_lse)
     how = execution(backend, workers, progress, check_values)
-    given = parse_attention(
+    inputs = parse_attention(
         q, k, v, scale, bias, mask, causal, eps, method, enable_gqa, how.backend.xp
     )
-    if found := how.backend.try_attention(given, return_lse, how):
-        output, lse, may_be_invalid = found
-        if check_values and may_be_invalid:
-            checked(given, check_values)
-    else:
-        output, lse = _checked_results(given, method, return_lse, how)
-    rows = given.rows
-    if v is None:
-        return None, lse.reshape(rows)
-    output = output.reshape(rows if given.is_column else (*rows, output.shape[-1]))
-    return (output, lse.reshape(rows)) if return_lse else output
-
-
-@np.errstate(under="ignore")
-def _checked_results(
-    given: SoftmaxInputs, method: str, wants_lse: bool, how: Execution
-) -> tuple[Array, Array]:
-    problem, faults = checked(given, how.check_values)
-    output, lse = solve(problem, method, wants_lse, how)
-    output = rounded(output, problem.dtype, faults.largest_value)
-    batch, n, _ = output.shape
-    for is_bad in (faults.bad_queries, faults.spoilt):
-        if is_bad is not None:
-            rows = np.broadcast_to(is_bad, (*given.batch, n)).reshape(batch, n)
-            for result in (output, lse)[: 1 + wants_lse]:
-                result[rows] = np.nan
-    return output, lse
-
-
-def solve(
-    problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
-) -> tuple[Array, Array]:
-    """The outputs and `lse` of each batch entry, in float64, from the chosen backend."""
-    batch, n, m, _, _ = problem.shape
-    if not (batch and n and m):
-        columns, xp = problem.columns, namespace(problem.q)
-        return xp.zeros((batch, n, columns)), xp.full((batch, n), -np.inf)
-    return how.backend.attend(problem, method, wants_lse, how)
+    output, lse = forward(inputs, validate_attention, return_lse, how)
+    return (None if v is None else output, lse) if return_lse else output

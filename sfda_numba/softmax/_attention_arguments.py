@@ -1,24 +1,17 @@
-"""Checks of attention's arguments, which turn them into a problem."""
+"""Parsing attention's arguments, and validating their values."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.arguments import check_choice, check_flags, check_room, finite_scalar, result_dtype
-from .._core.arrays import to_host, widened, without_bfloat16
-from .._core.problems import Array
+from .._core.arrays import to_host
 from ._attention_shapes import aligned, no_values
-from ._checks import (
-    as_reals,
-    check_score,
-    extremes,
-    greatest_size,
-    tolerance,
-    without_faults,
-)
+from ._checks import as_reals, check_score, greatest_size, tolerance
 from ._inputs import SoftmaxInputs
-from ._problem import SoftmaxProblem
+from ._problem import Score
+from ._validation import Sanitized, sanitize
 
 
 def parse_attention(
@@ -46,46 +39,30 @@ def parse_attention(
     scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
     eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
     check_room("the output", (*rows, dv), dtype, xp)
-    given = SoftmaxInputs(
-        q, k, v, bias, mask, batch, rows, is_column, scale, diagonal, eps, dtype, method
+    inputs = SoftmaxInputs(
+        q, k, v, bias, mask, batch, rows, is_column, Score(scale), diagonal, eps, dtype, method
     )
     if method == "prefix" and bias is not None:
-        terms = given.masked_bias()
+        terms = inputs.masked_bias()
         if np.any((terms != 0) & (terms > -np.inf)):
             raise ValueError(
                 "method is 'prefix', but bias has finite entries; use 'halfspace' or 'auto'"
             )
-    return given
+    return inputs
 
 
-class Faults(NamedTuple):
-    """What the values' checks mean for the results."""
-
-    largest_value: float
-    #: The queries (..., n) and the batch entries (..., 1) whose results are NaN, if any.
-    bad_queries: Array | None
-    spoilt: Array | None
-
-
-def checked(given: SoftmaxInputs, check_values: bool) -> tuple[SoftmaxProblem, Faults]:
-    """A problem with only finite values."""
-    q, k, v = (widened(without_bfloat16(x)) for x in (given.q, given.k, given.v))
-    terms = given.masked_bias()
-    ends = extremes(q, k, v, terms)
-    (q, bad_queries, q_size), (k, bad_keys, k_size), (v, bad_values, v_size) = map(
-        without_faults, (q, k, v), ends
-    )
-    is_grouped = len(given.rows) == len(given.batch)
-    spoilt, terms = _spoilt_entries(
-        terms, ends[3][1], bad_keys, bad_values, check_values, is_grouped
-    )
-    factor = max(abs(given.scale), 1) * max(q_size, 1) * q.shape[-1]
+def validate_attention(inputs: SoftmaxInputs, check_values: bool) -> Sanitized:
+    """The `Validate` of dot-product scores."""
+    sanitized = sanitize(inputs)
+    if check_values and sanitized.invalid_keys:
+        raise ValueError(_describe(sanitized))
+    inputs, (q_size, k_size, _) = sanitized.inputs, sanitized.sizes
+    factor = max(abs(inputs.score.scale), 1) * max(q_size, 1) * inputs.q.shape[-1]
     if factor * k_size > 1e200:  # perhaps only because of masked keys
-        k = np.where(terms[..., None] > -np.inf, k, 0)
-        k_size = greatest_size(k)
+        k = np.where(inputs.masked_bias()[..., None] > -np.inf, inputs.k, 0)
+        sanitized, k_size = sanitized._replace(inputs=inputs._replace(k=k)), greatest_size(k)
     check_score(factor * max(k_size, 1), "the product of those of scale, q and k that exceed 1")
-    problem = given._replace(q=q, k=k, v=v, bias=terms, mask=None).problem()
-    return problem, Faults(v_size, bad_queries, spoilt)
+    return sanitized
 
 
 def diagonal_of(causal: Any, n: int, m: int) -> int:
@@ -101,32 +78,12 @@ def diagonal_of(causal: Any, n: int, m: int) -> int:
     return 0 if causal else m
 
 
-def _spoilt_entries(
-    terms: Array,
-    top: float,
-    bad_keys: Array | None,
-    bad_values: Array | None,
-    check_values: bool,
-    is_grouped: bool,
-) -> tuple[Array | None, Array]:
-    """Raise for a bad bias or a bad unmasked key, or else find its batch entries, as (..., 1).
-
-    `top` is the greatest of the terms.
-    """
-    spoilt: Any = None
-    if not top < np.inf:
-        if check_values:
-            raise ValueError("bias has an entry of NaN or +inf; expected finite values or -inf")
-        spoilt = ~(terms < np.inf).all(axis=-1, keepdims=True)
-        terms = np.where(terms < np.inf, terms, 0)
-    for name, is_bad in ("k", bad_keys), ("v", bad_values):
-        if is_bad is not None and (is_bad := is_bad & (terms > -np.inf)).any():
-            if check_values:
-                index = to_host(np.argwhere(is_bad)[0]).tolist()
-                index = index[:-2] + index[-1:] if is_grouped else index
-                raise ValueError(
-                    f"{name} isn't finite at key {index}; expected it finite or masked"
-                )
-            found = is_bad.any(axis=-1, keepdims=True)
-            spoilt = found if spoilt is None else spoilt | found
-    return spoilt, terms
+def _describe(sanitized: Sanitized) -> str:
+    """The error message for the first invalid key."""
+    if "bias" in sanitized.invalid_keys:
+        return "bias has an entry of NaN or +inf; expected finite values or -inf"
+    name = "k" if "k" in sanitized.invalid_keys else "v"
+    index = to_host(np.argwhere(sanitized.invalid_keys[name])[0]).tolist()
+    if len(sanitized.inputs.rows) == len(sanitized.inputs.batch):  # grouped heads took two axes
+        index = index[:-2] + index[-1:]
+    return f"{name} isn't finite at key {index}; expected it finite or masked"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +10,19 @@ from numpy.typing import ArrayLike
 
 from .._backends import backend_named, execution_of
 from .._core.arguments import as_operand, result_dtype
-from .._core.arrays import namespace, to_device
+from .._core.arrays import namespace
 from .._core.backend import Execution
 from .._core.differentiation import Gradients, Pullback, Rule, Spec, summed_to
-from .._core.problems import Array, BackwardProblem
+from .._core.problems import Array
 from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
 from ._attention import attention
-from ._attention_arguments import checked, parse_attention
-from ._backward import rows
+from ._attention_arguments import parse_attention, validate_attention
+from ._backward import gradients
 from ._inputs import SoftmaxInputs
+from ._problem import GradientRequest
 
-_OF_THE_PROBLEM = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "enable_gqa"
+_PARSED = "q", "k", "v", "scale", "bias", "mask", "causal", "eps", "method", "enable_gqa"
 
 
 @placed("q", "k", "v", "bias", "mask")
@@ -101,59 +101,30 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 def _backward(
     arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
 ) -> Gradients:
-    how, method = execution_of(arguments), arguments["method"]
-    given = parse_attention(
-        **{name: arguments[name] for name in _OF_THE_PROBLEM}, xp=how.backend.xp
-    )
-    batch, n, dv = math.prod(given.batch), given.q.shape[-2], given.v.shape[-1]
-    d_lse = cotangents[1] if len(cotangents) > 1 else namespace(given.q).zeros(batch * n)
-    g, d_lse = cotangents[0].reshape(batch, n, dv), d_lse.reshape(batch, n)
-    found = how.backend.try_attention_gradients(
-        given, (g, d_lse), arguments["bias"] is not None, how
-    )
-    gradients = {}
-    for name, x in zip(
-        RULE.variables, found or _checked_gradients(given, method, g, d_lse, how), strict=True
-    ):
+    how = execution_of(arguments)
+    inputs = parse_attention(**{name: arguments[name] for name in _PARSED}, xp=how.backend.xp)
+    batch, n, dv = inputs.entries, inputs.q.shape[-2], inputs.v.shape[-1]
+    d_lse = cotangents[1] if len(cotangents) > 1 else namespace(inputs.q).zeros(batch * n)
+    d_output, d_lse = cotangents[0].reshape(batch, n, dv), d_lse.reshape(batch, n)
+    wants_bias = arguments["bias"] is not None
+    by_entry = how.backend.try_unchecked_gradients(inputs, (d_output, d_lse), wants_bias, how)
+    by_entry = by_entry or _checked_gradients(inputs, GradientRequest(d_output, d_lse), how)
+    found = {}
+    for name, x in zip(RULE.variables, by_entry, strict=True):
         if arguments[name] is not None:
-            x = summed_to(x.reshape(*given.batch, *x.shape[1:]), getattr(given, name).shape)
-            gradients[name] = x.reshape(as_operand(name, arguments[name]).shape)
-    return gradients
+            x = summed_to(x.reshape(*inputs.batch, *x.shape[1:]), getattr(inputs, name).shape)
+            found[name] = x.reshape(as_operand(name, arguments[name]).shape)
+    return found
 
 
+@np.errstate(under="ignore", over="ignore", invalid="ignore")
 def _checked_gradients(
-    given: SoftmaxInputs, method: str, g: Array, d_lse: Array, how: Execution
-) -> list[Array]:
+    inputs: SoftmaxInputs, request: GradientRequest, how: Execution
+) -> tuple[Array, Array, Array, Array]:
     """Each entry's gradients of q, k, v and the bias, for any values and by any method."""
-    with np.errstate(under="ignore", over="ignore", invalid="ignore"):
-        problem, faults = checked(given, how.check_values)
-    batch, n = d_lse.shape
-    q, k, v, bias = (
-        np.broadcast_to(x, (batch, *x.shape[1:]))
-        if len(x) in (1, batch)
-        else x[to_device(which, namespace(x))]
-        for x, which in zip(problem[:4], problem.which.T, strict=True)
-    )
-
-    def by_entry(flags: Array | None, count: int) -> Array | None:
-        return (
-            None
-            if flags is None
-            else np.broadcast_to(flags, (*given.batch, count)).reshape(batch, count)
-        )
-
-    gain = np.full(q.shape[2], problem.score.scale)
-    backward = BackwardProblem(
-        q, k, v, bias, g, d_lse, gain, False, problem.diagonal, False, problem.eps, problem.dtype
-    )
-    found = rows.gradients(backward, by_entry(faults.bad_queries, n), method, how)
-    with np.errstate(under="ignore", over="ignore"):
-        gradients = [*(x.astype(given.dtype, copy=False) for x in (found.q, found.k, found.v))]
-    gradients.append(found.bias)
-    if (spoilt := by_entry(faults.spoilt, 1)) is not None:
-        for gradient in gradients:
-            gradient[spoilt[:, 0]] = np.nan
-    return gradients
+    found = gradients(validate_attention(inputs, how.check_values), request, how)
+    d_q, d_k, d_v = (x.astype(inputs.dtype, copy=False) for x in (found.q, found.k, found.v))
+    return d_q, d_k, d_v, found.bias
 
 
 RULE = Rule(attention, ("q", "k", "v", "bias"), ("mask",), _forward, _specs, _backward)

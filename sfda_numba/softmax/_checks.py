@@ -1,14 +1,22 @@
 """Checks that attention and the Gaussian kernels share."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.arguments import REAL, as_operand, finite_scalar
-from .._core.arrays import compact, is_on_gpu, recast, to_device, to_host
+from .._core.arrays import compact, is_on_gpu, to_device, to_host
 from .._core.problems import Array
 from ._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
+
+
+class Sizes(NamedTuple):
+    """The greatest absolute entries of the queries, the keys and the values."""
+
+    q: float
+    k: float
+    v: float
 
 
 def as_reals(name: str, value: ArrayLike, xp: Any) -> Array:
@@ -52,7 +60,9 @@ def size_of(ends: tuple[float, float]) -> float:
     return max(ends[1], -ends[0])
 
 
-def without_faults(array: Array, ends: tuple[float, float]) -> tuple[Array, Array | None, float]:
+def zero_non_finite_rows(
+    array: Array, ends: tuple[float, float]
+) -> tuple[Array, Array | None, float]:
     """The array with zeros in its rows that aren't finite; those rows; its greatest size.
 
     `ends` are its `extremes`.
@@ -64,13 +74,6 @@ def without_faults(array: Array, ends: tuple[float, float]) -> tuple[Array, Arra
         is_bad: Any = ~np.isfinite(array.astype(np.float64, copy=False)).all(axis=-1)
     array = np.where(is_bad[..., None], 0, array)
     return array, is_bad, greatest_size(array)
-
-
-def rounded(output: Array, dtype: np.dtype[Any], largest: float) -> Array:
-    """Means of values up to `largest` in size, in this dtype. Their error mustn't overflow it."""
-    if largest > 1e38:
-        output = output.clip(-largest, largest)
-    return cast(Array, recast(output, dtype))
 
 
 def check_score(bound: float, cause: str) -> None:

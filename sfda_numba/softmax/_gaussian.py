@@ -11,17 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from .._backends import execution
 from .._core.arguments import REAL, Backend, as_operand
 from .._core.arrays import namespace
-from .._core.backend import Execution
-from .._core.problems import Array, GaussianProblem
+from .._core.problems import Array
 from .._gpu.placement import placed
-from ._attention import solve
-from ._checks import rounded
-from ._gaussian_arguments import Bandwidth, Given, checked, diagonal
-from ._problem import ONLY_ENTRY, Score, SoftmaxProblem
+from ._forward import forward
+from ._gaussian_arguments import Bandwidth, parse_gaussian
 from ._times import accepts_times
 
-#: Runs a function where its arrays live. `Given` copies them, once it has centred any long doubles.
-#: The bandwidth and covariance may be on either side.
+#: Runs a function where its arrays live. `parse_gaussian` copies them, once it has centred any long
+#: doubles. The bandwidth and covariance may be on either side.
 on_device = placed(unmoved=("queries", "points", "values", "weights", "log_weights"))
 
 
@@ -90,25 +87,17 @@ def kernel_regression(
     """
     how = execution(backend, workers, progress, check_values)
     values = as_operand("values", values, REAL)
-    given = Given.of(
-        queries,
-        points,
-        values,
-        bandwidth,
-        covariance,
-        weights,
-        log_weights,
-        leave_one_out,
-        eps,
-        how.backend.xp,
-    )
-    fitted, _ = _results(given, False, how)
-    bias, is_weighted = given.problem.bias, weights is not None or log_weights is not None
-    if len(bias) <= bool(leave_one_out):
+    options = bandwidth, covariance, weights, log_weights, leave_one_out, eps
+    inputs, kernel = parse_gaussian(queries, points, values, *options, how.backend.xp)
+    fitted, _ = forward(inputs, kernel.validate, False, how, kernel.may_try_unchecked)
+    # Attention gives zero to a query with no key, where regression gives NaN.
+    if len(inputs.k) <= inputs.skips_own:
         fitted[...] = np.nan
-    elif leave_one_out and is_weighted and np.count_nonzero(is_kept := bias > -np.inf) == 1:
-        fitted[is_kept] = np.nan
-    return fitted.reshape(given.rows + values.shape[1:])
+    elif leave_one_out and (weights is not None or log_weights is not None):
+        is_kept = inputs.masked_bias() > -np.inf
+        if np.count_nonzero(is_kept) == 1:
+            fitted[is_kept.reshape(inputs.rows)] = np.nan
+    return fitted
 
 
 @accepts_times
@@ -161,55 +150,18 @@ def kernel_log_density(
     [0.6905, -490049.3095]
     """
     how = execution(backend, workers, progress, check_values)
-    given = Given.of(
-        queries,
-        points,
-        None,
-        bandwidth,
-        covariance,
-        weights,
-        log_weights,
-        leave_one_out,
-        eps,
-        how.backend.xp,
-    )
-    (_, log_pdf), bias = _results(given, True, how), given.problem.bias
-    if len(bias) and not given.fault:
-        widths = diagonal(given.factor).tolist()
+    options = bandwidth, covariance, weights, log_weights, leave_one_out, eps
+    inputs, kernel = parse_gaussian(queries, points, None, *options, how.backend.xp)
+    _, log_pdf = forward(inputs, kernel.validate, True, how, kernel.may_try_unchecked)
+    if len(inputs.k) and not kernel.weights_error:
+        widths = kernel.widths.tolist()
         log_pdf -= sum(map(math.log, widths)) + len(widths) * math.log(math.tau) / 2
         if weights is None and log_weights is None:
-            log_pdf -= math.log(max(len(bias) - bool(leave_one_out), 1))
+            log_pdf -= math.log(max(len(inputs.k) - inputs.skips_own, 1))
         else:
-            log_pdf -= log_total_weight(bias, leave_one_out)
-    return log_pdf.reshape(given.rows)
-
-
-def _results(given: Given, wants_lse: bool, how: Execution) -> tuple[Array, Array]:
-    """The outputs in the problem's dtype, and if wanted, the logarithms of the sums."""
-    problem = given.problem
-    (n, _), (m, dv) = problem.queries.shape, problem.values.shape
-    if n and m and given.is_ready:
-        found = how.backend.try_gaussian(_batch_of_one(problem), wants_lse, how)
-        if found:
-            return found[0][0], found[1][0]
-    with np.errstate(under="ignore", over="ignore"):
-        problem, faults = checked(given, how.check_values)
-        if faults.is_spoilt:
-            return how.backend.xp.full((n, dv), np.nan, problem.dtype), how.backend.xp.full(
-                n, np.nan
-            )
-        (output,), (lse,) = solve(_batch_of_one(problem), "auto", wants_lse, how)
-        output = rounded(output, problem.dtype, faults.largest_value)
-    if faults.bad_queries is not None:
-        for result in (output, lse)[: 1 + wants_lse]:
-            result[faults.bad_queries] = np.nan
-    return output, lse
-
-
-def _batch_of_one(problem: GaussianProblem) -> SoftmaxProblem:
-    q, k, v, bias, gain, skips_own, eps, dtype = problem
-    arrays = q[None], k[None], v[None], bias[None]
-    return SoftmaxProblem(*arrays, ONLY_ENTRY, Score(gain=gain), len(k), eps, dtype, skips_own)
+            totals = log_total_weight(inputs.masked_bias(), leave_one_out)
+            log_pdf -= totals.reshape(inputs.rows) if leave_one_out else totals
+    return cast(Array, log_pdf)
 
 
 @np.errstate(under="ignore", over="ignore")

@@ -1,4 +1,4 @@
-"""Checks of the Gaussian functions' arguments, which turn them into a problem."""
+"""Parsing the Gaussian functions' arguments, and validating their values."""
 
 import datetime
 import math
@@ -8,128 +8,100 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.arguments import REAL, as_operand, check_flags, check_room, result_dtype
-from .._core.arrays import namespace, to_device, to_host, widened, without_bfloat16
+from .._core.arrays import namespace, to_device, to_host, without_bfloat16
 from .._core.blas import serial_blas_for
-from .._core.problems import Array, GaussianProblem
-from ._checks import (
-    as_reals,
-    check_score,
-    extremes,
-    size_of,
-    tolerance,
-    with_columns,
-    without_faults,
-)
+from .._core.problems import Array
+from ._checks import as_reals, check_score, extremes, size_of, tolerance, with_columns
 from ._coordinates import as_coordinates, as_doubles, centre_of, exceeds_double, whitened
 from ._covariance import cholesky_factor
+from ._inputs import SoftmaxInputs
+from ._problem import Score
+from ._validation import Sanitized, either, sanitize
 
-#: Durations have become numbers by the time that a problem is made.
+#: Durations have become numbers before the arguments are parsed.
 Bandwidth: TypeAlias = ArrayLike | datetime.timedelta | list[Any]
 
-# A point of weight zero stays put, for the gradient of its weight, up to so many bandwidths away.
+# Within this many bandwidths, a point of weight zero keeps its place for its weight's gradient.
 _FARTHEST_WEIGHTLESS = 1e30
 # Bandwidths further than this factor from 1 are scaled, as gradients sum coordinates in float32.
 _MODERATE = 1e6
 _SCORE = "(queries / bandwidth)²"
 
 
-class Given(NamedTuple):
-    """The arguments, checked but for the values in the arrays."""
+class Kernel(NamedTuple):
+    """What the Gaussian functions know of their arguments beyond the `SoftmaxInputs`."""
 
-    #: Its `gain` is right only if it `is_ready`.
-    problem: GaussianProblem
     #: The Cholesky factor of the kernel's covariance, or just its diagonal if it has no more.
     factor: Array
-    #: Whether the problem would need no change if its arrays were finite.
-    is_ready: bool
-    #: What is wrong with the weights.
-    fault: str | None
-    #: The queries' leading shape, which the problem has flattened.
-    rows: tuple[int, ...]
+    #: If so, the inputs' score is a placeholder until `validate` has changed their coordinates.
+    needs_whitening: bool
+    weights_error: str | None
 
-    @classmethod
-    @np.errstate(under="ignore", over="ignore")
-    def of(
-        cls,
-        queries: ArrayLike,
-        points: ArrayLike,
-        values: ArrayLike | None,
-        bandwidth: Bandwidth | None,
-        covariance: ArrayLike | None,
-        weights: ArrayLike | None,
-        log_weights: ArrayLike | None,
-        leave_one_out: bool,
-        eps: float | None,
-        xp: Any,
-    ) -> "Given":
-        """A density has no values, and its problem has no value columns."""
-        check_flags(leave_one_out=leave_one_out)
-        queries, points = _as_coordinates("queries", queries), _as_coordinates("points", points)
-        shape, rows = queries.shape, query_shape(queries.shape, points.shape)
-        queries, points = as_rows(queries, rows), with_columns("points", points)
-        check_coordinates(queries, points, shape)
-        if values is not None:
-            values = with_columns("values", without_bfloat16(as_reals("values", values, xp)))
-        values = points[:, :0] if values is None else values
-        _check_counts(len(queries), len(points), values, leave_one_out)
-        dtype = result_dtype((queries, points, values))
-        check_room("the result", (len(queries), values.shape[1] or 1), dtype, xp)
-        eps = tolerance(eps, dtype)
-        bias, fault = _log_weights(weights, log_weights, len(points), xp)
-        factor = _kernel_factor(bandwidth, covariance, points, bias, eps)
-        is_simple = factor.ndim == 1 and _are_moderate(factor)
-        gain = factor**-2 if is_simple else np.ones(len(factor))
-        skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
-        if exceeds_double(queries) or exceeds_double(points):
-            is_kept = to_host(bias > -np.inf)
-            queries, points = as_doubles(
-                to_host(queries), to_host(points), diagonal(factor), eps, skips_own, is_kept
-            )
-        if xp is not np:
-            arrays = queries, points, values
-            queries, points, values = (without_bfloat16(to_device(x, xp)) for x in arrays)
-        problem = GaussianProblem(queries, points, values, bias, gain, skips_own, eps, dtype)
-        return cls(problem, factor, is_simple and not fault, fault, rows)
+    @property
+    def widths(self) -> Array:
+        """The factor's diagonal."""
+        return self.factor if self.factor.ndim == 1 else self.factor.diagonal()
+
+    @property
+    def may_try_unchecked(self) -> bool:
+        return not (self.needs_whitening or self.weights_error)
+
+    def validate(self, inputs: SoftmaxInputs, check_values: bool) -> Sanitized:
+        """The `Validate` of Gaussian scores."""
+        sanitized, error = sanitize(inputs), self.weights_error
+        for key, name in ("k", "points"), ("v", "values"):
+            if key in sanitized.invalid_keys:
+                row = np.flatnonzero(sanitized.invalid_keys[key])[0]
+                error = f"{name} isn't finite in row {row}; expected it finite or of zero weight"
+        if not error:
+            return _whiten(sanitized, self) if len(inputs.q) and len(inputs.k) else sanitized
+        if check_values:
+            raise ValueError(error)
+        # Every result is NaN, so no point needs to be summed.
+        inputs, every_key = sanitized.inputs, namespace(inputs.k).ones(len(inputs.k), bool)
+        inputs = inputs._replace(k=inputs.k[:0], v=inputs.v[:0], bias=None)
+        return sanitized._replace(inputs=inputs, invalid_keys={"bias": every_key})
 
 
-class Faults(NamedTuple):
-    """What the values' checks mean for the results."""
-
-    largest_value: float
-    #: The queries whose results are NaN, if any.
-    bad_queries: Array | None
-    #: Whether all results are NaN. The problem's coordinates are then as they were given.
-    is_spoilt: bool
-    #: Any points of weight zero whose coordinates or values were replaced.
-    replaced: Array | None
-
-
-def checked(given: Given, check_values: bool) -> tuple[GaussianProblem, Faults]:
-    """A problem with only finite values, in coordinates that suit any kernel."""
-    problem, fault, is_kept = given.problem, given.fault, given.problem.bias > -np.inf
-    arrays = [widened(x) for x in problem[:3]]
-    (queries, bad_queries, _), (points, bad_points, _), (values, bad_values, largest) = map(
-        without_faults, arrays, extremes(*arrays)
+@np.errstate(under="ignore", over="ignore")
+def parse_gaussian(
+    queries: ArrayLike,
+    points: ArrayLike,
+    values: ArrayLike | None,
+    bandwidth: Bandwidth | None,
+    covariance: ArrayLike | None,
+    weights: ArrayLike | None,
+    log_weights: ArrayLike | None,
+    leave_one_out: bool,
+    eps: float | None,
+    xp: Any,
+) -> tuple[SoftmaxInputs, Kernel]:
+    """The points are the keys, and their log weights the bias. A density's values are None."""
+    check_flags(leave_one_out=leave_one_out)
+    q, k = _as_coordinates("queries", queries), _as_coordinates("points", points)
+    shape, rows = q.shape, query_shape(q.shape, k.shape)
+    q, k = as_rows(q, rows), with_columns("points", k)
+    check_coordinates(q, k, shape)
+    v = k[:, :0] if values is None else without_bfloat16(as_reals("values", values, xp))
+    v, is_column = with_columns("values", v), v.ndim == 1
+    _check_counts(len(q), len(k), v, leave_one_out)
+    dtype = result_dtype((q, k, v))
+    check_room("the result", (len(q), v.shape[1] or 1), dtype, xp)
+    eps = tolerance(eps, dtype)
+    bias, weights_error = _log_weights(weights, log_weights, len(k), xp)
+    factor = _kernel_factor(bandwidth, covariance, k, bias, eps)
+    kernel = Kernel(factor, factor.ndim == 2 or not _are_moderate(factor), weights_error)
+    score = Score(1.0, np.ones(len(factor)) if kernel.needs_whitening else factor**-2)
+    skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
+    if exceeds_double(q) or exceeds_double(k):
+        is_kept = to_host(bias > -np.inf)
+        q, k = as_doubles(to_host(q), to_host(k), kernel.widths, eps, skips_own, is_kept)
+    if xp is not np:
+        q, k, v = (without_bfloat16(to_device(x, xp)) for x in (q, k, v))
+    inputs = SoftmaxInputs(
+        q, k, v, bias, None, (), rows, is_column, score, len(k), eps, dtype, "auto", skips_own
     )
-    for name, is_bad in ("points", bad_points), ("values", bad_values):
-        if is_bad is not None and (rows := np.flatnonzero(is_bad & is_kept)).size:
-            fault = f"{name} isn't finite in row {rows[0]}; expected it finite or of zero weight"
-    if fault and check_values:
-        raise ValueError(fault)
-    gain, replaced = problem.gain, None
-    if len(queries) and len(points) and not fault:
-        queries, points, gain, replaced = _whiten(
-            queries, points, given.factor, is_kept, bad_queries, problem.eps, problem.leave_one_out
-        )
-    problem = problem._replace(queries=queries, points=points, values=values, gain=gain)
-    for is_bad in bad_points, bad_values:
-        replaced = replaced if is_bad is None or replaced is None else replaced | is_bad
-    return problem, Faults(largest, bad_queries, bool(fault), replaced)
-
-
-def diagonal(factor: Array) -> Array:
-    """That of a `Given.factor`."""
-    return factor if factor.ndim == 1 else factor.diagonal()
+    return inputs, kernel
 
 
 def _are_moderate(widths: Array) -> bool:
@@ -158,7 +130,7 @@ def as_rows(queries: Array, rows: tuple[int, ...]) -> Array:
 
 
 def check_coordinates(queries: Array, points: Array, shape: tuple[int, ...]) -> None:
-    """Both have columns by now. The queries were given in this shape."""
+    """Both have columns by now. `shape` is that in which the queries were given."""
     if points.ndim != 2:
         raise ValueError(f"points has shape {points.shape}; expected one or two axes")
     if queries.shape[1] == 0:
@@ -212,7 +184,7 @@ def bandwidths(bandwidth: Any, d: int) -> Array:
 def _log_weights(
     weights: ArrayLike | None, log_weights: ArrayLike | None, m: int, xp: Any
 ) -> tuple[Array, str | None]:
-    """The logarithms of the weights, and what is wrong with their values."""
+    """The logarithms of the weights, and an error message if they are invalid."""
     if weights is not None and log_weights is not None:
         raise ValueError("weights and log_weights are both given; expected at most one of them")
     name, given = ("log_weights", log_weights) if weights is None else ("weights", weights)
@@ -234,48 +206,35 @@ def _log_weights(
         return logs, None
 
 
-def _whiten(
-    queries: Array,
-    points: Array,
-    factor: Array,
-    is_kept: Array,
-    bad_queries: Array | None,
-    eps: float,
-    skips_own: bool,
-) -> tuple[Array, Array, Array, Array | None]:
-    """Coordinates in which the kernel has independent axes, and its inverse variances there.
-
-    If some points have a weight of zero, also flag those that were moved.
-    """
+def _whiten(sanitized: Sanitized, kernel: Kernel) -> Sanitized:
+    """In coordinates where the kernel has independent axes of moderate widths."""
+    inputs, widths, is_full = sanitized.inputs, kernel.widths, kernel.factor.ndim == 2
+    q, k, is_kept, is_moved = inputs.q, inputs.k, inputs.masked_bias() > -np.inf, None
     # Only a full covariance subtracts the centre, and so rounds by the distance from it.
-    is_full = factor.ndim == 2
-    centre = centre_of(points, is_kept) if is_full else points[is_kept.argmax()].astype(np.float64)
-    # What has no effect is moved in among the rest.
-    widths, is_moved = diagonal(factor), None
+    centre = centre_of(k, is_kept) if is_full else k[is_kept.argmax()].astype(np.float64)
+    # Distant points of weight zero and invalid queries go to the centre, where they can't overflow.
     if not is_kept.all():
         with np.errstate(over="ignore"):
-            is_near = (
-                abs(points - centre) / to_device(widths, namespace(points)) < _FARTHEST_WEIGHTLESS
-            ).all(axis=1)
-        is_moved = ~(is_kept | is_near)
-        points = np.where(is_moved[:, None], centre, points)
-    if bad_queries is not None:
-        queries = np.where(bad_queries[:, None], centre, queries)
+            distances = abs(k - centre) / to_device(widths, namespace(k))
+        is_moved = ~(is_kept | (distances < _FARTHEST_WEIGHTLESS).all(axis=1))
+        k = np.where(is_moved[:, None], centre, k)
+    if sanitized.invalid_queries is not None:
+        q = np.where(sanitized.invalid_queries[:, None], centre, q)
     with np.errstate(all="ignore"):
         if is_full:
-            with serial_blas_for(max(queries.size, points.size)):
-                queries, points, size = whitened(
-                    queries, points, factor, centre, is_kept, eps, skips_own
+            with serial_blas_for(max(q.size, k.size)):
+                q, k, size = whitened(
+                    q, k, kernel.factor, centre, is_kept, inputs.eps, inputs.skips_own
                 )
-            check_score(size * size, _SCORE)
-            return queries, points, np.ones(len(widths)), is_moved
-        if not _are_moderate(widths):
-            # Scaling by a power of two is exact, so differences of coordinates stay exact.
-            widths, exponents = np.frexp(widths)
-            queries, points = (
-                np.ldexp(x.astype(float), to_device(-exponents, namespace(x)))
-                for x in (queries, points)
-            )
-        size = max(map(size_of, extremes(queries, points)))
-        check_score(float((np.float64(size) * max(1, 1 / widths.min())) ** 2), _SCORE)
-    return queries, points, widths**-2, is_moved
+            widths = np.ones(len(widths))
+        else:
+            if kernel.needs_whitening:
+                # Scaling by a power of two is exact, so differences of coordinates stay exact.
+                widths, exponents = np.frexp(widths)
+                exponents = to_device(-exponents, namespace(k))
+                q, k = (np.ldexp(x.astype(float), exponents) for x in (q, k))
+            size = max(map(size_of, extremes(q, k))) * max(1, 1 / widths.min())
+        check_score(float(size * size), _SCORE)
+    inputs = inputs._replace(q=q, k=k, score=Score(gain=widths**-2))
+    replaced_keys = either(sanitized.replaced_keys, is_moved)
+    return sanitized._replace(inputs=inputs, replaced_keys=replaced_keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,10 +12,9 @@ from .._core.arguments import as_operand, result_dtype
 from .._core.arrays import to_device
 from .._core.blas import serial_blas_for
 from .._core.differentiation import Gradients, Pullback, Rule, Spec
-from .._core.problems import Array, BackwardProblem
+from .._core.problems import Array
 from .._core.signatures import Arguments, same_signature
-from ._backward import rows
-from ._backward.two_pass import times_exp
+from ._backward import gradients, times_exp
 from ._gaussian import (
     heaviest,
     kernel_log_density,
@@ -23,10 +22,12 @@ from ._gaussian import (
     log_total_weight,
     on_device,
 )
-from ._gaussian_arguments import Given, checked, query_shape
+from ._gaussian_arguments import parse_gaussian, query_shape
+from ._problem import GradientRequest
 from ._times import accepts_times
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
+_PARSED = *_VARIABLES, "leave_one_out", "eps"
 
 
 @accepts_times
@@ -98,7 +99,11 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
 
 
 def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    arrays = queries, points, values = tuple(arguments[name] for name in _VARIABLES[:3])
+    arrays = queries, points, values = (
+        arguments["queries"],
+        arguments["points"],
+        arguments["values"],
+    )
     rows = query_shape(queries.shape, points.shape)
     return [Spec((*rows, *values.shape[1:]), result_dtype(arrays))], []
 
@@ -113,67 +118,51 @@ def _backward(
     arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
 ) -> Gradients:
     how, is_density = execution_of(arguments), "values" not in arguments
-    given = Given.of(*map(arguments.get, (*_VARIABLES, "leave_one_out", "eps")), xp=how.backend.xp)  # type: ignore[arg-type, misc]
-    problem, faults = checked(given, how.check_values)
-    (n, d), (m, dv), xp = problem.queries.shape, problem.values.shape, how.backend.xp
-    if faults.is_spoilt or not (n and m):
-        arrays = {
-            name: as_operand(name, x)
-            for name in _VARIABLES
-            if (x := arguments.get(name)) is not None
-        }
-        fill = np.nan if faults.is_spoilt else 0
-        return {name: xp.full(x.shape, fill, problem.dtype) for name, x in arrays.items()}
+    xp, parsed = how.backend.xp, {name: arguments.get(name) for name in _PARSED}
+    inputs, kernel = parse_gaussian(**cast(Arguments, parsed), xp=xp)
+    sanitized = kernel.validate(inputs, how.check_values)
+    (n, d), (m, dv), bias = inputs.q.shape, inputs.v.shape, inputs.masked_bias()
+    if sanitized.invalid_keys or not (n and m):
+        fill = np.nan if sanitized.invalid_keys else 0
+        given = {name: x for name in _VARIABLES if (x := parsed[name]) is not None}
+        return {k: xp.full(as_operand(k, x).shape, fill, inputs.dtype) for k, x in given.items()}
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
-    backward = BackwardProblem(
-        q=problem.queries[None],
-        k=problem.points[None],
-        v=problem.values[None],
-        bias=problem.bias[None],
-        d_output=g.reshape(1, n, dv),
-        d_lse=d_lse.reshape(1, n),
-        gain=problem.gain,
-        is_gaussian=True,
-        diagonal=m,
-        skips_own=problem.leave_one_out,
-        eps=problem.eps,
-        dtype=problem.dtype,
+    request = GradientRequest(
+        g.reshape(1, n, dv),
+        d_lse.reshape(1, n),
         wants_weights=arguments["weights"] is not None,
         wants_covariance=arguments["covariance"] is not None,
     )
-    bad_queries = None if faults.bad_queries is None else faults.bad_queries[None]
-    found = rows.gradients(backward, bad_queries, "auto", how)
-    d_x, d_lse, d_p, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
+    found = gradients(sanitized, request, how)
+    d_q, d_lse, d_k, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
 
-    if faults.replaced is not None:  # as for a point that is infinitely far away
-        d_weights = np.where(faults.replaced, 0, d_weights)
-    gradients = {"values": d_v, "weights": d_weights, "log_weights": d_log_weights}
-    for name, log_factors in ("log_weights", problem.bias), ("weights", 0.0):
-        if is_density and arguments[name] is not None:
-            gradients[name] -= _through_total(
-                problem.bias, d_lse, problem.leave_one_out, log_factors
-            )
-    if is_density:  # the kernel's normalising constant
+    if sanitized.replaced_keys is not None:  # as for a point that is infinitely far away
+        d_weights = np.where(sanitized.replaced_keys, 0, d_weights)
+    if is_density:  # it is divided by the total weight, and by the kernel's normalising constant
+        if arguments["log_weights"] is not None:
+            d_log_weights -= _through_total(bias, d_lse, inputs.skips_own, bias)
+        if request.wants_weights:
+            d_weights -= _through_total(bias, d_lse, inputs.skips_own, 0.0)
         total = d_lse.sum()
         spread, trace = spread - total * xp.eye(d), trace - total * d
 
-    with serial_blas_for(max(d_x.size, d_p.size, d * d)):
-        is_diagonal = given.factor.ndim == 1
-        whitening = np.diag(1 / given.factor) if is_diagonal else np.linalg.inv(given.factor)
-        if not given.is_ready:  # so `checked` has changed the coordinates
-            to_given = to_device(whitening / np.sqrt(problem.gain)[:, None], xp)
-            d_x, d_p = d_x @ to_given, d_p @ to_given
-        gradients |= {"queries": d_x, "points": d_p}
-        if backward.wants_covariance:
+    with serial_blas_for(max(d_q.size, d_k.size, d * d)):
+        is_diagonal = kernel.factor.ndim == 1
+        whitening = np.diag(1 / kernel.factor) if is_diagonal else np.linalg.inv(kernel.factor)
+        if kernel.needs_whitening:  # back to the caller's coordinates
+            units = np.sqrt(sanitized.inputs.score.gains(d))
+            jacobian = to_device(whitening / units[:, None], xp)
+            d_q, d_k = d_q @ jacobian, d_k @ jacobian
+        if request.wants_covariance:
             whitening = to_device(whitening, xp)
-            gradients["covariance"] = whitening.T @ (spread + spread.T) @ whitening / 4
+            of_kernel = {"covariance": whitening.T @ (spread + spread.T) @ whitening / 4}
         elif as_operand("bandwidth", arguments["bandwidth"]).ndim:
-            gradients["bandwidth"] = spread.diagonal() / to_device(given.factor, xp)
+            of_kernel = {"bandwidth": spread.diagonal() / to_device(kernel.factor, xp)}
         else:
-            gradients["bandwidth"] = trace / given.factor[0]
-    return gradients | {
-        name: gradients[name].astype(problem.dtype, copy=False) for name in _VARIABLES[:3]
-    }
+            of_kernel = {"bandwidth": trace / kernel.factor[0]}
+    d_q, d_k, d_v = (x.astype(inputs.dtype, copy=False) for x in (d_q, d_k, d_v))
+    of_weights = {"weights": d_weights, "log_weights": d_log_weights}
+    return {"queries": d_q, "points": d_k, "values": d_v, **of_kernel, **of_weights}
 
 
 def _through_total(

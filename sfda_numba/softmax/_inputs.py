@@ -23,18 +23,26 @@ class SoftmaxInputs(NamedTuple):
     batch: tuple[int, ...]
     #: The shape of `lse`. It is (*batch, n), except that grouped heads share one axis.
     rows: tuple[int, ...]
+    #: Whether `v` was given with one axis, so that the output has the shape `rows` too.
     is_column: bool
-    scale: float
+    score: Score
     diagonal: int
     eps: float
     dtype: np.dtype[Any]
     method: str
+    skips_own: bool = False
+
+    @property
+    def entries(self) -> int:
+        return math.prod(self.batch)
 
     def masked_bias(self) -> NDArray[np.float64]:
         """The bias in float64, with -inf for masked keys."""
         xp = namespace(self.k)
         if self.bias is None:
             bias: Array = xp.zeros(self.k.shape[-2])
+        elif self.bias.dtype.char == "d":  # nothing is rounded, and `errstate` takes time
+            bias = xp.ascontiguousarray(self.bias, np.float64)
         else:
             with np.errstate(under="ignore"):
                 bias = xp.ascontiguousarray(without_bfloat16(self.bias), np.float64)
@@ -45,7 +53,7 @@ class SoftmaxInputs(NamedTuple):
     def problem(self) -> SoftmaxProblem:
         """With each array's leading axes flattened into one."""
         q, k, v, bias, batch = self.q, self.k, self.v, self.masked_bias(), self.batch
-        rest = Score(self.scale), self.diagonal, self.eps, self.dtype
+        rest = self.score, self.diagonal, self.eps, self.dtype, self.skips_own
         if not batch:
             return SoftmaxProblem(q[None], k[None], v[None], bias[None], ONLY_ENTRY, *rest)
         (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .._core.arrays import namespace, stretched, to_device
 from .._core.problems import Array
 
 #: The outputs (batch, n, columns) and `lse` (batch, n). If `lse` isn't wanted, it may be empty.
@@ -90,6 +91,18 @@ class SoftmaxProblem(NamedTuple):
         """A batch of one, made of these arrays."""
         return self._replace(q=q[None], k=k[None], v=v[None], bias=bias[None], which=ONLY_ENTRY)
 
+    def expanded(self) -> "SoftmaxProblem":
+        """With a matrix of each kind for every batch entry, as gradients need."""
+        batch = len(self.which)
+        q, k, v, bias = (
+            stretched(x, (batch, *x.shape[1:]))
+            if len(x) in (1, batch)
+            else x[to_device(which, namespace(x))]
+            for x, which in zip((self.q, self.k, self.v, self.bias), self.which.T, strict=True)
+        )
+        which = np.arange(batch).repeat(4).reshape(batch, 4)
+        return self._replace(q=q, k=k, v=v, bias=bias, which=which)
+
     def block(self, rows: slice, keys: slice) -> "SoftmaxProblem":
         """These queries and keys of every batch entry."""
         moments = self.gradient_moments
@@ -101,3 +114,37 @@ class SoftmaxProblem(NamedTuple):
             diagonal=self.diagonal + rows.start - keys.start,
             gradient_moments=moments and moments.select(np.s_[:, rows]),
         )
+
+
+class GradientRequest(NamedTuple):
+    """The cotangents of an `expanded` problem's results, and the optional gradients to find."""
+
+    d_output: Array  # (batch, n, dv)
+    d_lse: Array  # (batch, n)
+    #: Whether `SoftmaxGradients.weights` is wanted, and `spread` off its diagonal.
+    wants_weights: bool = False
+    wants_covariance: bool = False
+
+
+class SoftmaxGradients(NamedTuple):
+    """Those of each batch entry. Each is a sum of the scores' gradients times a factor."""
+
+    q: Array  # (batch, n, d)
+    #: (batch, n): with no factor. It is `d_lse` for a query that sees a key, and otherwise zero.
+    lse: Array
+    k: Array  # (batch, m, d)
+    v: Array  # (batch, m, dv)
+    bias: Array  # (batch, m)
+    #: (batch, m): of exp(bias), which may be zero.
+    weights: Array
+    #: (batch, d, d): times z zᵀ, for z a pair's gap in bandwidths. Attention's is (batch, 0, 0).
+    spread: Array
+    #: (batch,): times |z|². Far from the keys it can be much smaller than that diagonal's entries.
+    trace: Array
+
+    @classmethod
+    def zeros(cls, problem: SoftmaxProblem, xp: Any) -> "SoftmaxGradients":
+        """In float64, in this namespace."""
+        batch, n, m, d, dv = problem.shape
+        shapes = (n, d), (n,), (m, d), (m, dv), (m,), (m,), (d * problem.score.is_gaussian,) * 2, ()
+        return cls(*(xp.zeros((batch, *shape)) for shape in shapes))

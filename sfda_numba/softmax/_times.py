@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._core.arguments import convert
+from .._core.arguments import as_array, convert
 from .._core.differentiation import Gradients
 from .._core.problems import Array
 from .._core.signatures import Arguments

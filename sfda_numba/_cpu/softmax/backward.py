@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
+from ..._core.problems import Array
 from ..._core.progress import progress_bar
 from ...softmax._budget import largest_score, longest_reach
 from ...softmax._planning.report import current_plan
+from ...softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool
 from ..runtime.jit import kernel
 from ..simd import View
@@ -40,7 +41,8 @@ class CompactCell(NamedTuple):
 
 
 def gradients_by_cells(
-    problem: BackwardProblem,
+    problem: SoftmaxProblem,
+    request: GradientRequest,
     rows: Array,
     may_hand_back: bool,
     gradients: SoftmaxGradients,
@@ -48,23 +50,25 @@ def gradients_by_cells(
     progress: bool,
 ) -> list[CompactCell]:
     """Add the gradients from these queries of a batch of one, but for the cells returned."""
-    (q,), (k,), (v,), (bias,), (d_output,), (d_lse,) = problem[:6]
+    (q, k, v, bias), (d_output,), (d_lse,) = problem.entry(0), request.d_output, request.d_lse
     queries = query_rows(q[rows], ForkJoinPool(workers))
-    ids = np.flatnonzero((bias > -np.inf) | problem.wants_weights)
+    ids = np.flatnonzero((bias > -np.inf) | request.wants_weights)
     queries[:, -1] = rows
     keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
     if not len(ids):
         return []
     sources = sparse.Sources(*(np.array(x, float, order="C") for x in (v, d_output, d_lse)))
-    scores = Scores(np.array(problem.gain), problem.is_gaussian, problem.skips_own)
-    least_bias = float(bias.max()) if problem.wants_weights else -math.inf
+    scores = Scores(
+        np.array(problem.score.gains(q.shape[1])), problem.score.is_gaussian, problem.skips_own
+    )
+    least_bias = float(bias.max()) if request.wants_weights else -math.inf
     pruning = sparse.Pruning(int(problem.diagonal), _cut(problem, queries, keys), least_bias)
 
     def solve(leaf: tuple[Array, Array]) -> SoftmaxGradients:
         queries, keys = leaf
         shaped = problem._replace(q=problem.q[:, : len(queries)], v=problem.v[:, : keys.shape[1]])
         part, work = SoftmaxGradients.zeros(shaped, np), _workspace(keys)
-        sparse.solve(queries, keys, sources, scores, pruning, problem.wants_covariance, work, part)
+        sparse.solve(queries, keys, sources, scores, pruning, request.wants_covariance, work, part)
         pool.advance(len(queries))
         return part
 
@@ -101,10 +105,10 @@ def _add_rows(total: View, ids: View, rows: View) -> None:
             total[ids[i], column] += rows[i, column]
 
 
-def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
+def _cut(problem: SoftmaxProblem, queries: Array, keys: Array) -> float:
     """How far a key must trail for all such keys to cost eps, when coordinates magnify them."""
-    d = len(problem.gain)
-    factors = problem.gain, queries[:, :d], keys[:d]
+    d = problem.q.shape[2]
+    factors = problem.score.gains(d), queries[:, :d], keys[:d]
     gain, q, k = (math.log(max(abs(x).max(initial=0), 1)) for x in factors)
     return math.log(keys.shape[1] / min(problem.eps, 1e-5)) + gain + 2 * max(q, k)
 
@@ -118,7 +122,7 @@ def _ids(queries: Array, keys: Array) -> tuple[Array, Array]:
 
 
 def _leaves(
-    problem: BackwardProblem,
+    problem: SoftmaxProblem,
     queries: Array,
     keys: Array,
     scores: Scores,
@@ -156,10 +160,11 @@ def _leaves(
             pending += (queries[:cut], keys), (queries[cut:], keys)
 
 
-def _is_compact(problem: BackwardProblem, box: Array) -> bool:
+def _is_compact(problem: SoftmaxProblem, box: Array) -> bool:
     """Whether scores are moderate about the centre of the keys."""
-    gain, box = abs(problem.gain), box[:, : len(problem.gain)]
-    if problem.is_gaussian:
+    d = problem.q.shape[2]
+    gain, box = abs(problem.score.gains(d)), box[:, :d]
+    if problem.score.is_gaussian:
         extents = np.maximum(abs(box[CENTRE] - box[KEY_CENTRE]) + box[HALF], box[KEY_HALF])
         return bool((extents * np.sqrt(gain)).max() <= longest_reach(problem.eps))
     scores = gain * (abs(box[CENTRE]) + box[HALF]) * box[KEY_HALF]

@@ -10,8 +10,8 @@ Queries and keys are laid out as in `boxes`.
 import math
 from typing import NamedTuple
 
-from ..._core.problems import SoftmaxGradients
 from ...softmax._planning.cells import ROUNDING
+from ...softmax._problem import SoftmaxGradients
 from ..runtime.jit import inline, kernel, step
 from ..simd import (
     Span,

@@ -29,13 +29,13 @@ def centred(points: Array, is_kept: Array) -> Array:
     return gaps
 
 
-def without_cliffs(bias: Array, enough: float) -> Array:
-    """A causal bias near zero, with each rise of its running maximum cut to what is `enough`.
+def with_bounded_rises(bias: Array, limit: float) -> Array:
+    """A causal bias near zero, with each rise of its running maximum cut to the `limit`.
 
-    Such a rise hides all earlier keys either way, and a greater one would swamp some rows' `lse`.
+    A rise of `limit` already hides all earlier keys, and more would round away some rows' `lse`.
     """
     level = _running_maximum(bias)
-    rises = np.nan_to_num(np.diff(level, axis=1, prepend=-np.inf)).clip(None, enough)
+    rises = np.nan_to_num(np.diff(level, axis=1, prepend=-np.inf)).clip(None, limit)
     lowered = rises.cumsum(axis=1)
     return np.where(bias > -np.inf, bias - level + (lowered - lowered[:, -1:]), -np.inf)
 

@@ -1,9 +1,4 @@
-"""The backward pass of a softmax sum, for attention and the Gaussian functions on any backend.
-
-Two more sums give the gradients wherever scores are moderate about one origin; see `two_pass`. The
-other rows are cut into cells on the host. A compact cell gets two sums about an origin of its own,
-and the rest are summed pair by pair, each row about its best key.
-"""
+"""Choosing how each query's gradients are found, and adding them up."""
 
 from typing import Any, cast
 
@@ -11,95 +6,117 @@ import numpy as np
 
 from ..._core.arrays import namespace, to_device, to_host
 from ..._core.backend import Execution
-from ..._core.problems import Array, BackwardProblem, SoftmaxGradients
+from ..._core.problems import Array
 from ..._cpu.softmax import add_gradients
-from .._checks import extremes, without_faults
+from .._checks import extremes, zero_non_finite_rows
+from .._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
+from .._validation import Sanitized
 from . import two_pass
 
 
 @np.errstate(all="ignore")
-def gradients(
-    problem: BackwardProblem, bad_queries: Array | None, method: str, how: Execution
-) -> SoftmaxGradients:
-    """A bad query gets NaN and touches no key. A cotangent that isn't finite touches them all."""
-    cotangents = [problem.d_output, problem.d_lse[..., None]]
-    if bad_queries is not None:
-        cotangents = [np.where(bad_queries[..., None], 0, x) for x in cotangents]
-    (g, bad_g, _), (d_lse, bad_lse, _) = map(without_faults, cotangents, extremes(*cotangents))
-    problem = problem._replace(d_output=g, d_lse=d_lse[..., 0])
+def gradients(sanitized: Sanitized, request: GradientRequest, how: Execution) -> SoftmaxGradients:
+    """The gradients of each batch entry.
 
-    if problem.d_lse.size and problem.bias.size:
-        found, is_left = two_pass.within_reach(problem, method, how)
-    else:
-        found, is_left = SoftmaxGradients.zeros(problem, namespace(problem.q)), None
-    if is_left is not None:
-        is_left = to_host(is_left)
-        for entry in np.flatnonzero(is_left.any(axis=1)).tolist():
-            arrays = (to_host(x[entry : entry + 1]) for x in problem[:6])
-            alone = problem._replace(**dict(zip(problem._fields, arrays, strict=False)))
-            rest = _by_cells(alone, np.flatnonzero(is_left[entry]), method, how)
-            for whole, part in zip(found, rest, strict=True):
-                whole[entry : entry + 1] += to_device(part, namespace(whole))
+    An invalid query gets NaN and affects no key. A cotangent that isn't finite affects them all.
+    """
+    problem, invalid_rows = sanitized.inputs.problem().expanded(), sanitized.invalid_rows()
+    cotangents = [request.d_output, request.d_lse[..., None]]
+    if invalid_rows is not None:
+        cotangents = [np.where(invalid_rows[..., None], 0, x) for x in cotangents]
+    (d_output, bad_d_output, _), (d_lse, bad_d_lse, _) = map(
+        zero_non_finite_rows, cotangents, extremes(*cotangents)
+    )
+    request = request._replace(d_output=d_output, d_lse=d_lse[..., 0])
+    found = _finite_gradients(problem, request, sanitized.inputs.method, how)
 
-    for is_bad in bad_g, bad_lse:
+    if invalid_rows is not None:
+        found.q[invalid_rows] = np.nan
+    for is_bad in bad_d_output, bad_d_lse:
         if is_bad is not None:
             found.q[is_bad] = np.nan
-            for of_keys in found[2:]:
-                of_keys[is_bad.any(axis=1)] = np.nan
-    if bad_queries is not None:
-        found.q[bad_queries] = np.nan
+            for total in found.k, found.v, found.bias, found.weights, found.spread, found.trace:
+                total[is_bad.any(axis=1)] = np.nan
+    if (invalid_entries := sanitized.invalid_entries()) is not None:
+        for gradient in found:
+            gradient[invalid_entries] = np.nan
+    return found
+
+
+def _finite_gradients(
+    problem: SoftmaxProblem, request: GradientRequest, method: str, how: Execution
+) -> SoftmaxGradients:
+    if not (request.d_lse.size and problem.bias.size):
+        return SoftmaxGradients.zeros(problem, namespace(problem.q))
+    found, is_deferred = two_pass.moderate_rows(problem, request, method, how)
+    if is_deferred is None:
+        return found
+    is_deferred = to_host(is_deferred)
+    for number in np.flatnonzero(is_deferred.any(axis=1)).tolist():
+        entry, index = problem.with_entry(*map(to_host, problem.entry(number))), np.s_[number, None]
+        d_output, d_lse = to_host(request.d_output[index]), to_host(request.d_lse[index])
+        own = request._replace(d_output=d_output, d_lse=d_lse)
+        rest = _by_cells(entry, own, np.flatnonzero(is_deferred[number]), method, how)
+        for total, part in zip(found, rest, strict=True):
+            total[number : number + 1] += to_device(part, namespace(total))
     return found
 
 
 def _by_cells(
-    problem: BackwardProblem, rows: Array, method: str, how: Execution
+    problem: SoftmaxProblem, request: GradientRequest, rows: Array, method: str, how: Execution
 ) -> SoftmaxGradients:
-    """The gradients from these queries of a batch of one. Its arrays and these are on the host."""
+    """The gradients from these queries of a batch of one. All arrays are on the host."""
     found = SoftmaxGradients.zeros(problem, np)
-    cells = how.backend.add_pairwise_gradients(problem, rows, True, found, how)
+    cells = how.backend.add_pairwise_gradients(problem, request, rows, True, found, how)
     method = "halfspace" if method == "prefix" else method
-    left = [_add_cell(problem, cell, found, method, how) for cell in cells]
-    if len(rows := np.concatenate([rows[:0], *left])):
-        how.backend.add_pairwise_gradients(problem, rows, False, found, how)
+    deferred = [_add_cell(problem, request, cell, found, method, how) for cell in cells]
+    if len(rows := np.concatenate([rows[:0], *deferred])):
+        how.backend.add_pairwise_gradients(problem, request, rows, False, found, how)
     return found
 
 
 def _add_cell(
-    problem: BackwardProblem,
+    problem: SoftmaxProblem,
+    request: GradientRequest,
     cell: tuple[Array, Array, Array],
     found: SoftmaxGradients,
     method: str,
     how: Execution,
 ) -> Array:
-    """Add a cell's gradients by two sums, and return the queries that those leave."""
+    """Add a cell's gradients by two passes, and return the queries that those defer."""
     queries, keys, origin = cell
     rows: Any = slice(None)
     columns, diagonal, size = rows, len(keys), 0
     if problem.skips_own or problem.is_causal:
-        # Each query must face its own key, so both sides are padded to the union of their places.
-        places = queries + (problem.diagonal if problem.is_causal else 0)
-        union = np.union1d(places, keys)
-        rows, columns, size = union.searchsorted(places), union.searchsorted(keys), len(union)
+        # The mask goes by position, so both sides are padded to the union of their positions.
+        positions = queries + (problem.diagonal if problem.is_causal else 0)
+        union = np.union1d(positions, keys)
+        rows, columns, size = union.searchsorted(positions), union.searchsorted(keys), len(union)
         diagonal = 0 if problem.is_causal else size
 
-    def chosen(x: Array, ids: Array, places: Any, padding: Array | float) -> Array:
+    def gathered(x: Array, ids: Array, positions: Any, padding: Array | float) -> Array:
         x = x.take(ids, axis=1)
         if size:
             x, own = np.full((1, size, *x.shape[2:]), padding, float), x
-            x[:, places] = own
+            x[:, positions] = own
         return cast(Array, to_device(x, how.backend.xp))
 
-    local = problem._replace(
-        q=chosen(problem.q, queries, rows, problem.q[0, queries[0]]),
-        k=chosen(problem.k, keys, columns, origin),
-        v=chosen(problem.v, keys, columns, 0),
-        bias=chosen(problem.bias, keys, columns, -np.inf),
-        d_output=chosen(problem.d_output, queries, rows, 0),
-        d_lse=chosen(problem.d_lse, queries, rows, 0),
+    problem = problem._replace(
+        q=gathered(problem.q, queries, rows, problem.q[0, queries[0]]),
+        k=gathered(problem.k, keys, columns, origin),
+        v=gathered(problem.v, keys, columns, 0),
+        bias=gathered(problem.bias, keys, columns, -np.inf),
         diagonal=diagonal,
     )
-    part, is_left = two_pass.about(local, to_device(origin, how.backend.xp), method, how)
-    q, lse, *of_keys, spread, trace = map(to_host, part)
-    own = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_keys), spread, trace
-    add_gradients(found, SoftmaxGradients(*own), queries, keys)
-    return queries[:0] if is_left is None else cast(Array, queries[to_host(is_left)[0, rows]])
+    request = request._replace(
+        d_output=gathered(request.d_output, queries, rows, 0),
+        d_lse=gathered(request.d_lse, queries, rows, 0),
+    )
+    origin = to_device(origin, how.backend.xp)
+    padded, is_deferred = two_pass.about_origin(problem, request, origin, method, how)
+    q, lse, *of_keys, spread, trace = map(to_host, padded)
+    part = q[:, rows], lse[:, rows], *(x[:, columns] for x in of_keys), spread, trace
+    add_gradients(found, SoftmaxGradients(*part), queries, keys)
+    if is_deferred is None:
+        return queries[:0]
+    return cast(Array, queries[to_host(is_deferred)[0, rows]])

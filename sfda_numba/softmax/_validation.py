@@ -1,0 +1,75 @@
+"""The check of a softmax sum's values, which is the same for every score."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._core.arrays import widened, without_bfloat16
+from .._core.problems import Array
+from ._checks import Sizes, extremes, zero_non_finite_rows
+from ._inputs import SoftmaxInputs
+
+
+class Sanitized(NamedTuple):
+    """Inputs whose values are finite, and a record of what was replaced to make them so."""
+
+    inputs: SoftmaxInputs
+    sizes: Sizes
+    #: (..., n): any queries that weren't finite. Their results are NaN.
+    invalid_queries: Array | None
+    #: (..., m), for each of "bias", "k" and "v" that is invalid at an unmasked key. Either that is
+    #: an error, or the results of its batch entry are NaN.
+    invalid_keys: dict[str, Array]
+    #: (..., m): any keys, masked or not, whose coordinates or values were replaced.
+    replaced_keys: Array | None
+
+    def invalid_rows(self) -> Array | None:
+        """The `invalid_queries` as (batch, n)."""
+        return self._by_entry(self.invalid_queries)
+
+    def invalid_entries(self) -> Array | None:
+        """(batch,): any batch entries that have `invalid_keys`."""
+        each: list[Any] = [x.any(axis=-1, keepdims=True) for x in self.invalid_keys.values()]
+        flags = self._by_entry(either(*each))
+        return None if flags is None else flags[:, 0]
+
+    def _by_entry(self, flags: Array | None) -> Array | None:
+        if flags is None:
+            return None
+        size = flags.shape[-1]
+        return np.broadcast_to(flags, (*self.inputs.batch, size)).reshape(self.inputs.entries, size)
+
+
+#: A score's own check. It calls `sanitize`, raises for invalid keys if the flag `check_values` is
+#: set, and keeps the scores within float64.
+Validate: TypeAlias = Callable[[SoftmaxInputs, bool], Sanitized]
+
+
+def sanitize(inputs: SoftmaxInputs) -> Sanitized:
+    """Replace what isn't finite by zeros, and fold the mask into the bias."""
+    arrays = [widened(without_bfloat16(x)) for x in (inputs.q, inputs.k, inputs.v)]
+    bias = inputs.masked_bias()
+    *ranges, (_, greatest_bias) = extremes(*arrays, bias)
+    (q, bad_q, q_size), (k, bad_k, k_size), (v, bad_v, v_size) = map(
+        zero_non_finite_rows, arrays, ranges
+    )
+    invalid_keys = {}
+    for name, is_bad in ("k", bad_k), ("v", bad_v):
+        if is_bad is not None and (is_bad := is_bad & (bias > -np.inf)).any():
+            invalid_keys[name] = is_bad
+    if not greatest_bias < np.inf:
+        invalid_keys["bias"] = is_bad = ~(bias < np.inf)
+        bias = np.where(is_bad, 0, bias)
+    inputs = inputs._replace(q=q, k=k, v=v, bias=bias, mask=None)
+    sizes = Sizes(q_size, k_size, v_size)
+    return Sanitized(inputs, sizes, bad_q, invalid_keys, either(bad_k, bad_v))
+
+
+def either(*flags: Array | None) -> Array | None:
+    """The elementwise "or" of flags, where None stands for all False."""
+    union = None
+    for x in flags:
+        if x is not None:
+            union = x if union is None else union | x
+    return union
