@@ -6,7 +6,7 @@ Around a box's centre c and a reference key r, both kinds of score are
 
 so `lead(k)` is the lead of k over r at the centre.
 
-An extent is (2, d): minus the least coordinates, and the greatest. Both are then maxima.
+An extent is (2, d): the negated lower corner and the upper one, so that atomic maxima find both.
 """
 
 import math
@@ -59,7 +59,7 @@ def score_of(query: View, key: View, scores: Scores) -> float:
 def lead_and_variation(
     key: View, extent: View, reference: View, scores: Scores, rounding: float
 ) -> tuple[float, float]:
-    """A key's lead, and how far that varies within the box, with so much rounding on each axis."""
+    """A key's lead, and a bound on its change within the box, given the `rounding` per axis."""
     d = scores.gain.shape[0]
     lead = key[d] - reference[d]
     variation = rounding * min(abs(lead), HUGE)

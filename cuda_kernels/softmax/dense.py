@@ -17,8 +17,8 @@ from .online_softmax import FEW_RESIDENT, LOWEST, MOST_PACKETS, Operands, Scalin
 from .primitives import binade, warp_max
 from .staging import COLUMNS, MAX_ABS, MAX_BIAS, MAX_NEGATED_BIAS, MAX_SQUARE, Layout, Workspace
 
-# Beside a factor of a single score with at most this square, what underflows in the other is lost
-# in the score's rounding.
+# If one factor of a float32 score has at most this squared norm, underflow in the other factor is
+# smaller than the score's rounding.
 _GREATEST_SQUARE = 1e36
 
 
@@ -33,8 +33,8 @@ class Problem(NamedTuple):
 
 
 class Limits(NamedTuple):
-    #: What rounding costs a single score, as factors on its product and on its bias. Their terms
-    #: may come to 1, and the product and the bias to `single_score`.
+    #: Scores may be float32 if ``product_rate * product + bias_rate * bias <= 1`` and
+    #: ``product + bias <= single_score``; see `SingleScores`.
     product_rate: float
     bias_rate: float
     single_score: float
@@ -57,7 +57,7 @@ class Buffers(NamedTuple):
 
 @device
 def _summarize(summaries: View, scaling: View, greatest: float) -> View:
-    """The summary of a whole set. All its jobs write the same one, and the same scaling."""
+    """Reduce the chunks' summaries to the set's. Its jobs race, but all write the same values."""
     chunks = summaries.shape[0] - 1
     for field in rolled(lane(), summaries.shape[1], WARP):
         most = -math.inf
@@ -74,10 +74,8 @@ def _summarize(summaries: View, scaling: View, greatest: float) -> View:
 @device
 def _allows_single(square: float, summary: View, m: int, sees_all: bool, limits: Limits) -> bool:
     """The budget's first test of single scores, for queries with up to this squared norm."""
-    product, bias = (
-        math.sqrt(square * summary[MAX_SQUARE]),
-        summary[MAX_BIAS] + summary[MAX_NEGATED_BIAS],
-    )
+    product = math.sqrt(square * summary[MAX_SQUARE])
+    bias = summary[MAX_BIAS] + summary[MAX_NEGATED_BIAS]
     if sees_all:
         bias = min(bias, 2 * product + math.log(m + 1.0))
     return bool(
@@ -94,31 +92,24 @@ def _sum_part(
     scaling: View,
     task: Task,
     chunk_keys: int,
-    chunk_biases: View,
+    biases: View,
     max_bias: float,
     partial: View,
 ) -> None:
-    """`chunk_biases` has the greatest bias in each of the task's chunks, and `max_bias` is the set's."""
+    """`biases` has the greatest bias in each chunk, and `max_bias` the set's."""
+    no_gain = biases[:0]  # only Gaussian scores read it
     for start in rolled(0, partial.shape[0] // PACKET, MOST_PACKETS):
-        sums, unit = (
-            online_softmax.start_pass(partial, start),
-            max_bias if variant.is_single else LOWEST,
-        )
-        for chunk in rolled(chunk_biases.shape[0]):
+        sums = online_softmax.start_pass(partial, start)
+        unit = max_bias if variant.is_single else LOWEST
+        for chunk in rolled(biases.shape[0]):
             first = task.first + chunk * chunk_keys
-            if first < task.last and chunk_biases[chunk] > -math.inf:
+            if first < task.last and biases[chunk] > -math.inf:
                 last = min(first + chunk_keys, task.last)
                 some = Task(task.query, first, last, task.skip_start, task.skip_stop)
-                factor = math.exp(chunk_biases[chunk] - max_bias) if variant.is_single else 1.0
-                unit = online_softmax.add_keys(  # these scores have no use for a gain
-                    variant,
-                    operands,
-                    chunk_biases[:0],
-                    Scaling(scaling, factor),
-                    some,
-                    start,
-                    sums,
-                    unit,
+                factor = math.exp(biases[chunk] - max_bias) if variant.is_single else 1.0
+                scaled = Scaling(scaling, factor)
+                unit = online_softmax.add_keys(
+                    variant, operands, no_gain, scaled, some, start, sums, unit
                 )
         online_softmax.finish_pass(partial, start, sums, unit)
 
@@ -136,7 +127,7 @@ def _is_last(ticket: View, parts: int) -> bool:
 
 @device
 def _write_means(partials: View, sizes: View, scaling: View, problem: Problem, row: View) -> float:
-    """Return `lse`. A mean is clipped to its column's size, lest its error overflow."""
+    """Write one row and return its `lse`. Clipping keeps rounding from overflowing a mean."""
     inverse, lse = online_softmax.normalize(partials, problem.dv)
     for column in rolled(row.shape[0]):
         mean = online_softmax.mean(partials, inverse, column, problem.dv, problem.d)
@@ -159,7 +150,7 @@ def attend_densely(
 ) -> None:
     """`fast` and `precise` are the variants for single and double scores, or both the latter.
 
-    A row is NaN if its query or its set has a fault, or if its scores could pass the limit.
+    A row is NaN if its query or its set isn't finite, or if its scores could pass the limit.
     """
     warp, part = split(cuda.blockIdx.x, problem.parts)
     entry, place = split(warp, layout.warps)
@@ -170,7 +161,7 @@ def attend_densely(
     is_finite = work.query_sizes[row, MAX_ABS] < math.inf
     query_size = limits.gain * (max(work.query_sizes[row, MAX_ABS], 1.0) if is_finite else 1.0)
     is_valid = is_finite and query_size * max(summary[MAX_ABS], 1.0) < limits.score
-    # The host's limit is on the greatest sizes of the whole batch. One of them must pass its root.
+    # The host limits the product of these two over the batch. To fail, one must exceed the root.
     if not max(query_size, summary[MAX_ABS]) < math.sqrt(limits.score):
         work.error_flag[0] = True
 
@@ -178,23 +169,16 @@ def attend_densely(
     stop = min(layout.m, (place + 1) * WARP + problem.diagonal)
     first, skip_start = offset + chunk * layout.chunk_keys, offset + i + problem.diagonal + 1
     task = Task(row, first, offset + stop, skip_start, offset + layout.m)
-    chunk_biases = summaries[chunk : min(chunk + problem.part_chunks, layout.chunks)].T[MAX_BIAS]
+    biases = summaries[chunk : min(chunk + problem.part_chunks, layout.chunks)].T[MAX_BIAS]
     max_bias, partial = max(summary[MAX_BIAS], LOWEST), buffers.partials[cuda.blockIdx.x].T[lane()]
     square = warp_max(work.query_sizes[row, MAX_SQUARE] if is_valid else 0.0)
     sees_all, staged = problem.diagonal >= layout.m - 1, work.operands
     if fast.is_single and _allows_single(square, summary, layout.m, sees_all, limits):
-        single = Operands(
-            work.single_queries,
-            work.single_keys,
-            staged.values,
-            staged.cotangents,
-            staged.coordinates,
-        )
-        _sum_part(fast, single, scaling, task, layout.chunk_keys, chunk_biases, max_bias, partial)
+        queries, keys = work.single_queries, work.single_keys
+        single = Operands(queries, keys, staged.values, staged.cotangents, staged.coordinates)
+        _sum_part(fast, single, scaling, task, layout.chunk_keys, biases, max_bias, partial)
     else:
-        _sum_part(
-            precise, staged, scaling, task, layout.chunk_keys, chunk_biases, max_bias, partial
-        )
+        _sum_part(precise, staged, scaling, task, layout.chunk_keys, biases, max_bias, partial)
 
     if not _is_last(work.tickets[warp], problem.parts) or place * WARP + lane() >= layout.n:
         return

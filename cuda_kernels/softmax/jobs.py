@@ -8,14 +8,14 @@ from ..control import rolled
 from ..jit import WARP, device, kernel
 from ..views import View
 
-#: The most blocks on one multiprocessor. A kernel that asks for so many gets 64 registers.
+#: The most blocks on one multiprocessor. Asking for them all limits a thread to 64 registers.
 RESIDENT = 32
 
 
 class Jobs(NamedTuple):
     """Arrays with an entry for each item of each list have the lists end to end."""
 
-    #: The pool that the lists lie in.
+    #: The array of row indices, of which each list is a range.
     rows: View
     starts: View  # (cells,)
     #: (cells + 1,): how many items, and how many jobs, come before each list's.
@@ -57,16 +57,14 @@ def search(ascending: View, x: int) -> int:
 def own_job(jobs: Jobs) -> Job:
     cell = search(jobs.firsts, cuda.blockIdx.x)
     start, offset = jobs.starts[cell], jobs.offsets[cell]
-    count, first = (
-        jobs.offsets[cell + 1] - offset,
-        (cuda.blockIdx.x - jobs.firsts[cell]) * jobs.size,
-    )
+    count = jobs.offsets[cell + 1] - offset
+    first = (cuda.blockIdx.x - jobs.firsts[cell]) * jobs.size
     return Job(cell, jobs.rows[start : start + count], offset, first, min(first + jobs.size, count))
 
 
 @kernel(WARP, RESIDENT)
 def partition_rows(jobs: Jobs, flags: View, ranks: View, target: View) -> None:
-    """List the flagged rows in order, and then the others if there is room.
+    """A stable partition: the flagged rows, and then as many others as `target` holds.
 
     `ranks` is the running sum of the flags.
     """

@@ -1,4 +1,4 @@
-"""Summing the tree's cells over their pairs. Single scores are local to a cell's box."""
+"""Summing the tree's cells pair by pair. Float32 scores are relative to a cell's box."""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from .results import Points, Results
 
 
 class Parts(NamedTuple):
-    """The cut of each cell's keys. Every warp of queries takes each part in turn."""
+    """How each cell's keys are split. There is a job for each part and each warp of queries."""
 
     count: View
     #: How many jobs come before the cell's own.
@@ -57,10 +57,8 @@ def accumulate(
     task = _assign(queries, keys, parts, scores.skips_own, variant.keys)
     partial, unscaled = partials[cuda.blockIdx.x].T[lane()], Scaling(operands.values[0], 1.0)
     for start in rolled(0, partial.shape[0] // PACKET, MOST_PACKETS):
-        sums, row_max = (
-            online_softmax.start_pass(partial, start),
-            0.0 if variant.is_single else LOWEST,
-        )
+        sums = online_softmax.start_pass(partial, start)
+        row_max = 0.0 if variant.is_single else LOWEST
         row_max = online_softmax.add_keys(
             variant, operands, scores.gain, unscaled, task, start, sums, row_max
         )

@@ -5,8 +5,8 @@ from raw coordinates, so that no row suffers from another. Weights and their sum
 the precision of the values. Sums over tiles are always double.
 
 A job sums one part of the keys for a warp of queries, and leaves each query a *partial*. That has
-the packets of the values, of the coordinates, and of the coordinates times the product of the probe
-and the values; and last, the score whose weight is their unit.
+the weighted sums of the values, of the keys, and of the keys times dP = cotangent·values, in
+packets; and last, the row maximum that the weights are relative to.
 """
 
 import math
@@ -23,7 +23,7 @@ from .primitives import LOG2_E, add_scaled, exp2, packet, scalar_type, set_packe
 
 #: A pass over the keys sums at most this many packets of columns, which bounds its shared memory.
 MOST_PACKETS = 24
-#: Blocks on a multiprocessor. So few leave a lane all the registers that it can address.
+#: Blocks on a multiprocessor. With only this many, a thread may use all 255 registers.
 FEW_RESIDENT = 8
 LOWEST = float(np.finfo(np.float64).min)
 
@@ -32,9 +32,9 @@ _TILE_BYTES = WARP * PACKET * 8
 
 
 class Variant(NamedTuple):
-    """What is compiled in, beside the precision of the weights."""
+    """The kernel's compile-time options, other than the precision of the weights."""
 
-    #: Scores are products in either precision, or else from differences.
+    #: Scores are dot products in float32 or float64, or float64 squared distances.
     is_single: bool
     by_differences: bool
     has_cotangents: bool
@@ -43,12 +43,12 @@ class Variant(NamedTuple):
 
     @property
     def keys(self) -> int:
-        """In a tile. A lane has a score or a weight in registers for each, and for probes, two."""
+        """The keys in a tile. Each takes a register for its weight, and one for any dP."""
         return 32 if self.is_single and not self.has_cotangents else 16
 
 
 class Operands(NamedTuple):
-    """Each is (packets, entries, PACKET). Without probes, the last two have no packets."""
+    """Each is (packets, entries, PACKET). Without cotangents, the last two are empty."""
 
     queries: View
     keys: View
@@ -72,7 +72,7 @@ class Task(NamedTuple):
     query: int
     first: int
     last: int
-    #: It ignores the keys from the one up to the other.
+    #: The range of keys that is masked, by causality or as the query's own.
     skip_start: int
     skip_stop: int
 
@@ -85,13 +85,13 @@ class _Tile(NamedTuple):
 
 
 def shared_bytes(packets: int) -> int:
-    """For a partial of this many packets."""
+    """The shared memory for a partial of `packets` packets."""
     return _TILE_BYTES + 8 * min(packets, MOST_PACKETS) * PACKET * WARP
 
 
 @device
 def _fetch(source: View, tile: _Tile) -> Any:
-    """The packet of this lane's key. The last key fills the tile up.
+    """The packet of this lane's key. The last key is repeated to fill the tile.
 
     Each is fetched a step before it is used, as few warps are resident to hide the latency.
     """
@@ -108,7 +108,7 @@ def _fetch_columns(operands: Operands, number: int, axes: int, tile: _Tile) -> A
 
 
 @device
-def _share(own: Any, source: View) -> View:
+def _to_shared(own: Any, source: View) -> View:
     """Put each lane's packet where all lanes can read it, in the dtype of its source."""
     packets = shared(source, (WARP, PACKET), 0)
     cuda.syncwarp()
@@ -126,7 +126,7 @@ def _products(sums: Any, left: View, i: int, right: View, own: Any, tile: _Tile)
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        x, packets = packet(left[p, i], 0), _share(own, right)
+        x, packets = packet(left[p, i], 0), _to_shared(own, right)
         if p + 1 < left.shape[0]:
             own = _fetch(right[p + 1], tile)
         for j in range(tile.size):
@@ -143,7 +143,7 @@ def _distances(
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        packets = _share(own, right)
+        packets = _to_shared(own, right)
         if p + 1 < left.shape[0]:
             own = _fetch(right[p + 1], tile)
         for c in rolled(min(PACKET, d - p * PACKET)):
@@ -158,7 +158,7 @@ def _distances(
 
 @device
 def _mask(scores: Any, start: int, stop: int, tile: _Tile) -> None:
-    """Take the weight from the places from `start` up to `stop`, and from those with no key."""
+    """Set to -inf the scores from `start` up to `stop`, and those past the last key."""
     low, high = min(max(start, 0), tile.size), min(max(stop, 0), tile.size)
     filled = min(tile.last - tile.first, tile.size)
     places = np.uint32(max((1 << high) - (1 << low), 0) | (1 << tile.size) - (1 << filled))
@@ -170,7 +170,7 @@ def _mask(scores: Any, start: int, stop: int, tile: _Tile) -> None:
 
 @device
 def _update_row_max(scores: Any, row_max: float, sums: View, size: int) -> float:
-    """The greatest score so far. The sums are in units of its weight."""
+    """Return the new running maximum, and rescale the sums to it."""
     peak = row_max
     for j in range(size):
         peak = max(peak, scores[j])
@@ -220,12 +220,10 @@ def add_keys(
     sums: View,
     row_max: float,
 ) -> float:
-    """Add a task's keys to the sums of a pass, and return their `row_max`. Single scores keep it."""
+    """Add a task's keys to a pass's sums, and return `row_max`. Only double scores change it."""
     size, stop = variant.keys, start + sums.shape[0] // PACKET
-    value_packets, axes = (
-        operands.values.shape[0],
-        operands.coordinates.shape[0] * variant.has_cotangents,
-    )
+    value_packets = operands.values.shape[0]
+    axes = operands.coordinates.shape[0] * variant.has_cotangents
     real = scalar_type(operands.values)
     logs = cuda.local.array(variant.keys, scalar_type(operands.keys))
     weights, d_probs = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
@@ -256,7 +254,7 @@ def add_keys(
             if variant.needs_scaling and p < value_packets:
                 x = packet(scaling.columns[p], 0)
                 own = x[0] * own[0], x[1] * own[1], x[2] * own[2], x[3] * own[3]
-            packets = _share(own, operands.values)
+            packets = _to_shared(own, operands.values)
             if p + 1 < stop:
                 own = _fetch_columns(operands, p + 1, axes, tile)
             _accumulate(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)

@@ -11,7 +11,7 @@ from ..extending import F64, I32, I64, array, cast, members, primitive
 from ..views import PACKET, Parts, ViewType, pointer
 
 LOG2_E = 1 / math.log(2)
-#: A ballot is a float64 whose low bits hold a position.
+#: The low bits of a float64, in which `pack_argmax` puts a position.
 _POSITION = 2**32 - 1
 _EXPONENT = 0x7FF << 52
 
@@ -103,13 +103,13 @@ def _over_warp(builder: ir.IRBuilder, x: ir.Value, combine: Any) -> ir.Value:
 
 @primitive
 def warp_sum(x: Any) -> Any:
-    """Of a float, in every lane."""
+    """The sum of a float over the warp, in every lane."""
     return x, lambda builder, value: _over_warp(builder, value, builder.fadd)
 
 
 @primitive
 def warp_max(x: Any) -> Any:
-    """Of a float, in every lane."""
+    """The maximum of a float over the warp, in every lane."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         return _over_warp(
@@ -138,7 +138,7 @@ def atomic_max(row: ViewType, index: Any, x: Any) -> Any:
 
 @primitive
 def pack_argmax(score: Any, position: Any) -> Any:
-    """A positive float64, marked with a position. A maximum of these says where it was found."""
+    """A positive float64 with a position in its low bits, so that a maximum is an argmax too."""
 
     def emit(builder: ir.IRBuilder, x: ir.Value, place: ir.Value) -> ir.Value:
         high = builder.and_(builder.bitcast(x, I64), I64(~_POSITION))
@@ -149,5 +149,5 @@ def pack_argmax(score: Any, position: Any) -> Any:
 
 @primitive
 def unpack_argmax(best: Any) -> Any:
-    """The position in a `pack_argmax`. That of -inf is 0."""
+    """The position that `pack_argmax` stored, or 0 for -inf."""
     return types.int64, lambda builder, x: builder.and_(builder.bitcast(x, I64), I64(_POSITION))

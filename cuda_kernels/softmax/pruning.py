@@ -1,8 +1,8 @@
-"""Surveying cells: which keys can matter to each, and where it would be split.
+"""Pruning each cell's keys, and choosing where the cell would be split.
 
-Each key's weight, beside the reference's, has an upper and a lower bound over the box. The lightest
-keys are dropped for as long as their upper bounds add up to a small enough part of the sum of all
-lower bounds. The kernels run in the order given here, and each needs sums from the one before.
+Each key's weight, relative to the reference key's, has an upper and a lower bound over the box.
+The lightest keys are dropped for as long as their upper bounds add up to a small enough part of the
+sum of all lower bounds. The kernels run in the order given, and each needs sums from the last.
 """
 
 import math
@@ -18,7 +18,7 @@ from .jobs import RESIDENT, Job, Jobs, lane, own_job
 from .primitives import LOG2_E, exp2, pack_argmax, unpack_argmax, warp_sum
 
 
-class Tolerances(NamedTuple):
+class PruningLimits(NamedTuple):
     #: (cells,): the fraction of each row's weight that a cell may drop.
     allowances: View
     rounding: float
@@ -32,7 +32,7 @@ class Maxima(NamedTuple):
     #: The greatest lead, and the greatest lower bound other than the reference's.
     max_lead: View
     runner_up: View
-    #: The greatest size of a kept key's lead, and its greatest swing.
+    #: The greatest size of a kept key's lead, and its greatest variation.
     spread: View
     variation: View
 
@@ -68,7 +68,7 @@ def _weight(log: float) -> Any:
 def find_reference(
     jobs: Jobs, keys: View, extents: View, scores: Scores, before: View, after: View
 ) -> None:
-    """Find the key that leads most over the winner of the ballots before."""
+    """One round of an argmax: the key with the greatest lead over the last round's best."""
     job, best = own_job(jobs), -math.inf
     reference = keys[job.rows[unpack_argmax(before[job.cell])]]
     for j in rolled(job.first + lane(), job.last, WARP):
@@ -83,14 +83,14 @@ def bound(
     jobs: Jobs,
     keys: View,
     scores: Scores,
-    tolerances: Tolerances,
+    limits: PruningLimits,
     argmaxes: View,
     boxes: Boxes,
     bounds: View,
     maxima: Maxima,
     totals: Totals,
 ) -> None:
-    """Make the winner the reference, and put each key's lead and swing in `bounds`."""
+    """Make the best key the reference, and put each key's lead and variation in `bounds`."""
     job = own_job(jobs)
     chosen, extent = unpack_argmax(argmaxes[job.cell]), boxes.extents[job.cell]
     reference = keys[job.rows[chosen]]
@@ -101,12 +101,12 @@ def bound(
     max_lead, runner_up, others = -math.inf, -math.inf, 0.0
     for j in rolled(job.first + lane(), job.last, WARP):
         lead, variation = lead_and_variation(
-            keys[job.rows[j]], extent, reference, scores, tolerances.rounding
+            keys[job.rows[j]], extent, reference, scores, limits.rounding
         )
         bounds[0, job.offset + j], bounds[1, job.offset + j] = lead, variation
         max_lead = max(max_lead, lead)
         if j != chosen:
-            # Held down like this, no other bound is above the reference's, which is 1.
+            # The clamp keeps every other lower bound at or below the reference's weight of 1.
             lower = min(lead - variation, 0.0)
             runner_up, others = max(runner_up, lower), others + _weight(lower)
     update_max(maxima.max_lead, job.cell, max_lead)
@@ -116,82 +116,76 @@ def bound(
 
 @device
 def _log_unit(
-    cell: int, skips_own: bool, tolerances: Tolerances, maxima: Maxima, totals: Totals
+    cell: int, skips_own: bool, limits: PruningLimits, maxima: Maxima, totals: Totals
 ) -> float:
-    """The weight that may be dropped. A query may skip the key with the greatest lower bound."""
+    """The log of the weight that may be dropped. With `skips_own`, the reference can't count."""
     least = math.log(totals.others[cell] + (0.0 if skips_own else 1.0))
-    return max(least, maxima.runner_up[cell]) + math.log(
-        tolerances.margin * tolerances.allowances[cell]
-    )
+    return max(least, maxima.runner_up[cell]) + math.log(limits.margin * limits.allowances[cell])
 
 
 @device
-def _bin_width(job: Job, levels: int) -> float:
-    """The gap between the levels of a cut. The lowest is at 1/(m + 1), and is always safe."""
-    return math.log(job.rows.shape[0] + 1.0) / levels
+def _bin_width(job: Job, bins: int) -> float:
+    """In log weight. The lowest bin is below 1/(m + 1), so it can always be dropped."""
+    return math.log(job.rows.shape[0] + 1.0) / bins
 
 
 @device
-def _level(log: float, bin_width: float, levels: int) -> int:
-    """The lowest cut that would drop this weight, or `levels` if none would."""
-    return int(max(log / bin_width + (levels + 1), 0.0)) if log < -bin_width else levels
+def _bin_of(log: float, width: float, bins: int) -> int:
+    """The bin of this log weight, or `bins` if it is too heavy for any."""
+    return int(max(log / width + (bins + 1), 0.0)) if log < -width else bins
 
 
 @kernel(WARP, RESIDENT)
 def fill_histograms(
     jobs: Jobs,
     skips_own: bool,
-    tolerances: Tolerances,
+    limits: PruningLimits,
     bounds: View,
     maxima: Maxima,
     totals: Totals,
     histograms: View,
 ) -> None:
-    """Sum the upper bounds by level. Shared memory holds a float64 for each level and lane."""
-    job, levels = own_job(jobs), histograms.shape[1]
-    unit, bin_width = (
-        _log_unit(job.cell, skips_own, tolerances, maxima, totals),
-        _bin_width(job, levels),
-    )
-    own = shared(np.float64, (levels, WARP), 0).T[lane()]
-    for level in rolled(levels):
-        own[level] = 0.0
+    """Sum the upper bounds in each bin. Shared memory holds a float64 for each bin and lane."""
+    job, bins = own_job(jobs), histograms.shape[1]
+    unit = _log_unit(job.cell, skips_own, limits, maxima, totals)
+    width = _bin_width(job, bins)
+    own = shared(np.float64, (bins, WARP), 0).T[lane()]
+    for index in rolled(bins):
+        own[index] = 0.0
     for j in rolled(job.offset + job.first + lane(), job.offset + job.last, WARP):
         upper = bounds[0, j] + bounds[1, j] - unit
-        level = _level(upper, bin_width, levels)
-        if level < levels:
-            own[level] += _weight(upper)
-    for level in rolled(levels):
-        _add_to(histograms[job.cell], level, own[level])
+        index = _bin_of(upper, width, bins)
+        if index < bins:
+            own[index] += _weight(upper)
+    for index in rolled(bins):
+        _add_to(histograms[job.cell], index, own[index])
 
 
 @kernel(WARP, RESIDENT)
 def keep(
     jobs: Jobs,
     skips_own: bool,
-    tolerances: Tolerances,
+    limits: PruningLimits,
     bounds: View,
     maxima: Maxima,
     totals: Totals,
     histograms: View,
     flags: View,
 ) -> None:
-    """Flag the keys above the highest cut that is within the allowance."""
-    job, levels = own_job(jobs), histograms.shape[1]
-    unit, bin_width = (
-        _log_unit(job.cell, skips_own, tolerances, maxima, totals),
-        _bin_width(job, levels),
-    )
+    """Drop the lowest bins while the allowance lasts, and flag the other keys."""
+    job, bins = own_job(jobs), histograms.shape[1]
+    unit = _log_unit(job.cell, skips_own, limits, maxima, totals)
+    width = _bin_width(job, bins)
     cut, spent = 0, histograms[job.cell, 0]
-    while cut + 1 < levels and spent + histograms[job.cell, cut + 1] <= 1:
+    while cut + 1 < bins and spent + histograms[job.cell, cut + 1] <= 1:
         cut, spent = cut + 1, spent + histograms[job.cell, cut + 1]
 
     kept, near, spread, widest = 0.0, 0.0, 0.0, 0.0
     for j in rolled(job.offset + job.first + lane(), job.offset + job.last, WARP):
         lead, variation = bounds[0, j], bounds[1, j]
-        flags[j] = is_kept = _level(lead + variation - unit, bin_width, levels) > cut
+        flags[j] = is_kept = _bin_of(lead + variation - unit, width, bins) > cut
         if is_kept:
-            kept, near = kept + 1, near + (lead - unit >= (cut - levels) * bin_width)
+            kept, near = kept + 1, near + (lead - unit >= (cut - bins) * width)
             spread, widest = max(spread, abs(lead)), max(widest, variation)
     totals.spent[job.cell] = spent
     _add_to(totals.kept, job.cell, kept)

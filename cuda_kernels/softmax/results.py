@@ -22,7 +22,7 @@ class Points(NamedTuple):
 
 
 class Results(NamedTuple):
-    output: View  # (n, dv), or (n, dv + 2d) if there are probes
+    output: View  # (n, dv), or with cotangents (n, dv + 2d); see `GradientMoments`
     lse: View  # (n,)
 
 
@@ -43,7 +43,7 @@ def _write_values(totals: View, row: int, points: Points, results: Results) -> N
 def _write_axis(
     totals: View, row: int, axis: int, origin: float, unit: float, points: Points, results: Results
 ) -> None:
-    """A derivative weights every key by its offset from the origin, over the unit."""
+    """One axis's gradient moments. The grid's derivative weights a key by (k − origin) / unit."""
     output, d, dv = results.output[row], totals.shape[0] - 1, points.cotangents.shape[1]
     unit, tk_mean = unit / totals[0, dv], 0.0
     for channel in rolled(dv):
@@ -58,16 +58,14 @@ def _remove_own(
 ) -> float:
     """Take any key that a query skips out of its means, and return that key's share of the weight.
 
-    The total is in units of a weight with this bias.
+    `log_total` is relative to `bias`.
     """
     if not scores.skips_own:
         return 0.0
     key, values, output = points.keys[row], points.values[row], results.output[row]
-    d, dv, has_cotangents = (
-        scores.gain.shape[0],
-        points.cotangents.shape[1],
-        points.cotangents.shape[0] > 0,
-    )
+    d = scores.gain.shape[0]
+    dv = points.cotangents.shape[1]
+    has_cotangents = points.cotangents.shape[0] > 0
     share = math.exp(key[d] - bias + score_of(points.queries[row], key, scores) - log_total)
     factor, d_prob = 1 / (1 - share), 0.0
     for channel in rolled(dv):

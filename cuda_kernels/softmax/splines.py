@@ -60,7 +60,7 @@ def _place(x: float, lattices: Lattices, cell: int, axis: int) -> tuple[int, flo
 def _stencil(
     point: View, lattices: Lattices, cell: int, derivative_axis: int, weights: View
 ) -> int:
-    """Fill in a point's weights, differentiated on the axis `derivative_axis`, and return its first node."""
+    """Fill in a point's weights, differentiated on `derivative_axis`. Return its first node."""
     d, order, corner = lattices.centres.shape[1], weights.shape[0], lattices.firsts[cell]
     for slot in rolled(SLOTS - d):
         weights[0, slot] = 1.0
@@ -70,10 +70,8 @@ def _stencil(
         for node in rolled(order >> 1):  # a node and its mirror image share their terms
             even, odd = 0.0, 0.0
             for power in range(order - 2, -1, -2):
-                even, odd = (
-                    square * even + terms[node, power],
-                    square * odd + terms[node, power + 1],
-                )
+                even = square * even + terms[node, power]
+                odd = square * odd + terms[node, power + 1]
             slot, mirrored = SLOTS - d + axis, even - x * odd
             weights[node, slot] = even + x * odd
             weights[order - 1 - node, slot] = -mirrored if axis == derivative_axis else mirrored
@@ -122,8 +120,8 @@ def spread(
 ) -> None:
     """Add to the grid a warp of keys' values, each weighted by the exponential of its lead.
 
-    First a lane is a key. Then it is two nodes of the stencil, and it sums over each run of keys
-    that share their stencil before it adds to the grid.
+    Each lane first computes one key's weights. It then takes two nodes of the stencil, and sums
+    over each run of keys that share their stencil, which saves atomic additions.
     """
     job, weights, order = own_job(jobs), _weights(lattices), lattices.pieces.shape[1]
     weighted, corners = shared(np.float64, (WARP, PACKET), 0), shared(np.int64, (WARP,), _CORNERS)

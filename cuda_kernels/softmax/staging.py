@@ -18,8 +18,8 @@ from .jobs import RESIDENT, lane
 from .online_softmax import Operands
 from .primitives import LOG2_E, set_packet, unravel, warp_max
 
-#: A summary has maxima over the unmasked keys: of a coordinate's size, which is inf after any
-#: fault; of a squared norm; of the bias and of minus the bias; and of each value column's size.
+#: A summary has these maxima over the unmasked keys: |coordinate|, which is inf if any input isn't
+#: finite; the squared norm; the bias; the negated bias; and from `COLUMNS` on, each |value column|.
 MAX_ABS, MAX_SQUARE, MAX_BIAS, MAX_NEGATED_BIAS, COLUMNS = range(5)
 
 
@@ -52,19 +52,19 @@ class Workspace(NamedTuple):
     #: For single scores, unless they have no packets. Biases are less their chunk's greatest.
     single_queries: View
     single_keys: View
-    #: (queries, 2): each one's `MAX_ABS`, and with the scale, its `MAX_SQUARE`.
+    #: (queries, 2): each one's `MAX_ABS`, and the `MAX_SQUARE` of its product with the scale.
     query_sizes: View
     #: (sets, chunks + 1, ·). The last is left for that of the whole set.
     summaries: View
     #: (warps of queries, 2): each one's set, and how many of its jobs have finished.
     tickets: View
-    #: (1,): whether the inputs may have a fault.
+    #: (1,): set if an input may be invalid, so that the host has to search for it.
     error_flag: View
 
 
 @device
 def _entry(row: View, column: int, factor: float, last: float) -> float:
-    """Of a row that is scaled, and followed by `last` and zeros. A factor of 0 clears even NaN."""
+    """An entry of ``[*factor * row, last, 0, 0, ...]``. A factor of 0 clears even NaN."""
     if column < row.shape[0]:
         return factor * float(np.float64(row[column])) if factor else 0.0
     return last if column == row.shape[0] else 0.0
@@ -89,13 +89,13 @@ def _copy(row: View, factor: float, last: float, target: View, entry: int) -> No
 
 @device
 def _max_abs(size: float, x: float) -> float:
-    """The greater size, where that of NaN is inf."""
+    """``max(size, abs(x))``, with NaN counted as inf."""
     return max(size, abs(x)) if abs(x) < math.inf else math.inf
 
 
 @device
 def _measure(row: View, factor: float) -> tuple[float, float]:
-    """Its `MAX_ABS`, and with the factor, its `MAX_SQUARE`."""
+    """The row's greatest absolute entry, and the squared norm of ``factor * row``."""
     size, square = 0.0, 0.0
     for column in rolled(row.shape[0]):
         x = np.float64(row[column])
@@ -104,7 +104,7 @@ def _measure(row: View, factor: float) -> tuple[float, float]:
 
 
 @device
-def _term(bias: View, mask: View, j: int) -> float:
+def _masked_bias(bias: View, mask: View, j: int) -> float:
     if mask.shape[0] and not mask[j]:
         return -math.inf
     return float(np.float64(bias[j])) if bias.shape[0] else 0.0
@@ -125,14 +125,10 @@ def _stage_values(v: View, bias: View, mask: View, target: View, sizes: View) ->
     for number in rolled(target.shape[0]):
         s = 0.0, 0.0, 0.0, 0.0
         for j in rolled(lane(), v.shape[0], WARP):
-            x = _packet(v[j], number, 1.0 if _term(bias, mask, j) > -math.inf else 0.0, 1.0)
+            x = _packet(v[j], number, 1.0 if _masked_bias(bias, mask, j) > -math.inf else 0.0, 1.0)
             set_packet(target[number, j], 0, x)
-            s = (
-                _max_abs(s[0], x[0]),
-                _max_abs(s[1], x[1]),
-                _max_abs(s[2], x[2]),
-                _max_abs(s[3], x[3]),
-            )
+            a, b, c, d = s
+            s = _max_abs(a, x[0]), _max_abs(b, x[1]), _max_abs(c, x[2]), _max_abs(d, x[3])
         s = warp_max(s[0]), warp_max(s[1]), warp_max(s[2]), warp_max(s[3])
         if lane() == 0:
             set_packet(sizes, number, s)
@@ -144,27 +140,20 @@ def _stage_values(v: View, bias: View, mask: View, target: View, sizes: View) ->
 def _stage_chunk(
     k: View, v: View, bias: View, mask: View, work: Workspace, first: int, summary: View
 ) -> None:
-    """These rows become the entries from `first` on."""
-    size, square, max_bias, negated_min = 0.0, 0.0, -math.inf, -math.inf
+    """Stage these rows as the entries from `first` on, and write their summary."""
+    size, square, max_bias, negated = 0.0, 0.0, -math.inf, -math.inf
     for j in rolled(lane(), k.shape[0], WARP):
-        term = _term(bias, mask, j)
+        term = _masked_bias(bias, mask, j)
         if term != -math.inf:
             own_size, own_square = _measure(k[j], 1.0)
             size = max(size, own_size) if term < math.inf else math.inf
-            square, max_bias, negated_min = (
-                max(square, own_square),
-                max(max_bias, term),
-                max(negated_min, -term),
-            )
-    size, square, max_bias, negated_min = (
-        warp_max(size),
-        warp_max(square),
-        warp_max(max_bias),
-        warp_max(negated_min),
-    )
+            square = max(square, own_square)
+            max_bias, negated = max(max_bias, term), max(negated, -term)
+    size, square = warp_max(size), warp_max(square)
+    max_bias, negated = warp_max(max_bias), warp_max(negated)
 
     for j in rolled(lane(), k.shape[0], WARP):
-        term = _term(bias, mask, j)
+        term = _masked_bias(bias, mask, j)
         factor, lead = (1.0, LOG2_E * (term - max_bias)) if term > -math.inf else (0.0, term)
         _copy(k[j], factor, term, work.operands.keys, first + j)
         _copy(k[j], factor, lead, work.single_keys, first + j)
@@ -172,7 +161,7 @@ def _stage_chunk(
     if _stage_values(v, bias, mask, work.operands.values[:, first:], summary[COLUMNS:]) == math.inf:
         size = math.inf
     if lane() == 0:
-        set_packet(summary, 0, (size, square, max_bias, negated_min))
+        set_packet(summary, 0, (size, square, max_bias, negated))
 
 
 @kernel(WARP, RESIDENT // 2)

@@ -14,7 +14,7 @@ _TERMS = 11
 
 
 class Matrices(NamedTuple):
-    """A matrix for each cell, whose entry (old, new) is at ``origin + old·down + new·across``."""
+    """Each cell's matrix, with entry (i, j) at ``origin + i·old_stride + j·new_stride``."""
 
     entries: View
     new_stride: int
@@ -30,7 +30,7 @@ class Matrices(NamedTuple):
 
 @device
 def deconvolution(x: float, order: int) -> tuple[float, float]:
-    """What a spline multiplies an exponential by, and the derivative of its logarithm.
+    """The factor that a spline puts on an exponential, and the derivative of its logarithm.
 
     Here `x` is half of the exponent's change across a step.
     """
@@ -46,20 +46,13 @@ def deconvolution(x: float, order: int) -> tuple[float, float]:
 
 @kernel(WARP, RESIDENT)
 def exponentials(jobs: Jobs, order: int, couplings: View, matrices: Matrices) -> None:
-    """The exponentials between two grids' nodes, less the swelling of the queries' spline."""
+    """The exponentials between two grids' nodes, over the queries' deconvolution factor."""
     job = own_job(jobs)
-    old_sizes, new_sizes, coupling = (
-        matrices.old_sizes[job.cell],
-        matrices.new_sizes[job.cell],
-        couplings[job.cell],
-    )
-    key_intervals, query_intervals = old_sizes - order + 1, new_sizes - order + 1
+    m, n, coupling = matrices.old_sizes[job.cell], matrices.new_sizes[job.cell], couplings[job.cell]
+    key_intervals, query_intervals = m - order + 1, n - order + 1
     for i in rolled(job.first + lane(), job.last, WARP):
-        old, new = divmod(i, new_sizes)
-        key, query = (
-            (2 * old - old_sizes + 1) / key_intervals,
-            (2 * new - new_sizes + 1) / query_intervals,
-        )
+        old, new = divmod(i, n)
+        key, query = (2 * old - m + 1) / key_intervals, (2 * new - n + 1) / query_intervals
         factor, _ = deconvolution(coupling * key / query_intervals, order)
         matrices.entries[job.offset + i] = math.exp(coupling * query * key) / factor
 
@@ -71,22 +64,14 @@ def contract(jobs: Jobs, matrices: Matrices, source: View, target: View) -> None
     The items are the target's nodes, and each list starts where its source does.
     """
     job = own_job(jobs)
-    old_sizes, new_sizes, old_stride = (
-        matrices.old_sizes[job.cell],
-        matrices.new_sizes[job.cell],
-        matrices.old_strides[job.cell],
-    )
-    rests = (jobs.offsets[job.cell + 1] - job.offset) // new_sizes
+    m, n = matrices.old_sizes[job.cell], matrices.new_sizes[job.cell]
+    stride, rests = matrices.old_strides[job.cell], (jobs.offsets[job.cell + 1] - job.offset) // n
     for i in rolled(job.first + lane(), job.last, WARP):
-        rest, new = divmod(i, new_sizes)
+        rest, new = divmod(i, n)
         column = matrices.entries[matrices.origins[job.cell] + new * matrices.new_stride :]
         line = source[jobs.starts[job.cell] + rest :]
         for number in rolled(source.shape[1] // PACKET):
             total = 0.0, 0.0, 0.0, 0.0
-            for old in range(
-                max(new - matrices.reach, 0), min(new + matrices.reach + 1, old_sizes)
-            ):
-                total = add_scaled(
-                    total, column[old * old_stride], packet(line[old * rests], number)
-                )
+            for old in range(max(new - matrices.reach, 0), min(new + matrices.reach + 1, m)):
+                total = add_scaled(total, column[old * stride], packet(line[old * rests], number))
             set_packet(target[job.offset + i], number, total)

@@ -18,7 +18,7 @@ _GREATEST_EPS = 0.05
 
 # Dropped keys may hold this share of eps of a row's weight. They move its output by twice as much.
 _TAIL = 1 / 16
-# In a gradient, which has a hundred times eps to spend, they may cost this many.
+# In a gradient, which has a hundred times eps to spend, they may cost this multiple of eps.
 _GRADIENT_TAIL = 5
 # Every weight may be off by this share of eps, relatively.
 _WEIGHTS = 0.6
@@ -33,16 +33,16 @@ RUN = 8
 # Five standard deviations of one rounding, which are at most 0.58 units each.
 _DEVIATIONS = 2.9
 _UNIT = 2.0**-24
-# For a backward kernel, by the size of an element: its rounding, and the range of a factor.
+# For the backward kernel, by itemsize: the unit roundoff, and the least and greatest safe factor.
 _GRADIENT_LIMITS = {4: (_UNIT, 1e-12, 1e8), 8: (2.0**-53, 1e-60, 1e60)}
-# There, each weight may be off by so many times eps.
+# In that kernel, each weight may be off by this multiple of eps.
 _GRADIENT_WEIGHTS = 10
 # Even if all its roundings point one way, a sum this long takes little of a gradient's bound.
 _SHORT_SUM = 64
 # The rounding of a score takes no more than this, however loose eps is.
 _GREATEST_GRADIENT_EPS = 1e-3
-# Within the first number of bandwidths, a Gaussian backward pass needs no smaller eps. Beyond the
-# second, cells with origins of their own are cheaper than one.
+# Within `_FREE_REACH` bandwidths, a Gaussian backward pass needs no smaller eps. Beyond
+# `_LONGEST_REACH`, cells with origins of their own are cheaper than one.
 _FREE_REACH, _LONGEST_REACH = 10, 3000
 #: Single scores are exponentiated as they are, with no running maximum, so they must be moderate.
 LARGEST_SINGLE_SCORE = 60
@@ -54,8 +54,8 @@ GREATEST_OWN_SHARE = 1 / 3
 class SingleScores(NamedTuple):
     """What rounding costs in a single-precision score, as fractions of what its weight may lose.
 
-    Each is a factor on a size. Scores may be single if `bias`'s term and either `product`'s, or the
-    root of the sum of the squares of the last two, come to at most 1.
+    Each multiplies a bound. Scores may be single if ``bias + min(product, hypot(runs, partial))``
+    is then at most 1.
     """
 
     bias: float
@@ -78,7 +78,7 @@ class Budget(NamedTuple):
     @classmethod
     @functools.lru_cache(maxsize=16)
     def split(cls, eps: float, dtype: np.dtype[Any], reach: float = 1) -> "Budget":
-        """For gradients, `reach` is that of `Probes`."""
+        """For gradients, `reach` is that of `GradientMoments`."""
         eps = min(eps, _GREATEST_EPS)
         is_single = dtype == np.float32 and eps / 4 >= _SINGLE_ROUNDING
         return cls(
@@ -89,7 +89,7 @@ class Budget(NamedTuple):
 
     @classmethod
     def of(cls, problem: SoftmaxProblem) -> "Budget":
-        """For the driver."""
+        """The budget of a problem whose keys may be pruned."""
         if problem.score.is_gaussian:
             # Its values are scaled before they are summed, so only eps calls for double precision.
             return cls.split(problem.eps, np.dtype(np.float32))
@@ -114,7 +114,7 @@ class Budget(NamedTuple):
         return SingleScores(2 * unit, product, spread * in_run**0.5, spread * runs**0.5)
 
     def spline_error(self, skips_own: bool, has_cotangents: bool) -> float:
-        """Taking away a query's own key can double the error, and a derivative magnifies it."""
+        """The splines' share. Subtracting a query's own key, or differentiating, magnifies it."""
         return self.weights / (2 if skips_own else 1) / (3 if has_cotangents else 1)
 
     def without_tail(self) -> "Budget":
@@ -123,7 +123,7 @@ class Budget(NamedTuple):
 
 
 class GradientSizes(NamedTuple):
-    """The greatest of each that a backward pass in one precision has met. A fault counts as inf."""
+    """The maxima that the dense backward kernel has met. NaN counts as inf."""
 
     query_norm: float
     key_norm: float

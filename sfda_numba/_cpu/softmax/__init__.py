@@ -1,12 +1,13 @@
 """Softmax attention and Gaussian kernels on the CPU.
 
-`launch` and `gaussians` pick a method. `dense` sums every pair. `tree` and `prefix` cut the queries
-into `cells`, drop keys from each (`pruning`), and sum the rest pair by pair (`leaves`) or through
-`moments`; `peeling` spares those a cell's stray points. Gaussian kernels first try one `convolution`
-for all queries. Pairs are summed by `online_softmax`, and every grid is that of `grids` and `splines`. The
-rules for all those choices are in `_planning`, which is given these kernels' `costs`.
+`launch` has the entry points, and `steps` is what the shared driver calls. `dense` sums every pair.
+For the other methods, `packing` prepares the keys, and `tree` or `prefix` cuts the queries into
+`cells`. After `pruning`, a cell is summed pair by pair (`leaves`) or through `moments`, whose grids
+`peeling` keeps free of outliers. Gaussian kernels first try one Gauss transform, by `convolution`.
+Pairs go through `online_softmax`, and `grids` and `splines` spread and interpolate. The rules for
+all those choices are in `_planning`, which is given these kernels' `costs`.
 
-Gradients that one backward pass can't deliver are cut up by `backward`, and summed by `sparse`.
+Gradients whose scores are too large for one origin are cut up by `backward` and summed by `sparse`.
 """
 
 from .backward import CompactCell, add_gradients, gradients_by_cells

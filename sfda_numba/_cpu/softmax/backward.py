@@ -23,9 +23,9 @@ from .boxes import CENTRE, HALF, KEY_CENTRE, KEY_HALF, Scores
 from .packing import query_rows
 from .pruning import SLACK
 
-# A cell is summed by `sparse` if it has at most this many pairs or this many queries.
+# `sparse` takes a cell with at most `_MOST_PAIRS` pairs or `_FEWEST_QUERIES` queries.
 _MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
-# That kernel also beats two sums if fewer than this many keys matter to each query of a sample.
+# That kernel also beats two sums if fewer than `_FEWEST_KEYS` matter to each sampled query.
 _FEWEST_KEYS, _SAMPLE = 12, 3
 # The leaves' results are added in order, after each round of this many.
 _ROUND = 16
@@ -48,14 +48,15 @@ def gradients_by_cells(
     progress: bool,
 ) -> list[CompactCell]:
     """Add the gradients from these queries of a batch of one, but for the cells returned."""
-    (q,), (k,), (v,), (bias,), (d_output,), (d_lse,) = problem[:6]
+    q, k, bias = problem.q[0], problem.k[0], problem.bias[0]
     queries = query_rows(q[rows], ForkJoinPool(workers))
     ids = np.flatnonzero((bias > -np.inf) | problem.wants_weights)
     queries[:, -1] = rows
     keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
     if not len(ids):
         return []
-    sources = sparse.Sources(*(np.array(x, float, order="C") for x in (v, d_output, d_lse)))
+    given = problem.v, problem.d_output, problem.d_lse
+    sources = sparse.Sources(*(np.array(x[0], float, order="C") for x in given))
     scores = Scores(np.array(problem.gain), problem.is_gaussian, problem.skips_own)
     least_bias = float(bias.max()) if problem.wants_weights else -math.inf
     pruning = sparse.Pruning(int(problem.diagonal), _cut(problem, queries, keys), least_bias)
@@ -102,7 +103,7 @@ def _add_rows(total: View, ids: View, rows: View) -> None:
 
 
 def _cut(problem: BackwardProblem, queries: Array, keys: Array) -> float:
-    """How far a key must trail for all such keys to cost eps, when coordinates magnify them."""
+    """How far below the best score keys may be dropped, for an error of eps in a gradient."""
     d = len(problem.gain)
     factors = problem.gain, queries[:, :d], keys[:d]
     gain, q, k = (math.log(max(abs(x).max(initial=0), 1)) for x in factors)
@@ -125,10 +126,10 @@ def _leaves(
     pruning: sparse.Pruning,
     compact: list[CompactCell] | None,
 ) -> Iterator[tuple[Array, Array]]:
-    """The queries and keys of each cell for `sparse`. Any list gets the compact cells instead."""
+    """The queries and keys of each cell for `sparse`. Compact cells go to `compact`, if given."""
 
     def is_crowded(queries: Array, keys: Array) -> bool:
-        """Whether so many keys matter to each of a few queries that two sums would be cheaper."""
+        """Whether enough keys matter to a sampled query to make two forward sums cheaper."""
         box, work = np.empty((5, queries.shape[1])), _workspace(keys)
         sample = (queries[len(queries) * i // _SAMPLE :][:1] for i in range(_SAMPLE))
         counts = (sparse.prune(x, keys, box, scores, pruning, work)[0] for x in sample)

@@ -51,7 +51,7 @@ def enclose(queries: Array, keys: Array, d: int) -> Array:
 
 
 class Cell(NamedTuple):
-    """Queries, and their keys after trimming."""
+    """Queries, and their keys after pruning."""
 
     queries: Array
     keys: Array

@@ -1,4 +1,4 @@
-"""One softmax sum in the form that cells take, and the two ways to finish a cell."""
+"""What the cells of one softmax sum share, and the two ways to finish a cell."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from .results import Results
 _TASK_SECONDS = 0.05
 
 # A task's scratch space is several copies of its keys. So tasks of one size may together have only
-# this many keys, or this many times those of the whole sum.
+# `_SHARED_KEYS` keys, or `_SHARED_COPIES` times those of the whole sum.
 _SHARED_KEYS = 2**19
 _SHARED_COPIES = 2
 # However many keys a leaf has, this many threads may work on it.
@@ -30,11 +30,11 @@ _LEAST_THREADS = 16
 
 
 class TreeContext(NamedTuple):
-    """What all the cells of one sum share."""
+    """The values, limits and results of one block of one batch entry."""
 
     #: As in `PreparedKeys`.
     values: Array
-    #: (n, ·), if each query skips the key with its id: that key's score, and for probes, the key.
+    #: With `skips_own`, each query's score with its own key, and with cotangents, that key too.
     own: Array
     scores: Scores
     budget: Budget

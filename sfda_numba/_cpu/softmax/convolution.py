@@ -1,4 +1,4 @@
-"""Gaussian sums by one convolution on one grid, for the rows where that is provably enough."""
+"""The Gauss transform by one convolution on a grid, for the rows where that is provably enough."""
 
 import math
 
@@ -21,16 +21,14 @@ _STRIP = 32
 
 
 def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
-    """Write the results of the queries that one grid can settle, and return the others."""
+    """Write the results that one grid gives within budget, and return the other queries."""
     gain, channels, pool = context.scores.gain, context.values.shape[1], context.pool
     (n, m), d = (len(queries), keys.shape[1]), len(gain)
     if not is_worth_planning(n, m, context.planner):
         return queries
     box = cells.enclose(queries, keys, d)
-    centres, halves = (
-        box[[boxes.CENTRE, boxes.KEY_CENTRE], :d],
-        box[[boxes.HALF, boxes.KEY_HALF], :d],
-    )
+    centres = box[[boxes.CENTRE, boxes.KEY_CENTRE], :d]
+    halves = box[[boxes.HALF, boxes.KEY_HALF], :d]
     limits = np.array([(centres - halves).min(axis=0), (centres + halves).max(axis=0)])
     chosen = plan(limits, gain, n, m, context.has_cotangents, context.budget, context.planner)
     if chosen is None:
@@ -55,9 +53,8 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
         pool.advance(len(own) - has_failed.sum())
         return np.asarray(own[has_failed])
 
-    left = np.concatenate(
-        grids.interpolate(queries, grid, nodes, context.has_cotangents, write, pool)
-    )
+    failed = grids.interpolate(queries, grid, nodes, context.has_cotangents, write, pool)
+    left = np.concatenate(failed)
     if context.plan:
         context.plan.add_cell("convolution", n - len(left), m, chosen)
     return left

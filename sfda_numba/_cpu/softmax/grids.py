@@ -22,7 +22,7 @@ from .splines import Lattice, Stencils
 TASK_SECONDS = 4e-3
 # On a grid beyond this size, the points are sorted first.
 _CACHED_BYTES = 192 * 1024
-# They are sorted into cubes that hold about so many, whose stencils then overlap.
+# They are sorted into cubic bins of about this many points, whose stencils then overlap.
 _BIN_POINTS = 8
 # Threads spread on copies of a small grid, and on slabs of a large one.
 _MOST_COPIES = 8
@@ -31,7 +31,7 @@ _LEAST_SLABS = 8
 
 
 def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) -> Lattice:
-    """A grid with so many steps across a box."""
+    """A grid with `intervals` steps across a box."""
     d = len(intervals)
     steps = np.array(intervals, float)
     strides = _strides(steps + order - 1)
@@ -97,7 +97,7 @@ def spread(
         ranking, ends = _sorted(keys.T, nodes)
         keys = keys.take(ranking, axis=1)
         if sizes[0] >= _LEAST_SLABS * order or 8 * count * channels > _MOST_COPIED_BYTES:
-            # A stencil reaches into the next slab and no further, so every other one is free to go.
+            # A stencil reaches only into the next slab, so alternate slabs can run in parallel.
             steps = max(order + 1, sizes[0] // (4 * _LEAST_SLABS))
             thickness = math.ceil(steps * len(ends) / nodes.intervals[0])
             layer_ends = ends.reshape(len(ends), -1)[:, -1]

@@ -42,7 +42,7 @@ def gradients_unchecked(
     workers: int,
     progress: bool,
 ) -> tuple[Array, Array, Array, Array] | None:
-    """Likewise for a dot-product score, each entry's gradients of q, k, v and the bias."""
+    """Each entry's gradients of q, k, v and the bias, if the dense kernel can give them."""
     if not _suits_dense(problem, method):
         return None
     return dense.try_gradients(problem, *cotangents, wants_bias, workers, progress)
@@ -51,10 +51,10 @@ def gradients_unchecked(
 def gaussian_gradients(
     problem: SoftmaxProblem, cotangents: tuple[Array, Array], workers: int, progress: bool
 ) -> tuple[Array, Array, Array, Array] | None:
-    """Likewise for a Gaussian score and weights of at most 1, sums of the scores' gradients.
+    """For a Gaussian score and weights of at most 1, if the dense kernel can give them.
 
-    They are those times the keys, for each query; and for each key, those times the queries, the
-    gradient of its values, and those alone.
+    With dS the scores' gradients, they are ``dS @ k``, ``dS.T @ q``, the values' gradient, and the
+    column sums of dS.
     """
     if problem.skips_own or problem.bias.min() < _LEAST_BIAS or not _suits_dense(problem, "auto"):
         return None

@@ -1,4 +1,4 @@
-"""The foot of the tree: cells too small for moments, trimmed further and summed pair by pair."""
+"""The leaves of the tree: cells too small for moments, pruned further and summed pair by pair."""
 
 from typing import NamedTuple
 
@@ -26,12 +26,12 @@ _pairs_spared = inline(pairs_spared)
 
 
 class _Stack(NamedTuple):
-    """The workspace for one descent."""
+    """The workspace of a depth-first traversal."""
 
-    #: (levels, 4): the cells that wait, as their first and last queries and keys in the pool.
+    #: (levels, 4): the pending cells, each as a range of queries and a range of keys in the pool.
     pending: View
     tails: View  # (levels,)
-    root: View  # (d + 2, m): the given keys, which count as lying just before the pool
+    root: View  # (d + 2, m): the given keys, which have negative indices in the pool
     pool: View  # (d + 2, ·): each other cell's keys, followed by its descendants'
     work: View
 
@@ -90,9 +90,9 @@ def _descend(
         for part in spans(last - first, QUERIES):
             some = own[part.start : part.stop]
             if is_single:
-                _sum_locally(some, keys, values, bias, scores, results, state)
+                _sum_single(some, keys, values, bias, scores, results, state)
             else:
-                _sum_exactly(some, keys, values, scores, results, state)
+                _sum_double(some, keys, values, scores, results, state)
         level -= 1
     restore_mode(mode)
 
@@ -110,14 +110,13 @@ def _allows_single(keys: View, box: View, bias: float, scores: Scores, rates: Si
         lead, variation = boxes.local_scores(keys, clip(c, m), box, bias, scores)
         least = maximum(boxes.existing(abs(lead), c, m), least)
         product = maximum(boxes.existing(variation, c, m), product)
-    relevant = online_softmax.relevant_bias(
-        lane_max(least), lane_max(product), m, not scores.skips_own
-    )
-    return online_softmax.allows_single(rates, lane_max(product), relevant)
+    spread, largest = lane_max(least), lane_max(product)
+    relevant = online_softmax.relevant_bias(spread, largest, m, not scores.skips_own)
+    return online_softmax.allows_single(rates, largest, relevant)
 
 
 @step
-def _sum_locally(
+def _sum_single(
     queries: View,
     keys: View,
     values: View,
@@ -153,7 +152,7 @@ def _sum_locally(
 
 
 @step
-def _sum_exactly(
+def _sum_double(
     queries: View,
     keys: View,
     values: View,
@@ -161,7 +160,7 @@ def _sum_exactly(
     results: Results,
     state: SoftmaxState,
 ) -> None:
-    """With double-precision scores from raw coordinates, so that no row suffers from another."""
+    """With double-precision scores from raw coordinates, so that each row's error is its own."""
     n, d, m = queries.shape[0], scores.gain.shape[0], keys.shape[1]
     columns = results.output.shape[1]
     double = state.double

@@ -14,7 +14,7 @@ from ..runtime.jit import inline, kernel
 from ..runtime.machine import VECTOR_BYTES
 from ..simd import Span, Tile, View, clip, fma, lanes, maximum, minimum, span, spans, where, zeros
 
-# Rows are merged so many at a time, in the lanes.
+# The rows that are merged at once, one in each lane.
 _ROWS = VECTOR_BYTES // 4
 # The parts are stacked in pieces of this many entries, which stay in the cache.
 _PIECE = 2**17
@@ -44,7 +44,7 @@ def merge(
 
 
 def merge_stacked(outputs: Array, lses: Array, output: Array, lse: Array) -> None:
-    """Fill in the last two from contiguous stacks."""
+    """Write `output` and `lse`, from contiguous stacks of parts."""
     _merge(outputs, lses, output, lse, np.empty((len(lses), _ROWS)))
 
 

@@ -21,7 +21,7 @@ def couplings(cell: Cell, scores: Scores) -> list[float]:
 
 
 def _matrix(order: int, coupling: float, key_intervals: int, query_intervals: int) -> Array:
-    """The exponentials between two grids' nodes, less the swelling of the queries' spline."""
+    """The exponentials between two grids' nodes, over the queries' deconvolution factor."""
     keys, queries = (
         (2 * np.arange(n + order - 1) - (n + order - 2)) / n
         for n in (key_intervals, query_intervals)

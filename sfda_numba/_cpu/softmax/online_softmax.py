@@ -1,4 +1,4 @@
-"""The streaming sum over pairs: a block of keys at a time, with the queries in the lanes.
+"""The online softmax: a block of keys at a time, with the queries in the lanes.
 
 Scores are single or double as the budget allows, whereas the weights and their sums over a block
 have the budget's dtype. Sums over blocks are always double.
@@ -43,7 +43,7 @@ QUERIES = 256
 #: Single scores are in base 2, and double ones in base 4, where the largest biases don't overflow.
 LOG4_E = LOG2_E / 2
 
-#: Which pairs are left out: none, those whose key has a greater id, or those with equal ids.
+#: Which pairs are masked: none, those whose key has a greater id, or those with equal ids.
 NO_PAIRS, LATER_KEYS, OWN_KEY = range(3)
 
 # Keys that are scored at once.
@@ -61,29 +61,31 @@ class Operands(NamedTuple):
 
 
 class SoftmaxState(NamedTuple):
+    """The running sums of up to `QUERIES` queries, and the staged block of keys."""
+
     single: Operands
     double: Operands
     query_ids: View  # (QUERIES,)
     key_ids: View  # (KEYS,)
     values: View  # (KEYS, channels)
     weights: View  # (KEYS, a strip of queries)
-    #: (QUERIES,): the score of weight 1. For double scores, the greatest so far, rounded.
+    #: (QUERIES,): the greatest double score so far, rounded. Single scores leave it at 0.
     row_max: View
     row_sum: View  # (QUERIES,)
     weighted: View  # (channels, QUERIES)
     #: For the leaves of the tree: the current cell's box.
     axes: View
-    #: d if there are `Probes`, and otherwise 0. The keys then follow the values, as more columns.
+    #: d with `GradientMoments`, and otherwise 0. The keys then follow the values, as more columns.
     moment_axes: int
     cotangents: View  # (dv, QUERIES)
-    d_probs: View  # (KEYS, a strip of queries): each probe times each value
+    d_probs: View  # (KEYS, a strip of queries): dP, each cotangent times each value
     zeros: View  # (KEYS,)
 
 
 def scratch(
     dtype: np.dtype[Any], d: int, dv: int, has_cotangents: bool, keys_are_rows: bool
 ) -> SoftmaxState:
-    """Room for sums with weights of this dtype."""
+    """Allocate the state for weights of this dtype."""
     vector, strip = VECTOR_BYTES // 4, 2 * VECTOR_BYTES // dtype.itemsize
     channels = padded(dv + (2 * d + CHANNELS) * has_cotangents, vector)
     keys = (KEYS, padded(d, vector)) if keys_are_rows else (d, KEYS)
@@ -117,7 +119,7 @@ allows_single, relevant_bias = inline(_budget.allows_single), inline(_budget.rel
 
 @inline
 def partial_limit(rates: SingleScores, product: float, runs: float, bias: float) -> float:
-    """How large sums of whole runs may turn out if scores are to be single. Zero rules that out."""
+    """The limit on a dot product's partial sums for single scores. At 0, they must be double."""
     if allows_single(rates, product, bias):
         return math.inf
     left, within = 1 - rates.bias * bias, rates.runs * runs
@@ -142,7 +144,7 @@ def _add_term(axis: int, total: Tile, queries: View, keys: View, rows: Span, c: 
 def score_products(queries: View, keys: View, bias: View, scores: View, tracks_peak: bool) -> float:
     """``keys @ queries + bias``, for one strip of queries.
 
-    If it `tracks_peak`, return the greatest size of a sum of whole runs.
+    With `tracks_peak`, return the greatest absolute partial sum, taken after each `RUN` of axes.
     """
     d, width = keys.shape[1], lanes(scores, 2)
     peak, last = zeros(scores, span(0, width)), max(d - 1, 0) // RUN * RUN
@@ -240,7 +242,7 @@ def _add_weighted(values: View, columns: int, weights: View, target: View, strip
 
 @step
 def _add_gradient_moments(count: int, state: SoftmaxState, first: int, dv: int) -> None:
-    """Add the keys again, with each weight times the product of the probe and the values."""
+    """Add the keys again, weighted by the weights times dP."""
     d, d_probs, width = state.moment_axes, state.d_probs, lanes(state.weights, 2)
     values = state.values[: -(-count // _ROWS) * _ROWS, :dv]
     score_products(state.cotangents[:, first:], values, state.zeros, d_probs, False)
@@ -264,7 +266,7 @@ def add_block(
 ) -> float:
     """Add a staged block of `count` keys, given as (KEYS, d), to the sums of all the queries.
 
-    If it `tracks_peak`, return the greatest size of a sum of whole runs, for the `partial_limit`.
+    With `tracks_peak`, return the greatest partial sum, to compare with `partial_limit`.
     """
     keys = keys[: -(-count // _ROWS) * _ROWS]
     query_ids, key_ids, scores = state.query_ids, state.key_ids, operands.scores

@@ -14,7 +14,7 @@ from ..runtime.scratch import padded
 from ..simd import AnyView, View, maximum, spans
 from .boxes import ROW
 
-# Rows are finished so many at a time, while they are in the cache.
+# The rows that are copied and finished together, while they are in the cache.
 _BLOCK = 128
 # Copying this many queries outweighs the start of a task.
 _TASK_ROWS = 2**16

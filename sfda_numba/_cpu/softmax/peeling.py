@@ -1,7 +1,7 @@
-"""Moments for the crowded middle of a cell, when a few stray points would set its grids' size.
+"""Outlier peeling: moments for the bulk of a cell, when a few points would set its grids' size.
 
-The rim, which is the points outside that core, is left to the tree. A grid grows with the product
-of the two boxes on every axis, so in three or four dimensions a thin rim saves a great deal.
+The outliers are left to the tree. A grid grows with the product of the two boxes on every axis, so
+in three or four dimensions, peeling off a thin shell saves a great deal.
 """
 
 import math
@@ -17,19 +17,19 @@ from .cells import Cell
 from .context import TreeContext
 from .merging import merge
 
-#: The estimates are rough, so a core must promise to take less than this part of the time.
+#: The estimates are rough, so peeling must promise to take less than this fraction of the time.
 REQUIRED_RATIO = 0.7
 
 _SAMPLE = 4096
 _PIVOTS = 48
-# The rims that are tried, as so many points of the sample at each end of each axis.
+# The numbers of sampled points that may be peeled from each end of each axis.
 _KEY_CUTS = [0, 1, 4, 16]
 _QUERY_CUTS = [1, 8, 64, 256, 768]
-# Where scores vary more than this, a core that suits a grid would be too small to matter.
+# Where scores vary more than this, too few inliers would fit on a grid to matter.
 _GREATEST_COUPLING = 1000
-# What it takes to part the points, visit them again and merge, for each point and column.
-_PARTING_SECONDS = 3e-8
-# About so many queries share a leaf.
+# What it takes to partition the points, visit them again and merge, for each point and column.
+_PARTITION_SECONDS = 3e-8
+# The typical number of queries in a leaf.
 _LEAF = 200
 
 
@@ -42,7 +42,7 @@ class Inliers(NamedTuple):
 
 
 def estimate(cell: Cell, context: TreeContext) -> tuple[float, Inliers | None] | None:
-    """From samples, the time to trim and sum pairs, and the best core if one clearly beats that."""
+    """From samples, the time to prune and sum pairs, and any inliers that clearly beat it."""
     gain, (n, m) = context.scores.gain, (len(cell.queries), cell.pruned.kept)
     d, all_pairs = len(gain), n * m * context.planner.pair_seconds
     if min(n, m) < _SAMPLE or not 3 <= d <= AXES or context.scores.skips_own:
@@ -62,8 +62,8 @@ def estimate(cell: Cell, context: TreeContext) -> tuple[float, Inliers | None] |
             coupling = gain * np.ptp(query_limits / 2, axis=0) * np.ptp(key_limits / 2, axis=0)
             points = share * n + m
             grids = context.planner.grids(coupling, points)
-            parting = _PARTING_SECONDS * (n + m) * (context.results.output.shape[1] + 2)
-            by_outliers = share * outliers * all_pairs + outside + parting
+            partitioning = _PARTITION_SECONDS * (n + m) * (context.results.output.shape[1] + 2)
+            by_outliers = share * outliers * all_pairs + outside + partitioning
             seconds = grids.seconds(points) + by_outliers if grids else np.inf
             if seconds < (best.seconds if best else REQUIRED_RATIO * by_pairs.sum()):
                 best = Inliers(query_limits, key_limits, seconds)
@@ -73,7 +73,7 @@ def estimate(cell: Cell, context: TreeContext) -> tuple[float, Inliers | None] |
 def _kept_shares(
     pivots: Array, queries: Array, keys: Array, cell: Cell, context: TreeContext
 ) -> Array:
-    """The share of the keys that a leaf around each probe would keep. All three are samples."""
+    """The share of the keys that a leaf around each pivot would keep. All three are samples."""
     d, neighbours = queries.shape[1], math.ceil(_LEAF * len(queries) / len(cell.queries))
     distances = np.maximum.reduce(
         [abs(x - y[:, None]) for x, y in zip(queries.T, pivots.T, strict=True)]

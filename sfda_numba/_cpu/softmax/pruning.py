@@ -1,4 +1,4 @@
-"""Dropping the keys that can't matter to any query in a box."""
+"""Pruning: dropping the keys that can't matter to any query in a box."""
 
 import math
 from typing import NamedTuple
@@ -45,7 +45,7 @@ def _choose_reference(keys: View, box: View, scores: Scores) -> float:
     """Make the best key at the centre the reference, and return its bias."""
     d, m, width = scores.gain.shape[0], keys.shape[1], lanes(keys, 4)
     best = 0
-    # A far reference can round away the gaps among the leaders, so the winner is tried again.
+    # A distant reference rounds away the gaps among the best keys, so the argmax is repeated.
     for _ in range(4):
         for axis in range(d):
             box[REFERENCE, axis] = keys[axis, best]
@@ -72,11 +72,11 @@ def prune(
 ) -> Pruned:
     """Find the keys to keep. If there are few enough to copy, list them in `work[1]`.
 
-    Each key's weight, beside the reference's, has an upper and a lower bound over the box. The
-    lightest keys are dropped for as long as their upper bounds add up to a small enough part of the
-    sum of all lower bounds. `work` has three rows, as long as the keys and `SLACK` more.
+    Each key's weight, relative to the reference's, has an upper and a lower bound over the box.
+    The lightest keys are dropped for as long as their upper bounds add up to a small enough part of
+    the sum of all lower bounds. `work` is (3, m + `SLACK`).
 
-    If the cell `fits_grid` to its keys, a few outliers are worth a copy too.
+    With `fits_grid`, even a few keys are dropped if that shrinks the box that a grid must cover.
     """
     m, width = keys.shape[1], lanes(keys, 4)
     bias = _choose_reference(keys, box, scores)
@@ -118,10 +118,8 @@ def _has_outliers(upper: View, leads: View, m: int, level: float) -> bool:
     inner = outer = zeros(upper, span(0, width))
     for c in spans(m, width):
         variation = upper[c] - leads[c]
-        inner, outer = (
-            maximum(where(upper[c] > level, variation, 0.0), inner),
-            maximum(variation, outer),
-        )
+        inner = maximum(where(upper[c] > level, variation, 0.0), inner)
+        outer = maximum(variation, outer)
     return lane_max(inner) < _WORTH_COPYING * lane_max(outer)
 
 

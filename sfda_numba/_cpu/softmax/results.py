@@ -27,9 +27,9 @@ _SINHC_DERIVATIVE = tuple((2 * n + 2) / math.factorial(2 * n + 3) for n in range
 class Results(NamedTuple):
     """Where the rows go, by their ids."""
 
-    output: View  # (n, dv), or (n, dv + 2d) if there are probes
+    output: View  # (n, dv), or with cotangents (n, dv + 2d)
     lse: View  # (n,), or empty if it isn't wanted
-    cotangents: View  # (n, dv), or (0, dv) if there are none; see `Probes`
+    cotangents: View  # (n, dv), or (0, dv) if there are none; see `GradientMoments`
 
 
 @inline
@@ -46,7 +46,7 @@ def prefetch_row(results: Results, queries: View, i: int) -> None:
 def write_means(totals: View, row: int, origins: View, units: View, results: Results) -> None:
     """Divide one query's totals by their channel of ones.
 
-    On each axis, a derivative weights every key by its offset from the origin, over the unit.
+    The other rows of `totals` are derivatives, which weight each key by (k − origin) / unit.
     """
     output, d, dv = results.output[row], totals.shape[0] - 1, results.cotangents.shape[1]
     factor = 1 / totals[0, dv]
@@ -82,15 +82,14 @@ def write_rows(
     for i in range(queries.shape[0]):
         prefetch_row(results, queries, i)
         row = int(queries[i, last])
-        if results.lse.shape[0]:  # as it is whenever there are probes
+        if results.lse.shape[0]:  # always so with cotangents
             slopes = gain * (queries[i, own] - centre)
             x = 0.5 * slopes * key_steps[c]
             deconvolutions[c] = deconvolution = polynomial(x * x, _SINHC)
             shift = x * polynomial(x * x, _SINHC_DERIVATIVE) / deconvolution
             origins[c] = key_centre - 0.5 * order * key_steps[c] * shift
-            base = boxes.score_of(queries[i], box[REFERENCE], scores) + lane_sum(
-                slopes * key_offset
-            )
+            base = boxes.score_of(queries[i], box[REFERENCE], scores)
+            base += lane_sum(slopes * key_offset)
             product = deconvolutions[0] * deconvolutions[1] * deconvolutions[2] * deconvolutions[3]
             total = totals[i, 0, results.cotangents.shape[1]]
             results.lse[row] = base + bias + math.log(total / product**order)

@@ -31,9 +31,9 @@ from ..simd import (
 from .boxes import CENTRE, HALF, Scores, enclose_queries, existing
 
 #: The rows of the scratch space, each as long as the keys and `pruning.SLACK` more: their leads
-#: without their bias, the places of those that matter, and those keys' weights and products g·v.
+#: without their bias, the places of those that matter, and those keys' weights and dP = g·v.
 _LEADS, _PLACES, _WEIGHTS, _D_PROBS = range(WORK_ROWS := 4)
-# Each election narrows the best key's lead by 2⁻⁵⁰ or so, and none is above 2¹⁰²⁴.
+# Each round narrows the best key's lead by 2⁻⁵⁰ or so, and none is above 2¹⁰²⁴.
 _ARGMAX_ROUNDS = 24
 _LARGEST_EXPONENT = 700
 
@@ -43,7 +43,7 @@ class Pruning(NamedTuple):
     diagonal: int
     #: A key matters unless it trails the best by this much.
     cut: float
-    #: It is judged as if it had at least this bias, since even a weight of zero has a gradient.
+    #: Pruning raises each bias to at least this, since even a weight of zero has a gradient.
     least_bias: float
 
 
@@ -87,7 +87,7 @@ def _leads(point: View, keys: View, c: Span, best: int, scores: Scores) -> Tile:
 def _best_key(
     point: View, keys: View, eligible: int, skipped_id: float, scores: Scores, leads: View
 ) -> tuple[int, float]:
-    """The best of the first keys at this point, or -1, and by how much another may still lead it.
+    """The best of the first `eligible` keys, or -1, and by how much another may still lead it.
 
     All keys get their `leads` over it. The one whose id is `skipped_id` gets -inf.
     """
@@ -98,7 +98,7 @@ def _best_key(
     if winner == eligible:
         return -1, 0.0
     top = 0.0
-    # A far key rounds away the gaps among the leaders, so the winner is tried again.
+    # A distant key rounds away the gaps among the best ones, so the argmax is repeated.
     for _ in range(_ARGMAX_ROUNDS):
         best, top, start = winner, 0.0, 0
         for c in spans(m, width):
@@ -143,13 +143,11 @@ def prune(
     for i in range(queries.shape[0]):
         row = queries[i, queries.shape[1] - 1]
         first, last = min(first, row), max(last, row)
-    common, m = (
-        _count_seen(keys, first + pruning.diagonal),
-        _count_seen(keys, last + pruning.diagonal),
-    )
+    common = _count_seen(keys, first + pruning.diagonal)
+    m = _count_seen(keys, last + pruning.diagonal)
     best, _ = _best_key(box[CENTRE], keys[:, :m], common, -1.0, scores, leads)
 
-    # Every query sees a key that leads by the floor. If it may skip the best, that is the next.
+    # `floor` bounds each query's best lead from below. With `skips_own`, the runner-up sets it.
     floor = -math.inf if best < 0 or scores.skips_own else 0.0
     for c in spans(m if best >= 0 else 0, width):
         some = clip(c, m)
@@ -188,8 +186,8 @@ def solve(
             continue
         count, bias, least = 0, keys[d, best], -pruning.cut
         for c in spans(m, width):
-            judged = maximum(keys[d, clip(c, m)], pruning.least_bias) - bias
-            if any_lane(work[_LEADS, c] + judged > least):
+            raised = maximum(keys[d, clip(c, m)], pruning.least_bias) - bias
+            if any_lane(work[_LEADS, c] + raised > least):
                 for j in range(c.start, min(c.stop, m)):
                     work[_PLACES, count] = j
                     count += work[_LEADS, j] + (max(keys[d, j], pruning.least_bias) - bias) > least
@@ -294,10 +292,8 @@ def _add_spread(
             for place in range(work.shape[1]):
                 j = int(work[_PLACES, place])
                 term = work[_WEIGHTS, place] * (keys[b, j] - keys[b, best])
-                square, other_moment = (
-                    square + term * (keys[a, j] - keys[a, best]),
-                    other_moment + term,
-                )
+                square = square + term * (keys[a, j] - keys[a, best])
+                other_moment = other_moment + term
             other, unit = keys[b, best] - query[b], math.sqrt(scores.gain[a] * scores.gain[b])
             cross = moment * other + offset * other_moment + d_lse * offset * other
             gradients.spread[0, a, b] += unit * (square + cross)

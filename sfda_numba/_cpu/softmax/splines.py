@@ -111,7 +111,7 @@ def _locate(
 def sort_by_node(
     points: AnyView, lattice: Lattice, starts: View, corners: View, order: View
 ) -> None:
-    """A counting sort of the rows of `points`. `starts` has a zero for each node."""
+    """A counting sort of `points` by node, into `order`. `starts` must begin as zeros."""
     points, d = typed(points, np.float64), lattice.centre.shape[0]
     for i in range(order.shape[0]):
         corner = 0
@@ -148,12 +148,10 @@ def spread(
     grid: View,
 ) -> None:
     """Add to the grid each key's values, weighted by the exponential of its local score."""
-    d, weights, strides, line = (
-        scores.gain.shape[0],
-        stencils.weights[0],
-        lattice.strides,
-        span(0, order),
-    )
+    d = scores.gain.shape[0]
+    weights = stencils.weights[0]
+    strides = lattice.strides
+    line = span(0, order)
     extents = _extents(lattice)
     mode = flush_denormals()
     for first in range(0, keys.shape[1], BLOCK):

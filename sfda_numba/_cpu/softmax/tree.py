@@ -11,7 +11,7 @@ from .boxes import CENTRE
 from .cells import Cell
 from .context import TreeContext
 
-# A cell that takes this many seconds is worth a look at samples of its points.
+# A cell that takes this many seconds is worth sampling, to look for outliers.
 _SECONDS_TO_SAMPLE = 0.25
 # However many keys a cell has, this many threads may split it. Each holds its cell's ancestors.
 _LEAST_THREADS = 4
@@ -27,7 +27,7 @@ def _descend(
 ) -> None:
     """`tail` is the fraction of each row's weight that is still free to drop.
 
-    The parts of a cell that has given up its core must be split before they `may_peel` another.
+    `may_peel` is False for the parts of a cell that was just peeled, until they are split.
     """
     n, planner = len(queries), context.planner
     if planner.is_leaf(n, keys.shape[1]):
@@ -37,11 +37,11 @@ def _descend(
     if planner.is_leaf(n, m):
         return context.by_pairs(queries, keys, tail)
 
-    estimates = planner.estimates(n, m, near, moments.couplings(cell, context.scores), axis)
+    estimates = planner.estimate(n, m, near, moments.couplings(cell, context.scores), axis)
     by_grids = min(estimates.by_moments, estimates.by_halves)
     is_costly = min(by_grids, n * planner.pair_seconds * (near + 0.1 * m)) > _SECONDS_TO_SAMPLE
-    if is_costly and (estimate := peeling.estimate(cell, context)):
-        estimates, inliers = estimates._replace(by_pairs=estimate[0]), estimate[1]
+    if is_costly and (sampled := peeling.estimate(cell, context)):
+        estimates, inliers = estimates._replace(by_pairs=sampled[0]), sampled[1]
         if may_peel and inliers and inliers.seconds < peeling.REQUIRED_RATIO * by_grids:
             if context.plan:
                 context.plan.add_cell("peeled", n, m)

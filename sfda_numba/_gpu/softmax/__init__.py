@@ -1,12 +1,13 @@
 """Softmax attention and Gaussian kernels on the GPU.
 
-`launch` picks a method, and packs the arrays as `sums`. Batch entries, causal blocks and `prefix`
-groups are all roots of one `tree`, which is grown a level at a time. Each level makes one `bound_and_prune`
-of all its cells, waits for their summaries, and finishes some through `moments` and some by
-`pairs`. Gaussian kernels first try one `convolution`. The `dense` method needs none of that.
+`launch` has the entry points, and `steps` is what the shared driver calls. The `dense` method reads
+the caller's arrays. For the others, `packing` prepares the keys, and batch entries, causal blocks
+and `prefix` groups all become roots of one `tree`, which grows a level at a time. Each level prunes
+all its `cells` at once, waits for their summaries, and finishes some through `moments` and some by
+`pairs`. Gaussian kernels first try one Gauss transform, by `convolution`.
 
-Whatever has an entry for each point is on the device, and `lists` says which rows are each cell's.
-Whatever has an entry for each cell is on the host, where `_planning` is given these `costs`.
+Per-point data is on the device, and `lists` says which rows are each cell's. Per-cell data is on
+the host, where `_planning` is given these `costs`.
 """
 
 from .dense import Arrays

@@ -1,5 +1,6 @@
-"""Trimming the keys of many cells at once, and bringing a summary of each to the host."""
+"""Pruning the keys of many cells at once, and bringing a summary of each to the host."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import cupy
@@ -10,23 +11,23 @@ from ..._core.problems import Array
 from ..._cuda.jit import WARP
 from ..._cuda.softmax import pruning
 from ..._cuda.softmax.cells import Boxes
-from ..._cuda.softmax.pruning import Maxima, Tolerances, Totals
+from ..._cuda.softmax.pruning import Maxima, PruningLimits, Totals
 from ...softmax._planning.cells import BISECTIONS, MARGIN, ROUNDING, TAIL_SHARE
 from ..arrays import to_device
 from .context import BatchContext
 from .lists import Lists
 
-# A far reference can round away the gaps among the leaders, so the winner is tried again.
+# A distant reference rounds away the gaps among the best keys, so the argmax is repeated.
 _ARGMAX_ROUNDS = 2
-# A reference that trails the best key by more than this is no base for local scores.
+# A reference that trails the best key by more than this makes local scores inaccurate.
 _GREATEST_LEAD = 0.01
 
 
 class Cells(NamedTuple):
-    """Surveyed cells. Each field has an entry for each, and all arrays are on the host."""
+    """Pruned cells. Each field has an entry for each cell, and all arrays are on the host."""
 
     queries: Lists
-    #: Those that can matter.
+    #: The keys that pruning kept.
     keys: Lists
     #: The fraction of each row's weight that is still free to drop.
     tails: Array
@@ -66,19 +67,17 @@ def bound_and_prune(
 
     queries.extents(points.queries, into=boxes.extents)
     argmaxes = cupy.full((_ARGMAX_ROUNDS + 1, count), -np.inf)
-    for turn in range(_ARGMAX_ROUNDS):
-        keys.launch(pruning.find_reference)(
-            points.keys, boxes.extents, scores, *argmaxes[turn : turn + 2]
-        )
+    for before, after in itertools.pairwise(argmaxes):
+        keys.launch(pruning.find_reference)(points.keys, boxes.extents, scores, before, after)
 
-    tolerances, levels = Tolerances(to_device(TAIL_SHARE * tails), ROUNDING, MARGIN), 2**BISECTIONS
-    bounds, histograms = cupy.empty((2, keys.total)), cupy.zeros((count, levels))
+    limits, bins = PruningLimits(to_device(TAIL_SHARE * tails), ROUNDING, MARGIN), 2**BISECTIONS
+    bounds, histograms = cupy.empty((2, keys.total)), cupy.zeros((count, bins))
     is_kept, is_below = cupy.empty(keys.total, bool), cupy.empty(queries.total, bool)
     keys.launch(pruning.bound)(
-        points.keys, scores, tolerances, argmaxes[-1], boxes, bounds, maxima, totals
+        points.keys, scores, limits, argmaxes[-1], boxes, bounds, maxima, totals
     )
-    sums = scores.skips_own, tolerances, bounds, maxima, totals, histograms
-    keys.launch(pruning.fill_histograms, shared=8 * levels * WARP)(*sums)
+    sums = scores.skips_own, limits, bounds, maxima, totals, histograms
+    keys.launch(pruning.fill_histograms, shared=8 * bins * WARP)(*sums)
     keys.launch(pruning.keep)(*sums, is_kept)
     keys.extents(points.keys, is_kept, into=key_extents)
     queries.launch(pruning.bisect)(
@@ -104,7 +103,7 @@ def bound_and_prune(
 
 
 def _parts(summary: Array, count: int, d: int) -> tuple[Totals, Maxima, Boxes, Array]:
-    """Views of a summary, on either side. The last is the kept keys' extents."""
+    """Views of a summary, on the device or the host. The last is the kept keys' extents."""
     ends = count * np.cumsum([len(Totals._fields), len(Maxima._fields), 4 * d])
     totals, maxima, extents, references = np.split(summary, ends.tolist())
     query_extents, key_extents = extents.reshape(2, count, 2, d)

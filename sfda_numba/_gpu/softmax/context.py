@@ -23,7 +23,7 @@ class BatchContext(NamedTuple):
 
     points: Points
     scores: Scores
-    #: That of the scores, on the host.
+    #: `scores.gain`, on the host.
     gain: Array
     budget: Budget
     planner: Planner
@@ -34,7 +34,7 @@ class BatchContext(NamedTuple):
 
     @classmethod
     def of(cls, problem: SoftmaxProblem, prepared: PreparedKeys, call: Call) -> "BatchContext":
-        """Its results start as those of queries that have no key."""
+        """The results start at 0 and -inf, which is right for a query that has no key."""
         (batch, n, _, d, dv), score = problem.shape, problem.score
         cotangents = cupy.empty((0, dv))
         if moments := problem.gradient_moments:

@@ -1,4 +1,4 @@
-"""Gaussian sums by one convolution on one grid, for the rows where that is provably enough."""
+"""The Gauss transform by one convolution on a grid, for the rows where that is provably enough."""
 
 import cupy
 import numpy as np
@@ -16,7 +16,7 @@ from .lists import Lists, upload
 
 
 def solve(context: BatchContext, queries: Lists, keys: Lists) -> Lists:
-    """Write the results of the queries that one grid can settle, and return the others."""
+    """Write the results that one grid gives within budget, and return the other queries."""
     n, m, d, points = queries.total, keys.total, context.planner.d, context.points
     if not is_worth_planning(n, m, context.planner):
         return queries

@@ -18,7 +18,7 @@ from ..arrays import xp
 from ..replay import CUPY, replayed
 from .pairs import MOST_PARTS, packets_for, part_keys, single_rates
 
-# A warp stages at least this many keys, which outweigh their summary.
+# A warp stages at least this many keys, so that writing their summary costs little.
 _LEAST_CHUNK = 256
 # Calls with up to this many batch axes share their compiled code.
 _BATCH_AXES = 2
@@ -34,12 +34,12 @@ class Arrays(NamedTuple):
     v: Array
     bias: Array | None
     mask: Array | None = None
-    #: As in `Probes`.
+    #: As in `GradientMoments`.
     cotangents: Array | None = None
 
 
 class DenseResults(NamedTuple):
-    #: (batch · n, columns) and (batch · n,). Rows that have a fault are NaN.
+    #: (batch · n, columns) and (batch · n,). A row that meets an invalid input is NaN.
     output: Array
     lse: Array
     #: (1,): False if no key, value or bias is bad, and no score can be too large.

@@ -28,7 +28,7 @@ class GridBatch(NamedTuple):
 
 
 def lattices(order: int, centres: Array, halves: Array, intervals: Array) -> tuple[Lattices, Array]:
-    """Grids with so many steps across these boxes, and their shapes. All three are (cells, d)."""
+    """Grids with `intervals` steps across these boxes, and their shapes. All are (cells, d)."""
     shapes = intervals + order - 1
     # The products of all the axes after each slot are the strides. That of all is the grid's size.
     padded = np.pad(shapes, [(0, 0), (SLOTS - shapes.shape[1], 1)], constant_values=1)
@@ -40,7 +40,7 @@ def lattices(order: int, centres: Array, halves: Array, intervals: Array) -> tup
 
 
 def _sorted(lists: Lists, points: Array, nodes: Lattices) -> Lists:
-    """By the first node of each stencil. That keeps the lists apart, as their grids are."""
+    """Sort by each stencil's first node. The grids are disjoint, so the lists don't mix."""
     corners, rows = cupy.empty(lists.total, np.int32), cupy.empty(lists.total, int)
     lists.launch(splines.locate)(points, nodes, corners, rows)
     return Lists.end_to_end(rows[corners.argsort()], lists.counts)
@@ -58,7 +58,7 @@ def spread(
 
 
 def contract(grids: GridBatch, matrices: Matrices, new_sizes: Array) -> GridBatch:
-    """Replace each grid's first axis with a last one of so many nodes."""
+    """Replace each grid's first axis with a last one of `new_sizes` nodes."""
     shapes = np.column_stack([grids.shapes[:, 1:], new_sizes])
     sources = Lists.end_to_end(None, grids.shapes.prod(axis=1))
     targets = Lists(sources.rows, sources.starts, shapes.prod(axis=1))
@@ -70,7 +70,7 @@ def contract(grids: GridBatch, matrices: Matrices, new_sizes: Array) -> GridBatc
 def interpolate(
     context: BatchContext, queries: Lists, nodes: Lattices, grids: GridBatch
 ) -> tuple[Lists, Array]:
-    """The queries in a new order, and in that order what they read from their grids."""
+    """The queries sorted by stencil, and their interpolated totals in that order."""
     queries = _sorted(queries, context.points.queries, nodes)
     reads = 1 + context.planner.d * context.has_cotangents
     totals = cupy.empty((queries.total, reads, context.planner.channels))
@@ -84,5 +84,5 @@ def no_failures(queries: Lists) -> Failures:
 
 
 def failed(queries: Lists, failures: Failures) -> Lists:
-    """Those of each list that failed. This waits."""
+    """The queries of each list that failed. This waits for the device."""
     return queries.flagged(failures.flags, to_host(failures.counts))

@@ -23,12 +23,12 @@ def offsets_of(counts: Array) -> Array:
 
 
 def upload(*columns: Array) -> list[Array]:
-    """Arrays of one shape, in one copy."""
+    """Copy arrays of one shape to the device in one transfer."""
     return list(to_device(np.stack(columns)))
 
 
 class Lists:
-    """Ranges of a pool of rows. The pool is on the device, and the ranges are on the host."""
+    """Ranges of an array of row indices. The array is on the device, and the ranges on the host."""
 
     def __init__(self, rows: Array, starts: Array, counts: Array) -> None:
         self.rows, self.starts, self.counts = rows, starts, counts
@@ -38,7 +38,7 @@ class Lists:
 
     @classmethod
     def end_to_end(cls, rows: Array | None, counts: Array) -> "Lists":
-        """With no rows, these only share out so many items."""
+        """Consecutive lists. With no `rows`, they only divide `counts` items among jobs."""
         return cls(cupy.empty(0, int) if rows is None else rows, offsets_of(counts)[:-1], counts)
 
     def __len__(self) -> int:
@@ -70,13 +70,13 @@ class Lists:
         return into
 
     def partitioned(self, flags: Array, size: int) -> Array:
-        """So many rows: first the flagged ones, in order, and then the others."""
+        """The first `size` rows of a stable partition, with the flagged ones first."""
         rows = cupy.empty(size, int)
         self.launch(partition_rows)(flags, flags.cumsum(), rows)
         return rows
 
     def flagged(self, flags: Array, counts: Array) -> "Lists":
-        """The flagged rows, of which each list has so many."""
+        """The flagged rows. `counts` says how many each list has."""
         return Lists.end_to_end(self.partitioned(flags, int(counts.sum())), counts)
 
     def entries(self) -> tuple[Array, Array]:

@@ -42,20 +42,14 @@ def _solve_alike(
 ) -> None:
     coupling, boxes = couplings(context, cells), cells.boxes()
     key_centres, key_halves = centres_and_halves(cells.key_extents)
-    centres, halves = (
-        centres_and_halves(cells.extents)[0],
-        widened(coupling, context.gain, key_halves),
-    )
+    centres = centres_and_halves(cells.extents)[0]
+    halves = widened(coupling, context.gain, key_halves)
     key_nodes, key_shapes = grids.lattices(order, key_centres, key_halves, key_intervals)
     query_nodes, query_shapes = grids.lattices(order, centres, halves, query_intervals)
 
     moments = grids.spread(context, cells.keys, boxes, context.scores, key_nodes, key_shapes)
-    for axis_coupling, old_sizes, new_sizes in zip(
-        coupling.T, key_shapes.T, query_shapes.T, strict=True
-    ):
-        moments = grids.contract(
-            moments, _exponentials(order, axis_coupling, old_sizes, new_sizes), new_sizes
-        )
+    for axis_coupling, old, new in zip(coupling.T, key_shapes.T, query_shapes.T, strict=True):
+        moments = grids.contract(moments, _exponentials(order, axis_coupling, old, new), new)
     queries, totals = grids.interpolate(context, cells.queries, query_nodes, moments)
 
     steps = np.stack(
@@ -76,11 +70,7 @@ def _solve_alike(
 
 def _exponentials(order: int, coupling: Array, old_sizes: Array, new_sizes: Array) -> Matrices:
     items = Lists.end_to_end(None, old_sizes * new_sizes)
-    new_stride, reach, layout = (
-        1,
-        items.total,
-        upload(items.starts, new_sizes, old_sizes, new_sizes),
-    )
-    matrices = Matrices(cupy.empty(items.total), new_stride, reach, *layout)
+    layout = upload(items.starts, new_sizes, old_sizes, new_sizes)
+    matrices = Matrices(cupy.empty(items.total), 1, items.total, *layout)  # row-major, and full
     items.launch(transform.exponentials)(order, to_device(coupling), matrices)
     return matrices

@@ -43,7 +43,7 @@ class PreparedKeys(NamedTuple):
 
 
 def query_rows(problem: SoftmaxProblem) -> Array:
-    """Those of all entries, end to end, and times the scale of a dot product."""
+    """The queries of all entries, end to end. A dot product's scale is multiplied in."""
     rows = _rows(chosen(problem.q, problem.which[:, 0]), 1)
     if not problem.score.is_gaussian:
         rows[..., :-1] *= problem.score.scale

@@ -17,7 +17,7 @@ from .cells import Cells
 from .context import BatchContext
 from .lists import Lists, offsets_of, upload
 
-#: One thread merges a query's parts.
+#: One thread merges all the parts of a query, so they must be few.
 MOST_PARTS = 256
 # A part of the keys should outweigh its job's start and finish.
 _FEWEST_KEYS = 512
@@ -34,7 +34,7 @@ def part_keys(visits: int) -> int:
 
 
 def packets_for(entries: int, columns: int, dtype: object) -> Array:
-    """Room for one of the `Operands`."""
+    """Allocate one of the `Operands`."""
     return xp.empty((-(-columns // PACKET), entries, PACKET), dtype)
 
 

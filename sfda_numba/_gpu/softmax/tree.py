@@ -43,7 +43,7 @@ def solve(context: BatchContext, queries: Lists, keys: Lists, tail: float) -> No
 
 
 def _visit(context: BatchContext, level: _Level) -> list[_Level]:
-    """Finish the cells that are best finished, and return the halves of any others."""
+    """Finish the cells that gain nothing by a split, and return the halves of the others."""
     cells, is_below = bound_and_prune(
         context, level.queries, level.keys, level.tails, level.depth >= DEEP
     )
@@ -71,14 +71,14 @@ def _plan(context: BatchContext, cells: Cells) -> tuple[dict[int, GridPlan], Arr
     for cell, *own in zip(
         candidates.tolist(), *(x[candidates].tolist() for x in facts), strict=True
     ):
-        if grids := planner.estimates(*own).best_grids:
+        if grids := planner.estimate(*own).best_grids:
             chosen[cell] = grids
 
     is_split = ~is_leaf
     is_split[list(chosen)] = False
     spared = pairs_spared(n, m, cells.near, planner.costs.pairs_per_visit)
     gains = is_leaf & (spared > 0) & (n > 1)
-    # If it is for leaves alone, they have to pay for the next level.
+    # Leaves are split if there is another level anyway, or if their gains pay for one.
     if is_split.any() or spared[gains].sum() * planner.pair_seconds > costs.LEVEL_SECONDS:
         is_split |= gains
     return chosen, is_split

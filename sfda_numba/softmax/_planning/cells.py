@@ -18,11 +18,11 @@ Counts: TypeAlias = Any
 
 #: Each cell may drop this fraction of the weight that its ancestors have left to drop.
 TAIL_SHARE = 0.125
-#: The cut between light and heavy keys is one of 2 to this power, at even steps of log weight.
+#: The pruning threshold is one of ``2**BISECTIONS`` values, at even steps of log weight.
 BISECTIONS = 4
 #: A bound on the rounding of a local score, relative to its terms, for each axis.
 ROUNDING = 2.0**-50
-#: A factor on sums of lower bounds. It covers single precision, there and in the upper bounds.
+#: A factor on sums of lower bounds. It covers float32's rounding of both kinds of bound.
 MARGIN = 0.999
 #: Beyond this depth, cuts go by the queries' ranks, so that even wild outliers end the recursion.
 DEEP = 60
@@ -81,10 +81,10 @@ class Planner(NamedTuple):
         moments_lose = (seconds < (n + m) * point) & (n <= _MOST_QUERIES)
         return (seconds < self.costs.small_cell) | moments_lose | (n < 2)
 
-    def estimates(
+    def estimate(
         self, n: int, m: int, near: int, coupling: Sequence[float], axis: int
     ) -> Estimates:
-        """A split would be along this axis."""
+        """The time of each way to finish a cell that would be split along `axis`."""
         chosen = self.grids(coupling, n + m)
         by_pairs = n * self.pair_seconds * (near + 0.1 * (m - near) + 100)
         if not chosen:

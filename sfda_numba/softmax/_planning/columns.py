@@ -1,4 +1,4 @@
-"""The means that probes ask for, as plain value columns.
+"""`GradientMoments` as the means of ordinary value columns.
 
 After a change of basis the kernels no longer see the keys as they were given, so they can't form
 those means themselves.
@@ -13,7 +13,7 @@ from ..._core.problems import Array
 from .._budget import Budget
 from .costs import Costs
 
-# Columns in one call: enough to share its trimming, and few enough to keep its arrays small.
+# Columns in one call: enough to share its pruning, and few enough to keep its arrays small.
 _COLUMNS = 64
 
 
@@ -25,7 +25,7 @@ def beats_pairs(n: int, d: int, m: int, dv: int, budget: Budget, costs: Costs) -
 def gradient_moments(
     average: Callable[[Array], tuple[Array, Array]], k: Array, v: Array, cotangents: Array
 ) -> tuple[Array, Array]:
-    """The output for these probes and `lse`, given a function that finds both for any values."""
+    """The output with its moments, and `lse`. `average` gives the means and `lse` of any values."""
     (m, d), (n, dv), xp = k.shape, cotangents.shape, namespace(k)
     output, lse = xp.empty((n, dv + 2 * d)), xp.empty(n)
     means, centres, tk_mean = np.split(output, [dv, dv + d], axis=1)

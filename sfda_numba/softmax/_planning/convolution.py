@@ -1,4 +1,4 @@
-"""Gaussian sums by one convolution on one grid: whether to try it, and which rows it settles.
+"""The Gauss transform by one convolution on one grid: whether to try it, and which rows pass.
 
 Its error is a small part of the greatest density. That is within budget wherever the density isn't
 far below the greatest; the other queries are left for the tree.
@@ -15,7 +15,7 @@ from .cells import Planner
 from .gaussian_taps import stencil, step_for
 from .splines import AXES
 
-#: Those of the splines that are tried.
+#: The orders of spline that are tried.
 ORDERS = 4, 6, 8, 10, 12
 # The step is set so that rows pass down to one of these fractions of the greatest density. Beside
 # each is a factor on its time, for the rows that it is likely to leave to the tree.

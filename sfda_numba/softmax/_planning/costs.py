@@ -27,9 +27,9 @@ class Costs(NamedTuple):
     #: The most bytes in a cell's grid, for each number of axes.
     grid_bytes: tuple[int, ...]
 
-    #: Trimming a key or parting a query, in one cell.
+    #: Pruning a key or partitioning a query, in one cell.
     visit: float
-    #: In a leaf, trimming and staging a key cost as much as this many of its pairs.
+    #: In a leaf, pruning and staging a key cost as much as this many of its pairs.
     pairs_per_visit: float
     #: A cell that takes less than this by pairs isn't worth planning in Python.
     small_cell: float

@@ -20,7 +20,7 @@ _FEWEST_PAIRS = 2 * 10**7
 
 @np.errstate(all="ignore")
 def pruning_pays(q: Array, k: Array, bias: Array, score: Score, tail: float, costs: Costs) -> bool:
-    """The values may be bad."""
+    """Estimate from samples how many keys a leaf keeps. The inputs may be unchecked."""
     if len(q) * len(k) < _FEWEST_PAIRS:
         return False
     keys, terms, gain = sample(k, _KEYS), sample(bias, _KEYS), score.gains(q.shape[1])

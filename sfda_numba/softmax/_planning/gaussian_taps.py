@@ -11,7 +11,7 @@ from .splines import pieces
 
 # Beyond this many bandwidths, the Gaussian is below 1e-31.
 _FAR = 12
-# Within one step on either side, the error is a polynomial of this degree, to 1e-17. On so many
+# Within one step on either side, the error is a polynomial of `_DEGREE`, to 1e-17. On `_SAMPLES`
 # Chebyshev points, its maximum is found to within a known factor (Ehlich and Zeller).
 _DEGREE, _SAMPLES = 15, 48
 # An error is covered by the Gaussians at this many steps to either side.
@@ -34,7 +34,7 @@ def stencil(order: int, step: float) -> tuple[Array, float]:
     half = half[: np.flatnonzero(abs(half) > max(2 * (step / math.tau) ** order, 1e-15))[-1] + 1]
     taps = np.concatenate([half[:0:-1], half])
 
-    # The error on each patch: a query in one step, and a key in the step so many before it.
+    # The error on each patch: a query in one step, and a key in the step `lag` before it.
     lags = np.arange(-reach - order, reach + order + 1)
     offsets = np.cos(np.pi * (np.arange(_SAMPLES) + 0.5) / _SAMPLES) / 2
     weights = np.polynomial.polynomial.polyval(offsets, pieces(order).T)

@@ -83,7 +83,7 @@ def cheapest(
 
 
 def density(half: Array, intervals: Array) -> Array:
-    """Steps in a unit of each coordinate, for so many across boxes of these half-widths."""
+    """Steps in a unit of each coordinate, for `intervals` across boxes of these half-widths."""
     return np.asarray(np.divide(intervals / 2, half, out=np.zeros(half.shape), where=half > 1e-300))
 
 

@@ -39,7 +39,7 @@ def is_dense(
 
 
 def prefers_dense(problem: SoftmaxProblem, method: str, costs: Costs) -> bool:
-    """Whether those or samples settle on it for every batch entry. The values may be bad."""
+    """Whether shapes or samples choose the dense method for all entries, which may be unchecked."""
     if method != "auto":
         return method == "dense"
     batch, n, m, d, dv = problem.shape

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._core.problems import Array
 
-#: This share of the tail goes on the cut, and the rest on trimming each group's keys.
+#: This share of the tail goes on the cut, and the rest on pruning each group's keys.
 CUT = 0.5
 #: Every label and rank is less than this in size.
 LABELS = 512

@@ -1,9 +1,8 @@
 """The dense method: every pair, read from the caller's arrays.
 
-Its kernels take values that nobody has checked, and say whether they were plain: finite, and far
-from overflow. So a good call reads its inputs once. `launch` cuts a sum into `jobs`, which
-keep their queries in the lanes (`prefill`) unless there are too few (`decode`). `backward` runs the
-kernel for gradients, `adjoint`.
+Its kernels take unchecked values, and report whether they were *safe*: finite, and far from
+overflow. So a good call reads its inputs once. `launch` cuts a sum into `jobs` for the `prefill`
+kernel, or with few queries for `decode`. `backward` runs the kernel for gradients, `adjoint`.
 """
 
 from .backward import try_gradients

@@ -1,7 +1,8 @@
 """The dense method's backward kernel, in five matrix products.
 
 It holds the probabilities p of a block of queries over all the keys. With g and l the cotangents of
-the output and `lse`, t = g·v and δ = Σ p t, the gradient of a score is p (t − δ + l).
+the output and `lse`, t = g·v (FlashAttention's dP) and δ = Σ p t, the gradient of a score is
+p (t − δ + l).
 """
 
 import math
@@ -40,9 +41,9 @@ from .jobs import LARGEST_SAFE
 
 #: Queries in a block.
 BLOCK = 64
-# A tile of a product has so many rows of two registers.
+# The rows in a product's tile, each of two registers. The other registers hold operands.
 _ROWS = 3 * REGISTERS // 8
-# The sums for the queries take so many keys at a time, which stay in the cache.
+# The keys in one step of dQ's product: few enough to stay in the cache.
 _DEPTH = 128
 
 _QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = range(
@@ -138,7 +139,7 @@ def solve(
 
 
 @inline
-def _note(greatest: View, what: int, size: float) -> None:
+def _update_max(greatest: View, what: int, size: float) -> None:
     greatest[what] = max(greatest[what], size) if size < math.inf else math.inf
 
 
@@ -152,11 +153,11 @@ def _begin(k: View, v: View, bias: View, work: Workspace, greatest: View) -> Non
         gather(v[block], values)
         clear_masked(keys, keys.shape[1], bias[block])
         clear_masked(values, values.shape[1], bias[block])
-        _note(greatest, _KEY, greatest_norm(keys, count))
-        _note(greatest, _VALUE, greatest_entry(values[:count]))
+        _update_max(greatest, _KEY, greatest_norm(keys, count))
+        _update_max(greatest, _VALUE, greatest_entry(values[:count]))
     for c in spans(m, lanes(bias, 1)):
         work.bias[c] = LOG2_E * (bias[clip(c, m)] - high)
-    _note(greatest, _BIAS, high - low)
+    _update_max(greatest, _BIAS, high - low)
     for sums in work.d_keys, work.d_values:
         clear(sums[:m])
 
@@ -173,16 +174,18 @@ def _stage(q: View, g: View, d_lse: View, scale: float, work: Workspace, greates
         for c in spans(count, lanes(work.query_lanes, 2)):
             work.query_lanes[axis, c] *= LOG2_E * scale
     clear(work.d_queries[:count])
-    _note(greatest, _QUERY, greatest_norm(work.queries, count))
-    _note(greatest, _COTANGENT, greatest_entry(work.cotangents[:count]))
-    _note(greatest, _LSE_COTANGENT, greatest_entry(work.d_lse[:, : -(-count // STRIP) * STRIP]))
+    _update_max(greatest, _QUERY, greatest_norm(work.queries, count))
+    _update_max(greatest, _COTANGENT, greatest_entry(work.cotangents[:count]))
+    _update_max(
+        greatest, _LSE_COTANGENT, greatest_entry(work.d_lse[:, : -(-count // STRIP) * STRIP])
+    )
 
 
 @inline
 def _block(
     count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
 ) -> None:
-    """The block's first query sees the keys up to `last_key`, and its last one sees so many."""
+    """The block's first query sees the keys up to `last_key`, and its last one sees `seen`."""
     weights, d_probs = work.weights, work.d_probs
     width = -(-count // lanes(weights, 2)) * lanes(weights, 2)
     _multiply(work.keys, work.query_lanes[:, :width], weights, seen, False)
@@ -206,10 +209,8 @@ def _differentiate(
     """Turn a strip's scores into p, and its t into the scores' gradients."""
     weights, d_probs = work.weights, work.d_probs
     # The greatest score starts finite, so that a query with no key has weights of zero.
-    top, last = (
-        zeros(weights, c) - LARGEST_SAFE,
-        astype(positions(c), weights) + min(last_key, seen),
-    )
+    top = zeros(weights, c) - LARGEST_SAFE
+    last = astype(positions(c), weights) + min(last_key, seen)
     for j in range(seen):
         scores = weights[j, c] + work.bias[j]
         if j > last_key + c.start:
@@ -234,8 +235,8 @@ def _differentiate(
         deviation += abs(centred)
         if d_bias.shape[0]:
             d_bias[j] += lane_sum(gradient)
-    _note(greatest, _DEVIATION, lane_max(deviation) + 0 * lane_sum(deviation))
-    _note(greatest, _MEAN, lane_max(abs(delta)))
+    _update_max(greatest, _DEVIATION, lane_max(deviation) + 0 * lane_sum(deviation))
+    _update_max(greatest, _MEAN, lane_max(abs(delta)))
 
 
 @inline
@@ -248,7 +249,7 @@ def _multiply_tile(a: View, b: View, result: View, rows: Span, c: Span, adds: bo
 
 @step
 def _multiply(a: View, b: View, result: View, count: int, adds: bool) -> None:
-    """Set `count` rows of the result to ``a @ b``, or add that, and some rows more."""
+    """Set `count` rows of the result to ``a @ b``, or add that. `count` is rounded up."""
     whole = b.shape[1] // lanes(b, 2) * lanes(b, 2)
     for rows in spans(count, _ROWS):
         for c in spans(whole, lanes(b, 2)):

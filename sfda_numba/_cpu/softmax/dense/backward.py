@@ -18,9 +18,9 @@ from .adjoint import BLOCK, Inputs, Outputs
 
 # A thread holds two numbers for each key and each query of a block.
 _MOST_KEYS = 2**17
-# A part adds at most so many blocks into its sums for the keys, which may be single.
+# The most blocks that a part adds into its dK and dV, which bounds their rounding in float32.
 _MOST_BLOCKS = 1024
-# Entries are cut into parts until there are so many jobs, if each has so many blocks and seconds.
+# Entries are split into up to `_ENOUGH_JOBS` jobs, each of at least these blocks and seconds.
 _ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
 
 
@@ -32,7 +32,7 @@ def try_gradients(
     workers: int,
     progress: bool,
 ) -> tuple[Array, Array, Array, Array] | None:
-    """Each entry's gradients of q, k, v and the bias, or None if the values aren't plain enough."""
+    """Each entry's gradients of q, k, v and the bias, or None if the values aren't safe."""
     if problem.k.shape[1] > _MOST_KEYS:
         return None
     arrays = problem.q, problem.k, problem.v, d_output, d_lse[..., None]

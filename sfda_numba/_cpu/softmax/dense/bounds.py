@@ -1,4 +1,4 @@
-"""The sizes of staged blocks. An entry that isn't finite makes a size NaN."""
+"""Bounds on the entries and norms of staged blocks. They are NaN if an entry isn't finite."""
 
 import math
 
@@ -23,7 +23,7 @@ from ...simd import (
     zeros,
 )
 
-#: Blocks are read so many rows at a time, and have room for that.
+#: The rows that are read at once. Blocks are padded to a multiple of this.
 GROUP = 8
 # What a norm in single precision can lose to underflow.
 _LOST_NORM = 1e-15

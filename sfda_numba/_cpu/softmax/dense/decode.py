@@ -1,4 +1,4 @@
-"""The dense kernel for a few queries, as in decoding. They would leave most lanes empty.
+"""The dense kernel for decoding, whose few queries would leave most of `prefill`'s lanes empty.
 
 A key or a value is in the lanes instead. Memory sets the pace, so all arithmetic is in double
 precision, which needs no bounds on the scores.
@@ -72,7 +72,7 @@ def scratch(d: int, dv: int) -> Workspace:
 def solve(
     whole: Head, which: View, options: Options, work: Workspace, context: threads.WorkerContext
 ) -> None:
-    """Do jobs until there are none left, or flag an error at a value that isn't plain."""
+    """Do jobs until there are none left, or flag an error at a value that isn't safe."""
     if threads.hand_over(context.mailbox):
         return
     number = threads.claim(context)
@@ -217,9 +217,8 @@ def _finish(head: Head, options: Options, work: Workspace) -> bool:
             means[c] = mean = means[c] * (1 / total if total else 0.0)
             non_finite += where(abs(mean) < _LEAST_SAFE, abs(mean), mean - mean)
         # The base may be that of a key with no weight, and so have rounded away the others' biases.
-        is_rounded_away = (
-            total > 0 and min(work.base[i], -work.row_max[i]) > options.spec.largest_terms
-        )
+        cancelled = min(work.base[i], -work.row_max[i])
+        is_rounded_away = total > 0 and cancelled > options.spec.largest_terms
         if is_rounded_away or lane_sum(non_finite) != 0:
             return False
         if head.lse.shape[0]:

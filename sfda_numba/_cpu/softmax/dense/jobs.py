@@ -30,7 +30,7 @@ class JobSpec(NamedTuple):
     queries: int
     keys: int
     rates: SingleScores
-    #: A Gaussian score from products cancels. Its terms may be so large.
+    #: A Gaussian score from products cancels. This is the limit on its terms.
     largest_terms: float
 
 
@@ -39,10 +39,10 @@ class Options(NamedTuple):
     scale: float
     #: The inverse bandwidths of a Gaussian kernel, padded with zeros. It is empty for attention.
     inverse_widths: View
-    #: Which pairs are left out, where query i has the id of key i + diagonal; see `online_softmax`.
+    #: Which pairs `online_softmax` masks, where query i has the id of key i + diagonal.
     rule: int
     diagonal: int
-    #: Whether to give up at the first value that isn't plain.
+    #: Whether to give up at the first value that isn't safe.
     aborts_if_unsafe: bool
     spec: JobSpec
 

@@ -18,9 +18,9 @@ from . import decode, prefill
 from .jobs import Head, JobSpec, Options
 
 _NO_WIDTHS = np.empty(0)
-# A sum is cut into up to so many jobs, if each would take so many seconds.
+# A sum is cut into up to `_ENOUGH_JOBS` jobs, each of at least `_SHORTEST_JOB` seconds.
 _ENOUGH_JOBS, _SHORTEST_JOB = 32, 3e-4
-# The keys are cut rather than the queries if they outnumber them so many times.
+# The keys are split, as in flash decoding, if they outnumber the queries by this factor.
 _LOPSIDED = 16
 
 
@@ -40,13 +40,12 @@ def attend(problem: SoftmaxProblem, budget: Budget, request: Request) -> Results
 
 
 def try_attend(problem: SoftmaxProblem, request: Request) -> Results | None:
-    """Those of any problem, or None if its values aren't plain.
+    """The results for unchecked values, or None if they aren't safe.
 
-    Points that are too many bandwidths apart aren't plain.
+    Gaussian scores are unsafe too if the points are so far apart that their terms would cancel.
     """
-    results = _solve(
-        problem, Budget.for_pairs(problem.eps, problem.dtype), request, aborts_if_unsafe=True
-    )
+    budget = Budget.for_pairs(problem.eps, problem.dtype)
+    results = _solve(problem, budget, request, aborts_if_unsafe=True)
     if results and (plan := current_plan()):
         plan.choices.append(Choice("dense", len(problem.which), problem.q.shape[2]))
     return results
@@ -59,17 +58,16 @@ def _solve(
     aborts_if_unsafe: bool,
     may_split_keys: bool = True,
 ) -> Results | None:
-    q, k, v, bias, which, (scale, gain), diagonal, _, precision, skips_own, cotangents = problem
+    q, k, v, which = problem.q, problem.k, problem.v, problem.which
+    (scale, gain), diagonal, precision = problem.score, problem.diagonal, problem.dtype
     dtype, wants_lse, workers, progress = request
     batch, (_, n, d), (_, m, dv) = len(which), q.shape, v.shape
-    columns = dv + 2 * d if cotangents else dv
+    moments = problem.gradient_moments
+    columns = dv + 2 * d if moments else dv
     inverse_widths, rule = _NO_WIDTHS, LATER_KEYS if diagonal < m - 1 else NO_PAIRS
     if gain is not None:
-        inverse_widths, rule, diagonal = (
-            np.zeros(padded(d, STRIP)),
-            OWN_KEY if skips_own else NO_PAIRS,
-            0,
-        )
+        rule, diagonal = OWN_KEY if problem.skips_own else NO_PAIRS, 0
+        inverse_widths = np.zeros(padded(d, STRIP))
         np.sqrt(gain, out=inverse_widths[:d])
     spec, parts, load = _plan(batch, n, m, d, columns, budget, may_split_keys)
     options = Options(scale, inverse_widths, rule, diagonal, aborts_if_unsafe, spec)
@@ -77,16 +75,14 @@ def _solve(
     output = np.empty((parts * batch, n, columns), dtype if parts == 1 else float)
     lse = np.empty((parts * batch, n if wants_lse or parts > 1 else 0))
     inputs = readable(q, precision), readable(k, precision), readable(v, precision)
-    head = Head(*inputs, cotangents.cotangents if cotangents else output, bias, output, lse)
+    head = Head(*inputs, moments.cotangents if moments else output, problem.bias, output, lse)
 
     def is_safe(kernel: Any, *work: Any) -> bool:
         return threads.run(kernel, (head, which, options), work, load, workers, progress)
 
-    has_few = n <= decode.MOST_QUERIES and not cotangents and rule != OWN_KEY
+    has_few = n <= decode.MOST_QUERIES and not moments and rule != OWN_KEY
     is_done = has_few and is_safe(decode.solve, decode.scratch, d, dv)
-    is_done = is_done or is_safe(
-        prefill.solve, prefill.scratch, budget.dtype, d, dv, bool(cotangents)
-    )
+    is_done = is_done or is_safe(prefill.solve, prefill.scratch, budget.dtype, d, dv, bool(moments))
     if aborts_if_unsafe and not is_done:
         return None
     if parts > 1:
@@ -103,7 +99,7 @@ def _solve(
 def _plan(
     batch: int, n: int, m: int, d: int, columns: int, budget: Budget, may_split_keys: bool
 ) -> tuple[JobSpec, int, threads.Load]:
-    """The cut, the parts of the keys and the load. They can't depend on the workers."""
+    """The job's size, the number of key splits and the load. None may depend on the workers."""
     seconds = batch * (n + STRIP) * (m + 8) * COSTS.pair_seconds(d, columns, budget)
     wanted = min(_ENOUGH_JOBS, 2 * int(1 + seconds / _SHORTEST_JOB / 2)) // batch
     blocks, keys = -(-n // QUERIES), m

@@ -1,4 +1,4 @@
-"""The dense kernel for many queries. It stages blocks of keys for the sums of `online_softmax`.
+"""The dense kernel for many queries, as in prefill. It stages blocks of keys for `online_softmax`.
 
 A Gaussian score is a dot product too: about the job's centre and in units of the bandwidth, it is
 q·k less half of each one's squared norm.
@@ -74,7 +74,7 @@ def scratch(dtype: np.dtype[Any], d: int, dv: int, has_cotangents: bool) -> Work
 def solve(
     whole: Head, which: View, options: Options, work: Workspace, context: threads.WorkerContext
 ) -> None:
-    """Do jobs until there are none left, and flag an error unless all their values were plain."""
+    """Do jobs until there are none left, and flag an error unless all their values were safe."""
     if threads.hand_over(context.mailbox):
         return
     is_safe, number = True, threads.claim(context)
@@ -115,7 +115,7 @@ def _attend(
 
 @inline
 def _partial_limit(bounds: Bounds, key_size: float, m: int, options: Options) -> float:
-    """That of `online_softmax`, for keys of up to this norm."""
+    """`online_softmax.partial_limit`, for keys with norms up to `key_size`."""
     product, spread = bounds.query * key_size, bounds.high - bounds.low
     if options.inverse_widths.shape[0]:
         bias = spread + key_size**2 / 2
@@ -167,7 +167,7 @@ def _sweep(
 ) -> float:
     """Sum over the keys in the operands' precision, and return their greatest norm.
 
-    That is NaN if single scores turn out not to do, or if a key isn't finite.
+    That is NaN if single scores turn out too inaccurate, or if a key isn't finite.
     """
     (queries, d), (m, dv), state = head.q.shape, head.v.shape, work.state
     keys, columns, rule = operands.keys, head.output.shape[1], options.rule
@@ -267,7 +267,7 @@ def _rescale(channels: range, queries: int, work: Workspace) -> None:
 
 @step
 def _stage_cotangents(cotangents: View, work: Workspace) -> None:
-    """Put any probes in the lanes, scaled so as to undo the scaling of the values."""
+    """Put any cotangents in the lanes, scaled so as to undo the scaling of the values."""
     state = work.state
     if state.moment_axes:
         gather_transposed(cotangents, state.cotangents)
@@ -278,7 +278,7 @@ def _stage_cotangents(cotangents: View, work: Workspace) -> None:
 
 @step
 def _finish(head: Head, base: float, options: Options, work: Workspace) -> bool:
-    """Write the results, and return whether they and the values are plain."""
+    """Write the results, and return whether they and the values are safe."""
     (count, columns), dv, state = head.output.shape, head.v.shape[1], work.state
     online_softmax.normalize(state, count, columns)
     size = zeros(state.row_sum, span(0, lanes(state.row_sum, 2)))
