@@ -137,7 +137,7 @@ def test_large_integers_beside_floats_are_exact_or_refused():
 
 
 def test_zero_weights_that_have_gradients_excuse_distant_times():
-    times = np.r_[np.arange(3), 17 * 10**17 + np.arange(1, 9)].view("M8[ns]")
+    times = np.r_[np.arange(3), 17 * 10**17 + 1001 * np.arange(1, 9)].view("M8[ns]")
     weights, given = np.float32(np.arange(11) < 3), (times[:3], times, np.timedelta64(2, "ns"))
     want = sfda_numba.kernel_log_density(*given, weights=weights).sum()
     tensor = torch.tensor(weights, requires_grad=True)

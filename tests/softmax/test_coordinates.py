@@ -222,7 +222,7 @@ def test_durations_single_times_and_missing_ones():
 
 @pytest.mark.parametrize("name", ["weights", "log_weights"])
 def test_times_of_weight_zero_may_be_too_far_to_resolve(name):
-    ticks = np.r_[np.arange(8), 17 * 10**17 + np.arange(1, 20)]
+    ticks = np.r_[np.arange(8), 17 * 10**17 + 1001 * np.arange(1, 20)]
     is_kept, values = ticks < 8, np.cos(np.arange(27))
     weights = is_kept.tolist() if name == "weights" else np.where(is_kept, 0, -np.inf)
     times, width = ticks.view("M8[ns]"), np.timedelta64(2, "ns")
