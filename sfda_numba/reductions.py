@@ -384,8 +384,8 @@ def _vectors(is_valid: Callable[[Array], Array], expected: str, **sets: ArrayLik
         d = arrays[0].shape[1] if arrays else "d"
         if array.ndim != 2 or d not in ("d", array.shape[1]):
             raise ValueError(f"{name} has shape {array.shape}; expected (rows, {d})")
-        if len(faults := array[~is_valid(array)]):
-            raise ValueError(f"{name} has the entry {faults[0]:g}; expected {expected}")
+        if len(invalid := array[~is_valid(array)]):
+            raise ValueError(f"{name} has the entry {invalid[0]:g}; expected {expected}")
         arrays.append(array)
     return arrays
 

@@ -16,8 +16,8 @@ from ._core.arguments import (
     INTEGER,
     Backend,
     as_array,
+    check_allocatable,
     check_flags,
-    check_room,
     result_dtype,
 )
 from ._core.arrays import is_on_gpu
@@ -125,7 +125,7 @@ def dense_delta(
     matrices, indices = _as_matrices(matrices, layout.d), as_array("symbols", symbols, INTEGER)
     symbols = layout.gate("symbols", indices, INTEGER, ())
     if every_state:
-        check_room("the states", (*symbols.shape, layout.d, layout.dv), problem.dtype)
+        check_allocatable("the states", (*symbols.shape, layout.d, layout.dv), problem.dtype)
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if check_values:

@@ -54,17 +54,17 @@ def test_every_kernel_is_checked_and_no_later_call_compiles():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda x: x + 1e-6, "output has error"),
         (lambda x: np.where(x == x.max(), np.nan, x), "output has error nan"),
         (lambda x: x[:1], "a result has shape (1, 5); expected (37, 5)"),
     ],
 )
-def test_a_failure_is_named(spoil, message, monkeypatch, capsys):
+def test_a_failure_is_named(corrupt, message, monkeypatch, capsys):
     def faulty(backend, **arguments):
         output, lse = merge_attention(**arguments, backend=backend)
-        return spoil(output) if backend == "cpu" and output.itemsize == 8 else output, lse
+        return corrupt(output) if backend == "cpu" and output.itemsize == 8 else output, lse
 
     monkeypatch.setattr(softmax, "merge_attention", faulty)
     assert main(MERGING) == 1

@@ -148,18 +148,18 @@ def test_unknown_symbol(backend, symbol):
     with pytest.raises(ValueError, match=rf"symbols\[0, 7, 1\] is {symbol}; expected 0 to 2"):
         dense_delta(**arguments, backend=backend)
     output, _ = dense_delta(**arguments, backend=backend, check_values=False)
-    is_spoilt = np.zeros(output.shape, bool)
-    is_spoilt[0, 7:, 1] = True
-    np.testing.assert_array_equal(np.isnan(output), is_spoilt)
+    is_nan = np.zeros(output.shape, bool)
+    is_nan[0, 7:, 1] = True
+    np.testing.assert_array_equal(np.isnan(output), is_nan)
 
 
 def test_nan_stays_in_its_head():
     arguments = dense_problem(B=2)
     arguments["k"][0, 5, 0, 0] = np.nan
     output, _ = dense_delta(**arguments, workers=1)
-    is_spoilt = np.zeros(output.shape, bool)
-    is_spoilt[0, 5:, 0] = True
-    np.testing.assert_array_equal(np.isnan(output), is_spoilt)
+    is_nan = np.zeros(output.shape, bool)
+    is_nan[0, 5:, 0] = True
+    np.testing.assert_array_equal(np.isnan(output), is_nan)
 
 
 @each_backend

@@ -117,7 +117,9 @@ def result_dtype(tensors: tuple[Array, ...], is_complex: bool = False) -> np.dty
     return _SINGLES[is_complex]
 
 
-def check_room(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], xp: Any = np) -> None:
+def check_allocatable(
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], xp: Any = np
+) -> None:
     """Refuse a result that NumPy can't allocate, before any time is spent on it."""
     if (size := math.prod(shape) * dtype.itemsize) > _SURELY_FITS and xp is np:
         try:

@@ -41,7 +41,7 @@ class Rule(NamedTuple):
     forward: Callable[[Arguments, bool, Buffers], Sequence[Array]]
     #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
-    #: From what was saved, if anything, and the cotangents, the gradients as `fitted` takes them.
+    #: From what was saved, if anything, and the cotangents, the gradients as `like_argument` takes them.
     backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
 
     @property
@@ -67,7 +67,9 @@ class Rule(NamedTuple):
         found = self.backward(arguments, saved, cotangents, buffers)
         given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
         with np.errstate(over="ignore", under="ignore"):
-            return {name: fitted(found[name], as_operand(name, x)) for name, x in given.items()}
+            return {
+                name: like_argument(found[name], as_operand(name, x)) for name, x in given.items()
+            }
 
     def vjp(
         self,
@@ -123,7 +125,7 @@ def _fingerprints(
     }
 
 
-def room_for(
+def buffer_or_new(
     buffers: Buffers,
     key: Any,
     shape: tuple[int, ...],
@@ -160,7 +162,7 @@ def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
     return array.reshape(shape)
 
 
-def fitted(gradient: Array, argument: Array) -> Array:
+def like_argument(gradient: Array, argument: Array) -> Array:
     """A gradient that has its argument's entries, or those of a broadcast copy."""
     if gradient.size != argument.size or not argument.size:
         gradient = summed_to(gradient, argument.shape)

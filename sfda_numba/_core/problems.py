@@ -54,7 +54,7 @@ class DeltaResult(NamedTuple):
     #: True only if both are finite throughout.
     is_finite: bool
     #: (N, HV): where the initial state wasn't finite, from a backend that has overwritten it.
-    had_faults: NDArray[np.bool_] | None = None
+    was_non_finite: NDArray[np.bool_] | None = None
 
 
 class FactorArrays(NamedTuple):

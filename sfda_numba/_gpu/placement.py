@@ -106,7 +106,7 @@ class Place(NamedTuple):
             (name, place)
             for name, value in given.items()
             for leaf in _leaves(value)
-            if (place := _home(leaf)) and (place.library != "numpy" or name in arrays)
+            if (place := _place_of(leaf)) and (place.library != "numpy" or name in arrays)
         ]
         first, chosen = next((x for x in found if x[1].library != "numpy"), ("", None))
         if chosen is None:
@@ -132,7 +132,7 @@ class Place(NamedTuple):
         originals: dict[int, Any] = {}
 
         def bring_in(name: str, x: Any) -> Any:
-            place = _home(x)
+            place = _place_of(x)
             if place and place.library != "numpy":
                 inside = self._borrow(x, place)
                 originals[id(inside)] = x, inside
@@ -208,7 +208,7 @@ class Place(NamedTuple):
         return to_host(x) if self.library == "numpy" else x
 
 
-def _home(x: Any) -> Place | None:
+def _place_of(x: Any) -> Place | None:
     """Where an array with some axes lives, or one on the GPU with none."""
     if hasattr(type(x), "is_cuda"):
         if x.is_cuda:
@@ -231,7 +231,7 @@ def _holds_arrays(value: Any) -> bool:
     """Whether this is a sequence of arrays on the GPU, and not the nested lists of one array."""
     if not isinstance(value, list | tuple) or not value:
         return False
-    place = _home(value[0])
+    place = _place_of(value[0])
     return place is not None and place.library != "numpy"
 
 

@@ -43,7 +43,7 @@ def _operand(name: str, x: Any) -> Operand:
     return x.astype(as_array(name, np.zeros(1, x.dtype)).dtype)
 
 
-def stand_ins(arrays: dict[str, Operand]) -> dict[str, Array]:
+def placeholders(arrays: dict[str, Operand]) -> dict[str, Array]:
     """Arrays of the same shapes and dtypes that take no memory, for the library's checks."""
     return {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in arrays.items()}
 

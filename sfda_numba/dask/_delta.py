@@ -24,8 +24,8 @@ from ._chunks import (
     cut,
     cuts_of,
     operands,
+    placeholders,
     sizes,
-    stand_ins,
     with_whole_rows,
 )
 from ._delta_tasks import carry, run_block, summarise
@@ -81,7 +81,7 @@ def sfda(
     """
     arguments = bind(delta.sfda, (q, k, v, log_decay, beta), keywords | {"workers": workers})
     options, arrays = task_options(arguments), operands(arguments, ARRAYS)
-    problem, layout = _checked(arguments | stand_ins(arrays))
+    problem, layout = _checked(arguments | placeholders(arrays))
     options["normalize"] = problem.normalize
 
     if (initial := arrays.pop("initial_state", None)) is not None:

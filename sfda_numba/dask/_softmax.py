@@ -15,7 +15,16 @@ from .._core.signatures import Arguments, bind
 from ..softmax._attention_arguments import diagonal_of
 from ..softmax._attention_shapes import aligned, check_has_result, no_values
 from ..softmax._checks import as_reals, tolerance
-from ._chunks import Cuts, Operand, common_cuts, cut, cuts_of, operands, stand_ins, with_whole_rows
+from ._chunks import (
+    Cuts,
+    Operand,
+    common_cuts,
+    cut,
+    cuts_of,
+    operands,
+    placeholders,
+    with_whole_rows,
+)
 from ._graph import Graph, Index, Key, block, task_options
 from ._softmax_tasks import attend_block, merge_parts, part_precision
 
@@ -65,7 +74,7 @@ def attention(
     if arguments["scale"] is not None:  # a lazy one mustn't be computed in every task
         arguments["scale"] = finite_scalar("scale", arguments["scale"])
     options |= {name: arguments[name] for name in ("scale", "method")}
-    diagonal, dtype = _checked(arguments | stand_ins(arrays))
+    diagonal, dtype = _checked(arguments | placeholders(arrays))
 
     values = no_values(arrays["k"]) if v is None else arrays["v"]
     bias, mask = map(arrays.get, _PER_KEY)

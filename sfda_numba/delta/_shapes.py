@@ -13,8 +13,8 @@ from .._core.arguments import (
     NUMERIC,
     REAL,
     as_operand,
+    check_allocatable,
     check_flags,
-    check_room,
     finite_scalar,
     result_dtype,
 )
@@ -160,8 +160,8 @@ def make_problem(
     for x in q, k, v, erase, initial_state:
         is_complex = is_complex or (x is not None and x.dtype.kind == "c")
     dtype = result_dtype((q, k, v), is_complex)
-    check_room("the output", v.shape, dtype, xp)
-    check_room("the state", state_shape, dtype, xp)
+    check_allocatable("the output", v.shape, dtype, xp)
+    check_allocatable("the state", state_shape, dtype, xp)
     problem = DeltaProblem(
         layout.full(q),
         layout.full(k),

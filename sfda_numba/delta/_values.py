@@ -92,27 +92,27 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
     heads = problem.v.shape[2]
     dtype = "float16" if result.output.dtype == np.float16 and result.output.size else problem.dtype
 
-    def faults(array: Array) -> Array:
+    def non_finite(array: Array) -> Array:
         """By token and value head, with the batch's tokens end to end."""
         found = ~np.isfinite(array).all(axis=3)
         return found.reshape(-1, found.shape[2]).repeat(heads // found.shape[2], axis=1)
 
     carried = problem.k, problem.v, problem.phase, problem.rotation, problem.erase
-    inherited = np.logical_or.reduce([faults(x) for x in carried if x is not None])
-    inherited |= faults(problem.beta[..., None])
+    inherited = np.logical_or.reduce([non_finite(x) for x in carried if x is not None])
+    inherited |= non_finite(problem.beta[..., None])
     inherited |= np.isnan(problem.log_decay).any(axis=3).reshape(-1, heads)
-    unexplained = faults(result.output) & ~faults(problem.q)
+    unexplained = non_finite(result.output) & ~non_finite(problem.q)
 
-    had_faults: Any = result.had_faults
-    if had_faults is None:
-        had_faults = np.zeros(problem.state_shape[:2], bool)
+    was_non_finite: Any = result.was_non_finite
+    if was_non_finite is None:
+        was_non_finite = np.zeros(problem.state_shape[:2], bool)
         if problem.initial_state is not None:
-            had_faults = ~np.isfinite(problem.initial_state).all(axis=(2, 3))
+            was_non_finite = ~np.isfinite(problem.initial_state).all(axis=(2, 3))
     ends_badly: Any = ~np.isfinite(result.state).all(axis=(2, 3))
 
     for n, (start, stop) in enumerate(itertools.pairwise(problem.bounds)):
         # Row t tells whether all is finite before token t; the last row stands for the state.
-        clean = ~np.logical_or.accumulate(np.vstack([had_faults[n], inherited[start:stop]]))
+        clean = ~np.logical_or.accumulate(np.vstack([was_non_finite[n], inherited[start:stop]]))
         overflows = np.vstack([unexplained[start:stop] & clean[1:], ends_badly[n] & clean[-1]])
         if overflows.any():
             t, h = np.argwhere(overflows)[0]

@@ -14,7 +14,7 @@ from .._backends import backend_named, execution_of
 from .._core.arguments import as_operand, result_dtype
 from .._core.arrays import snapshot
 from .._core.backend import Execution
-from .._core.differentiation import Buffers, Gradients, Pullback, Rule, Spec, room_for
+from .._core.differentiation import Buffers, Gradients, Pullback, Rule, Spec, buffer_or_new
 from .._core.problems import Array, DeltaGradients, DeltaProblem
 from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
@@ -22,7 +22,7 @@ from ._sfda import sfda, solve
 from ._shapes import ARRAYS, Layout, make_problem
 from ._values import clear_padding, with_safe_bounds
 
-_OF_THE_PROBLEM = operator.itemgetter(
+_PARSED = operator.itemgetter(
     *("q", "k", "v", "log_decay", "beta", "phase", "rotation", "permutation", "erase"),
     *("scale", "normalize", "initial_state", "cu_seqlens"),
 )
@@ -83,7 +83,7 @@ def sfda_vjp(*positional: Any, **keywords: Any) -> tuple[tuple[Array, Array], Pu
 
 def _problem(arguments: Arguments, allows_padding: bool) -> tuple[DeltaProblem, Layout, Execution]:
     how = execution_of(arguments)
-    problem, layout = make_problem(*_OF_THE_PROBLEM(arguments), xp=how.backend.xp)  # type: ignore[misc]
+    problem, layout = make_problem(*_PARSED(arguments), xp=how.backend.xp)  # type: ignore[misc]
     return problem._replace(allows_padding=True) if allows_padding else problem, layout, how
 
 
@@ -96,12 +96,14 @@ def _forward(
 ) -> Sequence[Array]:
     problem, layout, how = _problem(arguments, allows_padding)
     backend, saved, checkpoints = how.backend, [], None
-    output = room_for(buffers, 0, problem.v.shape, problem.dtype, backend.xp)
+    output = buffer_or_new(buffers, 0, problem.v.shape, problem.dtype, backend.xp)
     if saves and (
         shape := backend.checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
     ):
         # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
-        saved = [room_for(buffers, 2, _saved_shape(shape), problem.dtype, backend.xp, zeroed=True)]
+        saved = [
+            buffer_or_new(buffers, 2, _saved_shape(shape), problem.dtype, backend.xp, zeroed=True)
+        ]
         checkpoints = saved[0][:-_SPARE].reshape(shape)
     target = arguments["initial_state"], arguments["overwrite_state"]
     results = solve(problem, layout, arguments["method"], *target, output, checkpoints, how)
@@ -170,8 +172,8 @@ def _allocate(
     def like(name: str) -> Array:
         array = getattr(problem, name)
         if array is None:
-            return room_for({}, name, (*tokens, 0), real, xp)
-        return room_for(
+            return buffer_or_new({}, name, (*tokens, 0), real, xp)
+        return buffer_or_new(
             buffers, name, array.shape, problem.dtype if array.dtype.kind == "c" else real, xp
         )
 
@@ -179,7 +181,7 @@ def _allocate(
         q=like("q"),
         k=like("k"),
         v=like("v"),
-        log_decay=room_for(buffers, "log_decay", (*tokens, decays), real, xp),
+        log_decay=buffer_or_new(buffers, "log_decay", (*tokens, decays), real, xp),
         beta=xp.empty((*tokens, 1), real),
         angle=like("rotation" if problem.phase is None else "phase"),
         erase=like("erase"),

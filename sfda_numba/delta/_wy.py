@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._backends import execution_of
-from .._core.arguments import Backend, as_operand, check_room
+from .._core.arguments import Backend, as_operand, check_allocatable
 from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.norms import unit_rows
@@ -222,7 +222,7 @@ def chunk_summary(
 
     # Columns that start as the identity, and are never written to, end as the transition.
     shape = batch, heads, d, dv + d
-    check_room("the summary", shape, problem.dtype, how.backend.xp)
+    check_allocatable("the summary", shape, problem.dtype, how.backend.xp)
     initial = np.broadcast_to(how.backend.xp.eye(d, dv + d, dv, problem.dtype), shape)
     problem = problem._replace(initial_state=initial, state_shape=shape)
     _, state = solve(problem, layout, "auto", None, False, output, None, how)
@@ -280,8 +280,8 @@ def _factorize(
     (batch, length, heads), d, dtype = problem.beta.shape, problem.k.shape[3], problem.dtype
     double, rows = np.promote_types(dtype, float), (batch, heads, length if every_prefix else 1, d)
     xp = how.backend.xp
-    check_room("Y", (*rows, length), double, xp)
-    check_room("M", (batch, heads, length, length), double, xp)
+    check_allocatable("Y", (*rows, length), double, xp)
+    check_allocatable("M", (batch, heads, length, length), double, xp)
     result = FactorArrays(
         decays=xp.ones(rows),
         angles=xp.zeros(rows),

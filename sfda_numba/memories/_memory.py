@@ -7,7 +7,14 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._core.arguments import INTEGER, Backend, as_array, check_flags, check_room, result_dtype
+from .._core.arguments import (
+    INTEGER,
+    Backend,
+    as_array,
+    check_allocatable,
+    check_flags,
+    result_dtype,
+)
 from .._core.problems import Array
 from .._core.symbols import Check, as_sequences, check_entries, check_finite
 from ..delta import sfda
@@ -151,14 +158,14 @@ class Memory:
             Shaped like `values`, if there are any.
         """
         check_flags(check_values=check_values)
-        symbols, faults = as_sequences(symbols), []
-        check_room(
+        symbols, invalid = as_sequences(symbols), []
+        check_allocatable(
             "the result", symbols.shape if values is None else np.shape(values), np.dtype("f")
         )
 
         def note(_name: str, _array: Array, is_bad: Array, _expected: str) -> None:
             if is_bad.any():
-                faults.append(is_bad.reshape(*np.atleast_2d(symbols).shape, -1).any(axis=2))
+                invalid.append(is_bad.reshape(*np.atleast_2d(symbols).shape, -1).any(axis=2))
 
         raises = check_values or not self.takes_values
         check: Check = check_entries if raises else note
@@ -168,7 +175,7 @@ class Memory:
         )  # fmt: skip
         self._check_output(output, check)
         shown = self._read(output)
-        for is_bad in faults:
+        for is_bad in invalid:
             shown[np.logical_or.accumulate(is_bad, axis=1)] = np.nan
         if values is not None:
             return shown.reshape(np.shape(values))

@@ -13,7 +13,7 @@ from .._core.problems import Array, DeltaGradients, DeltaProblem
 from .delta import Token, chunks_of, columns, norm, recurrent, star, token_at
 
 
-class Slopes(NamedTuple):
+class TokenGradients(NamedTuple):
     """One token's gradients, as columns, with the erase key as an argument of its own."""
 
     q: Array
@@ -26,7 +26,9 @@ class Slopes(NamedTuple):
     rotation: Array
 
 
-def pull_back(token: Token, before: Array, d_state: Array, d_output: Array) -> tuple[Slopes, Array]:
+def pull_back(
+    token: Token, before: Array, d_state: Array, d_output: Array
+) -> tuple[TokenGradients, Array]:
     """From the cotangents of a token's results to its gradients and that of the state before."""
     moved = token.control(before)
     write = token.beta * star(token.v) - star(token.erase) @ moved
@@ -40,7 +42,7 @@ def pull_back(token: Token, before: Array, d_state: Array, d_output: Array) -> t
     even, odd = slice(0, moved.shape[1] - 1, 2), slice(1, None, 2)
     turning = row_products(moved[:, even], d_moved[:, odd])
     turning -= row_products(moved[:, odd], d_moved[:, even])
-    slopes = Slopes(
+    found = TokenGradients(
         q=(moved + token.k @ write) @ d_output,
         k=d_state @ star(write),
         v=token.beta * star(d_write),
@@ -49,14 +51,19 @@ def pull_back(token: Token, before: Array, d_state: Array, d_output: Array) -> t
         exponent=row_products(moved, d_moved),
         rotation=turning.real,
     )
-    return slopes, token.control_star(d_moved)
+    return found, token.control_star(d_moved)
 
 
 def _record(
-    problem: DeltaProblem, b: int, t: int, token: Token, slopes: Slopes, result: DeltaGradients
+    problem: DeltaProblem,
+    b: int,
+    t: int,
+    token: Token,
+    found: TokenGradients,
+    result: DeltaGradients,
 ) -> None:
     """Carry one token's gradients back to the arguments."""
-    q, k, v, erase, beta, exponent, rotation = slopes
+    q, k, v, erase, beta, exponent, rotation = found
     heads = len(q)
     if problem.erase is None:
         k, beta = k + token.beta * erase, beta + (star(token.k) @ erase).real
@@ -93,6 +100,6 @@ def gradients(problem: DeltaProblem, d_output: Array, result: DeltaGradients) ->
                     states.append(token.apply(states[-1]))
                 for t, token in zip(reversed(times), reversed(tokens), strict=True):
                     d_read = problem.scale * columns(d_output[b, t], heads)
-                    slopes, d_state = pull_back(token, states.pop(), d_state, d_read)
-                    _record(problem, b, t, token, slopes, result)
+                    found, d_state = pull_back(token, states.pop(), d_state, d_read)
+                    _record(problem, b, t, token, found, result)
             result.initial_state[n] = d_state

@@ -5,7 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import check_choice, check_flags, check_room, finite_scalar, result_dtype
+from .._core.arguments import (
+    check_allocatable,
+    check_choice,
+    check_flags,
+    finite_scalar,
+    result_dtype,
+)
 from .._core.arrays import to_host
 from ._attention_shapes import aligned, no_values
 from ._checks import as_reals, check_score, greatest_size, tolerance
@@ -38,7 +44,7 @@ def parse_attention(
     (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
     scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
     eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
-    check_room("the output", (*rows, dv), dtype, xp)
+    check_allocatable("the output", (*rows, dv), dtype, xp)
     inputs = SoftmaxInputs(
         q, k, v, bias, mask, batch, rows, is_column, Score(scale), diagonal, eps, dtype, method
     )

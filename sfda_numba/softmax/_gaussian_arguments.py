@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._core.arguments import REAL, as_operand, check_flags, check_room, result_dtype
+from .._core.arguments import REAL, as_operand, check_allocatable, check_flags, result_dtype
 from .._core.arrays import namespace, to_device, to_host, without_bfloat16
 from .._core.blas import serial_blas_for
 from .._core.problems import Array
@@ -86,7 +86,7 @@ def parse_gaussian(
     v, is_column = with_columns("values", v), v.ndim == 1
     _check_counts(len(q), len(k), v, leave_one_out)
     dtype = result_dtype((q, k, v))
-    check_room("the result", (len(q), v.shape[1] or 1), dtype, xp)
+    check_allocatable("the result", (len(q), v.shape[1] or 1), dtype, xp)
     eps = tolerance(eps, dtype)
     bias, weights_error = _log_weights(weights, log_weights, len(k), xp)
     factor = _kernel_factor(bandwidth, covariance, k, bias, eps)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._backends import backend_named
-from .._core.arguments import Backend, check_room, result_dtype
+from .._core.arguments import Backend, check_allocatable, result_dtype
 from .._core.arrays import without_bfloat16
 from .._core.blas import serial_blas_for
 from .._gpu.placement import placed
@@ -87,7 +87,7 @@ def attention_loss_gradient(
         if array.shape != shape:
             raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
 
-    check_room("the residual", e.shape, np.dtype(float), xp)
+    check_allocatable("the residual", e.shape, np.dtype(float), xp)
     dtype = result_dtype((a1, a2, a3))
     entries = max(array.size for array in arrays)
     with serial_blas_for(entries):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .._backends import execution
-from .._core.arguments import Backend, check_room, result_dtype
+from .._core.arguments import Backend, check_allocatable, result_dtype
 from .._core.arrays import recast, without_bfloat16
 from .._gpu.placement import placed
 from ._checks import as_reals
@@ -68,7 +68,7 @@ def merge_attention(
             "expected all to be (..., n, dv) and (..., n)"
         )
     dtype = result_dtype(tuple(parts))
-    check_room("the output", shape, dtype, xp)
+    check_allocatable("the output", shape, dtype, xp)
     if rows == shape:
         parts = [x[..., None] for x in parts]
     output, lse = how.backend.merge(parts, logs, dtype, how)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ._functions import padded_sfda, sfda
-from ._passes import precise
+from ._passes import at_least_single
 from ._rounding import rounded
 
 Results = tuple[Tensor, Tensor | None]
@@ -83,13 +83,13 @@ def _log_decay(g: Tensor | None, options: dict[str, Any]) -> Tensor:
         missing = "g" if g is None else "A_log"
         raise ValueError(f"use_gate_in_kernel is True, but {missing} is None; expected a tensor")
     if dt_bias is not None:
-        dt_bias = precise(dt_bias).reshape(g.shape[2:])
+        dt_bias = at_least_single(dt_bias).reshape(g.shape[2:])
     if a_log is None:
-        g = precise(g) if dt_bias is None else g + dt_bias
+        g = at_least_single(g) if dt_bias is None else g + dt_bias
         return -functional.softplus(g) if bound is None else g.sigmoid().mul(bound)
 
     # An infinite rate would give NaN wherever it met a zero, in either pass.
-    a_log = precise(a_log).reshape(-1, *[1] * (g.ndim - 3))
+    a_log = at_least_single(a_log).reshape(-1, *[1] * (g.ndim - 3))
     if bound is not None:
         rate = a_log.clamp(max=math.floor(math.log(torch.finfo(a_log.dtype).max))).exp()
         return (rate * (g if dt_bias is None else g + dt_bias)).sigmoid().mul(bound)
@@ -109,11 +109,11 @@ def _delta_rule(declared: dict[str, Any]) -> Results:
     if options.get("use_gate_in_kernel"):
         g = _log_decay(g, options)
     if options.get("gk") is not None:
-        g = options["gk"] if g is None else precise(g)[..., None] + options["gk"]
+        g = options["gk"] if g is None else at_least_single(g)[..., None] + options["gk"]
     if beta is None:
         beta = v.new_ones(v.shape[:3])
     if options["use_beta_sigmoid_in_kernel"]:
-        beta = precise(beta).sigmoid()
+        beta = at_least_single(beta).sigmoid()
     if options["allow_neg_eigval"]:
         beta = 2 * beta
     is_transposed = options["state_v_first"] or options.get("transpose_state_layout")

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .._core.arguments import check_choice
 from ._functions import sfda
-from ._passes import precise
+from ._passes import at_least_single
 from ._rounding import rounded
 
 # At the start, the channels of a head remember between so many tokens.
@@ -98,7 +98,7 @@ class SFDALayer(nn.Module):
 
         def heads(projection: nn.Linear, may_be_half: bool = False) -> Tensor:
             y: Tensor = projection(x).unflatten(2, (self.num_heads, -1))
-            return y if may_be_half else precise(y)
+            return y if may_be_half else at_least_single(y)
 
         has_half_kernels = x.is_cuda and self.control != "phase"
 

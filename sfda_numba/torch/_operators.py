@@ -18,7 +18,7 @@ from .._core.differentiation import Rule
 from .._core.signatures import Arguments
 from ..softmax._coordinates import COORDINATES, as_coordinates, inexact_integers
 from ._observers import has_observer
-from ._passes import MAY_STAY, Passes
+from ._passes import MAY_BE_ON_HOST, Passes
 
 # The types of the arguments that are neither tensors nor flags.
 _TYPES = {"scale": "float?", "eps": "float?", "workers": "int?"}
@@ -239,7 +239,7 @@ class Operator:
         for name in others:
             if isinstance(x := arguments[name], float) or (type(x) is int and abs(x) <= 2**53):
                 # On the host, its gradient would have to be waited for.
-                device = None if name in MAY_STAY else gpu
+                device = None if name in MAY_BE_ON_HOST else gpu
                 arguments[name] = torch.full((), x, dtype=torch.float64, device=device)
             elif _requires_grad(x):
                 arguments[name] = _stacked(name, x)

@@ -18,10 +18,10 @@ from .._gpu.placement import Place, replayed
 _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
 
 #: Small arrays, which may stay on the host beside tensors on the GPU.
-MAY_STAY = "cu_seqlens", "bandwidth", "covariance"
+MAY_BE_ON_HOST = "cu_seqlens", "bandwidth", "covariance"
 
 # A schema has no unions, so a flag that may also be a string is spelt out.
-_SPELT = {"False": False, "True": True}
+_FLAG_NAMES = {"False": False, "True": True}
 _HALVES = torch.float16, torch.bfloat16
 _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(name): getattr(torch, name)
@@ -29,7 +29,7 @@ _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
 }
 
 
-def precise(x: Tensor) -> Tensor:
+def at_least_single(x: Tensor) -> Tensor:
     """`x` in at least single precision."""
     return x if x.dtype == torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -102,7 +102,7 @@ class Passes:
 
     def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> list[Tensor]:
         kept = list(map(_to_array, saved))
-        given = [_to_array(x if x.is_cuda else precise(x)) for x in cotangents]
+        given = [_to_array(x if x.is_cuda else at_least_single(x)) for x in cotangents]
 
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
             xp = backend_named(arguments["backend"]).xp
@@ -127,7 +127,7 @@ class Passes:
         if arguments["workers"] is None:
             arguments["workers"] = torch.get_num_threads()
         if "causal" in arguments:
-            arguments["causal"] = _SPELT.get(arguments["causal"], arguments["causal"])
+            arguments["causal"] = _FLAG_NAMES.get(arguments["causal"], arguments["causal"])
         return arguments
 
     def _run(
@@ -155,7 +155,7 @@ class Passes:
         on_gpu = [x for x in values[: len(self.tensors)] if x is not None and x.is_cuda]
         if not on_gpu and backend_named(given["backend"]).xp is np:
             return call(given, {})
-        arrays = [name for name in self.tensors if name not in MAY_STAY]
+        arrays = [name for name in self.tensors if name not in MAY_BE_ON_HOST]
         place = Place.of(given, [*arrays, *more], given["backend"])
         assert place is not None
 

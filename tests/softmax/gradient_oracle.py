@@ -29,10 +29,10 @@ def attention(q, k, v, scale, bias, last_keys, g, d_lse):
         own = np.where(np.arange(len(k)) <= last_keys[i], bias, -np.inf)
         if own.max() == -np.inf:
             continue
-        best, p, _, slopes = _row(
+        best, p, _, d_probs = _row(
             lambda r, i=i: scale * ((k - k[r]) @ q[i]), own, v, g[i], d_lse[i]
         )
-        scores = p * slopes
+        scores = p * d_probs
         found["q"][i] = scale * (scores @ (k - k[best]) + d_lse[i] * k[best])
         found["k"] += scale * np.outer(scores, q[i])
         found["v"] += np.outer(p, g[i])
@@ -58,8 +58,8 @@ def gaussian(queries, points, values, covariance, weights, skipped, g, d_log_pdf
             gaps = y - y[r]
             return np.einsum("ja,ja->j", gaps @ precision, (x[i] - y[r]) - gaps / 2)
 
-        best, p, logs, slopes = _row(leads_over, np.log(weights * is_seen), v, g[i], d_lse)
-        scores, by_weight = p * slopes, np.sign(slopes) * np.exp(logs + np.log(abs(slopes)))
+        best, p, logs, d_probs = _row(leads_over, np.log(weights * is_seen), v, g[i], d_lse)
+        scores, by_weight = p * d_probs, np.sign(d_probs) * np.exp(logs + np.log(abs(d_probs)))
         size = abs(g[i]).sum() * abs(v).max() + abs(d_lse)
         found["weights' terms"] += np.where(is_seen, np.exp(logs + np.log(size)), 0)
         gaps, offset = (y - y[best]) @ precision, (y[best] - x[i]) @ precision

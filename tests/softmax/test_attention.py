@@ -138,7 +138,7 @@ def test_empty_queries_and_batches(way):
 
 
 @every_way
-def test_a_bad_query_spoils_only_its_row(way):
+def test_a_bad_query_affects_only_its_row(way):
     q, k, v = arrays()
     q[9] = 0
     expected = oracle(q, k, v, 1)
@@ -261,7 +261,7 @@ def test_bad_arguments(changes, error, message, backend):
 
 
 @every_way
-def test_unchecked_bad_keys_spoil_their_batch_entry(way):
+def test_unchecked_bad_keys_invalidate_their_batch_entry(way):
     output = attention(ONES, SPOILT, ONES, check_values=False, **way)
     np.testing.assert_allclose(output, SPOILT)
 

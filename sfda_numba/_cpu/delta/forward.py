@@ -24,7 +24,7 @@ class States(NamedTuple):
     initial: AnyView  # (N, HV, d, dv)
     final: View  # (N, HV, d, dv)
     #: (N, HV): where `initial` isn't finite. Empty unless `final` is `initial` and overwrites it.
-    had_faults: View
+    was_non_finite: View
     #: (·, HV, d, dv): the states between segments, for the backward pass; see `checkpoint`.
     checkpoints: View
 
@@ -80,14 +80,14 @@ def forward(
 @inline
 def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> None:
     """Put each head's initial state where the method keeps it."""
-    is_in_place = is_given(states.had_faults)
+    is_in_place = is_given(states.was_non_finite)
     for h in range(job.heads):
         frames.reset(each(work.frame, h), is_given(operands.permutation))
         n, head = job.sequence, job.first_head + h
         initial = states.initial[n, head, :, job.columns]
         final = states.final[n, head, :, job.columns]
         if is_in_place and work.method != Method.DIRECT and not is_finite(final):
-            states.had_faults[n, head] = True
+            states.was_non_finite[n, head] = True
         if work.method == Method.CHUNK:
             work.is_compensated[h] = False
             chunk.to_panels(initial, work.panels[h])
@@ -131,8 +131,8 @@ def _walk(
             else:
                 state = states.final[n, head, :, job.columns]
                 was_finite = apply_directly(state, tokens, count, work.decay, scale)
-                if t == start and not was_finite and is_given(states.had_faults):
-                    states.had_faults[n, head] = True
+                if t == start and not was_finite and is_given(states.was_non_finite):
+                    states.was_non_finite[n, head] = True
             all_finite &= is_finite(tokens.output[:count, : current.output.shape[1]])
             copy(tokens.output[:count], typed(current.output, tokens.output))
             if options.segment and end < stop and (end - start) % options.segment == 0:

@@ -60,14 +60,14 @@ def solve(
 
     batch, length, heads, _ = problem.v.shape
     chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
-    had_faults = np.zeros((shape[0], heads if in_place else 0), bool)
+    was_non_finite = np.zeros((shape[0], heads if in_place else 0), bool)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
-    states = States(problem.bounds, _initial(problem), final, had_faults, saved)
+    states = States(problem.bounds, _initial(problem), final, was_non_finite, saved)
     options = Options(problem.scale, problem.normalize, chosen.heads, chosen.columns, segment)
     arguments = operands_of(problem, output), states, options
     spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
     is_finite = threads.run(forward, arguments, spec, chosen.load, workers, progress)
-    return DeltaResult(output, final, is_finite, had_faults if in_place else None)
+    return DeltaResult(output, final, is_finite, was_non_finite if in_place else None)
 
 
 def gradients(
