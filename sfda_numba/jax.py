@@ -65,7 +65,7 @@ def _struct(spec: Any) -> Any:
 
 
 def _as_words(spec: Spec) -> Any:
-    """What holds a saved array, which may be in double precision even without x64 mode."""
+    """An integer buffer for a saved array, which may be float64 even without x64 mode."""
     *shape, last = spec.shape
     return _struct(Spec((*shape, last * spec.dtype.itemsize // 4), np.dtype(np.uint32)))
 

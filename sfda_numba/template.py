@@ -162,7 +162,7 @@ def _solve(
         state = state.astype(problem.dtype)
 
     if how.check_values and not all(np.isfinite(x).all() for x in (output, state, history)):
-        # A state can pass single precision's range on the way, and no output show it.
+        # An intermediate state can overflow single precision although every output is finite.
         marked = np.where(np.expand_dims(np.isfinite(history).all(axis=(3, 4)), 3), output, np.nan)
         check_overflow(problem, DeltaResult(marked, state, False), "no matrix with a norm above 1")
     return output, state, history

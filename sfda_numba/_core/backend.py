@@ -25,7 +25,7 @@ class Execution(NamedTuple):
     check_values: bool
 
 
-#: From the problem, matrices and symbols, it fills in the output, the state and all states.
+#: Given the problem, matrices and symbols, it fills in the output, the final state and the history.
 DenseDelta: TypeAlias = Callable[[DeltaProblem, Array, Array, Array, Array, Array, Execution], None]
 
 
@@ -37,12 +37,12 @@ class BackendProtocol(Protocol):
         """The array namespace of its results, to which arguments on the host are copied."""
 
     def checksum(self, x: Array) -> bytes:
-        """Of a NumPy array's entries, so that a pullback can tell whether they have changed."""
+        """A hash of a NumPy array's entries, by which a pullback tells whether they changed."""
 
     # Delta attention. The state is never empty.
 
     def checkpoints_shape(self, tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...] | None:
-        """That of the states which `delta_forward` saves for `delta_backward`, if any."""
+        """The shape of the states that `delta_forward` saves for `delta_backward`, if any."""
 
     def works_in_place(self, problem: DeltaProblem, how: Execution) -> bool:
         """Whether `delta_forward` should update a state that may be overwritten where it lies."""

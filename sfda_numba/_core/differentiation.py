@@ -41,7 +41,7 @@ class Rule(NamedTuple):
     forward: Callable[[Arguments, bool, Buffers], Sequence[Array]]
     #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
-    #: From what was saved, if anything, and the cotangents, the gradients as `like_argument` takes them.
+    #: From what was saved, if anything, and the cotangents, gradients for `like_argument`.
     backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
 
     @property
@@ -163,7 +163,7 @@ def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def like_argument(gradient: Array, argument: Array) -> Array:
-    """A gradient that has its argument's entries, or those of a broadcast copy."""
+    """A gradient in its argument's shape and dtype, summed over any axes that were broadcast."""
     if gradient.size != argument.size or not argument.size:
         gradient = summed_to(gradient, argument.shape)
     if argument.dtype.kind != "c":

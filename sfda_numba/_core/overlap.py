@@ -16,12 +16,16 @@ def layout_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsi
 
 
 def layout_of(x: Any) -> Array:
-    """That of an array on the GPU."""
+    """`layout_at` for an array on the GPU."""
     return layout_at(x.data.ptr, x.shape, x.strides, x.itemsize) if x.size else np.empty(0)
 
 
 def overlaps_itself(x: Array) -> bool:
-    """Two such entries first differ along some axis, and a shift moves one of them to 0 there."""
+    """Whether two entries share memory.
+
+    If any do, shifting their indices gives a pair that is 0 on the axes before the first where they
+    differ, and of which one is 0 on that axis too. So one test for each axis is enough.
+    """
     if x.flags.c_contiguous:
         return False
     parts = (x[(0,) * axis] for axis in range(x.ndim))
@@ -29,7 +33,7 @@ def overlaps_itself(x: Array) -> bool:
 
 
 def first_overlapping(x: Array, others: Sequence[Array | None]) -> int | None:
-    """The position of the first that shares memory with x. Most are settled by their owners."""
+    """The position of the first that shares memory with x. Arrays with different owners can't."""
     owner = x if x.base is None else x.base
     is_owned = type(owner) is np.ndarray and owner.base is None
     for position, y in enumerate(others):

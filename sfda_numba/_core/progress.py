@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from .forks import importing
 
-#: Reports so much more work as done. Any thread may call it.
+#: Adds its argument to the count of finished work. Any thread may call it.
 Advance: TypeAlias = Callable[[float], None]
 
 _FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}"
@@ -22,7 +22,7 @@ def new_bar(*iterable: Any, **options: Any) -> Any:
 
 
 def ignore(amount: float) -> None:
-    """The `Advance` of no bar."""
+    """The `Advance` for a call with no bar."""
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from .problems import Array
 
 @functools.cache
 def _limit(dtype: Any, finfo: Callable[[Any], Any]) -> float:
-    """Half a unit in the last place above the largest number."""
+    """The least size that rounds to infinity: half an ulp above the largest finite number."""
     largest, eps = float(finfo(dtype).max), float(finfo(dtype).eps)
     return largest * (2 - eps / 2) / (2 - eps)
 

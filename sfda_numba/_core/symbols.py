@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from .arguments import INTEGER, as_array
 from .problems import Array
 
-#: `check_entries`, or what stands in for it when a bad value is to give NaN.
+#: `check_entries`, or a function that records the bad entries instead, so that they give NaN.
 Check: TypeAlias = Callable[[str, Array, Any, str], None]
 
 

@@ -180,7 +180,7 @@ class Place(NamedTuple):
             try:
                 yield
             except MemoryError as error:
-                # A sort raises the plain one. NumPy's, for the host's memory, is another subclass.
+                # CuPy's sort raises a plain MemoryError. NumPy's, for the host, is a subclass.
                 if is_nested or type(error) not in (MemoryError, cuda.memory.OutOfMemoryError):
                     raise
                 is_torch = self.library == "torch"
@@ -195,7 +195,7 @@ class Place(NamedTuple):
             return _tensors().borrow(x)
         if home.library != "numba":
             return _cupy().asarray(x)
-        # CuPy waits for any stream that it is told of, and isn't told of strides of zero.
+        # CuPy would wait for a stream that the array names, and would lose strides of zero.
         dense = _cupy().asarray(x.bind(0) if home.stream is self.stream else x)
         return _cupy().ndarray(x.shape, x.dtype, dense.data, x.strides)
 

@@ -49,7 +49,7 @@ def placeholders(arrays: dict[str, Operand]) -> dict[str, Array]:
 
 
 def cuts_of(x: Operand, axis: int) -> list[int]:
-    """Where an array's own chunks end. A NumPy array has no say, nor an axis that broadcasts."""
+    """Where an array's own chunks end. A NumPy array or a broadcast axis imposes none."""
     is_cut = isinstance(x, da.Array) and -x.ndim <= axis < x.ndim and x.shape[axis] > 1
     return list(itertools.accumulate(x.chunks[axis])) if is_cut else []
 

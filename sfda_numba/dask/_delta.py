@@ -102,7 +102,7 @@ def sfda(
 
 
 def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
-    """The problem of a call whose arrays are stand-ins."""
+    """The problem of a call whose arrays are placeholders."""
     check_flags(overwrite_state=arguments["overwrite_state"])
     if arguments["overwrite_state"]:
         raise ValueError("overwrite_state is True, but a task may run twice; expected False")
@@ -134,7 +134,7 @@ def _spans(bounds: Array, time: Cuts) -> Iterator[_Span]:
 
 
 class _Grid(NamedTuple):
-    """The cuts of a call. Without packing, a block of the batch counts as one sequence."""
+    """A call's blocks. Without packing, a block of the batch counts as one sequence."""
 
     batch: Cuts
     time: Cuts

@@ -126,7 +126,7 @@ def attention(
 def _checked(arguments: Arguments) -> tuple[int, np.dtype[Any]]:
     """The causal diagonal and the output's dtype, with no array read.
 
-    An empty call checks the options that have no check of their own to call.
+    The remaining options are checked by calling `attention` on empty arrays.
     """
     softmax.attention(
         [], [], [], **{x: arguments[x] for x in ("method", "return_lse", "enable_gqa")}

@@ -48,7 +48,7 @@ def attend_block(
         with located(origin):
             return attention(q[..., rows, :], keys, values, causal=causal, **terms, **options)
 
-    # The rows before this one have a triangle that ends in a corner; the rest see every key.
+    # The rows before `corner` have a lower-right causal mask, and the rest see every key.
     corner = min(max(m - diagonal, 0), n)
     below: tuple[Array, Array] = attend(slice(corner, n), m, False)
     if not corner:

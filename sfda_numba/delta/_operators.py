@@ -33,7 +33,7 @@ class Operator(abc.ABC):
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
-        """That of `dense`: (B, HV, d, d), or (d, d) for arguments with no batch and head axes."""
+        """The matrix's: (B, HV, d, d), or (d, d) for arguments with no batch and head axes."""
 
     @property
     @abc.abstractmethod

@@ -35,7 +35,7 @@ class Layout:
     """The sizes that `k` and `v` set, and whether the batch and head axes are dropped."""
 
     def __init__(self, q: Array, k: Array, v: Array, is_packed: bool, first: str) -> None:
-        """Messages call q by the name `first`."""
+        """`first` is the name that error messages give to q."""
         if q.ndim == 3:
             raise ValueError(
                 f"{first} has shape {q.shape}, which is ambiguous: pass {first}[None] if it is "

@@ -14,7 +14,7 @@ from ._shapes import TOKEN_ARRAYS, longest_of
 
 
 def with_safe_bounds(problem: DeltaProblem, check_values: bool) -> DeltaProblem:
-    """Check the bounds of packed sequences, or else replace bad ones with a problem of NaN.
+    """Check the bounds of packed sequences, or if unchecked, make bad ones give NaN.
 
     Any padding is cut off. Bounds on the GPU that mustn't be waited for are left to the backend.
     """
@@ -58,7 +58,7 @@ def clear_padding(array: Array, problem: DeltaProblem) -> Array:
 def check_gates(problem: DeltaProblem) -> None:
     """Raise if a gate or control is out of range."""
     gate = to_host(problem.log_decay)
-    # For a step of decoding, `argmax` is much the quicker. But it stops at a NaN, and may copy.
+    # For a step of decoding, `argmax` is quicker than `max`. But it stops at a NaN, and may copy.
     is_good = gate.size and gate.flags.c_contiguous and gate.item(gate.argmax()) <= 0
     if not is_good and (largest := np.fmax.reduce(gate, axis=None, initial=0)) > LARGEST_LOG_DECAY:
         raise ValueError(
@@ -86,14 +86,14 @@ def check_gates(problem: DeltaProblem) -> None:
 def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "no erase") -> None:
     """Raise if a result isn't finite although all the inputs that it depends on are.
 
-    The `proviso` is what stability needs beside the condition on beta.
+    The `proviso` ends the message: it is what stability needs beside the condition on beta.
     """
     problem, result = DeltaProblem(*map(to_host, problem)), DeltaResult(*map(to_host, result))
     heads = problem.v.shape[2]
     dtype = "float16" if result.output.dtype == np.float16 and result.output.size else problem.dtype
 
     def non_finite(array: Array) -> Array:
-        """By token and value head, with the batch's tokens end to end."""
+        """Flags of shape (B · T, HV)."""
         found = ~np.isfinite(array).all(axis=3)
         return found.reshape(-1, found.shape[2]).repeat(heads // found.shape[2], axis=1)
 
@@ -108,12 +108,12 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
         was_non_finite = np.zeros(problem.state_shape[:2], bool)
         if problem.initial_state is not None:
             was_non_finite = ~np.isfinite(problem.initial_state).all(axis=(2, 3))
-    ends_badly: Any = ~np.isfinite(result.state).all(axis=(2, 3))
+    ends_non_finite: Any = ~np.isfinite(result.state).all(axis=(2, 3))
 
     for n, (start, stop) in enumerate(itertools.pairwise(problem.bounds)):
         # Row t tells whether all is finite before token t; the last row stands for the state.
         clean = ~np.logical_or.accumulate(np.vstack([was_non_finite[n], inherited[start:stop]]))
-        overflows = np.vstack([unexplained[start:stop] & clean[1:], ends_badly[n] & clean[-1]])
+        overflows = np.vstack([unexplained[start:stop] & clean[1:], ends_non_finite[n] & clean[-1]])
         if overflows.any():
             t, h = np.argwhere(overflows)[0]
             raise OverflowError(

@@ -100,7 +100,7 @@ def _forward(
     if saves and (
         shape := backend.checkpoints_shape(layout.batch * layout.length, *problem.state_shape[1:])
     ):
-        # Not every place gets a checkpoint, and PyTorch expects an operator's results to repeat.
+        # Zeroed, because some slots get no checkpoint, and PyTorch expects reproducible results.
         saved = [
             buffer_or_new(buffers, 2, _saved_shape(shape), problem.dtype, backend.xp, zeroed=True)
         ]

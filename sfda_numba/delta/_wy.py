@@ -248,7 +248,7 @@ def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout, Execution]:
         erase, arguments.get("scale"), arguments["normalize"], arguments.get("initial_state"), None,
         how.backend.xp, first="q" if "q" in arguments else "k",
     )  # fmt: skip
-    if "q" not in arguments:  # the keys have stood in for them, and needn't be read twice
+    if "q" not in arguments:  # the keys served as queries, and needn't be read twice
         problem = problem._replace(q=np.broadcast_to(np.float32(0), problem.k.shape))
     return problem, layout, how
 

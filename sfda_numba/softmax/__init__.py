@@ -1,4 +1,8 @@
-"""Softmax attention and Gaussian kernels: the public functions, and their checks."""
+"""Softmax attention and Gaussian kernels, which are one kind of sum with different scores.
+
+A public function parses its arguments into `_inputs`. `_forward` and `_backward` then serve every
+score: they run `_validation`, and give a backend a `_problem`, which `_driver` solves.
+"""
 
 from ._attention import attention
 from ._attention_vjp import attention_vjp

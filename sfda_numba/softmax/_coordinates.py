@@ -17,7 +17,7 @@ COORDINATES = "queries", "points"
 _SAMPLE_SIZE = 32
 # Points this many bandwidths apart have a kernel of zero in float64.
 _KERNEL_RADIUS = 40
-# Further apart, a rounding counts if it is more than this share of their distance.
+# For points further apart, a rounding error matters if it exceeds this share of their distance.
 _TAIL_ROUNDING = 2.0**-40
 _UNIT_ROUNDOFF = 2.0**-53
 _LONG_DOUBLE_HOLDS_INT64 = np.finfo(np.longdouble).nmant >= 63
@@ -88,7 +88,7 @@ def centre_of(points: Array, is_kept: Array) -> Array:
 def as_doubles(
     queries: Array, points: Array, widths: Array, eps: float, skips_own: bool, is_kept: Array
 ) -> tuple[Array, Array]:
-    """`centred`, which has nothing to round for integers that span no more than 2⁵³."""
+    """As `centred`, with an exact shortcut for integers that span no more than 2⁵³."""
     if queries.dtype == points.dtype and points.dtype.kind != "f" and queries.size and points.size:
         low, high = min(queries.min(), points.min()), max(queries.max(), points.max())
         if int(high) - int(low) <= 2**53:
@@ -117,7 +117,7 @@ def centred(
         sides = (x[:, axis], x_errors[:, axis]), (p[:, axis], p_errors[:, axis])
         if any((abs(errors) > eps * width).any() for _, errors in sides):
             x_rows, p_rows = (
-                _Rows(np.c_[column, errors], column[:, None] / width, abs(errors) / width)
+                _RoundedRows(np.c_[column, errors], column[:, None] / width, abs(errors) / width)
                 for column, errors in sides
             )
             is_finite = np.isfinite(x / widths).all(axis=1)
@@ -161,23 +161,25 @@ def whitened(
             # Equal rows must stay equal, but how a matrix product rounds depends on the position.
             is_far = errors > eps
             result[is_far] = sum(gaps[is_far, a, None] * matrix[a] for a in range(len(factor)))
-            sides.append(_Rows(*map(to_host, (given, result, errors))))
+            sides.append(_RoundedRows(*map(to_host, (given, result, errors))))
         _check_resolved(sides[0], sides[1].take(to_host(is_kept)), eps, skips_own)
     return x, p, size
 
 
-class _Rows(NamedTuple):
+class _RoundedRows(NamedTuple):
     #: Equal only for rows that were given equal.
     exact: Array
     #: The rounded coordinates and a bound on that rounding, both in bandwidths.
     scaled: Array
     errors: Array
 
-    def take(self, rows: Any) -> "_Rows":
-        return _Rows(*(x[rows] for x in self))
+    def take(self, rows: Any) -> "_RoundedRows":
+        return _RoundedRows(*(x[rows] for x in self))
 
 
-def _check_resolved(queries: _Rows, points: _Rows, eps: float, skips_own: bool) -> None:
+def _check_resolved(
+    queries: _RoundedRows, points: _RoundedRows, eps: float, skips_own: bool
+) -> None:
     """Refuse a rounding above `eps` in a query or a point that is near a different one."""
     with importing:
         from scipy.spatial import KDTree  # it is slow to import

@@ -55,9 +55,9 @@ def cholesky_factor(covariance: ArrayLike, points: Array, bias: Array, eps: floa
 
 
 def _variance_of_rounding(points: Array, bias: Array, spreads: Array) -> float:
-    """That of a central point in its own dtype, in units of these spreads.
+    """The variance of rounding a central point to its dtype, in units of these spreads.
 
-    It is all that keeps a column of float32 apart from those that it was computed from.
+    A float32 column that was computed from the others is independent of them only by this much.
     """
     if points.dtype.kind != "f":
         return 0.0

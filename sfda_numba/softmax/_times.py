@@ -36,8 +36,8 @@ def accepts_times(
     It gets them as counts of their finest unit, which are exact where seconds wouldn't be. Its
     densities and gradients are then converted to be per second.
 
-    The other two are for a compiler that traces NumPy. `is_numeric` vouches for a bandwidth whose
-    dtype it can't read, and `untraced` hides a function from it.
+    The last two parameters serve a compiler that traces NumPy. `is_numeric` recognises a numeric
+    bandwidth without reading its dtype, and `untraced` hides a function from the compiler.
     """
     names = list(inspect.signature(function).parameters)
     position, is_density = names.index("bandwidth"), "values" not in names
@@ -113,7 +113,7 @@ def _in_ticks(given: Arguments) -> tuple[dict[str, Array], Array]:
 
 
 def _has_weight(given: Arguments, m: int) -> Array | bool:
-    """Which points do. All count if the weights are absent, malformed or traced by a compiler."""
+    """True for each point of nonzero weight, or for all if weights are absent, bad or traced."""
     for name, zero in ("weights", 0), ("log_weights", -np.inf):
         weights: Any = given.get(name)
         with contextlib.suppress(TypeError, ValueError):
@@ -157,7 +157,7 @@ def _column(name: str, column: Array) -> Array:
 
 
 def _in_one_unit(name: str, times: list[Any]) -> Array:
-    """By itself, NumPy wraps around, as for the year 9999 beside nanoseconds."""
+    """Raise on overflow, where NumPy would wrap around, as for the year 9999 in nanoseconds."""
     for x in times:
         if not isinstance(x, np.datetime64 | np.timedelta64):
             raise TypeError(f"{name} has {x!r} among its times; expected a time, NaT or None")

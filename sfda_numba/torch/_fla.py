@@ -31,11 +31,11 @@ _UNSUPPORTED = (
     *("gv", "cp_context", "return_intermediate_states", "use_graph", "head_first"),
     *("ssm_state_indices", "num_accepted_tokens", "inplace_final_state"),
 )
-# Other names for the bounds of packed sequences. Passing over them would join the sequences.
+# Other names for the bounds of packed sequences. Ignoring them would join the sequences.
 _OTHER_BOUNDS = "cu_seqlens_cpu", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"
 _KNOWN = frozenset(_UNDECLARED + _TUNING + _OF_TRANSFORMERS + _UNSUPPORTED + _OTHER_BOUNDS)
 
-# At a rate of e to this power, either softplus is the exponential or the decay is 0.
+# The cap on the log rate. Beyond it, either softplus equals the exponential or the decay is 0.
 _SATURATING_LOG_RATE = 40.0
 
 

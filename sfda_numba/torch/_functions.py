@@ -32,7 +32,7 @@ def _layout(x: Any) -> Array | None:
 
 
 def _check_no_overlap(state: Tensor, given: dict[str, Any]) -> None:
-    """Most calls are settled by the tensors' extents, which are quicker to find than layouts."""
+    """Compare address ranges first, which is quick and usually enough, and only then layouts."""
     start, is_near = state.data_ptr(), not state.is_contiguous()
     end = start + state.nbytes
     for x in map(given.get, TOKEN_ARRAYS):

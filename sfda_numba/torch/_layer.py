@@ -12,7 +12,7 @@ from ._functions import sfda
 from ._passes import at_least_single
 from ._rounding import rounded
 
-# At the start, the channels of a head remember between so many tokens.
+# The shortest and longest memory of a head's channels at initialisation, in tokens.
 _SHORTEST_MEMORY, _LONGEST_MEMORY = 4, 1000
 
 

@@ -183,7 +183,8 @@ class Operator:
                 f"{name}_backward", passes.backward, passes.fake_backward, first, [*tags]
             )
 
-        # A tag holds for all calls of an operator, so those that can be captured have their own.
+        # A tag applies to all of an operator's calls, so those that CUDA graphs can capture get
+        # operators of their own.
         name = rule.function.__name__ + suffix
         self._waiting = define_both(name, torch.Tag.cudagraph_unsafe)
         self._capturable = define_both(f"{name}_async") if is_asynchronous else self._waiting

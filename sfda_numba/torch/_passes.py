@@ -1,4 +1,4 @@
-"""A `Rule`'s two passes on tensors, with no thought of autograd or of tracing."""
+"""A `Rule`'s two passes on tensors, independent of autograd and tracing."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
 #: Small arrays, which may stay on the host beside tensors on the GPU.
 MAY_BE_ON_HOST = "cu_seqlens", "bandwidth", "covariance"
 
-# A schema has no unions, so a flag that may also be a string is spelt out.
+# A schema has no unions, so a flag that may also be a string is passed as a string.
 _FLAG_NAMES = {"False": False, "True": True}
 _HALVES = torch.float16, torch.bfloat16
 _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
@@ -44,7 +44,7 @@ def _shared_half(values: Sequence[Any]) -> torch.dtype | None:
 
 
 def _rounded(outputs: list[Tensor], half: torch.dtype | None) -> list[Tensor]:
-    """With the first in the inputs' half precision, if it is real and single."""
+    """The results, with the first in the inputs' half precision, if it is real and single."""
     if half and outputs[0].dtype == torch.float32:
         outputs[0] = outputs[0].to(dtype=half)
     return outputs

@@ -1,4 +1,4 @@
-"""Offsets that change no probability, and would only be rounded in a backward pass."""
+"""Removing offsets that change no probability, but would add rounding error to the gradients."""
 
 import numpy as np
 
