@@ -174,19 +174,20 @@ def _solve_reduced(entry: SoftmaxProblem, reduced: basis.Reduction, call: Call) 
 
 def _solve_covered(problem: SoftmaxProblem, call: Call) -> Results:
     """Solve the blocks that cover the problem's pairs, a layer at a time, and merge them."""
-    batch, n, m, d, _ = problem.shape
+    batch, n, m, d, dv = problem.shape
     if call.plan:
         method = "halfspace" if call.method == "auto" else call.method
         call.plan.choices.append(Choice(method, batch, d))
     if not problem.is_causal:
-        (task,) = _tasks(problem, [Block(slice(0, n), slice(0, m), is_triangle=False)], call)
-        return _solve_task(problem, task, call)
+        is_dense = methods.is_dense(call.method, n, m, d, dv, call.budget, call.costs, batch)
+        return _solve_blocks(problem, [] if is_dense else [Block(slice(0, n), slice(0, m))], call)
 
     xp, merging = namespace(problem.q), call._replace(wants_lse=True)
     output, lse = xp.zeros((batch, n, problem.columns)), xp.full((batch, n), -np.inf)
 
     def add(task: _Task) -> None:
-        rows, (means, logs) = task.span.queries, _solve_task(problem, task, merging)
+        rows, part = task.span.queries, problem.block(task.span.queries, task.span.keys)
+        means, logs = _solve_blocks(part, task.blocks, merging)
         if not task.span.is_triangle:  # triangles come first, and have nothing to merge with
             means, logs = call.steps.merge([output[:, rows], means], [lse[:, rows], logs])
         output[:, rows], lse[:, rows] = means, logs
@@ -220,13 +221,13 @@ def _tasks(problem: SoftmaxProblem, layer: list[Block], call: Call) -> list[_Tas
     return [_Task(*causal.enclose(x)) for x in _launch_groups(by_tree, call.steps)] + dense
 
 
-def _solve_task(problem: SoftmaxProblem, task: _Task, call: Call) -> Results:
-    part, steps = problem.block(task.span.queries, task.span.keys), call.steps
-    if task.blocks:
-        prepared = steps.prepare_keys(part, call.pool)
-        return steps.solve_tree(part, prepared, task.blocks, call, call.pool)
-    results = steps.solve_dense(part, call.budget, call.wants_lse, workers=1, progress=False)
-    call.pool.advance(len(part.which) * part.q.shape[1])
+def _solve_blocks(problem: SoftmaxProblem, blocks: list[Block], call: Call) -> Results:
+    """Sum these blocks by a tree, or with none, the whole problem densely."""
+    steps, pool = call.steps, call.pool
+    if blocks:
+        return steps.solve_tree(problem, steps.prepare_keys(problem, pool), blocks, call, pool)
+    results = steps.solve_dense(problem, call.budget, call.wants_lse, workers=1, progress=False)
+    pool.advance(len(problem.which) * problem.q.shape[1])
     return results
 
 

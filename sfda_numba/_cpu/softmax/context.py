@@ -56,7 +56,7 @@ class TreeContext(NamedTuple):
                 own = (bias - np.subtract(q, k, dtype=float) ** 2 @ scores.gain / 2)[:, None]
             own = np.hstack([own, k], dtype=float) if moments else own
         cotangents = moments.cotangents[0] if moments else np.empty((0, dv))
-        if (prepared.units != 1).any():
+        if prepared.units is not None:
             cotangents = cotangents * prepared.units
         lse = np.empty(n if call.wants_lse or skips_own else 0)
         results = Results(np.empty((n, problem.columns)), lse, np.ascontiguousarray(cotangents))

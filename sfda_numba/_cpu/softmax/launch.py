@@ -1,9 +1,13 @@
 """The CPU's entry points: the dense kernels on unchecked values, and the driver for the rest."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from ..._core.problems import Array
 from ...softmax import _driver
+from ...softmax._budget import Budget
 from ...softmax._planning import methods
 from ...softmax._problem import Results, Score, SoftmaxProblem
 from . import dense, steps
@@ -71,7 +75,15 @@ def gaussian_gradients(
 
 def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
     """Whether the dense method would take all entries, and would read every value."""
-    n, m = problem.q.shape[1], problem.k.shape[1]
+    (_, n, d), (_, m, dv) = problem.q.shape, problem.v.shape
     if not (len(problem.which) and n and m) or n + problem.diagonal < m or problem.gradient_moments:
         return False
-    return methods.prefers_dense(problem, method, COSTS)
+    if method != "auto":
+        return method == "dense"
+    is_small = _is_small(n, m, d, dv, problem.eps, problem.dtype)
+    return is_small or not methods.may_any_gain(problem, COSTS)
+
+
+@functools.lru_cache(maxsize=64)  # working it out takes a tenth of the shortest calls
+def _is_small(n: int, m: int, d: int, dv: int, eps: float, dtype: np.dtype[Any]) -> bool:
+    return not methods.may_gain(n, m, d, dv, Budget.split(eps, dtype), COSTS)

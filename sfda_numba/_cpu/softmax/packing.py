@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._planning.costs import CHANNELS, channels_for
+from ...softmax._problem import SoftmaxProblem
 from ..primitives.packing import gather, readable
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
@@ -16,8 +17,8 @@ from .boxes import ROW
 
 # The rows that are copied and finished together, while they are in the cache.
 _BLOCK = 128
-# Copying this many queries outweighs the start of a task.
-_TASK_ROWS = 2**16
+# Copying this many queries, or this many keys, outweighs the start of a task.
+_TASK_ROWS, _TASK_KEYS = 2**16, 2**12
 
 
 class PreparedKeys(NamedTuple):
@@ -27,8 +28,16 @@ class PreparedKeys(NamedTuple):
     keys: Array
     #: (m, channels): the values by key id, each column scaled to near 1, then a channel of ones.
     values: Array
-    #: (dv,): the power of two that each column of values was divided by.
-    units: Array
+    #: (dv,): the power of two that each column of values was divided by, or None if all are 1.
+    units: Array | None
+
+    @classmethod
+    def of(cls, problem: SoftmaxProblem, pool: ForkJoinPool) -> "PreparedKeys":
+        _, k, v, bias = problem.entry(0)
+        if len(k) < _TASK_KEYS:
+            return cls(_key_columns(k, bias), *_value_rows(v, bias))
+        values, keys = pool.together(lambda: _value_rows(v, bias), lambda: _key_columns(k, bias))
+        return cls(keys, *values)
 
 
 def query_rows(q: Array, pool: ForkJoinPool) -> Array:
@@ -37,7 +46,7 @@ def query_rows(q: Array, pool: ForkJoinPool) -> Array:
     return rows
 
 
-def key_columns(k: Array, bias: Array) -> Array:
+def _key_columns(k: Array, bias: Array) -> Array:
     """The unmasked keys."""
     m, d = k.shape
     columns = np.empty((d + 2, m))
@@ -45,7 +54,7 @@ def key_columns(k: Array, bias: Array) -> Array:
     return columns if bias.min(initial=0) > -np.inf else columns.compress(bias > -np.inf, axis=1)
 
 
-def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
+def _value_rows(v: Array, bias: Array) -> tuple[Array, Array | None]:
     """The `values` and `units` of `PreparedKeys`."""
     m, dv = v.shape
     rows = np.empty((m, channels_for(dv)))
@@ -53,8 +62,9 @@ def value_rows(v: Array, bias: Array) -> tuple[Array, Array]:
     _copy_with_ones(readable(v, np.float64), bias, rows, sizes)
     exponents = np.frexp(sizes)[1].clip(-1020, 1020)
     exponents[abs(exponents) < 12] = 0  # near enough to save a pass
-    if exponents.any():
-        rows *= 2.0**-exponents
+    if not exponents.any():
+        return rows, None
+    rows *= 2.0**-exponents
     return rows, 2.0 ** exponents[:dv]
 
 

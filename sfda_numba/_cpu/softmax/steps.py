@@ -13,7 +13,7 @@ from ...softmax._problem import Results, SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool
 from . import convolution, dense, merging, prefix, tree
 from .context import TreeContext
-from .packing import PreparedKeys, key_columns, query_rows, value_rows
+from .packing import PreparedKeys, query_rows
 
 SHARES_LAUNCHES = False
 
@@ -31,9 +31,7 @@ def solve_dense(
 
 
 def prepare_keys(problem: SoftmaxProblem, pool: ForkJoinPool) -> PreparedKeys:
-    _, k, v, bias = problem.entry(0)
-    (values, units), keys = pool.together(lambda: value_rows(v, bias), lambda: key_columns(k, bias))
-    return PreparedKeys(keys, values, units)
+    return PreparedKeys.of(problem, pool)
 
 
 def solve_tree(
@@ -55,7 +53,7 @@ def solve_tree(
         queries = convolution.solve(context, queries, keys)
     (prefix.solve if call.method == "prefix" else tree.solve)(context, queries, keys)
     output = context.results.output
-    if (prepared.units != 1).any():
+    if prepared.units is not None:
         with np.errstate(over="ignore"):
             output[:, :dv] *= prepared.units
     return output[None], context.results.lse[None]

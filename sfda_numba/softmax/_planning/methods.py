@@ -38,15 +38,12 @@ def is_dense(
     return method == "auto" and not may_gain(n, m, d, dv, budget, costs, sharers)
 
 
-def prefers_dense(problem: SoftmaxProblem, method: str, costs: Costs) -> bool:
-    """Whether shapes or samples choose the dense method for all entries, which may be unchecked."""
-    if method != "auto":
-        return method == "dense"
-    batch, n, m, d, dv = problem.shape
+def may_any_gain(problem: SoftmaxProblem, costs: Costs) -> bool:
+    """Whether samples of any batch entry promise pruning or a low rank. They may be unchecked."""
     budget = Budget.split(problem.eps, problem.dtype)
-    return not may_gain(n, m, d, dv, budget, costs) or not any(
+    return any(
         may_prune(problem, number, budget, costs) or _may_reduce(problem, number, budget)
-        for number in range(batch)
+        for number in range(len(problem.which))
     )
 
 
