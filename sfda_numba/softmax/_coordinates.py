@@ -46,7 +46,8 @@ def exceeds_double(x: Array) -> bool:
 def as_coordinates(name: str, value: Any) -> Array:
     """A real array, of long doubles if a float or `pd.NA` beside its integers would round them."""
     array = as_operand(name, value := computed(value), REAL)
-    if array is value or array.dtype != float or getattr(value, "dtype", None) == np.dtype(float):
+    # The default isn't None, which NumPy would take for float64.
+    if array is value or array.dtype != float or getattr(value, "dtype", object) == array.dtype:
         return array
     if not (is_large := abs(array) >= 2**53).any():
         return array
