@@ -219,7 +219,7 @@ def test_merging_overflows_only_where_a_part_has(backend):
 
 
 ONES = np.ones((2, 3, 5, 2))
-SPOILT = np.where(np.arange(2)[:, None, None, None], np.nan, ONES)
+INVALID = np.where(np.arange(2)[:, None, None, None], np.nan, ONES)
 
 
 @pytest.mark.parametrize(
@@ -230,8 +230,8 @@ SPOILT = np.where(np.arange(2)[:, None, None, None], np.nan, ONES)
         ({"v": ONES[:, :2]}, ValueError, "broadcast"),
         ({"q": 1}, ValueError, "q is the scalar"),
         ({"q": 1j * ONES}, TypeError, "q has dtype complex128"),
-        ({"k": SPOILT}, ValueError, r"k isn't finite at key \[1, 0, 0\]"),
-        ({"v": SPOILT}, ValueError, "v isn't finite"),
+        ({"k": INVALID}, ValueError, r"k isn't finite at key \[1, 0, 0\]"),
+        ({"v": INVALID}, ValueError, "v isn't finite"),
         ({"q": 1e200 * ONES, "k": 1e200 * ONES}, ValueError, "can reach inf"),
         ({"bias": np.ones(5, bool)}, TypeError, "as mask"),
         ({"bias": np.ones((5, 5))}, ValueError, "causal=True"),
@@ -262,8 +262,8 @@ def test_bad_arguments(changes, error, message, backend):
 
 @every_way
 def test_unchecked_bad_keys_invalidate_their_batch_entry(way):
-    output = attention(ONES, SPOILT, ONES, check_values=False, **way)
-    np.testing.assert_allclose(output, SPOILT)
+    output = attention(ONES, INVALID, ONES, check_values=False, **way)
+    np.testing.assert_allclose(output, INVALID)
 
 
 @every_way
