@@ -10,6 +10,9 @@ from .._core.arrays import compact, is_on_gpu, to_device, to_host
 from .._core.problems import Array
 from ._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
 
+# Up to this many entries, `argmax` is quicker than a reduction, even if it has to copy them.
+_SHORT = 256
+
 
 class Sizes(NamedTuple):
     """The greatest absolute entries of the queries, the keys and the values."""
@@ -44,11 +47,17 @@ def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
 def extremes(*arrays: Array) -> list[tuple[float, float]]:
     """The least and the greatest of each one's entries and zero. On the GPU, this waits once."""
     if not is_on_gpu(arrays[0]):
-        least, most = np.minimum.reduce, np.maximum.reduce
-        return [(float(least(x, None, initial=0)), float(most(x, None, initial=0))) for x in arrays]
+        return list(map(_host_extremes, arrays))
     arrays = tuple(map(compact, arrays))  # CuPy gives a strided reduction only one block
     ends = [end for x in arrays for end in ((x.min(), x.max()) if x.size else [x.sum()] * 2)]
     return extremes(*to_host(np.stack([end.astype(float) for end in ends])).reshape(-1, 2))
+
+
+def _host_extremes(x: Array) -> tuple[float, float]:
+    if 0 < x.size <= _SHORT:  # both find any NaN, which `min` and `max` keep as it comes first
+        return float(min(x.item(x.argmin()), 0)), float(max(x.item(x.argmax()), 0))
+    least, most = np.minimum.reduce(x, None, initial=0), np.maximum.reduce(x, None, initial=0)
+    return float(least), float(most)
 
 
 def greatest_size(array: Array) -> float:

@@ -86,6 +86,7 @@ def centre_of(points: Array, is_kept: Array) -> Array:
     return centre
 
 
+@np.errstate(under="ignore", over="ignore")
 def as_doubles(
     queries: Array, points: Array, widths: Array, eps: float, skips_own: bool, is_kept: Array
 ) -> tuple[Array, Array]:

@@ -33,7 +33,7 @@ class Kernel(NamedTuple):
 
     #: The Cholesky factor of the kernel's covariance, or just its diagonal if it has no more.
     factor: Array
-    #: If so, the inputs' score is a placeholder until `validate` has changed their coordinates.
+    #: If so, the inputs have a gain of 1, and are unusable until `validate` has transformed them.
     needs_whitening: bool
     weights_error: str | None
 
@@ -63,7 +63,6 @@ class Kernel(NamedTuple):
         return sanitized._replace(inputs=inputs, invalid_keys={"bias": every_key})
 
 
-@np.errstate(under="ignore", over="ignore")
 def parse_gaussian(
     queries: ArrayLike,
     points: ArrayLike,
@@ -105,11 +104,14 @@ def parse_gaussian(
 
 
 def _are_moderate(widths: Array) -> bool:
-    return all(1 / _MODERATE < width < _MODERATE for width in widths.tolist())
+    entries: list[float] = widths.tolist()
+    return min(entries) > 1 / _MODERATE and max(entries) < _MODERATE
 
 
 def _as_coordinates(name: str, value: ArrayLike) -> Array:
     """An array on the host stays there, since a copy to the GPU would round a long double."""
+    if type(value) is np.ndarray and value.dtype.kind in REAL:
+        return value
     try:
         return as_coordinates(name, value)
     except TypeError as error:
@@ -173,7 +175,8 @@ def bandwidths(bandwidth: Any, d: int) -> Array:
     """One for each axis."""
     if type(bandwidth) in (float, int) and 0 < bandwidth < 1e308:
         return np.array([bandwidth] * d, float)
-    widths: Array = to_host(as_operand("bandwidth", bandwidth, REAL)).astype(np.float64)
+    with np.errstate(under="ignore", over="ignore"):
+        widths: Array = to_host(as_operand("bandwidth", bandwidth, REAL)).astype(np.float64)
     if widths.shape not in ((), (d,)):
         raise ValueError(f"bandwidth has shape {widths.shape}; expected a scalar or {(d,)}")
     if not all(0 < width < np.inf for width in widths.ravel().tolist()):
@@ -190,10 +193,11 @@ def _log_weights(
     name, given = ("log_weights", log_weights) if weights is None else ("weights", weights)
     if given is None:
         return xp.zeros(m), None
-    array = without_bfloat16(as_reals(name, given, xp)).astype(np.float64)
+    array = without_bfloat16(as_reals(name, given, xp))
     if array.shape != (m,):
         raise ValueError(f"{name} has shape {array.shape}; expected {(m,)}, one for each point")
     with np.errstate(all="ignore"):
+        array = array.astype(np.float64)
         logs = array if weights is None else np.log(array)
         top = float(logs.max()) if m else 0.0
         if not top < np.inf:
@@ -213,7 +217,7 @@ def _whiten(sanitized: Sanitized, kernel: Kernel) -> Sanitized:
     # Only a full covariance subtracts the centre, and so rounds by the distance from it.
     centre = centre_of(k, is_kept) if is_full else k[is_kept.argmax()].astype(np.float64)
     # Distant points of weight zero and invalid queries go to the centre, where they can't overflow.
-    if not is_kept.all():
+    if np.count_nonzero(is_kept) < len(k):
         with np.errstate(over="ignore"):
             distances = abs(k - centre) / to_device(widths, namespace(k))
         is_moved = ~(is_kept | (distances < _FARTHEST_WEIGHTLESS).all(axis=1))
@@ -226,15 +230,16 @@ def _whiten(sanitized: Sanitized, kernel: Kernel) -> Sanitized:
                 q, k, size = whitened(
                     q, k, kernel.factor, centre, is_kept, inputs.eps, inputs.skips_own
                 )
-            widths = np.ones(len(widths))
+            score = inputs.score
         else:
             if kernel.needs_whitening:
                 # Scaling by a power of two is exact, so differences of coordinates stay exact.
                 widths, exponents = np.frexp(widths)
                 exponents = to_device(-exponents, namespace(k))
                 q, k = (np.ldexp(x.astype(float), exponents) for x in (q, k))
-            size = max(map(size_of, extremes(q, k))) * max(1, 1 / widths.min())
+            size = max(map(size_of, extremes(q, k))) * max(1, 1 / min(widths.tolist()))
+            score = Score(gain=widths**-2)
         check_score(float(size * size), _SCORE)
-    inputs = inputs._replace(q=q, k=k, score=Score(gain=widths**-2))
+    inputs = inputs._replace(q=q, k=k, score=score)
     replaced_keys = either(sanitized.replaced_keys, is_moved)
-    return sanitized._replace(inputs=inputs, replaced_keys=replaced_keys)
+    return Sanitized(inputs, sanitized.sizes, sanitized.invalid_queries, {}, replaced_keys)

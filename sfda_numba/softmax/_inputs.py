@@ -11,6 +11,8 @@ from .._core.arrays import namespace, without_bfloat16
 from .._core.problems import Array
 from ._problem import ONLY_ENTRY, Score, SoftmaxProblem
 
+_DOUBLE = np.dtype(float)
+
 
 class SoftmaxInputs(NamedTuple):
     """The caller's arrays, in any real dtype, with leading axes that broadcast to the batch."""
@@ -38,16 +40,14 @@ class SoftmaxInputs(NamedTuple):
 
     def masked_bias(self) -> NDArray[np.float64]:
         """The bias in float64, with -inf for masked keys."""
-        xp = namespace(self.k)
-        if self.bias is None:
-            bias: Array = xp.zeros(self.k.shape[-2])
-        elif self.bias.dtype.char == "d":  # nothing is rounded, and `errstate` takes time
-            bias = xp.ascontiguousarray(self.bias, np.float64)
-        else:
+        bias = self.bias
+        if bias is None:
+            bias = namespace(self.k).zeros(self.k.shape[-2])
+        elif bias.dtype is not _DOUBLE or not bias.flags.c_contiguous:
             with np.errstate(under="ignore"):
-                bias = xp.ascontiguousarray(without_bfloat16(self.bias), np.float64)
+                bias = namespace(bias).ascontiguousarray(without_bfloat16(bias), _DOUBLE)
         if self.mask is not None:
-            bias = xp.ascontiguousarray(np.where(self.mask, bias, -np.inf))
+            bias = namespace(bias).ascontiguousarray(np.where(self.mask, bias, -np.inf))
         return bias
 
     def problem(self) -> SoftmaxProblem:

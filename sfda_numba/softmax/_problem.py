@@ -93,7 +93,8 @@ class SoftmaxProblem(NamedTuple):
 
     def expanded(self) -> "SoftmaxProblem":
         """With a matrix of each kind for every batch entry, as gradients need."""
-        batch = len(self.which)
+        if (batch := len(self.which)) == 1:
+            return self
         q, k, v, bias = (
             stretched(x, (batch, *x.shape[1:]))
             if len(x) in (1, batch)

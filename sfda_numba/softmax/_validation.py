@@ -30,6 +30,8 @@ class Sanitized(NamedTuple):
 
     def invalid_entries(self) -> Array | None:
         """(batch,): any batch entries that have `invalid_keys`."""
+        if not self.invalid_keys:
+            return None
         each: list[Any] = [x.any(axis=-1, keepdims=True) for x in self.invalid_keys.values()]
         flags = self._by_entry(either(*each))
         return None if flags is None else flags[:, 0]
@@ -61,7 +63,8 @@ def sanitize(inputs: SoftmaxInputs) -> Sanitized:
     if not greatest_bias < np.inf:
         invalid_keys["bias"] = is_bad = ~(bias < np.inf)
         bias = np.where(is_bad, 0, bias)
-    inputs = inputs._replace(q=q, k=k, v=v, bias=bias, mask=None)
+    if not (q is inputs.q and k is inputs.k and v is inputs.v and bias is inputs.bias):
+        inputs = inputs._replace(q=q, k=k, v=v, bias=bias, mask=None)
     sizes = Sizes(q_size, k_size, v_size)
     return Sanitized(inputs, sizes, bad_q, invalid_keys, either(bad_k, bad_v))
 
