@@ -16,8 +16,8 @@ from ._core.arguments import (
     INTEGER,
     Backend,
     as_array,
+    check_allocatable,
     check_flags,
-    check_room,
     result_dtype,
 )
 from ._core.arrays import is_on_gpu
@@ -125,7 +125,7 @@ def dense_delta(
     matrices, indices = _as_matrices(matrices, layout.d), as_array("symbols", symbols, INTEGER)
     symbols = layout.gate("symbols", indices, INTEGER, ())
     if every_state:
-        check_room("the states", (*symbols.shape, layout.d, layout.dv), problem.dtype)
+        check_allocatable("the states", (*symbols.shape, layout.d, layout.dv), problem.dtype)
     if layout.is_packed:
         problem = with_safe_bounds(problem, check_values)
     if check_values:
@@ -162,7 +162,7 @@ def _solve(
         state = state.astype(problem.dtype)
 
     if how.check_values and not all(np.isfinite(x).all() for x in (output, state, history)):
-        # A state can pass single precision's range on the way, and no output show it.
+        # An intermediate state can overflow single precision although every output is finite.
         marked = np.where(np.expand_dims(np.isfinite(history).all(axis=(3, 4)), 3), output, np.nan)
         check_overflow(problem, DeltaResult(marked, state, False), "no matrix with a norm above 1")
     return output, state, history

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from ..softmax._problem import SoftmaxProblem
-from .inputs import SoftmaxInputs, UncheckedResults
+from ..softmax._inputs import SoftmaxInputs, UncheckedResults
+from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from .problems import (
     Array,
-    BackwardProblem,
     DeltaGradients,
     DeltaProblem,
     DeltaResult,
     FactorArrays,
-    SoftmaxGradients,
 )
 
 
@@ -27,7 +25,7 @@ class Execution(NamedTuple):
     check_values: bool
 
 
-#: From the problem, matrices and symbols, it fills in the output, the state and all states.
+#: Given the problem, matrices and symbols, it fills in the output, the final state and the history.
 DenseDelta: TypeAlias = Callable[[DeltaProblem, Array, Array, Array, Array, Array, Execution], None]
 
 
@@ -39,12 +37,12 @@ class BackendProtocol(Protocol):
         """The array namespace of its results, to which arguments on the host are copied."""
 
     def checksum(self, x: Array) -> bytes:
-        """Of a NumPy array's entries, so that a pullback can tell whether they have changed."""
+        """A hash of a NumPy array's entries, by which a pullback tells whether they changed."""
 
     # Delta attention. The state is never empty.
 
     def checkpoints_shape(self, tokens: int, heads: int, d: int, dv: int) -> tuple[int, ...] | None:
-        """That of the states which `delta_forward` saves for `delta_backward`, if any."""
+        """The shape of the states that `delta_forward` saves for `delta_backward`, if any."""
 
     def works_in_place(self, problem: DeltaProblem, how: Execution) -> bool:
         """Whether `delta_forward` should update a state that may be overwritten where it lies."""
@@ -91,7 +89,8 @@ class BackendProtocol(Protocol):
 
     def add_pairwise_gradients(
         self,
-        problem: BackwardProblem,
+        problem: SoftmaxProblem,
+        request: GradientRequest,
         rows: Array,
         may_defer: bool,
         gradients: SoftmaxGradients,
@@ -105,24 +104,19 @@ class BackendProtocol(Protocol):
 
     # Shortcuts through the dense method. A backend may decline any of them by returning None.
 
-    def try_attention(
+    def try_unchecked(
         self, inputs: SoftmaxInputs, wants_lse: bool, how: Execution
     ) -> UncheckedResults | None:
-        """The results from values that haven't been checked."""
+        """The results from values that haven't been validated."""
 
-    def try_gaussian(
-        self, problem: SoftmaxProblem, wants_lse: bool, how: Execution
-    ) -> tuple[Array, Array] | None:
-        """Likewise for Gaussian scores."""
-
-    def try_attention_gradients(
+    def try_unchecked_gradients(
         self,
         inputs: SoftmaxInputs,
         cotangents: tuple[Array, Array],
         wants_bias: bool,
         how: Execution,
     ) -> tuple[Array, Array, Array, Array] | None:
-        """Each batch entry's gradients of q, k, v and the bias, from unchecked values."""
+        """Each batch entry's gradients of q, k, v and the bias, for dot products."""
 
     def try_gaussian_gradients(
         self, problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution

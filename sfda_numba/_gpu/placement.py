@@ -106,7 +106,7 @@ class Place(NamedTuple):
             (name, place)
             for name, value in given.items()
             for leaf in _leaves(value)
-            if (place := _home(leaf)) and (place.library != "numpy" or name in arrays)
+            if (place := _place_of(leaf)) and (place.library != "numpy" or name in arrays)
         ]
         first, chosen = next((x for x in found if x[1].library != "numpy"), ("", None))
         if chosen is None:
@@ -132,7 +132,7 @@ class Place(NamedTuple):
         originals: dict[int, Any] = {}
 
         def bring_in(name: str, x: Any) -> Any:
-            place = _home(x)
+            place = _place_of(x)
             if place and place.library != "numpy":
                 inside = self._borrow(x, place)
                 originals[id(inside)] = x, inside
@@ -180,7 +180,7 @@ class Place(NamedTuple):
             try:
                 yield
             except MemoryError as error:
-                # A sort raises the plain one. NumPy's, for the host's memory, is another subclass.
+                # CuPy's sort raises a plain MemoryError. NumPy's, for the host, is a subclass.
                 if is_nested or type(error) not in (MemoryError, cuda.memory.OutOfMemoryError):
                     raise
                 is_torch = self.library == "torch"
@@ -195,7 +195,7 @@ class Place(NamedTuple):
             return _tensors().borrow(x)
         if home.library != "numba":
             return _cupy().asarray(x)
-        # CuPy waits for any stream that it is told of, and isn't told of strides of zero.
+        # CuPy would wait for a stream that the array names, and would lose strides of zero.
         dense = _cupy().asarray(x.bind(0) if home.stream is self.stream else x)
         return _cupy().ndarray(x.shape, x.dtype, dense.data, x.strides)
 
@@ -208,7 +208,7 @@ class Place(NamedTuple):
         return to_host(x) if self.library == "numpy" else x
 
 
-def _home(x: Any) -> Place | None:
+def _place_of(x: Any) -> Place | None:
     """Where an array with some axes lives, or one on the GPU with none."""
     if hasattr(type(x), "is_cuda"):
         if x.is_cuda:
@@ -231,7 +231,7 @@ def _holds_arrays(value: Any) -> bool:
     """Whether this is a sequence of arrays on the GPU, and not the nested lists of one array."""
     if not isinstance(value, list | tuple) or not value:
         return False
-    place = _home(value[0])
+    place = _place_of(value[0])
     return place is not None and place.library != "numpy"
 
 

@@ -24,8 +24,8 @@ from ._chunks import (
     cut,
     cuts_of,
     operands,
+    placeholders,
     sizes,
-    stand_ins,
     with_whole_rows,
 )
 from ._delta_tasks import carry, run_block, summarise
@@ -81,7 +81,7 @@ def sfda(
     """
     arguments = bind(delta.sfda, (q, k, v, log_decay, beta), keywords | {"workers": workers})
     options, arrays = task_options(arguments), operands(arguments, ARRAYS)
-    problem, layout = _checked(arguments | stand_ins(arrays))
+    problem, layout = _checked(arguments | placeholders(arrays))
     options["normalize"] = problem.normalize
 
     if (initial := arrays.pop("initial_state", None)) is not None:
@@ -102,7 +102,7 @@ def sfda(
 
 
 def _checked(arguments: Arguments) -> tuple[DeltaProblem, Layout]:
-    """The problem of a call whose arrays are stand-ins."""
+    """The problem of a call whose arrays are placeholders."""
     check_flags(overwrite_state=arguments["overwrite_state"])
     if arguments["overwrite_state"]:
         raise ValueError("overwrite_state is True, but a task may run twice; expected False")
@@ -134,7 +134,7 @@ def _spans(bounds: Array, time: Cuts) -> Iterator[_Span]:
 
 
 class _Grid(NamedTuple):
-    """The cuts of a call. Without packing, a block of the batch counts as one sequence."""
+    """A call's blocks. Without packing, a block of the batch counts as one sequence."""
 
     batch: Cuts
     time: Cuts

@@ -12,10 +12,19 @@ from numpy.typing import ArrayLike
 from .. import softmax
 from .._core.arguments import finite_scalar, result_dtype
 from .._core.signatures import Arguments, bind
-from ..softmax._attention_problem import diagonal_of
+from ..softmax._attention_arguments import diagonal_of
 from ..softmax._attention_shapes import aligned, check_has_result, no_values
 from ..softmax._checks import as_reals, tolerance
-from ._chunks import Cuts, Operand, common_cuts, cut, cuts_of, operands, stand_ins, with_whole_rows
+from ._chunks import (
+    Cuts,
+    Operand,
+    common_cuts,
+    cut,
+    cuts_of,
+    operands,
+    placeholders,
+    with_whole_rows,
+)
 from ._graph import Graph, Index, Key, block, task_options
 from ._softmax_tasks import attend_block, merge_parts, part_precision
 
@@ -65,7 +74,7 @@ def attention(
     if arguments["scale"] is not None:  # a lazy one mustn't be computed in every task
         arguments["scale"] = finite_scalar("scale", arguments["scale"])
     options |= {name: arguments[name] for name in ("scale", "method")}
-    diagonal, dtype = _checked(arguments | stand_ins(arrays))
+    diagonal, dtype = _checked(arguments | placeholders(arrays))
 
     values = no_values(arrays["k"]) if v is None else arrays["v"]
     bias, mask = map(arrays.get, _PER_KEY)
@@ -117,7 +126,7 @@ def attention(
 def _checked(arguments: Arguments) -> tuple[int, np.dtype[Any]]:
     """The causal diagonal and the output's dtype, with no array read.
 
-    An empty call checks the options that have no check of their own to call.
+    The remaining options are checked by calling `attention` on empty arrays.
     """
     softmax.attention(
         [], [], [], **{x: arguments[x] for x in ("method", "return_lse", "enable_gqa")}

@@ -1,14 +1,25 @@
 """Checks that attention and the Gaussian kernels share."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.arguments import REAL, as_operand, finite_scalar
-from .._core.arrays import compact, is_on_gpu, recast, to_device, to_host
+from .._core.arrays import compact, is_on_gpu, to_device, to_host
 from .._core.problems import Array
 from ._budget import DEFAULT_EPS, GREATEST_SCORE, LEAST_EPS
+
+# Up to this many entries, `argmax` is quicker than a reduction, even if it has to copy them.
+_SHORT = 256
+
+
+class Sizes(NamedTuple):
+    """The greatest absolute entries of the queries, the keys and the values."""
+
+    q: float
+    k: float
+    v: float
 
 
 def as_reals(name: str, value: ArrayLike, xp: Any) -> Array:
@@ -36,11 +47,17 @@ def tolerance(eps: float | None, dtype: np.dtype[Any]) -> float:
 def extremes(*arrays: Array) -> list[tuple[float, float]]:
     """The least and the greatest of each one's entries and zero. On the GPU, this waits once."""
     if not is_on_gpu(arrays[0]):
-        least, most = np.minimum.reduce, np.maximum.reduce
-        return [(float(least(x, None, initial=0)), float(most(x, None, initial=0))) for x in arrays]
+        return list(map(_host_extremes, arrays))
     arrays = tuple(map(compact, arrays))  # CuPy gives a strided reduction only one block
     ends = [end for x in arrays for end in ((x.min(), x.max()) if x.size else [x.sum()] * 2)]
     return extremes(*to_host(np.stack([end.astype(float) for end in ends])).reshape(-1, 2))
+
+
+def _host_extremes(x: Array) -> tuple[float, float]:
+    if 0 < x.size <= _SHORT:  # both find any NaN, which `min` and `max` keep as it comes first
+        return float(min(x.item(x.argmin()), 0)), float(max(x.item(x.argmax()), 0))
+    least, most = np.minimum.reduce(x, None, initial=0), np.maximum.reduce(x, None, initial=0)
+    return float(least), float(most)
 
 
 def greatest_size(array: Array) -> float:
@@ -52,7 +69,9 @@ def size_of(ends: tuple[float, float]) -> float:
     return max(ends[1], -ends[0])
 
 
-def without_faults(array: Array, ends: tuple[float, float]) -> tuple[Array, Array | None, float]:
+def zero_non_finite_rows(
+    array: Array, ends: tuple[float, float]
+) -> tuple[Array, Array | None, float]:
     """The array with zeros in its rows that aren't finite; those rows; its greatest size.
 
     `ends` are its `extremes`.
@@ -64,13 +83,6 @@ def without_faults(array: Array, ends: tuple[float, float]) -> tuple[Array, Arra
         is_bad: Any = ~np.isfinite(array.astype(np.float64, copy=False)).all(axis=-1)
     array = np.where(is_bad[..., None], 0, array)
     return array, is_bad, greatest_size(array)
-
-
-def rounded(output: Array, dtype: np.dtype[Any], largest: float) -> Array:
-    """Means of values up to `largest` in size, in this dtype. Their error mustn't overflow it."""
-    if largest > 1e38:
-        output = output.clip(-largest, largest)
-    return cast(Array, recast(output, dtype))
 
 
 def check_score(bound: float, cause: str) -> None:

@@ -16,8 +16,9 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core.arguments import as_array
 from .._core.differentiation import Rule
 from .._core.signatures import Arguments
+from ..softmax._coordinates import COORDINATES, as_coordinates, inexact_integers
 from ._observers import has_observer
-from ._passes import MAY_STAY, Passes
+from ._passes import MAY_BE_ON_HOST, Passes
 
 # The types of the arguments that are neither tensors nor flags.
 _TYPES = {"scale": "float?", "eps": "float?", "workers": "int?"}
@@ -44,7 +45,26 @@ def _as_option(name: str, x: Tensor) -> Any:
 
 def _as_tensor(name: str, x: Any) -> Tensor:
     """A copy of a list or an array, read as the NumPy functions read it."""
-    return torch.from_numpy(np.array(x if is_compiled_in(x) else as_array(name, x)))
+    if is_compiled_in(x):
+        return torch.from_numpy(np.array(x))
+    array = as_coordinates(name, x) if name in COORDINATES else as_array(name, x)
+    if array.dtype.char == "g" and getattr(x, "dtype", None) != array.dtype:
+        raise inexact_integers(name)
+    return torch.from_numpy(np.array(array))
+
+
+def _requires_grad(x: Any) -> bool:
+    """Whether any tensor in these nested lists does."""
+    if isinstance(x, list | tuple):
+        return any(_requires_grad(part) for part in x if type(part) is not float)
+    return isinstance(x, Tensor) and x.requires_grad
+
+
+def _stacked(name: str, x: Any) -> Tensor:
+    """One tensor from nested lists, through which gradients reach the tensors in them."""
+    if isinstance(x, list | tuple):
+        return torch.stack([_stacked(name, part) for part in x])
+    return x if isinstance(x, Tensor) else _as_tensor(name, x)
 
 
 def is_compiled_in(x: Any) -> bool:
@@ -57,7 +77,9 @@ def _is_traceable(x: Any) -> bool:
         return all(map(_is_traceable, x))
     if isinstance(x, np.timedelta64):
         return False
-    return type(x) in (np.ndarray, bool, int, float) or isinstance(x, Tensor | np.generic)
+    if type(x) is int:
+        return abs(x) <= 2**53  # a float beside a larger one would round it
+    return type(x) in (np.ndarray, bool, float) or isinstance(x, Tensor | np.generic)
 
 
 def _one_by_one(operator: Any, info: Any, axes: Any, *values: Any) -> tuple[list[Tensor], int]:
@@ -161,7 +183,8 @@ class Operator:
                 f"{name}_backward", passes.backward, passes.fake_backward, first, [*tags]
             )
 
-        # A tag holds for all calls of an operator, so those that can be captured have their own.
+        # A tag applies to all of an operator's calls, so those that CUDA graphs can capture get
+        # operators of their own.
         name = rule.function.__name__ + suffix
         self._waiting = define_both(name, torch.Tag.cudagraph_unsafe)
         self._capturable = define_both(f"{name}_async") if is_asynchronous else self._waiting
@@ -215,10 +238,13 @@ class Operator:
             elif x is not None:
                 others.append(name)
         for name in others:
-            if type(x := arguments[name]) is int or isinstance(x, float):
+            if isinstance(x := arguments[name], float) or (type(x) is int and abs(x) <= 2**53):
                 # On the host, its gradient would have to be waited for.
-                device = None if name in MAY_STAY else gpu
+                device = None if name in MAY_BE_ON_HOST else gpu
                 arguments[name] = torch.full((), x, dtype=torch.float64, device=device)
+            elif _requires_grad(x):
+                arguments[name] = _stacked(name, x)
+                tensors.append(arguments[name])
             else:
                 arguments[name] = _as_tensor(name, x)
         if gpu is not None and arguments["backend"] == "auto":

@@ -101,8 +101,8 @@ def test_tensors_are_not_converted(half):
     arguments["log_decay"] = arguments["log_decay"].detach()[..., 0].clone().requires_grad_()
     cotangent = arguments["v"].detach()
     both_passes(arguments, cotangent)
-    tracemalloc.start()  # it sees NumPy's arrays, and the profiler sees PyTorch's copies
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        tracemalloc.start()  # it sees NumPy's arrays, and the profiler sees PyTorch's copies
         results = both_passes(arguments, cotangent, workers=1)
         peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -32,6 +32,8 @@ def test_against_the_reference(controls, dtype, decay):
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_gradients(controls, dtype):
     arguments = by_head(150, 10, 7, H=2, HV=6, dtype=dtype, controls=controls)
+    if "erase" in controls:
+        arguments["erase"] = arguments["erase"].astype(dtype)
     results, pullback = sfda_vjp(**arguments, normalize=True)
     exact = sfda_vjp(**arguments, normalize=True, backend="reference")[1]
     assert_close(pullback(*results).values(), exact(*results).values())

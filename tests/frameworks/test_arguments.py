@@ -60,8 +60,9 @@ def test_an_object_that_converts_to_a_masked_array_is_refused(module):
         def __array__(self, dtype=None, copy=None):
             return MASKED
 
-    with pytest.raises(ValueError, match="v has masked entries"):
-        module.attention(MASKED.data, MASKED.data, Variable())
+    for v in Variable(), [Variable()]:
+        with pytest.raises(ValueError, match="v has masked entries"):
+            module.attention(MASKED.data, MASKED.data, v)
 
 
 def test_masked_chunks_are_refused():
@@ -70,6 +71,19 @@ def test_masked_chunks_are_refused():
         sfda_numba.dask.attention(x, x, chunked).compute()
     with pytest.raises(ValueError, match="v has masked entries"):
         dask.compute(sfda_numba.dask.sfda(x, x, chunked, None, 0.5))
+
+
+@pytest.mark.parametrize("module", ADAPTERS[:3], ids=lambda x: x.__name__)
+def test_masked_chunks_are_refused_when_computed_at_once(module):
+    x, chunked = np.ones((2, 3)), da.from_array(MASKED, chunks=1)
+    mislabelled = da.from_array(MASKED.data).map_blocks(np.ma.masked_less, 0, meta=x)
+    for v in chunked, mislabelled, list(chunked):
+        with pytest.raises(ValueError, match="v has masked entries"):
+            module.attention(x, x, v)
+        with pytest.raises(ValueError, match="points has masked entries"):
+            module.kernel_log_density(x, v, 1.0)
+    unmasked = da.ma.masked_less(da.from_array(x), 0)
+    np.testing.assert_allclose(module.attention(x, x, unmasked), x)
 
 
 def test_lse_alone():
@@ -104,6 +118,53 @@ def test_grouped_heads_and_a_padding_mask_on_dask(chunks, n):
     got = dask.compute(*sfda_numba.dask.attention(q, k, v, bias=bias, **options))
     for x, y in zip(got, want, strict=True):
         np.testing.assert_allclose(x, y, atol=1e-8, strict=True)
+
+
+@pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
+def test_large_integers_beside_floats_are_exact_or_refused():
+    rows, weights = [[2**60 + i, 0.5] for i in range(3)], np.ones(3, np.float32)
+    want = sfda_numba.kernel_log_density(np.arange(3), np.arange(3), 1) - np.log(2 * np.pi) / 2
+    torch.compiler.reset()
+    for x in rows, pd.DataFrame(rows):
+        got = jax.jit(lambda w, x=x: sfda_numba.jax.kernel_log_density(x, x, 1, weights=w))(weights)
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+        with pytest.raises(ValueError, match="queries has integers above 2⁵³"):
+            sfda_numba.torch.kernel_log_density(x, x, 1)
+    with pytest.raises(ValueError, match="queries has integers above 2⁵³"):
+        torch.compile(lambda: sfda_numba.torch.kernel_log_density(rows, rows, 1), backend="eager")()
+    got = sfda_numba.torch.kernel_log_density(2**60 + 1, torch.arange(3) + 2**60, 1)
+    np.testing.assert_allclose(got, want[1] + np.log(2 * np.pi) / 2, atol=1e-8)
+
+
+def test_zero_weights_that_have_gradients_excuse_distant_times():
+    times = np.r_[np.arange(3), 17 * 10**17 + 1001 * np.arange(1, 9)].view("M8[ns]")
+    weights, given = np.float32(np.arange(11) < 3), (times[:3], times, np.timedelta64(2, "ns"))
+    want = sfda_numba.kernel_log_density(*given, weights=weights).sum()
+    tensor = torch.tensor(weights, requires_grad=True)
+    got = sfda_numba.torch.kernel_log_density(*given, weights=tensor).sum().item()
+    total = jax.value_and_grad(lambda w: sfda_numba.jax.kernel_log_density(*given, weights=w).sum())
+    np.testing.assert_allclose([got, total(weights)[0]], want, rtol=1e-6)
+    with pytest.raises(ValueError, match="float64 rounds their differences"):
+        jax.jit(total)(weights)
+
+
+def test_gradients_reach_the_entries_of_a_list():
+    x, widths = np.random.default_rng(0).standard_normal((5, 3)), [0.5, 2.0, 1.0]
+    want = sfda_numba.kernel_log_density_vjp(x, x, widths)[1](1)["bandwidth"]
+    gradient = jax.grad(lambda widths: sfda_numba.jax.kernel_log_density(x, x, widths).sum())
+    for function in gradient, jax.jit(gradient):
+        np.testing.assert_allclose(function(widths), want, rtol=1e-5)
+    got = jax.grad(lambda a: sfda_numba.jax.attention([a, 1.0], [0, 1], [0, 4], scale=1)[0])(0.0)
+    np.testing.assert_allclose(got, 1, rtol=1e-5)
+
+    def total(first):
+        return sfda_numba.torch.kernel_log_density(x, x, [first, *widths[1:]]).sum()
+
+    torch.compiler.reset()
+    for function in total, torch.compile(total, backend="aot_eager"):
+        first = torch.tensor(widths[0], requires_grad=True)
+        function(first).backward()
+        np.testing.assert_allclose(first.grad, want[0], rtol=1e-5)
 
 
 def test_times_and_missing_values():

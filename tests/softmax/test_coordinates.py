@@ -127,6 +127,13 @@ def test_a_covariance_that_only_the_points_rounding_keeps_regular(dtype, mean):
         assert np.isfinite(got).all()
 
 
+def test_points_of_weight_zero_cannot_make_a_covariance_singular():
+    points = np.r_[np.zeros((1, 2)), 1e20 * np.arange(1, 9).repeat(2).reshape(8, 2)]
+    options = {"covariance": [[1, 1 - 1e-8], [1 - 1e-8, 1]], "backend": "reference"}
+    got = kernel_log_density([0, 0], points, weights=np.arange(9) == 0, **options)
+    np.testing.assert_allclose(got, kernel_log_density([0, 0], points[:1], **options), atol=1e-8)
+
+
 def test_a_nearly_singular_covariance_keeps_the_guarantee():
     a, b, c = 0.7, 0.7 * 1.8, 0.7 * 1.8**2 * (1 + 1e-11)
     x, y = 0.5, 0.9 + 8e-6
@@ -204,11 +211,26 @@ def test_durations_single_times_and_missing_ones():
         ZONED.insert(0, pd.NaT),
         [pd.NaT, *ZONED],
         [pd.NA, *ZONED],
+        [None, *ZONED],
+        [None, *DATES],
     ):
         got = kernel_regression(times, times, values, TWO_DAYS[0], weights=weights)
         np.testing.assert_allclose(got, np.r_[[[np.nan]], want], atol=1e-8)
         with pytest.raises(ValueError, match="points isn't finite in row 0"):
             kernel_regression(times, times, values, TWO_DAYS[0])
+
+
+@pytest.mark.parametrize("name", ["weights", "log_weights"])
+def test_times_of_weight_zero_may_be_too_far_to_resolve(name):
+    ticks = np.r_[np.arange(8), 17 * 10**17 + 1001 * np.arange(1, 20)]
+    is_kept, values = ticks < 8, np.cos(np.arange(27))
+    weights = is_kept.tolist() if name == "weights" else np.where(is_kept, 0, -np.inf)
+    times, width = ticks.view("M8[ns]"), np.timedelta64(2, "ns")
+    got = kernel_regression(times[:8], times, values, width, backend="reference", **{name: weights})
+    want = kernel_regression(ticks[:8], ticks[:8], values[:8], 2, backend="reference")
+    np.testing.assert_allclose(got, want, atol=1e-8)
+    with pytest.raises(ValueError, match="float64 rounds their differences"):
+        kernel_regression(times[:8], times, values, width, backend="reference")
 
 
 def test_nanoseconds_stay_exact_over_months():
@@ -238,12 +260,21 @@ def test_a_time_beside_a_number_with_gradients(backend):
         (ZONED, ZONED, 2.0, TypeError, "bandwidth that is a timedelta"),
         (DAYS, DAYS, TWO_DAYS[0], TypeError, "numbers throughout"),
         (DATES - DATES[0], DATES, TWO_DAYS[0], TypeError, "both dates or both durations"),
+        ([ZONED[0], "2024"], DATES, TWO_DAYS[0], TypeError, "'2024' among its times"),
+        ([TWO_DAYS[0], 5], DATES - DATES[0], TWO_DAYS[0], TypeError, "5 among its times"),
         (DATES, DATES, np.timedelta64(1, "M"), ValueError, "no fixed length"),
         (DATES, DATES, -TWO_DAYS[0], ValueError, "positive"),
         (DATES, DATES, TWO_DAYS, ValueError, "bandwidth has shape"),
         ([datetime.date.max, ZONED[0].as_unit("ns")], DATES, TWO_DAYS[0], ValueError, "can't hold"),
         (
             [np.datetime64("9999"), DATES[0].astype("M8[ns]")],
+            DATES,
+            TWO_DAYS[0],
+            ValueError,
+            "can't hold",
+        ),
+        (
+            [[np.datetime64("9999")], DATES[:1].astype("M8[ns]")],
             DATES,
             TWO_DAYS[0],
             ValueError,
@@ -264,9 +295,18 @@ def test_bad_times(queries, points, bandwidth, error, message):
 
 
 @pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
-@pytest.mark.parametrize("form", ["beside floats", "nullable frame", "nullable series"])
+@pytest.mark.parametrize(
+    "form",
+    ["beside floats", "nullable frame", "nullable series", "rows", "list", "objects", "arrays"],
+)
 def test_large_integers_in_a_table(form):
     def table(start):
+        rows = [[start + day, float(np.sin(day))] for day in DAYS.tolist()]
+        if form in ("rows", "objects"):
+            return rows if form == "rows" else np.array(rows, object)
+        if form in ("list", "arrays"):
+            ticks = [np.nan, *(start + DAYS[1:]).tolist()]
+            return ticks if form == "list" else [np.array([x]) for x in ticks]
         if form == "beside floats":
             return pd.DataFrame({"tick": start + DAYS, "x": np.sin(DAYS)})
         ticks = pd.Series([None, *(start + DAYS[1:])], dtype="Int64")
@@ -278,6 +318,24 @@ def test_large_integers_in_a_table(form):
     )
     np.testing.assert_allclose(got, want, atol=1e-8)
     np.testing.assert_allclose(pullback(1)["points"], expected(1)["points"], atol=1e-8)
+
+
+def test_large_integers_are_refused_where_nothing_holds_them(monkeypatch):
+    monkeypatch.setattr("sfda_numba.softmax._coordinates._LONG_DOUBLE_HOLDS_INT64", False)
+    with pytest.raises(ValueError, match="points has integers above 2⁵³"):
+        kernel_log_density(0, [2**60 + 1, 0.5], 1)
+    assert kernel_log_density(2**60, [2**60, 1e30], 1, backend="reference") > -2
+
+
+@pytest.mark.skipif(np.finfo("g").nmant < 63, reason="a long double can't hold an int64")
+def test_large_integers_beside_times():
+    got, want = (
+        kernel_log_density(x, x, [TWO_DAYS[0], 2], weights=DAYS, backend="reference")
+        for start in (17 * 10**17, 0)
+        for ticks in [pd.array([None, *(start + DAYS[1:])], "Int64")]
+        for x in [pd.DataFrame({"time": DATES, "tick": ticks})]
+    )
+    np.testing.assert_allclose(got, want, atol=1e-8)
 
 
 def test_missing_values_in_a_frame():

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
-from ..primitives.packing import copy, is_half, scatter_half
+from ..primitives.packing import copy
 from ..runtime.jit import inline, step
 from ..simd import (
+    BFLOAT16,
+    FLOAT16,
     AnyView,
     View,
     clip,
     fma,
+    holds,
     lane_sum,
     lanes,
     parts,
@@ -104,23 +107,29 @@ def _fetch_from_slots(block: View, slots: View, spare: View) -> None:
 
 
 @step
+def _store_real(block: View, target: View) -> None:
+    for t in range(target.shape[0]):
+        for c in spans(target.shape[1], lanes(target, 1)):
+            target[t, clip(c, target.shape[1])] = real(block[t, c])
+
+
+@step
 def _store(block: View, size: int, target: View, like: View) -> None:
     """Write `size` columns, or just their real parts if the target is a real array.
 
     Unless the target is in half precision, its dtype is that of the view `like`.
     """
-    if is_half(target):
-        scatter_half(block[: target.shape[0]], target)
-        return
-    width, capacity = lanes(like, 1), target.shape[1]
-    for t in range(target.shape[0]):
-        row = typed(target[t], like)
-        if capacity == size:
-            for c in spans(size, width):
-                row[clip(c, size)] = real(block[t, c])
-        else:
+    if holds(target, BFLOAT16):
+        _store_real(block, typed(target, BFLOAT16))
+    elif holds(target, FLOAT16):
+        _store_real(block, typed(target, FLOAT16))
+    elif target.shape[1] == size:
+        _store_real(block, typed(target, like))
+    else:
+        for t in range(target.shape[0]):
+            row = typed(target[t], like)
             for pair in spans(size, lanes(block, 1)):
-                row[clip(span(2 * pair.start, width), capacity)] = parts(block[t, pair])
+                row[clip(span(2 * pair.start, lanes(like, 1)), 2 * size)] = parts(block[t, pair])
 
 
 @step

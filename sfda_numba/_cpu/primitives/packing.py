@@ -129,8 +129,7 @@ def gather_any(source: View, target: View) -> None:
 
 
 @single_step
-def scatter_half(source: View, target: View) -> None:
-    """`copy` from float32 to an `AnyView` that `is_half`, with contiguous rows."""
+def _scatter_half(source: View, target: View) -> None:
     if holds(target, BFLOAT16):
         copy(source, typed(target, BFLOAT16))
     else:
@@ -141,7 +140,7 @@ def scatter_half(source: View, target: View) -> None:
 def scatter_any(source: View, target: View) -> None:
     """`copy` to an `AnyView` with contiguous rows: of the same dtype, or half from float32."""
     if is_half(target):
-        scatter_half(source, target)
+        _scatter_half(source, target)
     else:
         copy(source, typed(target, source))
 

@@ -1,9 +1,13 @@
 """The CPU's entry points: the dense kernels on unchecked values, and the driver for the rest."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from ..._core.problems import Array
 from ...softmax import _driver
+from ...softmax._budget import Budget
 from ...softmax._planning import methods
 from ...softmax._problem import Results, Score, SoftmaxProblem
 from . import dense, steps
@@ -42,7 +46,7 @@ def gradients_unchecked(
     workers: int,
     progress: bool,
 ) -> tuple[Array, Array, Array, Array] | None:
-    """Likewise for a dot-product score, each entry's gradients of q, k, v and the bias."""
+    """Each entry's gradients of q, k, v and the bias, if the dense kernel can give them."""
     if not _suits_dense(problem, method):
         return None
     return dense.try_gradients(problem, *cotangents, wants_bias, workers, progress)
@@ -51,10 +55,10 @@ def gradients_unchecked(
 def gaussian_gradients(
     problem: SoftmaxProblem, cotangents: tuple[Array, Array], workers: int, progress: bool
 ) -> tuple[Array, Array, Array, Array] | None:
-    """Likewise for a Gaussian score and weights of at most 1, sums of the scores' gradients.
+    """For a Gaussian score and weights of at most 1, if the dense kernel can give them.
 
-    They are those times the keys, for each query; and for each key, those times the queries, the
-    gradient of its values, and those alone.
+    With dS the scores' gradients, they are ``dS @ k``, ``dS.T @ q``, the values' gradient, and the
+    column sums of dS.
     """
     if problem.skips_own or problem.bias.min() < _LEAST_BIAS or not _suits_dense(problem, "auto"):
         return None
@@ -71,7 +75,15 @@ def gaussian_gradients(
 
 def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
     """Whether the dense method would take all entries, and would read every value."""
-    n, m = problem.q.shape[1], problem.k.shape[1]
+    (_, n, d), (_, m, dv) = problem.q.shape, problem.v.shape
     if not (len(problem.which) and n and m) or n + problem.diagonal < m or problem.gradient_moments:
         return False
-    return methods.prefers_dense(problem, method, COSTS)
+    if method != "auto":
+        return method == "dense"
+    is_small = _is_small(n, m, d, dv, problem.eps, problem.dtype)
+    return is_small or not methods.may_any_gain(problem, COSTS)
+
+
+@functools.lru_cache(maxsize=64)  # working it out takes a tenth of the shortest calls
+def _is_small(n: int, m: int, d: int, dv: int, eps: float, dtype: np.dtype[Any]) -> bool:
+    return not methods.may_gain(n, m, d, dv, Budget.split(eps, dtype), COSTS)

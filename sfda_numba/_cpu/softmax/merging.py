@@ -14,7 +14,7 @@ from ..runtime.jit import inline, kernel
 from ..runtime.machine import VECTOR_BYTES
 from ..simd import Span, Tile, View, clip, fma, lanes, maximum, minimum, span, spans, where, zeros
 
-# Rows are merged so many at a time, in the lanes.
+# The rows that are merged at once, one in each lane.
 _ROWS = VECTOR_BYTES // 4
 # The parts are stacked in pieces of this many entries, which stay in the cache.
 _PIECE = 2**17
@@ -44,7 +44,7 @@ def merge(
 
 
 def merge_stacked(outputs: Array, lses: Array, output: Array, lse: Array) -> None:
-    """Fill in the last two from contiguous stacks."""
+    """Write `output` and `lse`, from contiguous stacks of parts."""
     _merge(outputs, lses, output, lse, np.empty((len(lses), _ROWS)))
 
 
@@ -84,9 +84,9 @@ def _share(lses: View, rows: Span, shares: View, lse: View) -> None:
 @inline
 def _mean(shares: View, parts: View, c: Span) -> Tile:
     """A part with no key has no effect, whatever it holds."""
-    total = faults = zeros(shares, c)
+    total = non_finite = zeros(shares, c)
     for part in range(shares.shape[0]):
         if shares[part] != 0:
             x = parts[part, c]
-            total, faults = fma(shares[part], x, total), fma(0.0, x, faults)
-    return where(faults == 0.0, minimum(LARGEST, maximum(-LARGEST, total)), total)
+            total, non_finite = fma(shares[part], x, total), fma(0.0, x, non_finite)
+    return where(non_finite == 0.0, minimum(LARGEST, maximum(-LARGEST, total)), total)

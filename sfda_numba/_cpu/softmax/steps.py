@@ -12,8 +12,8 @@ from ...softmax._planning.causal import Block
 from ...softmax._problem import Results, SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool
 from . import convolution, dense, merging, prefix, tree
-from .packing import PreparedKeys, key_columns, query_rows, value_rows
-from .sums import Sum
+from .context import TreeContext
+from .packing import PreparedKeys, query_rows
 
 SHARES_LAUNCHES = False
 
@@ -31,9 +31,7 @@ def solve_dense(
 
 
 def prepare_keys(problem: SoftmaxProblem, pool: ForkJoinPool) -> PreparedKeys:
-    _, k, v, bias = problem.entry(0)
-    (values, units), keys = pool.together(lambda: value_rows(v, bias), lambda: key_columns(k, bias))
-    return PreparedKeys(keys, values, units)
+    return PreparedKeys.of(problem, pool)
 
 
 def solve_tree(
@@ -50,15 +48,15 @@ def solve_tree(
         return np.zeros((1, n, problem.columns)), np.full((1, n * call.wants_lse), -np.inf)
     # Cells need gains that aren't negative, so the sign of the scale goes into the queries.
     queries = query_rows(np.negative(q, dtype=float) if problem.score.scale < 0 else q, pool)
-    total = Sum.of(problem, prepared, call, pool)
+    context = TreeContext.of(problem, prepared, call, pool)
     if call.method == "convolution":
-        queries = convolution.solve(total, queries, keys)
-    (prefix.solve if call.method == "prefix" else tree.solve)(total, queries, keys)
-    output = total.results.output
-    if (prepared.units != 1).any():
+        queries = convolution.solve(context, queries, keys)
+    (prefix.solve if call.method == "prefix" else tree.solve)(context, queries, keys)
+    output = context.results.output
+    if prepared.units is not None:
         with np.errstate(over="ignore"):
             output[:, :dv] *= prepared.units
-    return output[None], total.results.lse[None]
+    return output[None], context.results.lse[None]
 
 
 def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> Results:

@@ -20,7 +20,7 @@ _FEWEST_PAIRS = 2 * 10**7
 
 @np.errstate(all="ignore")
 def pruning_pays(q: Array, k: Array, bias: Array, score: Score, tail: float, costs: Costs) -> bool:
-    """The values may be bad."""
+    """Estimate from samples how many keys a leaf keeps. The inputs may be unchecked."""
     if len(q) * len(k) < _FEWEST_PAIRS:
         return False
     keys, terms, gain = sample(k, _KEYS), sample(bias, _KEYS), score.gains(q.shape[1])
@@ -34,8 +34,8 @@ def pruning_pays(q: Array, k: Array, bias: Array, score: Score, tail: float, cos
         low, high = _leaf_box(axes, pivot, spread, leaf)
         centre = (low + high) / 2 - (keys[0] if score.is_gaussian else 0)
         scores = terms + ((keys - keys[0]) * gain * centre).sum(axis=1)
-        swings = (abs((keys - keys[scores.argmax()]) * gain) * (high - low) / 2).sum(axis=1)
-        kept.append(1 - np.mean(scores + swings < scores.max() + np.log(tail)))
+        variations = (abs((keys - keys[scores.argmax()]) * gain) * (high - low) / 2).sum(axis=1)
+        kept.append(1 - np.mean(scores + variations < scores.max() + np.log(tail)))
     return bool(np.mean(kept) < _MOST_KEPT)
 
 

@@ -1,7 +1,8 @@
 """The dense method's backward kernel, in five matrix products.
 
 It holds the probabilities p of a block of queries over all the keys. With g and l the cotangents of
-the output and `lse`, t = g·v and δ = Σ p t, the gradient of a score is p (t − δ + l).
+the output and `lse`, t = g·v (FlashAttention's dP) and δ = Σ p t, the gradient of a score is
+p (t − δ + l).
 """
 
 import math
@@ -34,15 +35,15 @@ from ...simd import (
     where,
     zeros,
 )
-from ..direct import KEYS
-from .jobs import LARGEST_PLAIN
-from .surveys import GROUP, bias_range, clear_masked, greatest_entry, greatest_norm
+from ..online_softmax import KEYS
+from .bounds import GROUP, bias_range, clear_masked, greatest_entry, greatest_norm
+from .jobs import LARGEST_SAFE
 
 #: Queries in a block.
 BLOCK = 64
-# A tile of a product has so many rows of two registers.
+# The rows in a product's tile, each of two registers. The other registers hold operands.
 _ROWS = 3 * REGISTERS // 8
-# The sums for the queries take so many keys at a time, which stay in the cache.
+# The keys in one step of dQ's product: few enough to stay in the cache.
 _DEPTH = 128
 
 _QUERY, _KEY, _VALUE, _COTANGENT, _LSE_COTANGENT, _BIAS, _DEVIATION, _MEAN = range(
@@ -80,14 +81,14 @@ class Workspace(NamedTuple):
     d_values: View  # (m, dv)
     #: A block's queries and its g, as rows and in the lanes.
     queries: View  # (BLOCK, d)
-    probes: View  # (BLOCK, dv)
+    cotangents: View  # (BLOCK, dv)
     query_lanes: View  # (d, BLOCK)
-    probe_lanes: View  # (dv, BLOCK)
+    cotangent_lanes: View  # (dv, BLOCK)
     d_lse: View  # (1, BLOCK)
     d_queries: View  # (BLOCK, d)
     #: (m, BLOCK): the scores and then p; t and then the scores' gradients.
     weights: View
-    tilts: View
+    d_probs: View
 
 
 def scratch(dtype: np.dtype[Any], n: int, m: int, d: int, dv: int) -> Workspace:
@@ -138,7 +139,7 @@ def solve(
 
 
 @inline
-def _note(greatest: View, what: int, size: float) -> None:
+def _update_max(greatest: View, what: int, size: float) -> None:
     greatest[what] = max(greatest[what], size) if size < math.inf else math.inf
 
 
@@ -152,11 +153,11 @@ def _begin(k: View, v: View, bias: View, work: Workspace, greatest: View) -> Non
         gather(v[block], values)
         clear_masked(keys, keys.shape[1], bias[block])
         clear_masked(values, values.shape[1], bias[block])
-        _note(greatest, _KEY, greatest_norm(keys, count))
-        _note(greatest, _VALUE, greatest_entry(values[:count]))
+        _update_max(greatest, _KEY, greatest_norm(keys, count))
+        _update_max(greatest, _VALUE, greatest_entry(values[:count]))
     for c in spans(m, lanes(bias, 1)):
         work.bias[c] = LOG2_E * (bias[clip(c, m)] - high)
-    _note(greatest, _BIAS, high - low)
+    _update_max(greatest, _BIAS, high - low)
     for sums in work.d_keys, work.d_values:
         clear(sums[:m])
 
@@ -165,38 +166,40 @@ def _begin(k: View, v: View, bias: View, work: Workspace, greatest: View) -> Non
 def _stage(q: View, g: View, d_lse: View, scale: float, work: Workspace, greatest: View) -> None:
     count = q.shape[0]
     gather(q, work.queries)
-    gather(g, work.probes)
+    gather(g, work.cotangents)
     gather_transposed(q, work.query_lanes)
-    gather_transposed(g, work.probe_lanes)
+    gather_transposed(g, work.cotangent_lanes)
     gather_transposed(d_lse, work.d_lse)
     for axis in range(q.shape[1]):
         for c in spans(count, lanes(work.query_lanes, 2)):
             work.query_lanes[axis, c] *= LOG2_E * scale
     clear(work.d_queries[:count])
-    _note(greatest, _QUERY, greatest_norm(work.queries, count))
-    _note(greatest, _COTANGENT, greatest_entry(work.probes[:count]))
-    _note(greatest, _LSE_COTANGENT, greatest_entry(work.d_lse[:, : -(-count // STRIP) * STRIP]))
+    _update_max(greatest, _QUERY, greatest_norm(work.queries, count))
+    _update_max(greatest, _COTANGENT, greatest_entry(work.cotangents[:count]))
+    _update_max(
+        greatest, _LSE_COTANGENT, greatest_entry(work.d_lse[:, : -(-count // STRIP) * STRIP])
+    )
 
 
 @inline
 def _block(
     count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
 ) -> None:
-    """The block's first query sees the keys up to `last_key`, and its last one sees so many."""
-    weights, tilts = work.weights, work.tilts
+    """The block's first query sees the keys up to `last_key`, and its last one sees `seen`."""
+    weights, d_probs = work.weights, work.d_probs
     width = -(-count // lanes(weights, 2)) * lanes(weights, 2)
     _multiply(work.keys, work.query_lanes[:, :width], weights, seen, False)
-    _multiply(work.values, work.probe_lanes[:, :width], tilts, seen, False)
+    _multiply(work.values, work.cotangent_lanes[:, :width], d_probs, seen, False)
     for strip in spans(count, lanes(weights, 2)):
         _differentiate(strip, count, seen, last_key, work, d_bias, greatest)
     for j in range(seen, -(-seen // _ROWS) * _ROWS):
         for c in spans(count, lanes(weights, 2)):
-            weights[j, c] = tilts[j, c] = 0.0
-    _multiply(weights, work.probes[:count], work.d_values, seen, True)
-    _multiply(tilts, work.queries[:count], work.d_keys, seen, True)
+            weights[j, c] = d_probs[j, c] = 0.0
+    _multiply(weights, work.cotangents[:count], work.d_values, seen, True)
+    _multiply(d_probs, work.queries[:count], work.d_keys, seen, True)
     for first in range(0, seen, _DEPTH):
         keys = slice(first, min(first + _DEPTH, seen))
-        _multiply(transposed(tilts[keys]), work.keys[keys], work.d_queries, count, True)
+        _multiply(transposed(d_probs[keys]), work.keys[keys], work.d_queries, count, True)
 
 
 @inline
@@ -204,12 +207,10 @@ def _differentiate(
     c: Span, count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
 ) -> None:
     """Turn a strip's scores into p, and its t into the scores' gradients."""
-    weights, tilts = work.weights, work.tilts
+    weights, d_probs = work.weights, work.d_probs
     # The greatest score starts finite, so that a query with no key has weights of zero.
-    top, last = (
-        zeros(weights, c) - LARGEST_PLAIN,
-        astype(positions(c), weights) + min(last_key, seen),
-    )
+    top = zeros(weights, c) - LARGEST_SAFE
+    last = astype(positions(c), weights) + min(last_key, seen)
     for j in range(seen):
         scores = weights[j, c] + work.bias[j]
         if j > last_key + c.start:
@@ -218,24 +219,24 @@ def _differentiate(
 
     total = mean = zeros(d_bias, c)
     for first in range(0, seen, KEYS):
-        part = tilted = zeros(weights, c)
+        part = part_mean = zeros(weights, c)
         for j in range(first, min(first + KEYS, seen)):
             weights[j, c] = weight = exp2(weights[j, c] - top)
-            part, tilted = part + weight, fma(weight, tilts[j, c], tilted)
-        total, mean = total + part, mean + tilted
+            part, part_mean = part + weight, fma(weight, d_probs[j, c], part_mean)
+        total, mean = total + part, mean + part_mean
     inverse = where(positions(c) < count, where(total == 0.0, 0.0, 1.0 / total), 0.0)
     factor, delta = astype(inverse, weights), astype(mean * inverse, weights)
 
     deviation, d_lse = zeros(weights, c), work.d_lse[0, c]
     for j in range(seen):
         weights[j, c] = p = weights[j, c] * factor
-        centred = p * (tilts[j, c] - delta)
-        tilts[j, c] = gradient = fma(p, d_lse, centred)
+        centred = p * (d_probs[j, c] - delta)
+        d_probs[j, c] = gradient = fma(p, d_lse, centred)
         deviation += abs(centred)
         if d_bias.shape[0]:
             d_bias[j] += lane_sum(gradient)
-    _note(greatest, _DEVIATION, lane_max(deviation) + 0 * lane_sum(deviation))
-    _note(greatest, _MEAN, lane_max(abs(delta)))
+    _update_max(greatest, _DEVIATION, lane_max(deviation) + 0 * lane_sum(deviation))
+    _update_max(greatest, _MEAN, lane_max(abs(delta)))
 
 
 @inline
@@ -248,7 +249,7 @@ def _multiply_tile(a: View, b: View, result: View, rows: Span, c: Span, adds: bo
 
 @step
 def _multiply(a: View, b: View, result: View, count: int, adds: bool) -> None:
-    """Set `count` rows of the result to ``a @ b``, or add that, and some rows more."""
+    """Set `count` rows of the result to ``a @ b``, or add that. `count` is rounded up."""
     whole = b.shape[1] // lanes(b, 2) * lanes(b, 2)
     for rows in spans(count, _ROWS):
         for c in spans(whole, lanes(b, 2)):
