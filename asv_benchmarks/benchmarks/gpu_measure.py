@@ -5,7 +5,7 @@ import time
 
 from .measure import best_times
 
-# So many calls are queued before each wait, as a model would queue them.
+# This many calls are queued before each wait, as a model would queue them.
 _QUEUED = 10
 
 

@@ -12,7 +12,7 @@ from sfda_numba.torch import sfda
 
 WIDTH = 64  # of the embedding; it gives about as many parameters as the paper's model has
 VALUE_DIM = 16
-MEMORIES = 4, 1000  # at the start, the channels remember between so many tokens
+MEMORIES = 4, 1000  # at the start, the channels remember this range of tokens
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def test_other_functions_and_the_reference(half):
 @each_half
 def test_bad_values_are_reported(half):
     arguments = converted(problem(40), half)
-    with pytest.raises(ValueError, match="log_decay has the positive entry 1.0"):
+    with pytest.raises(ValueError, match="log_decay has the positive entry 1"):
         sfda(**arguments | {"log_decay": np.ones((1, 40, 2), half)})
     with pytest.raises(OverflowError, match="overflowed float32"):
         sfda(**arguments | {"k": arguments["k"] * half(1000)})

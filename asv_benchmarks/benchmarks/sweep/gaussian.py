@@ -10,7 +10,7 @@ from ..frameworks import in_torch, our_call
 from ..measure import in_unit, shortened
 from .cases import Case, normal, padded, speedup
 
-# A peer is timed on at most so many pairs, and scaled up.
+# A peer is timed on at most this many pairs, and scaled up.
 _MOST_PAIRS = 2 * 10**7
 
 

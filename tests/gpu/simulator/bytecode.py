@@ -37,7 +37,7 @@ LESS, EQUAL, GREATER, UNORDERED = 1, 2, 4, 8
 INDEX, BUTTERFLY, ABOVE, BELOW = range(4)
 PLAIN, ALL, ANY, BALLOT, COUNT = range(5)
 GENERIC, GLOBAL, SHARED, LOCAL = range(4)
-#: A generic address has its space above so many bits, or nothing there if it is the host's.
+#: A generic address has its space above this many bits, or nothing there if it is the host's.
 WINDOW = 56
 
 #: Registers that every program has.
