@@ -35,7 +35,7 @@ steps = rng.integers(5, size=(10**6, 1))
 count = steps.cumsum() % 5
 ones = np.ones(steps.shape, np.float32)
 
-# Each step turns the state by a whole number of fifths of a circle. Outputs are conjugates of the state.
+# Each step turns the state by 0, 1 or 2 fifths of a circle. Outputs are conjugates of the state.
 turned, _ = sfda(ones, ones, ones, None, 0, phase=2 * np.pi / 5 * steps, initial_state=[[1]])
 from_phase = np.rint(-np.angle(turned[:, 0]) * 5 / (2 * np.pi)) % 5
 
