@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._planning.grids import density
-from ...softmax._planning.splines import AXES, pieces_and_slopes
+from ...softmax._planning.splines import AXES, pieces_and_derivatives
 from ..runtime.arguments import Constant
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.scratch import aligned
@@ -22,7 +22,7 @@ from .splines import Lattice, Stencils
 TASK_SECONDS = 4e-3
 # On a grid beyond this size, the points are sorted first.
 _CACHED_BYTES = 192 * 1024
-# They are sorted into cubes that hold about so many, whose stencils then overlap.
+# They are sorted into cubic bins of about this many points, whose stencils then overlap.
 _BIN_POINTS = 8
 # Threads spread on copies of a small grid, and on slabs of a large one.
 _MOST_COPIES = 8
@@ -31,11 +31,13 @@ _LEAST_SLABS = 8
 
 
 def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) -> Lattice:
-    """A grid with so many steps across a box."""
+    """A grid with `intervals` steps across a box."""
     d = len(intervals)
     steps = np.array(intervals, float)
     strides = _strides(steps + order - 1)
-    return Lattice(centre[:d], density(half[:d], steps), steps, strides, pieces_and_slopes(order))
+    return Lattice(
+        centre[:d], density(half[:d], steps), steps, strides, pieces_and_derivatives(order)
+    )
 
 
 def _strides(sizes: Array) -> Array:
@@ -95,7 +97,7 @@ def spread(
         ranking, ends = _sorted(keys.T, nodes)
         keys = keys.take(ranking, axis=1)
         if sizes[0] >= _LEAST_SLABS * order or 8 * count * channels > _MOST_COPIED_BYTES:
-            # A stencil reaches into the next slab and no further, so every other one is free to go.
+            # A stencil reaches only into the next slab, so alternate slabs can run in parallel.
             steps = max(order + 1, sizes[0] // (4 * _LEAST_SLABS))
             thickness = math.ceil(steps * len(ends) / nodes.intervals[0])
             layer_ends = ends.reshape(len(ends), -1)[:, -1]
@@ -119,13 +121,13 @@ def interpolate(
     queries: Array,
     grid: Array,
     nodes: Lattice,
-    is_probed: bool,
+    has_cotangents: bool,
     finish: Callable[[Array, Array], Any],
     pool: ForkJoinPool,
 ) -> list[Any]:
     """Read the grid at the queries, and call `finish` on each batch of them and their totals."""
     order, channels = nodes.pieces.shape[1], grid.shape[1]
-    reads = 1 + len(nodes.centre) * is_probed
+    reads = 1 + len(nodes.centre) * has_cotangents
 
     def read(part: slice) -> Any:
         own = queries[part]

@@ -5,8 +5,8 @@ from raw coordinates, so that no row suffers from another. Weights and their sum
 the precision of the values. Sums over tiles are always double.
 
 A job sums one part of the keys for a warp of queries, and leaves each query a *partial*. That has
-the packets of the values, of the coordinates, and of the coordinates times the product of the probe
-and the values; and last, the score whose weight is their unit.
+the weighted sums of the values, of the keys, and of the keys times dP = cotangent·values, in
+packets; and last, the row maximum that the weights are relative to.
 """
 
 import math
@@ -23,7 +23,7 @@ from .primitives import LOG2_E, add_scaled, exp2, packet, scalar_type, set_packe
 
 #: A pass over the keys sums at most this many packets of columns, which bounds its shared memory.
 MOST_PACKETS = 24
-#: Blocks on a multiprocessor. So few leave a lane all the registers that it can address.
+#: Blocks on a multiprocessor. With only this many, a thread may use all 255 registers.
 FEW_RESIDENT = 8
 LOWEST = float(np.finfo(np.float64).min)
 
@@ -32,29 +32,29 @@ _TILE_BYTES = WARP * PACKET * 8
 
 
 class Variant(NamedTuple):
-    """What is compiled in, beside the precision of the weights."""
+    """The kernel's compile-time options, other than the precision of the weights."""
 
-    #: Scores are products in either precision, or else from differences.
+    #: Scores are dot products in float32 or float64, or float64 squared distances.
     is_single: bool
     by_differences: bool
-    is_probed: bool
+    has_cotangents: bool
     #: Whether the values are yet to be brought near 1, by a `Scaling`.
     needs_scaling: bool = False
 
     @property
     def keys(self) -> int:
-        """In a tile. A lane has a score or a weight in registers for each, and for probes, two."""
-        return 32 if self.is_single and not self.is_probed else 16
+        """The keys in a tile. Each takes a register for its weight, and one for any dP."""
+        return 32 if self.is_single and not self.has_cotangents else 16
 
 
 class Operands(NamedTuple):
-    """Each is (packets, entries, PACKET). Without probes, the last two have no packets."""
+    """Each is (packets, entries, PACKET). Without cotangents, the last two are empty."""
 
     queries: View
     keys: View
     #: The values, and then a column of ones.
     values: View
-    probes: View
+    cotangents: View
     #: The keys' own coordinates.
     coordinates: View
 
@@ -72,9 +72,9 @@ class Task(NamedTuple):
     query: int
     first: int
     last: int
-    #: It ignores the keys from the one up to the other.
-    barred: int
-    resumed: int
+    #: The range of keys that is masked, by causality or as the query's own.
+    skip_start: int
+    skip_stop: int
 
 
 class _Tile(NamedTuple):
@@ -85,13 +85,13 @@ class _Tile(NamedTuple):
 
 
 def shared_bytes(packets: int) -> int:
-    """For a partial of this many packets."""
+    """The shared memory for a partial of `packets` packets."""
     return _TILE_BYTES + 8 * min(packets, MOST_PACKETS) * PACKET * WARP
 
 
 @device
 def _fetch(source: View, tile: _Tile) -> Any:
-    """The packet of this lane's key. The last key fills the tile up.
+    """The packet of this lane's key. The last key is repeated to fill the tile.
 
     Each is fetched a step before it is used, as few warps are resident to hide the latency.
     """
@@ -108,7 +108,7 @@ def _fetch_columns(operands: Operands, number: int, axes: int, tile: _Tile) -> A
 
 
 @device
-def _share(own: Any, source: View) -> View:
+def _to_shared(own: Any, source: View) -> View:
     """Put each lane's packet where all lanes can read it, in the dtype of its source."""
     packets = shared(source, (WARP, PACKET), 0)
     cuda.syncwarp()
@@ -126,7 +126,7 @@ def _products(sums: Any, left: View, i: int, right: View, own: Any, tile: _Tile)
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        x, packets = packet(left[p, i], 0), _share(own, right)
+        x, packets = packet(left[p, i], 0), _to_shared(own, right)
         if p + 1 < left.shape[0]:
             own = _fetch(right[p + 1], tile)
         for j in range(tile.size):
@@ -143,7 +143,7 @@ def _distances(
     for j in range(tile.size):
         sums[j] = 0
     for p in rolled(left.shape[0]):
-        packets = _share(own, right)
+        packets = _to_shared(own, right)
         if p + 1 < left.shape[0]:
             own = _fetch(right[p + 1], tile)
         for c in rolled(min(PACKET, d - p * PACKET)):
@@ -157,8 +157,8 @@ def _distances(
 
 
 @device
-def _exclude(scores: Any, start: int, stop: int, tile: _Tile) -> None:
-    """Take the weight from the places from `start` up to `stop`, and from those with no key."""
+def _mask(scores: Any, start: int, stop: int, tile: _Tile) -> None:
+    """Set to -inf the scores from `start` up to `stop`, and those past the last key."""
     low, high = min(max(start, 0), tile.size), min(max(stop, 0), tile.size)
     filled = min(tile.last - tile.first, tile.size)
     places = np.uint32(max((1 << high) - (1 << low), 0) | (1 << tile.size) - (1 << filled))
@@ -169,20 +169,20 @@ def _exclude(scores: Any, start: int, stop: int, tile: _Tile) -> None:
 
 
 @device
-def _raise_top(scores: Any, top: float, sums: View, size: int) -> float:
-    """The greatest score so far. The sums are in units of its weight."""
-    peak = top
+def _update_row_max(scores: Any, row_max: float, sums: View, size: int) -> float:
+    """Return the new running maximum, and rescale the sums to it."""
+    peak = row_max
     for j in range(size):
         peak = max(peak, scores[j])
-    if peak > top:
-        shrink = math.exp(top - peak)
+    if peak > row_max:
+        shrink = math.exp(row_max - peak)
         for channel in rolled(sums.shape[0]):
             sums[channel] *= shrink
     return peak
 
 
 @device
-def _absorb(sums: View, factor: float, weights: Any, packets: View, size: int) -> None:
+def _accumulate(sums: View, factor: float, weights: Any, packets: View, size: int) -> None:
     """Add a tile's weighted packets to the first packet of the sums."""
     zero = scalar_type(packets)(0)
     total = zero, zero, zero, zero
@@ -203,10 +203,10 @@ def start_pass(partial: View, start: int) -> View:
 
 
 @device
-def finish_pass(partial: View, start: int, sums: View, top: float) -> None:
+def finish_pass(partial: View, start: int, sums: View, row_max: float) -> None:
     for channel in rolled(sums.shape[0]):
         partial[start * PACKET + channel] = sums[channel]
-    partial[partial.shape[0] - 1] = top
+    partial[partial.shape[0] - 1] = row_max
 
 
 @device
@@ -218,14 +218,15 @@ def add_keys(
     task: Task,
     start: int,
     sums: View,
-    top: float,
+    row_max: float,
 ) -> float:
-    """Add a task's keys to the sums of a pass, and return their `top`. Single scores keep it."""
+    """Add a task's keys to a pass's sums, and return `row_max`. Only double scores change it."""
     size, stop = variant.keys, start + sums.shape[0] // PACKET
-    valued, axes = operands.values.shape[0], operands.coordinates.shape[0] * variant.is_probed
+    value_packets = operands.values.shape[0]
+    axes = operands.coordinates.shape[0] * variant.has_cotangents
     real = scalar_type(operands.values)
     logs = cuda.local.array(variant.keys, scalar_type(operands.keys))
-    weights, tilts = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
+    weights, d_probs = cuda.local.array(variant.keys, real), cuda.local.array(variant.keys, real)
     key = _fetch(operands.keys[0], _Tile(task.first, task.last, size))
     for first in rolled(task.first, task.last, size):
         tile = _Tile(first, task.last, size)
@@ -235,29 +236,29 @@ def add_keys(
         else:
             _products(logs, operands.queries, task.query, operands.keys, key, tile)
         key = _fetch(operands.keys[0], _Tile(first + size, task.last, size))
-        if first + size > min(task.barred, task.last):
-            _exclude(logs, task.barred - first, task.resumed - first, tile)
+        if first + size > min(task.skip_start, task.last):
+            _mask(logs, task.skip_start - first, task.skip_stop - first, tile)
 
         if not variant.is_single:
-            top = _raise_top(logs, top, sums, size)
+            row_max = _update_row_max(logs, row_max, sums, size)
         for j in range(size):
-            log = real(logs[j]) if variant.is_single else real(LOG2_E * (logs[j] - top))
+            log = real(logs[j]) if variant.is_single else real(LOG2_E * (logs[j] - row_max))
             weights[j] = exp2(log)
 
         for p in rolled(start, stop):
-            if variant.is_probed and p == max(start, valued + axes):
+            if variant.has_cotangents and p == max(start, value_packets + axes):
                 value = _fetch(operands.values[0], tile)
-                _products(tilts, operands.probes, task.query, operands.values, value, tile)
+                _products(d_probs, operands.cotangents, task.query, operands.values, value, tile)
                 for j in range(size):
-                    weights[j] *= tilts[j]
-            if variant.needs_scaling and p < valued:
+                    weights[j] *= d_probs[j]
+            if variant.needs_scaling and p < value_packets:
                 x = packet(scaling.columns[p], 0)
                 own = x[0] * own[0], x[1] * own[1], x[2] * own[2], x[3] * own[3]
-            packets = _share(own, operands.values)
+            packets = _to_shared(own, operands.values)
             if p + 1 < stop:
                 own = _fetch_columns(operands, p + 1, axes, tile)
-            _absorb(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)
-    return top
+            _accumulate(sums[(p - start) * PACKET :], scaling.weights, weights, packets, size)
+    return row_max
 
 
 @device
@@ -274,13 +275,13 @@ def normalize(partials: View, dv: int) -> tuple[float, float]:
 
     Return the inverse of their total weight, and `lse`.
     """
-    factors, top = partials.T[partials.shape[1] - 1], LOWEST
+    factors, row_max = partials.T[partials.shape[1] - 1], LOWEST
     for part in rolled(factors.shape[0]):
-        top = max(top, factors[part])
+        row_max = max(row_max, factors[part])
     for part in rolled(factors.shape[0]):
-        factors[part] = math.exp(factors[part] - top)
+        factors[part] = math.exp(factors[part] - row_max)
     total = _merged(partials, dv)
-    return 1 / total if total else 0.0, top + math.log(total)
+    return 1 / total if total else 0.0, row_max + math.log(total)
 
 
 @device
