@@ -20,13 +20,13 @@ LAYERS = [
     ["_cpu"],
     ["_gpu"],
     ["_backends"],
-    ["delta", "softmax"],
+    ["delta", "softmax", "_layer"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
-    ["_check"],
+    ["_check", "transformers"],
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-SHARED = "_core.problems", "_core.progress", "_core.blas", "softmax._problem"
+SHARED = "_core.problems", "_core.layer", "_core.progress", "_core.blas", "softmax._problem"
 PLUMBING = tuple(f"sfda_numba.{name}." for name in SHARED)
 
 

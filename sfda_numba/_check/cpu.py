@@ -10,6 +10,7 @@ from .._core.workers import worker_count
 from .._cpu.runtime import jit
 from .comparison import Check
 from .delta import Delta, Factors, Template
+from .layer import Layer
 from .softmax import Attention, Gaussian, Merge
 
 #: Those that take longest to compile come first, and those that share kernels are far apart, so
@@ -26,6 +27,7 @@ CHECKS: list[Check] = [
     Delta("float32", "auto", d=3, dv=2, length=9, batch=1003),
     *(Factors(dtype) for dtype in ("float64", "complex128")),
     *(Template(dtype.name) for dtype in jit.ALL_DTYPES),
+    *(Layer(dtype) for dtype in ("float32", "float64")),
     Merge("float32", 1e-5),
     Merge("float64", 1e-8),
     # A few queries have a kernel of their own. This many keys are summed in parts and merged.
@@ -41,6 +43,8 @@ CHECKS: list[Check] = [
     Attention("float64", "halfspace", 20_011, 19_997, 2, scale=20, eps=1e-12),
     # The recurrent method is in the same kernels as the chunk method.
     *(Delta(dtype.name, "recurrent") for dtype in jit.ALL_DTYPES),
+    # Half precision is in the same kernels as single.
+    *(Layer(dtype) for dtype in ("bfloat16", "float16")),
 ]
 
 

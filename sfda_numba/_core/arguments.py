@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arrays import is_on_gpu
+from .arrays import BFLOAT16, is_on_gpu
 from .problems import Array
 
 Backend: TypeAlias = Literal["auto", "cpu", "cuda", "reference"]
@@ -43,6 +43,15 @@ def as_operand(name: str, value: Any, kinds: str = NUMERIC) -> Array:
         return as_array(name, value, kinds)
     is_bfloat16 = value.dtype.char == "E" and "f" in kinds
     return cast(Array, value) if is_bfloat16 else _of_kind(name, value, kinds)
+
+
+def as_stored(name: str, value: Any, kinds: str = NUMERIC) -> Array:
+    """`as_operand` for a function whose kernels read bfloat16 on the host too."""
+    if type(value) is np.ndarray and (
+        value.dtype.kind in kinds or (value.dtype == BFLOAT16 and "f" in kinds)
+    ):
+        return value
+    return as_operand(name, value, kinds)
 
 
 def _of_kind(name: str, array: Array, kinds: str) -> Array:

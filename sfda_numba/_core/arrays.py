@@ -3,9 +3,12 @@
 import sys
 from typing import Any, cast
 
+import ml_dtypes
 import numpy as np
 
 from .problems import Array
+
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 
 _IMMUTABLE = frozenset([type(None), bool, int, float, str])
 

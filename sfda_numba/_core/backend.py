@@ -7,6 +7,7 @@ import numpy as np
 
 from ..softmax._problem import SoftmaxProblem
 from .inputs import SoftmaxInputs, UncheckedResults
+from .layer import LayerKernels
 from .problems import (
     Array,
     BackwardProblem,
@@ -76,6 +77,10 @@ class BackendProtocol(Protocol):
     @property
     def dense_delta(self) -> DenseDelta | None:
         """The template's recurrence, if it has a kernel for that."""
+
+    @property
+    def layer(self) -> LayerKernels | None:
+        """The rest of a delta layer, if it has kernels for that."""
 
     # Softmax sums.
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .arguments import NUMERIC, REAL, as_operand
+from .arguments import NUMERIC, REAL, as_operand, as_stored
 from .arrays import namespace, snapshots, stretched, to_device, unstretched
 from .problems import Array
 from .signatures import Arguments, bind, signature
 
 Gradients: TypeAlias = dict[str, Array]
 #: Contiguous arrays that the caller already has for results, by position, or gradients, by name.
-#: On the GPU, an entry may instead be the half-precision dtype that the caller would round to.
+#: An entry may instead be the half-precision dtype that the caller would round to.
 Buffers: TypeAlias = Mapping[Any, Array | np.dtype[Any]]
 Pullback: TypeAlias = Callable[..., Gradients]
 
@@ -43,6 +43,8 @@ class Rule(NamedTuple):
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
     #: From what was saved, if anything, and the cotangents, the gradients as `fitted` takes them.
     backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
+    #: Whether its kernels read and write half precision on the host, as well as on the GPU.
+    takes_half: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -67,7 +69,7 @@ class Rule(NamedTuple):
         found = self.backward(arguments, saved, cotangents, buffers)
         given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
         with np.errstate(over="ignore", under="ignore"):
-            return {name: fitted(found[name], as_operand(name, x)) for name, x in given.items()}
+            return {name: fitted(found[name], as_stored(name, x)) for name, x in given.items()}
 
     def vjp(
         self,
@@ -166,7 +168,9 @@ def fitted(gradient: Array, argument: Array) -> Array:
         gradient = summed_to(gradient, argument.shape)
     if argument.dtype.kind != "c":
         gradient = gradient.real
-    dtype = argument.dtype.char if argument.dtype.char in "fdFD" else gradient.dtype
+    # A bfloat16 argument gets float32, unless its gradient is in half precision already.
+    char = argument.dtype.char.replace("E", "f" if gradient.itemsize > 2 else "")
+    dtype = char if char in ("f", "d", "F", "D") else gradient.dtype
     return cast(
         Array, namespace(gradient).asarray(gradient.reshape(argument.shape), dtype, order="C")
     )

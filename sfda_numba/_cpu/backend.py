@@ -18,6 +18,7 @@ from .._core.problems import (
 )
 from ..softmax._problem import SoftmaxProblem
 from . import delta, softmax
+from . import layer as layer
 from .delta import template
 from .runtime.checksum import checksum as checksum
 

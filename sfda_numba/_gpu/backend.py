@@ -92,4 +92,4 @@ def _decline(*_: Any, **__: Any) -> None:
 
 checkpoints_shape = _decline
 try_gaussian = try_attention_gradients = try_gaussian_gradients = _decline
-dense_delta = None
+dense_delta = layer = None

@@ -229,8 +229,10 @@ def check_overwritable(state: Any, problem: DeltaProblem, xp: Any) -> None:
     check_no_overlap(state, others)
 
 
-def check_no_overlap(state: Array, others: Sequence[Array | None]) -> None:
-    """Raise if writing an entry of the state would change another, or one of the `TOKEN_ARRAYS`."""
+def check_no_overlap(
+    state: Array, others: Sequence[Array | None], names: Sequence[str] = TOKEN_ARRAYS
+) -> None:
+    """Raise if writing an entry of the state would change another, or one of the `others`."""
     if overlaps_itself(state):
         raise ValueError(
             "initial_state overlaps itself, as a broadcast view does; overwrite_state needs a copy "
@@ -238,6 +240,6 @@ def check_no_overlap(state: Array, others: Sequence[Array | None]) -> None:
         )
     if (position := first_overlapping(state, others)) is not None:
         raise ValueError(
-            f"initial_state shares memory with {TOKEN_ARRAYS[position]}; overwrite_state needs a "
+            f"initial_state shares memory with {names[position]}; overwrite_state needs a "
             "copy of it"
         )

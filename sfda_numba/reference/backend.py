@@ -19,6 +19,7 @@ from .._core.problems import (
 from ..softmax import _merging
 from ..softmax._problem import SoftmaxProblem
 from . import delta, delta_gradients, softmax, softmax_gradients, template, wy
+from . import layer as layer
 
 xp = np
 

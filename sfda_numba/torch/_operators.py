@@ -20,12 +20,12 @@ from ._observers import has_observer
 from ._passes import MAY_STAY, Passes
 
 # The types of the arguments that are neither tensors nor flags.
-_TYPES = {"scale": "float?", "eps": "float?", "workers": "int?"}
+_TYPES = {"scale": "float?", "eps": "float?", "workers": "int?", "activation": "str?"}
 _TYPES |= dict.fromkeys(["method", "backend", "causal"], "str")
 _PLAIN = Tensor, torch.nn.Parameter
 
 
-def _is_unobserved(tensors: Sequence[Tensor]) -> bool:
+def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing traces or transforms a call on these."""
     if torch.compiler.is_compiling() or has_observer():
         return False
@@ -33,6 +33,14 @@ def _is_unobserved(tensors: Sequence[Tensor]) -> bool:
         if type(x) not in _PLAIN or x.is_meta or unpack_dual(x).tangent is not None:
             return False
     return True
+
+
+def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it under an operator's name in ``torch.profiler``, as the dispatcher would."""
+    if not torch.autograd._profiler_enabled():  # a label costs some microseconds even then
+        return function(*arguments)
+    with torch.profiler.record_function(f"sfda_numba::{name}"):
+        return function(*arguments)
 
 
 def _as_option(name: str, x: Tensor) -> Any:
@@ -104,15 +112,16 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, owner: "Operator", *inputs: Any) -> tuple[Tensor, ...]:
-        output = tuple(owner.passes.forward(*inputs))
+        output = tuple(profiled(owner.name, owner.passes.forward, *inputs))
         _Forward.setup_context(ctx, (owner, *inputs), output)
         return output
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        if torch.is_grad_enabled() or not _is_unobserved([x for x in cotangents if x is not None]):
+        if torch.is_grad_enabled() or not is_unobserved([x for x in cotangents if x is not None]):
             return _Forward.backward(ctx, *cotangents)
-        return None, *ctx.owner.pull_back(ctx, cotangents, ctx.owner.passes.backward)
+        run = functools.partial(profiled, f"{ctx.owner.name}_backward", ctx.owner.passes.backward)
+        return None, *ctx.owner.pull_back(ctx, cotangents, run)
 
 
 class _Backward(torch.autograd.Function):
@@ -136,9 +145,14 @@ class Operator:
     """Call it with a function's arguments by name, for its results, which are at most `results`."""
 
     def __init__(
-        self, rule: Rule, results: int, is_asynchronous: bool = False, suffix: str = ""
+        self,
+        rule: Rule,
+        results: int,
+        is_asynchronous: bool = False,
+        suffix: str = "",
+        kind: type[Passes] = Passes,
     ) -> None:
-        self.passes = passes = Passes(rule, is_asynchronous)
+        self.passes = passes = kind(rule, is_asynchronous)
         self.results, self.defaults = results, dict.fromkeys(passes.names) | rule.defaults
         self.defaults["workers"] = None  # read when the call runs, so that no graph records it
         types = _TYPES | dict.fromkeys(passes.tensors, "Tensor?")
@@ -162,7 +176,7 @@ class Operator:
             )
 
         # A tag holds for all calls of an operator, so those that can be captured have their own.
-        name = rule.function.__name__ + suffix
+        self.name = name = rule.function.__name__ + suffix
         self._waiting = define_both(name, torch.Tag.cudagraph_unsafe)
         self._capturable = define_both(f"{name}_async") if is_asynchronous else self._waiting
 
@@ -188,13 +202,15 @@ class Operator:
         outputs: Sequence[Tensor]
         if torch.compiler.is_compiling():
             outputs = self.forward(saves, *values)
-        elif not _is_unobserved(tensors):
+        elif not is_unobserved(tensors):
             outputs = _Forward.apply(self, saves, *values)
         else:
             if check:
                 check()
             outputs = (
-                _Direct.apply(self, True, *values) if saves else self.passes.forward(False, *values)
+                _Direct.apply(self, True, *values)
+                if saves
+                else profiled(self.name, self.passes.forward, False, *values)
             )
         return outputs[: self.results]
 

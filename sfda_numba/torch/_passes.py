@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._backends import backend_named
-from .._core.arrays import to_device
+from .._core.arrays import BFLOAT16, to_device
 from .._core.differentiation import Buffers, Rule, Spec
 from .._core.problems import Array
 from .._core.rounding import check_fits
@@ -50,15 +50,26 @@ def _rounded(outputs: list[Tensor], half: torch.dtype | None) -> list[Tensor]:
     return outputs
 
 
-def _to_array(x: Tensor) -> Any:
-    """A tensor on the GPU stays as it is."""
+def to_array(x: Tensor) -> Any:
+    """A view of a tensor on the host. One on the GPU stays as it is."""
     if x.is_cuda:
         return x
-    return (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True)
+    if x.dtype is torch.bfloat16:
+        return x.resolve_neg().view(torch.int16).numpy().view(BFLOAT16)
+    return x.numpy(force=True)
 
 
-def _to_tensor(x: Array | Tensor) -> Tensor:
-    return torch.from_numpy(x) if isinstance(x, np.ndarray) else x
+def _to_wide_array(x: Tensor) -> Any:
+    """The same with no bfloat16 on the host. PyTorch converts it faster than NumPy does."""
+    return to_array(x.float() if x.dtype is torch.bfloat16 and not x.is_cuda else x)
+
+
+def to_tensor(x: Array | Tensor) -> Tensor:
+    if not isinstance(x, np.ndarray):
+        return x
+    if x.dtype == BFLOAT16:
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(x)
 
 
 def _to_spec(x: Tensor) -> Spec:
@@ -88,11 +99,11 @@ class Passes:
             return self.rule.forward(arguments, saves, buffers)
 
         outputs, half = self._run(call, saves, values), _shared_half(values)
-        # On the GPU, the delta kernels write half precision, so the rule has checked it.
+        # If the kernels have written half precision, the rule has checked it.
         is_on_host = isinstance(output := outputs[0], np.ndarray)
         if half and is_on_host and values[self._check_values] and output.dtype.char == "f":
             check_fits(output, half, torch.finfo)
-        return _rounded([_to_tensor(x).contiguous() for x in outputs], half)
+        return _rounded([to_tensor(x).contiguous() for x in outputs], half)
 
     def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
         results, saved = self.rule.specs(self._arguments(values, _to_spec))
@@ -101,8 +112,10 @@ class Passes:
         return _rounded(outputs, _shared_half(values))
 
     def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> list[Tensor]:
-        kept = list(map(_to_array, saved))
-        given = [_to_array(x if x.is_cuda else precise(x)) for x in cotangents]
+        kept = list(map(to_array, saved))
+        given = [
+            to_array(x if x.is_cuda or self.rule.takes_half else precise(x)) for x in cotangents
+        ]
 
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
             xp = backend_named(arguments["backend"]).xp
@@ -111,7 +124,7 @@ class Passes:
 
         gradients = self._run(call, "backward", values, given)
         pairs = zip(gradients, self._given_variables(values), strict=True)
-        return [_to_tensor(gradient).to(x.device, x.dtype) for gradient, x in pairs]
+        return [to_tensor(gradient).to(x.device, x.dtype) for gradient, x in pairs]
 
     def fake_backward(self, _saved: Any, _cotangents: Any, *values: Any) -> list[Tensor]:
         return [x.new_empty(x.shape) for x in self._given_variables(values)]
@@ -151,10 +164,11 @@ class Passes:
         self, call: _Call, values: Sequence[Any], cotangents: Sequence[Any]
     ) -> Sequence[Any]:
         more = {"cotangents": cotangents} if cotangents else {}
-        given: Arguments = self._arguments(values, _to_array) | more
+        convert = to_array if self.rule.takes_half else _to_wide_array
+        given: Arguments = self._arguments(values, convert) | more
         on_gpu = [x for x in values[: len(self.tensors)] if x is not None and x.is_cuda]
         if not on_gpu and backend_named(given["backend"]).xp is np:
-            return call(given, {})
+            return call(given, self._buffers(values, given) if self.rule.takes_half else {})
         arrays = [name for name in self.tensors if name not in MAY_STAY]
         place = Place.of(given, [*arrays, *more], given["backend"])
         assert place is not None
@@ -165,6 +179,18 @@ class Passes:
         return list(place.run(call_inside, given, arrays))
 
     def _buffers(self, values: Sequence[Any], inside: Arguments) -> Buffers:
-        """Kernels on the GPU write half precision themselves, which saves a pass over memory."""
+        """Kernels that write half precision themselves save a pass over memory."""
         main = self.tensors[:3]
         return dict.fromkeys((0, *main) if _shared_half(values) else (), inside[main[0]].dtype)
+
+
+class HostPasses(Passes):
+    """Those of a rule that runs only on the host, with results in its first argument's dtype."""
+
+    def forward(self, saves: bool, *values: Any) -> list[Tensor]:
+        outputs = self.rule.forward(self._arguments(values, to_array), saves, {})
+        return list(map(to_tensor, outputs))
+
+    def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
+        results, _ = self.rule.specs(self._arguments(values, _to_spec))
+        return [values[0].new_empty(x.shape) for x in results]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.rounding import check_fits
-from ._operators import _is_unobserved
+from ._operators import is_unobserved
 
 
 def _check(output: Tensor, dtype: torch.dtype) -> None:
@@ -36,7 +36,7 @@ def rounded(output: Tensor, dtype: torch.dtype) -> Tensor:
         return output
     is_narrower = dtype.is_floating_point and dtype.itemsize < output.itemsize
     if is_narrower and output.is_floating_point() and not output.is_cuda:
-        if _is_unobserved([output]):
+        if is_unobserved([output]):
             _check(output, dtype)
         else:
             output = output * _one_if_fits(output.detach(), dtype)

@@ -46,7 +46,7 @@ def test_opcheck(name, arguments, monkeypatch):
     calls, call = [], torch.library.CustomOpDef.__call__
     with monkeypatch.context() as patch:
         patch.setattr(torch.library.CustomOpDef, "__call__", lambda *x: calls.append(x) or call(*x))
-        patch.setattr(ours._operators, "_is_unobserved", lambda _: False)
+        patch.setattr(ours._operators, "is_unobserved", lambda _: False)
         gradients(*as_function(name, arguments))
     (forward, *inputs), (backward, *kept) = calls
     assert set(torch.library.opcheck(forward, tuple(inputs)).values()) == {"SUCCESS"}

@@ -134,7 +134,7 @@ def test_tensors_in_two_places(torch_cuda):
 
 def test_operators_that_wait_are_kept_out_of_graphs(torch_cuda, monkeypatch):
     torch, called, call = torch_cuda, [], torch_cuda.library.CustomOpDef.__call__
-    monkeypatch.setattr(ours._operators, "_is_unobserved", lambda _: False)
+    monkeypatch.setattr(ours._operators, "is_unobserved", lambda _: False)
     monkeypatch.setattr(
         torch.library.CustomOpDef, "__call__", lambda *x: called.append(x[0]) or call(*x)
     )
