@@ -1,5 +1,6 @@
 """Forward and backward passes together, through NumPy, PyTorch and JAX, in float32."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from .delta_peers import fla_naive
 from .errors import arrays_in, error
 from .frameworks import in_torch, our_call
 from .measure import best_time, in_unit, peak_memory, ratio_of_times, shortened
-from .models import MODELS, plugged_in, small_model
+from .models import MODELS, small_model
 
 
 class Delta:
@@ -113,12 +114,15 @@ class Transformers:
     def track_speedup(self, name, work):
         import torch
 
+        from sfda_numba.transformers import accelerate
+
         model, ids = small_model(name, heads=4, d=128), torch.randint(256, (1, shortened(1024, 64)))
 
-        def fallback():
+        def run(model):
             with torch.set_grad_enabled(work != "prefill"):
                 loss = model(ids, labels=ids, use_cache=work == "prefill").loss
             if loss.requires_grad:
                 loss.backward()
 
-        return ratio_of_times(fallback, plugged_in(name)(fallback), rounds=2)
+        fast = accelerate(copy.deepcopy(model))
+        return ratio_of_times(partial(run, model), partial(run, fast), rounds=2)

@@ -54,11 +54,11 @@ def state_shape(arguments: Arguments) -> tuple[Any, ...]:
     return shape
 
 
-def packed_bounds(cu_seqlens: Any, length: int) -> Array:
+def packed_bounds(cu_seqlens: Any, length: int, name: str = "cu_seqlens") -> Array:
     """They are checked whatever `check_values` is, as a kernel reads where they say."""
-    bounds = as_array("cu_seqlens", cu_seqlens, INTEGER).astype(np.int64)
+    bounds = as_array(name, cu_seqlens, INTEGER).astype(np.int64)
     if bounds[0] != 0 or bounds[-1] != length or (bounds[1:] < bounds[:-1]).any():
-        raise ValueError(f"cu_seqlens is {bounds}; expected running totals from 0 to T = {length}")
+        raise ValueError(f"{name} is {bounds}; expected running totals from 0 to {length}")
     return bounds
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import normalize, softplus
 
 import sfda_numba.torch as ours
 from asv_benchmarks.benchmarks.delta_peers import fla_naive
-from asv_benchmarks.benchmarks.models import MODELS, plugged_in, small_model
+from asv_benchmarks.benchmarks.models import MODELS, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
@@ -156,6 +156,21 @@ def test_a_keyword_that_fla_passes_over_warns(keyword):
 def test_options_that_fla_refuses(options, message):
     with pytest.raises(ValueError, match=message):
         ours.fused_recurrent_gated_delta_rule(*inputs("gated")[:3], **options)
+
+
+def plugged_in(name):
+    """The drop-ins where transformers would put FLA's functions."""
+    functions = {
+        "qwen3_next": {
+            "torch_chunk_gated_delta_rule": ours.chunk_gated_delta_rule,
+            "torch_recurrent_gated_delta_rule": ours.fused_recurrent_gated_delta_rule,
+        },
+        "kimi_linear": {
+            "chunk_kimi_delta_attention": ours.chunk_kda,
+            "recurrent_kimi_delta_attention": ours.fused_recurrent_kda,
+        },
+    }
+    return mock.patch.multiple(f"transformers.models.{name}.modeling_{name}", **functions[name])
 
 
 @pytest.mark.parametrize("name", MODELS)

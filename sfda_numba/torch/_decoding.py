@@ -1,0 +1,88 @@
+"""One token through the middle of a delta layer, in one call that updates both states in place."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._cpu.layer import decoding
+from .._cpu.layer.elementwise import CODES
+from ._operators import is_unobserved, profiled
+from ._passes import to_array, to_tensor
+
+_ABSENT = np.empty((1, 0), np.float32)
+# The dtype of the recurrent state, for each that the inputs may have.
+_STATE_TYPES = dict.fromkeys([torch.bfloat16, torch.float16, torch.float32], torch.float32)
+_STATE_TYPES[torch.float64] = torch.float64
+
+
+class Projections(NamedTuple):
+    """What a layer's input projections give. Each is (B, T, ...)."""
+
+    #: The queries, keys and values, before the convolution.
+    qkv: Tensor
+    #: The norm's.
+    gate: Tensor
+    #: The logits of beta.
+    strength: Tensor
+    decay: Tensor
+
+
+class Weights(NamedTuple):
+    """All of a layer that lies between its projections."""
+
+    #: H, HV, d and dv.
+    sizes: tuple[int, int, int, int]
+    conv_weight: Tensor  # (C, 1, width)
+    conv_bias: Tensor | None
+    conv_activation: str | None
+    #: With these, a head's log decay is ``-exp(log_rate) * softplus(decay + bias)``. Without them,
+    #: the projections have the log decay of each channel.
+    decay: tuple[Tensor, Tensor] | None
+    largest_beta: float
+    norm_weight: Tensor
+    norm_activation: str | None
+    eps: float
+
+
+def try_decode(
+    projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor
+) -> Tensor | None:
+    """The norm's output, (B, 1, HV · dv), or None if the step needs the separate operators.
+
+    That is so unless it runs eagerly on the CPU with no gradients, and the states are contiguous
+    and of the expected sizes: (B, C, width) and (B, HV, d, dv).
+    """
+    qkv, conv_weight, (key_heads, heads, d, dv) = projections.qkv, weights.conv_weight, weights.sizes
+    batch, channels = qkv.shape[0], 2 * key_heads * d + heads * dv
+    if (
+        torch.is_grad_enabled()
+        or not is_unobserved((qkv, conv_weight, state))
+        or not (qkv.is_cpu and state.is_contiguous() and conv_state.is_contiguous())
+        or state.dtype is not _STATE_TYPES.get(qkv.dtype)
+        or conv_state.dtype is not qkv.dtype
+        or state.shape != (batch, heads, d, dv)
+        or conv_state.shape != (batch, channels, conv_weight.shape[2])
+        or (qkv.shape[2], projections.gate.numel()) != (channels, batch * heads * dv)
+        or not batch
+    ):
+        return None
+    output: Tensor = profiled("decode", _decode, projections, weights, conv_state, state)
+    return output
+
+
+def _decode(projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor) -> Tensor:
+    batch = state.shape[0]
+    parameters = *(weights.decay or (None, None)), weights.conv_weight, weights.conv_bias
+    operands = decoding.Operands(
+        *[to_array(x).reshape(batch, -1) for x in projections],
+        *[_ABSENT if x is None else to_array(x).reshape(1, -1) for x in parameters],
+        to_array(weights.norm_weight)[None],
+        to_array(conv_state).reshape(batch, -1),
+    )
+    codes = CODES[weights.conv_activation], CODES[weights.norm_activation]
+    options = decoding.Options(*codes, weights.eps, weights.largest_beta)
+    output = decoding.decode(operands, to_array(state), options, torch.get_num_threads())
+    torch.autograd.graph.increment_version((conv_state, state))
+    return to_tensor(output[:, None])

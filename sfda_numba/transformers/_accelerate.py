@@ -1,0 +1,155 @@
+"""Changing a model's modules to accelerated subclasses, and back."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .._core.layer import ACTIVATIONS
+from ._families import LAYERS
+from ._layer import DeltaLayer, GatedNorm
+from ._packing import DilatedConvolution, mark_documents
+from ._subclass import Accelerated, subclass
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+# The attribute in which a text model keeps the handle of `mark_documents`.
+_HOOK = "_sfda_numba_hook"
+
+
+def accelerate(model: _Model) -> _Model:
+    """Run this model's delta layers on the library's kernels, for inference and for training.
+
+    Other instances are unaffected. Weights, ``state_dict`` keys, and hooks and adapters on the
+    projections stay as they are. Copies and pickles of the model are accelerated too.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        A model of one of the :doc:`supported families </transformers>`, or any module that has
+        their delta layers in it. It is changed in place, unless it is accelerated already.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same model.
+
+    Raises
+    ------
+    ValueError
+        If it has no delta layer.
+    NotImplementedError
+        If a delta layer has an unknown activation, or a `forward` other than transformers' own.
+        The model is then unchanged.
+
+    See Also
+    --------
+    restore
+    """
+    changes = [*_changes(model)]
+    for module, mixin in changes:
+        module.__class__ = subclass(type(module), mixin)
+    for text_model in _text_models(model):
+        if not hasattr(text_model, _HOOK):
+            handle = text_model.register_forward_pre_hook(mark_documents, with_kwargs=True)
+            setattr(text_model, _HOOK, handle)
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undo `accelerate`.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        It is changed in place, unless it isn't accelerated.
+
+    Returns
+    -------
+    torch.nn.Module
+        The same model.
+
+    Raises
+    ------
+    ValueError
+        If it has no delta layer.
+    NotImplementedError
+        If a delta layer has been subclassed or given another `forward` since. The model is then
+        unchanged.
+    """
+    _check_has_layers(model)
+    changed = {name: x for name, x in model.named_modules() if isinstance(x, Accelerated)}
+    for name, module in changed.items():
+        _check_is_plain(name, module, subclass(module.stock, module.mixin))
+    for module in changed.values():
+        module.__class__ = module.stock
+    for module in model.modules():
+        if _HOOK in vars(module):
+            vars(module).pop(_HOOK).remove()
+    return model
+
+
+def _stock_class(module: nn.Module) -> type[nn.Module] | None:
+    """The nearest of its classes that is part of a model in transformers."""
+    classes = type(module).__mro__
+    return next((x for x in classes if x.__module__.startswith("transformers.models.")), None)
+
+
+def _is_delta_layer(module: nn.Module) -> bool:
+    return getattr(_stock_class(module), "__name__", None) in LAYERS
+
+
+def _check_has_layers(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+    if not any(map(_is_delta_layer, model.modules())):
+        raise ValueError(
+            f"model is a {type(model).__name__}, which has no delta layer; expected one of "
+            f"transformers' {', '.join(LAYERS)} in it"
+        )
+
+
+def _check_is_plain(name: str, module: nn.Module, expected: type) -> None:
+    if type(module) is not expected:
+        raise NotImplementedError(
+            f"{name or 'model'} is a {type(module).__name__}, a subclass of {expected.__name__}; "
+            "expected that class itself"
+        )
+    if "forward" in vars(module):
+        raise NotImplementedError(
+            f"{name or 'model'} has had its forward replaced, as by `kernelize` or by a device_map "
+            "that offloads or splits the model; load it without them"
+        )
+
+
+def _changes(model: nn.Module) -> Iterator[tuple[nn.Module, type[Accelerated]]]:
+    _check_has_layers(model)
+    owners = {_stock_class(x).__module__ for x in model.modules() if _is_delta_layer(x)}
+    for name, module in model.named_modules():
+        stock = _stock_class(module)
+        if stock is None or stock.__module__ not in owners or isinstance(module, Accelerated):
+            continue
+        if mixin := _mixin(stock.__name__):
+            _check_is_plain(name, module, stock)
+            if (activation := getattr(module, "activation", None)) not in ACTIVATIONS:
+                raise NotImplementedError(
+                    f"{name or 'model'} has the activation {activation!r}; expected one of "
+                    f"{', '.join(map(repr, ACTIVATIONS))}"
+                )
+            yield module, mixin
+
+
+def _mixin(name: str) -> type[Accelerated] | None:
+    if name.endswith("RMSNormGated"):
+        return GatedNorm
+    return DilatedConvolution if name.endswith("PLELayer") else LAYERS.get(name)
+
+
+def _text_models(model: nn.Module) -> Iterator[nn.Module]:
+    """Those whose own decoder layers have delta layers. They build the masks of the others."""
+    for module in model.modules():
+        layers = dict(module.named_children()).get("layers")
+        if isinstance(module, PreTrainedModel) and layers is not None:
+            if any(isinstance(x, DeltaLayer) for x in layers.modules()):
+                yield module
