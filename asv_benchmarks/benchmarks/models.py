@@ -16,7 +16,7 @@ MODELS = ["qwen3_next", "kimi_linear"]
 
 
 def small_config(name, heads, d, delta_layers=3, **changes):
-    """Delta layers and then one of softmax attention, with small MLPs that are dense if they can be."""
+    """Delta layers and then one of softmax attention, with small MLPs, dense where possible."""
     import transformers
 
     width, layers = heads * d, delta_layers + 1

@@ -1,4 +1,4 @@
-"""Checks of the rest of a delta layer. They use its arrays' functions, so as not to need PyTorch."""
+"""Checks of the rest of a delta layer. They run on NumPy arrays, so they need no PyTorch."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -84,7 +84,8 @@ class Layer(NamedTuple):
         log_decay = -np.exp(x.log_rate) * np.logaddexp(0, x.decay + x.decay_bias)
         read, final = sfda(
             q, k, qkv[..., 4 * d :].reshape(batch, 1, heads, dv), log_decay[:, None],
-            2 * expit(x.strength[:, None]), normalize=True, initial_state=state, backend="reference",
+            2 * expit(x.strength[:, None]), normalize=True,
+            initial_state=state, backend="reference",
         )  # fmt: skip
         gate = x.gate.reshape(read.shape)
         (expected,) = norm.gated_rms_norm(read, gate, x.norm_weight[0], backend="reference")

@@ -48,5 +48,5 @@ def check_operand(name: str, x: Any, *sizes: Any) -> None:
 def check_overflow(output: Array, inputs: Iterable[Array]) -> None:
     if not np.isfinite(output).all() and all(np.isfinite(x).all() for x in inputs):
         raise OverflowError(
-            f"the inputs are finite, but the output isn't in {output.dtype}; pass x in a wider dtype"
+            f"the output overflows {output.dtype}, though the inputs are finite; scale them down"
         )

@@ -54,7 +54,11 @@ def try_decode(
     That is so unless it runs eagerly on the CPU with no gradients, and the states are contiguous
     and of the expected sizes: (B, C, width) and (B, HV, d, dv).
     """
-    qkv, conv_weight, (key_heads, heads, d, dv) = projections.qkv, weights.conv_weight, weights.sizes
+    qkv, conv_weight, (key_heads, heads, d, dv) = (
+        projections.qkv,
+        weights.conv_weight,
+        weights.sizes,
+    )
     batch, channels = qkv.shape[0], 2 * key_heads * d + heads * dv
     if (
         torch.is_grad_enabled()
@@ -72,7 +76,9 @@ def try_decode(
     return output
 
 
-def _decode(projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor) -> Tensor:
+def _decode(
+    projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor
+) -> Tensor:
     batch = state.shape[0]
     parameters = *(weights.decay or (None, None)), weights.conv_weight, weights.conv_bias
     operands = decoding.Operands(

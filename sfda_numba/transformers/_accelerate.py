@@ -150,6 +150,6 @@ def _text_models(model: nn.Module) -> Iterator[nn.Module]:
     """Those whose own decoder layers have delta layers. They build the masks of the others."""
     for module in model.modules():
         layers = dict(module.named_children()).get("layers")
-        if isinstance(module, PreTrainedModel) and layers is not None:
-            if any(isinstance(x, DeltaLayer) for x in layers.modules()):
-                yield module
+        inside = layers.modules() if layers and isinstance(module, PreTrainedModel) else ()
+        if any(isinstance(x, DeltaLayer) for x in inside):
+            yield module

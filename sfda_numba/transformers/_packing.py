@@ -8,7 +8,7 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from .._layer.convolution import packed_bounds
@@ -21,7 +21,7 @@ _CACHED = (
 
 
 def mark_documents(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """A text model's forward pre-hook. It leaves a batch that isn't packed as it is."""
     names = inspect.signature(model.forward).parameters if args else ()
@@ -35,6 +35,11 @@ def mark_documents(
 
     if has_cache or given.get("use_cache"):
         raise ValueError(_CACHED)
+    if len(tokens) > 1 and "indexed_attention" in model.config.layer_types:
+        raise NotImplementedError(
+            f"the batch is packed in {len(tokens)} rows, which this model's indexed attention "
+            "can't take; pack it into one row"
+        )
     if _is_padding_mask(mask := given.get("attention_mask")):
         if not mask.all():
             raise ValueError(
@@ -111,7 +116,7 @@ def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | 
     for name, starts in found.items():
         if not torch.equal(starts, found[packed]):
             raise ValueError(
-                f"{name} and {packed} mark different documents; expected the same, or only one of them"
+                f"{name} and {packed} mark different documents; expected them to agree"
             )
     return found[packed]
 
