@@ -12,6 +12,7 @@ from docs.pictures import cities, errors, scaling
 from tests.processes import ROOT, python
 
 MODULES = ["", ".dask", ".delta", ".jax", ".memories", ".reductions", ".template", ".torch"]
+MODULES += [".transformers"]
 NEED_A_GPU = {"gpu.md"}
 
 
@@ -63,5 +64,4 @@ def plain_blocks():
 
 @pytest.mark.parametrize("block", list(plain_blocks()))
 def test_plain_code_runs(block):
-    """In a process of its own, since one block patches `transformers`."""
     python("-c", block)

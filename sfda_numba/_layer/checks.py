@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from .._backends import execution_of
+from .._core.arrays import BFLOAT16
 from .._core.backend import Execution
 from .._core.layer import ACTIVATIONS, LayerKernels
 from .._core.problems import Array
 from .._core.signatures import Arguments
 
 _FLOATS = "bfloat16", "float16", "float32", "float64"
+# NumPy takes some microseconds to name a dtype.
+_DTYPES = frozenset([BFLOAT16, *map(np.dtype, "efd")])
 
 
 def kernels_for(arguments: Arguments) -> tuple[LayerKernels, Execution]:
@@ -34,7 +37,7 @@ def check_operand(name: str, x: Any, *sizes: Any) -> None:
     """Raise unless this array or tensor is of floats, and has the sizes that aren't strings."""
     if x is None:
         raise TypeError(f"{name} is None; expected a tensor")
-    if (dtype := str(x.dtype).removeprefix("torch.")) not in _FLOATS:
+    if x.dtype not in _DTYPES and (dtype := str(x.dtype).removeprefix("torch.")) not in _FLOATS:
         raise TypeError(f"{name} has dtype {dtype}; expected one of {', '.join(_FLOATS)}")
     if len(x.shape) != len(sizes) or any(
         not isinstance(size, str) and size != actual

@@ -1,7 +1,6 @@
 """A subclass of one of transformers' modules, to which a single instance can be changed.
 
 Unlike a replaced ``forward`` attribute, it makes no reference cycle, and holds in shallow copies.
-transformers' own hook, the `kernels` package, can't bring a layer the bounds of packed documents.
 """
 
 import functools

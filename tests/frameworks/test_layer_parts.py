@@ -195,7 +195,10 @@ def test_overflow(backend):
     ],
     ids=["compiled", "vmap"],
 )
-def test_compiled_or_transformed(wrap):
+@pytest.mark.parametrize("way", ["cpu", "native"], indirect=True)
+def test_compiled_or_transformed(wrap, way):
+    torch.compiler.reset()
+
     def layer(x, weight, bias, initial_state):
         y, state = causal_conv1d(x, weight, bias, activation="silu", initial_state=initial_state)
         return gated_rms_norm(y, x, bias) + state[:, :1]

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import sfda_numba
 import sfda_numba.torch as ours
+from asv_benchmarks.benchmarks.measure import peak_memory
 from sfda_numba.torch import SFDALayer
 from tests.delta.cases import problem
 from tests.frameworks.cases import as_tuple, each_call, split
@@ -332,3 +333,25 @@ def test_overlap_in_a_compiled_or_transformed_call(wrap):
     expected = step(both[:, :4].clone(), both[:, 3:7].clone())
     torch.testing.assert_close(run(both[:, :4], both[:, 3:7]), expected)
     torch.testing.assert_close(both[:, 3:7], expected[1])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_step_of_decoding_makes_no_copy_of_the_state(mode, dtype):
+    with mode():
+        x, state = torch.randn(2, 1, 4, 128).to(dtype), torch.randn(2, 4, 128, 128)
+
+        def step(**options):
+            return ours.sfda(x, x, x, None, 0.5, normalize=True, initial_state=state, **options)
+
+        expected = step()
+        torch.testing.assert_close((step(overwrite_state=True)[0], state), expected, rtol=0, atol=0)
+        assert peak_memory(lambda: step(overwrite_state=True)) < state.nbytes / 8
+
+
+def test_autograd_notices_an_overwritten_state():
+    x, state = torch.eye(2), torch.ones(2, 2)
+    loss = (state * torch.ones((), requires_grad=True)).sum()
+    ours.sfda(x, x, x, None, 0.5, initial_state=state, overwrite_state=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

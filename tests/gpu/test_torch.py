@@ -202,3 +202,15 @@ def test_an_output_that_overflows_float16(torch_cuda):
     with pytest.raises(OverflowError, match="float16"):
         ours.sfda(x, x, x, None, 1)
     assert ours.sfda(x, x, x, None, 1, check_values=False)[0].isinf().all()
+
+
+def test_the_rest_of_a_delta_layer(torch_cuda):
+    def run(device):
+        torch_cuda.manual_seed(0)
+        x, weight = (torch_cuda.randn(n).to(device).requires_grad_() for n in [(1, 9, 6), (6, 4)])
+        y, state = ours.causal_conv1d(x, weight, cu_seqlens=torch_cuda.tensor([0, 2, 9]))
+        y = ours.gated_rms_norm(y, x)
+        assert y.device.type == state.device.type == device
+        return [z.cpu() for z in (y, state, *torch_cuda.autograd.grad(y.sum(), (x, weight)))]
+
+    torch_cuda.testing.assert_close(run("cuda"), run("cpu"))

@@ -30,7 +30,7 @@ from .elementwise import (
 from .filters import Filters, filtered, load_filters, new_filters
 
 # A window of this many tokens and channels stays in the first-level cache.
-_TOKENS, _MOST_CHANNELS = 16, 512
+_TOKENS, _MOST_CHANNELS = 16, 256
 # The backward pass takes about this many times as long as the forward one.
 _BACKWARD_COST = 2
 

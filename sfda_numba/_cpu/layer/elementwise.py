@@ -9,7 +9,7 @@ import numpy as np
 from ..primitives.elementary import exp
 from ..runtime.jit import REAL_DTYPES, inline
 from ..runtime.machine import VECTOR_BYTES
-from ..simd import Tile, fma, where
+from ..simd import Tile, fma, lanes, span, where, zeros
 
 _IDENTITY, _SILU, _SIGMOID = range(3)
 #: What a kernel is given for each of `ACTIVATIONS`.
@@ -49,9 +49,9 @@ def _sigmoid(z: Tile) -> tuple[Tile, Tile]:
 
 @inline
 def activation(code: int, z: Tile) -> tuple[Tile, Tile]:
-    """Its value and its derivative. The compiler drops one that isn't used."""
+    """Its value and derivative on `UNROLL` registers. The compiler drops one that isn't used."""
     if code == _IDENTITY:
-        return z, where(z != z, z, 1.0)
+        return z, zeros(z, span(0, lanes(z, UNROLL))) + 1.0
     sigmoid, slope = _sigmoid(z)
     if code == _SIGMOID:
         return sigmoid, slope
