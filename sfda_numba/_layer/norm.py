@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.arguments import Backend, finite_scalar
+from .._core.arguments import Backend
 from .._core.differentiation import Buffers, Gradients, Rule, Spec
 from .._core.layer import Norm
 from .._core.problems import Array
@@ -37,8 +37,8 @@ def check_arguments(arguments: Arguments) -> None:
     check_operand("gate", arguments["gate"], *x.shape)
     if arguments["weight"] is not None:
         check_operand("weight", arguments["weight"], x.shape[-1])
-    if finite_scalar("eps", eps) < 0:
-        raise ValueError(f"eps is {eps}; expected a number that isn't negative")
+    if eps is None or not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}; expected a finite number that isn't negative")
 
 
 def _as_rows(x: Array) -> Array:

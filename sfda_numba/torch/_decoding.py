@@ -1,6 +1,6 @@
 """One token through the middle of a delta layer, in one call that updates both states in place."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -79,16 +79,25 @@ def try_decode(
 def _decode(
     projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor
 ) -> Tensor:
-    batch = state.shape[0]
-    parameters = *(weights.decay or (None, None)), weights.conv_weight, weights.conv_bias
+    batch, (log_rate, decay_bias) = state.shape[0], weights.decay or (None, None)
     operands = decoding.Operands(
-        *[to_array(x).reshape(batch, -1) for x in projections],
-        *[_ABSENT if x is None else to_array(x).reshape(1, -1) for x in parameters],
-        to_array(weights.norm_weight)[None],
-        to_array(conv_state).reshape(batch, -1),
+        qkv=_as_rows(projections.qkv, batch),
+        gate=_as_rows(projections.gate, batch),
+        strength=_as_rows(projections.strength, batch),
+        decay=_as_rows(projections.decay, batch),
+        log_rate=_as_rows(log_rate),
+        decay_bias=_as_rows(decay_bias),
+        conv_weight=_as_rows(weights.conv_weight),
+        conv_bias=_as_rows(weights.conv_bias),
+        norm_weight=_as_rows(weights.norm_weight),
+        conv_state=_as_rows(conv_state, batch),
     )
     codes = CODES[weights.conv_activation], CODES[weights.norm_activation]
     options = decoding.Options(*codes, weights.eps, weights.largest_beta)
     output = decoding.decode(operands, to_array(state), options, torch.get_num_threads())
     torch.autograd.graph.increment_version((conv_state, state))
     return to_tensor(output[:, None])
+
+
+def _as_rows(x: Tensor | None, rows: int = 1) -> Any:
+    return _ABSENT if x is None else to_array(x).reshape(rows, -1)

@@ -29,3 +29,4 @@ def _choose() -> Callable[[], bool]:
 
 
 has_observer = _choose()
+is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)

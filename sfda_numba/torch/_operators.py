@@ -16,7 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core.arguments import as_array
 from .._core.differentiation import Rule
 from .._core.signatures import Arguments
-from ._observers import has_observer
+from ._observers import has_observer, is_profiling
 from ._passes import MAY_STAY, Passes
 
 # The types of the arguments that are neither tensors nor flags.
@@ -37,7 +37,7 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
 
 def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call it under an operator's name in ``torch.profiler``, as the dispatcher would."""
-    if not torch.autograd._profiler_enabled():  # a label costs some microseconds even then
+    if not is_profiling():  # a label would take some microseconds all the same
         return function(*arguments)
     with torch.profiler.record_function(f"sfda_numba::{name}"):
         return function(*arguments)

@@ -1,7 +1,7 @@
 """Changing a model's modules to accelerated subclasses, and back."""
 
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -84,9 +84,9 @@ def restore(model: _Model) -> _Model:
         _check_is_plain(name, module, subclass(module.stock, module.mixin))
     for module in changed.values():
         module.__class__ = module.stock
-    for module in model.modules():
-        if _HOOK in vars(module):
-            vars(module).pop(_HOOK).remove()
+    for attributes in map(vars, model.modules()):
+        if _HOOK in attributes:
+            attributes.pop(_HOOK).remove()
     return model
 
 
@@ -123,7 +123,7 @@ def _check_is_plain(name: str, module: nn.Module, expected: type) -> None:
         )
 
 
-def _changes(model: nn.Module) -> Iterator[tuple[nn.Module, type[Accelerated]]]:
+def _changes(model: nn.Module) -> Iterator[tuple[Any, type]]:
     _check_has_layers(model)
     owners = {_stock_class(x).__module__ for x in model.modules() if _is_delta_layer(x)}
     for name, module in model.named_modules():
@@ -140,7 +140,7 @@ def _changes(model: nn.Module) -> Iterator[tuple[nn.Module, type[Accelerated]]]:
             yield module, mixin
 
 
-def _mixin(name: str) -> type[Accelerated] | None:
+def _mixin(name: str) -> type | None:
     if name.endswith("RMSNormGated"):
         return GatedNorm
     return DilatedConvolution if name.endswith("PLELayer") else LAYERS.get(name)

@@ -5,7 +5,7 @@ only one of those. So a hook on the text model derives all three from any that i
 """
 
 import inspect
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def document_bounds(x: Tensor, cache: Any, kwargs: dict[str, Any]) -> Tensor | N
     """A layer's `cu_seqlens`, counting through the batch, or None if each row is one document."""
     bounds: Tensor | None = kwargs.get("cu_seq_lens_q")
     if bounds is None and kwargs.get("seq_idx") is not None:
-        bounds = _bounds(_first_or(kwargs["seq_idx"].expand(x.shape[:2]).diff() != 0))
+        bounds = _bounds(_with_first(kwargs["seq_idx"].expand(x.shape[:2]).diff() != 0))
     if bounds is None or len(bounds) == len(x) + 1 == 2:
         return None
     if cache is not None:
@@ -84,11 +84,11 @@ class DilatedConvolution(Accelerated):
         return self.stock._short_conv(self, spaced[None], None)[0, places].view_as(hidden_states)
 
 
-def _is_padding_mask(mask: Any) -> bool:
+def _is_padding_mask(mask: object) -> TypeGuard[Tensor]:
     return isinstance(mask, Tensor) and mask.ndim == 2
 
 
-def _first_or(is_later_start: Tensor) -> Tensor:
+def _with_first(is_later_start: Tensor) -> Tensor:
     return functional.pad(is_later_start, (1, 0), value=True)
 
 
@@ -103,12 +103,12 @@ def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | 
         checked = packed_bounds(bounds.cpu(), shape.numel(), "cu_seq_lens_q")
         starts = torch.zeros(shape.numel() + 1, dtype=torch.bool, device=tokens.device)
         starts[checked] = True
-        found["cu_seq_lens_q"] = _first_or(starts[:-1].view(shape)[:, 1:])
+        found["cu_seq_lens_q"] = _with_first(starts[:-1].view(shape)[:, 1:])
     if given.get("seq_idx") is not None:
-        found["seq_idx"] = _first_or(given["seq_idx"].expand(shape).diff() != 0)
+        found["seq_idx"] = _with_first(given["seq_idx"].expand(shape).diff() != 0)
     if given.get("position_ids") is not None:
         restarts = _restarts(given["position_ids"], given.get("attention_mask"), has_cache)
-        found["position_ids"] = _first_or(restarts.expand(shape[0], -1))
+        found["position_ids"] = _with_first(restarts.expand(shape[0], -1))
 
     packed = next((name for name, starts in found.items() if starts[:, 1:].any()), None)
     if packed is None:
@@ -121,7 +121,7 @@ def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | 
     return found[packed]
 
 
-def _restarts(positions: Tensor, mask: Any, has_cache: bool) -> Tensor:
+def _restarts(positions: Tensor, mask: object, has_cache: bool) -> Tensor:
     """Where a text position is no greater than the last, except in padding."""
     # Multimodal positions have three rows that may repeat, after a row of text positions or none.
     has_text = positions.ndim == 2 or len(positions) != 3

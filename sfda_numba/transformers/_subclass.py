@@ -13,7 +13,7 @@ class Accelerated(nn.Module):
     """The base of the mixins, which override methods of a `stock` class and add no state."""
 
     stock: ClassVar[Any]
-    mixin: ClassVar[type["Accelerated"]]
+    mixin: ClassVar[type]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle can't look up the subclass, but it can look up its bases."""
@@ -21,11 +21,11 @@ class Accelerated(nn.Module):
 
 
 @functools.cache
-def subclass(stock: type[nn.Module], mixin: type[Accelerated]) -> type[Accelerated]:
+def subclass(stock: type, mixin: type) -> type[Accelerated]:
     """It keeps the stock class's name, by which transformers and its relatives find layers."""
     members = {"stock": stock, "mixin": mixin, "__module__": __package__}
     return type(stock.__name__, (mixin, stock), members)
 
 
-def _blank(stock: type[nn.Module], mixin: type[Accelerated]) -> Accelerated:
+def _blank(stock: type, mixin: type) -> Accelerated:
     return object.__new__(subclass(stock, mixin))

@@ -29,7 +29,7 @@ def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 @functools.cache
 def largest(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
 @inline
