@@ -49,7 +49,7 @@ def accelerate(model: _Model) -> _Model:
     """
     changes = [*_changes(model)]
     for module, mixin in changes:
-        module.__class__ = subclass(type(module), mixin)
+        module.__class__ = subclass(module.__class__, mixin)
     for text_model in _text_models(model):
         if not hasattr(text_model, _HOOK):
             handle = text_model.register_forward_pre_hook(mark_documents, with_kwargs=True)
