@@ -14,6 +14,7 @@ from torch.nn import functional
 from .._layer.convolution import packed_bounds
 from ._subclass import Accelerated
 
+_MARKS = "position_ids", "seq_idx", "cu_seq_lens_q"
 _CACHED = (
     "the batch packs several documents in a row, but a cache has one state for each row; pass "
     "use_cache=False and no cache, or pad the batch instead"
@@ -27,8 +28,15 @@ def mark_documents(
     names = inspect.signature(model.forward).parameters if args else ()
     given = dict(zip(names, args, strict=False), **kwargs)
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if tokens is None or tokens.shape[1] < 2:
+    if tokens is None or tokens.shape[1] < 2 or all(given.get(name) is None for name in _MARKS):
         return None
+    marked = _marked(model, given, tokens)
+    return None if marked is None else ((), marked)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _marked(model: Any, given: dict[str, Any], tokens: Tensor) -> dict[str, Any] | None:
+    """The arguments of a packed batch, with every mark, and neither a mask nor a cache."""
     has_cache = given.get("cache") is not None or given.get("past_key_values") is not None
     if (starts := _starts(given, tokens, has_cache)) is None:
         return None
@@ -53,7 +61,7 @@ def mark_documents(
         given["position_ids"] = positions.view(starts.shape)
     given |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds.int())
     given |= dict.fromkeys(["max_length_q", "max_length_k"], int(bounds.diff().max()))
-    return (), given | {"seq_idx": documents.view(starts.shape).int(), "use_cache": False}
+    return given | {"seq_idx": documents.view(starts.shape).int(), "use_cache": False}
 
 
 def document_bounds(x: Tensor, cache: Any, kwargs: dict[str, Any]) -> Tensor | None:
