@@ -41,7 +41,7 @@ class Rule(NamedTuple):
     forward: Callable[[Arguments, bool, Buffers], Sequence[Array]]
     #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
-    #: From what was saved, if anything, and the cotangents, the gradients as `fitted` takes them.
+    #: From what was saved, if anything, and the cotangents, gradients for `like_argument`.
     backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
     #: Whether its kernels read and write half precision on the host, as well as on the GPU.
     takes_half: bool = False
@@ -69,7 +69,9 @@ class Rule(NamedTuple):
         found = self.backward(arguments, saved, cotangents, buffers)
         given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
         with np.errstate(over="ignore", under="ignore"):
-            return {name: fitted(found[name], as_stored(name, x)) for name, x in given.items()}
+            return {
+                name: like_argument(found[name], as_stored(name, x)) for name, x in given.items()
+            }
 
     def vjp(
         self,
@@ -125,7 +127,7 @@ def _fingerprints(
     }
 
 
-def room_for(
+def buffer_or_new(
     buffers: Buffers,
     key: Any,
     shape: tuple[int, ...],
@@ -162,8 +164,8 @@ def summed_to(array: Array, shape: tuple[int, ...]) -> Array:
     return array.reshape(shape)
 
 
-def fitted(gradient: Array, argument: Array) -> Array:
-    """A gradient that has its argument's entries, or those of a broadcast copy."""
+def like_argument(gradient: Array, argument: Array) -> Array:
+    """A gradient in its argument's shape and dtype, summed over any axes that were broadcast."""
     if gradient.size != argument.size or not argument.size:
         gradient = summed_to(gradient, argument.shape)
     if argument.dtype.kind != "c":

@@ -43,13 +43,13 @@ def _operand(name: str, x: Any) -> Operand:
     return x.astype(as_array(name, np.zeros(1, x.dtype)).dtype)
 
 
-def stand_ins(arrays: dict[str, Operand]) -> dict[str, Array]:
+def placeholders(arrays: dict[str, Operand]) -> dict[str, Array]:
     """Arrays of the same shapes and dtypes that take no memory, for the library's checks."""
     return {name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in arrays.items()}
 
 
 def cuts_of(x: Operand, axis: int) -> list[int]:
-    """Where an array's own chunks end. A NumPy array has no say, nor an axis that broadcasts."""
+    """Where an array's own chunks end. A NumPy array or a broadcast axis imposes none."""
     is_cut = isinstance(x, da.Array) and -x.ndim <= axis < x.ndim and x.shape[axis] > 1
     return list(itertools.accumulate(x.chunks[axis])) if is_cut else []
 

@@ -14,8 +14,8 @@ from .._core.arguments import (
     REAL,
     as_operand,
     as_stored,
+    check_allocatable,
     check_flags,
-    check_room,
     finite_scalar,
     result_dtype,
 )
@@ -36,7 +36,7 @@ class Layout:
     """The sizes that `k` and `v` set, and whether the batch and head axes are dropped."""
 
     def __init__(self, q: Array, k: Array, v: Array, is_packed: bool, first: str) -> None:
-        """Messages call q by the name `first`."""
+        """`first` is the name that error messages give to q."""
         if q.ndim == 3:
             raise ValueError(
                 f"{first} has shape {q.shape}, which is ambiguous: pass {first}[None] if it is "
@@ -164,8 +164,8 @@ def make_problem(
     for x in q, k, v, erase, initial_state:
         is_complex = is_complex or (x is not None and x.dtype.kind == "c")
     dtype = result_dtype((q, k, v), is_complex)
-    check_room("the output", v.shape, dtype, xp)
-    check_room("the state", state_shape, dtype, xp)
+    check_allocatable("the output", v.shape, dtype, xp)
+    check_allocatable("the state", state_shape, dtype, xp)
     problem = DeltaProblem(
         layout.full(q),
         layout.full(k),

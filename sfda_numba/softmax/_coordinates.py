@@ -4,18 +4,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import namespace, to_device, to_host
+from .._core.arguments import REAL, as_operand
+from .._core.arrays import computed, namespace, to_device, to_host
 from .._core.forks import importing
 from .._core.problems import Array
 from ._checks import extremes, greatest_size, size_of
+
+#: The arguments that hold coordinates.
+COORDINATES = "queries", "points"
 
 # The centre is found from about this many points.
 _SAMPLE_SIZE = 32
 # Points this many bandwidths apart have a kernel of zero in float64.
 _KERNEL_RADIUS = 40
-# Further apart, a rounding counts if it is more than this share of their distance.
+# For points further apart, a rounding error matters if it exceeds this share of their distance.
 _TAIL_ROUNDING = 2.0**-40
 _UNIT_ROUNDOFF = 2.0**-53
+_LONG_DOUBLE_HOLDS_INT64 = np.finfo(np.longdouble).nmant >= 63
 
 
 class Split(NamedTuple):
@@ -38,12 +43,30 @@ def exceeds_double(x: Array) -> bool:
     return x.itemsize > 8 if x.dtype.kind == "f" else x.itemsize == 8 and greatest_size(x) > 2**53
 
 
-def with_exact_integers(given: Any, array: Array) -> Array:
-    """A table's array, in long doubles if a float or `pd.NA` beside its integers rounded them."""
-    if not hasattr(given, "iloc") or array.dtype != float or not (abs(array) >= 2**53).any():
+def as_coordinates(name: str, value: Any) -> Array:
+    """A real array, of long doubles if a float or `pd.NA` beside its integers would round them."""
+    array = as_operand(name, value := computed(value), REAL)
+    # The default isn't None, which NumPy would take for float64.
+    if array is value or array.dtype != float or getattr(value, "dtype", object) == array.dtype:
         return array
-    exact = np.where(np.isnan(array), np.nan, given.to_numpy(object)).astype(np.longdouble)
-    return array if np.array_equal(exact, array, equal_nan=True) else exact
+    if not (is_large := abs(array) >= 2**53).any():
+        return array
+    entries = value.to_numpy(object) if hasattr(value, "iloc") else np.array(value, object)
+    large = entries[is_large]
+    if all(int(x) == float(x) for x in large if isinstance(x, int | np.integer)):
+        return array
+    if not _LONG_DOUBLE_HOLDS_INT64:
+        raise inexact_integers(name)
+    exact = array.astype(np.longdouble)
+    exact[is_large] = large
+    return exact
+
+
+def inexact_integers(name: str) -> ValueError:
+    return ValueError(
+        f"{name} has integers above 2⁵³ beside floats or missing values, which float64 would "
+        "round; subtract an offset from the queries and the points first"
+    )
 
 
 def centre_of(points: Array, is_kept: Array) -> Array:
@@ -63,10 +86,11 @@ def centre_of(points: Array, is_kept: Array) -> Array:
     return centre
 
 
+@np.errstate(under="ignore", over="ignore")
 def as_doubles(
     queries: Array, points: Array, widths: Array, eps: float, skips_own: bool, is_kept: Array
 ) -> tuple[Array, Array]:
-    """`centred`, which has nothing to round for integers that span no more than 2⁵³."""
+    """As `centred`, with an exact shortcut for integers that span no more than 2⁵³."""
     if queries.dtype == points.dtype and points.dtype.kind != "f" and queries.size and points.size:
         low, high = min(queries.min(), points.min()), max(queries.max(), points.max())
         if int(high) - int(low) <= 2**53:
@@ -95,7 +119,7 @@ def centred(
         sides = (x[:, axis], x_errors[:, axis]), (p[:, axis], p_errors[:, axis])
         if any((abs(errors) > eps * width).any() for _, errors in sides):
             x_rows, p_rows = (
-                _Rows(np.c_[column, errors], column[:, None] / width, abs(errors) / width)
+                _RoundedRows(np.c_[column, errors], column[:, None] / width, abs(errors) / width)
                 for column, errors in sides
             )
             is_finite = np.isfinite(x / widths).all(axis=1)
@@ -139,23 +163,25 @@ def whitened(
             # Equal rows must stay equal, but how a matrix product rounds depends on the position.
             is_far = errors > eps
             result[is_far] = sum(gaps[is_far, a, None] * matrix[a] for a in range(len(factor)))
-            sides.append(_Rows(*map(to_host, (given, result, errors))))
+            sides.append(_RoundedRows(*map(to_host, (given, result, errors))))
         _check_resolved(sides[0], sides[1].take(to_host(is_kept)), eps, skips_own)
     return x, p, size
 
 
-class _Rows(NamedTuple):
+class _RoundedRows(NamedTuple):
     #: Equal only for rows that were given equal.
     exact: Array
     #: The rounded coordinates and a bound on that rounding, both in bandwidths.
     scaled: Array
     errors: Array
 
-    def take(self, rows: Any) -> "_Rows":
-        return _Rows(*(x[rows] for x in self))
+    def take(self, rows: Any) -> "_RoundedRows":
+        return _RoundedRows(*(x[rows] for x in self))
 
 
-def _check_resolved(queries: _Rows, points: _Rows, eps: float, skips_own: bool) -> None:
+def _check_resolved(
+    queries: _RoundedRows, points: _RoundedRows, eps: float, skips_own: bool
+) -> None:
     """Refuse a rounding above `eps` in a query or a point that is near a different one."""
     with importing:
         from scipy.spatial import KDTree  # it is slow to import

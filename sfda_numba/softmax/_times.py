@@ -1,5 +1,6 @@
 """Dates and durations as coordinates of the Gaussian functions, on any framework's arrays."""
 
+import contextlib
 import datetime
 import functools
 import inspect
@@ -9,12 +10,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._core.arguments import REAL, as_array, convert
+from .._core.arguments import as_array, convert
 from .._core.differentiation import Gradients
 from .._core.problems import Array
+from .._core.signatures import Arguments
 from ._checks import tolerance, with_columns
-from ._coordinates import Split, centred
-from ._gaussian_problem import as_rows, bandwidths, check_coordinates, query_shape
+from ._coordinates import Split, as_coordinates, centred
+from ._gaussian_arguments import as_rows, bandwidths, check_coordinates, query_shape
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -34,8 +36,8 @@ def accepts_times(
     It gets them as counts of their finest unit, which are exact where seconds wouldn't be. Its
     densities and gradients are then converted to be per second.
 
-    The other two are for a compiler that traces NumPy. `is_numeric` vouches for a bandwidth whose
-    dtype it can't read, and `untraced` hides a function from it.
+    The last two parameters serve a compiler that traces NumPy. `is_numeric` recognises a numeric
+    bandwidth without reading its dtype, and `untraced` hides a function from the compiler.
     """
     names = list(inspect.signature(function).parameters)
     position, is_density = names.index("bandwidth"), "values" not in names
@@ -49,8 +51,7 @@ def accepts_times(
         given = dict(zip(names, positional, strict=False), **keywords)
         if len(given) < len(positional) + len(keywords) or not given.keys() >= {*names}:
             return function(*positional, **keywords)  # it raises its own TypeError
-        arguments = given["queries"], given["points"], width, given.get("eps")
-        ticks, rates = untraced(_in_ticks)(*arguments, given.get("leave_one_out", False))
+        ticks, rates = untraced(_in_ticks)(given)
         found = function(**given | ticks)
         result, *pullbacks = found if isinstance(found, tuple) else [found]
         if is_density:
@@ -77,11 +78,10 @@ def _per_second(pullback: Callable[..., Gradients], rates: Array, *cotangents: A
     return gradients
 
 
-def _in_ticks(
-    queries: Any, points: Any, bandwidth: Any, eps: float | None, leave_one_out: bool
-) -> tuple[dict[str, Array], Array]:
-    """Those three in float64, in their own shapes, and each axis's ticks in a second, or 1."""
-    queries, points = _table("queries", queries), _table("points", points)
+def _in_ticks(given: Arguments) -> tuple[dict[str, Array], Array]:
+    """The queries, points and bandwidth in float64, and each axis's ticks in a second, or 1."""
+    queries, points = _table("queries", given["queries"]), _table("points", given["points"])
+    bandwidth = given["bandwidth"]
     x, p = (
         as_rows(queries, query_shape(queries.shape, points.shape)),
         with_columns("points", points),
@@ -102,10 +102,26 @@ def _in_ticks(
         for i, name in enumerate(names)
     )
     width = bandwidths((widths.high + widths.low)[0], d)
-    x, p = centred(x_split, p_split, width, tolerance(eps, np.dtype(float)), bool(leave_one_out))
+    eps, skips_own = tolerance(given.get("eps"), np.dtype(float)), bool(given.get("leave_one_out"))
+    try:
+        x, p = centred(x_split, p_split, width, eps, skips_own)
+    except ValueError:  # the weights are read only now, as that may wait for a GPU
+        x, p = centred(x_split, p_split, width, eps, skips_own, _has_weight(given, len(p)))
     arrays = x.reshape(queries.shape), p.reshape(points.shape), width if spans.ndim else width[0]
     rates = np.array([1.0 if x is None else rate for x in units])
     return dict(zip(names, arrays, strict=True)), rates
+
+
+def _has_weight(given: Arguments, m: int) -> Array | bool:
+    """True for each point of nonzero weight, or for all if weights are absent, bad or traced."""
+    for name, zero in ("weights", 0), ("log_weights", -np.inf):
+        weights: Any = given.get(name)
+        with contextlib.suppress(TypeError, ValueError):
+            if hasattr(weights, "copy_to_host"):  # Numba's device arrays have no operators
+                weights = weights.copy_to_host()
+            weights = weights if hasattr(weights, "tolist") else as_array(name, weights)
+            return np.array((weights != zero).tolist(), bool).reshape(m)
+    return True
 
 
 def _table(name: str, value: Any) -> Array:
@@ -114,25 +130,37 @@ def _table(name: str, value: Any) -> Array:
     if hasattr(dtype, "tz"):
         return np.asarray(value, cast(Any, dtype).base)
     array = convert(name, value)
-    if isinstance(value, list | tuple) and array.ndim == 1 and array.dtype.kind in _KINDS:
-        return _in_one_unit(name, [*value])
+    if isinstance(value, list | tuple) and array.size and array.dtype.kind in _KINDS:
+        return _in_one_unit(name, _flattened(value)).reshape(array.shape)
     return array
+
+
+def _flattened(value: Any) -> list[Any]:
+    """The entries of nested lists and arrays, each in its own unit."""
+    if isinstance(value, list | tuple):
+        return [x for part in value for x in _flattened(part)]
+    return [value] if np.isscalar(value) else list(np.ravel(value))
 
 
 def _column(name: str, column: Array) -> Array:
     """With a dtype of NumPy's, for times or for numbers."""
     if column.dtype.kind == "O" and (entries := list(map(_as_numpy_time, column))):
-        kinds = {type(x) for x in entries if isinstance(x, np.generic) and x == x}
+        kinds = {
+            type(x) for x in entries if isinstance(x, np.datetime64 | np.timedelta64) and x == x
+        }
         if kinds in ({np.datetime64}, {np.timedelta64}):
             missing = kinds.pop()("NaT")
-            column = _in_one_unit(name, [x if x == x else missing for x in entries])
+            column = _in_one_unit(name, [missing if x is None or x != x else x for x in entries])
         elif all(isinstance(x, np.datetime64 | np.timedelta64) for x in entries):
             column = np.array(entries)
-    return column if column.dtype.kind in _KINDS else as_array(name, column, REAL)
+    return column if column.dtype.kind in _KINDS else as_coordinates(name, column)
 
 
 def _in_one_unit(name: str, times: list[Any]) -> Array:
-    """By itself, NumPy wraps around, as for the year 9999 beside nanoseconds."""
+    """Raise on overflow, where NumPy would wrap around, as for the year 9999 in nanoseconds."""
+    for x in times:
+        if not isinstance(x, np.datetime64 | np.timedelta64):
+            raise TypeError(f"{name} has {x!r} among its times; expected a time, NaT or None")
     column = np.array(times)
     for dtype in {x.dtype for x in times} - {column.dtype}:
         _in_dtype(name, np.array([x for x in times if x.dtype == dtype]), column.dtype)

@@ -11,7 +11,7 @@ from .._core.arguments import Backend, check_choice
 from .._core.signatures import Arguments
 from .._layer import convolution, norm
 from ._operators import Operator
-from ._passes import HostPasses, precise
+from ._passes import HostPasses, at_least_single
 from ._state import with_state
 
 _convolve = Operator(convolution.RULE, results=2, kind=HostPasses)
@@ -133,7 +133,7 @@ def gated_rms_norm(
     if _is_on_host(given):
         return _normalize(given)[0]
     norm.check_arguments(given)
-    wide = precise(x)
+    wide = at_least_single(x)
     y = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     y = y * _activated(activation, gate.to(y.dtype))
     return (y if weight is None else y * weight).to(x.dtype)
@@ -170,7 +170,7 @@ def _convolve_natively(given: Arguments, _: Callable[[], None] | None) -> tuple[
     x, bias, initial, bounds = (
         given[name] for name in ("x", "bias", "initial_state", "cu_seqlens")
     )
-    wide, (sequences, history, channels) = precise(x), shape
+    wide, (sequences, history, channels) = at_least_single(x), shape
     initial = wide.new_zeros(shape) if initial is None else initial.to(wide.dtype)
     if bounds is None:
         inputs, length = torch.cat([initial, wide], 1), x.shape[1]

@@ -1,4 +1,4 @@
-"""A `Rule`'s two passes on tensors, with no thought of autograd or of tracing."""
+"""A `Rule`'s two passes on tensors, independent of autograd and tracing."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -18,10 +18,10 @@ from .._gpu.placement import Place, replayed
 _Call: TypeAlias = Callable[[Arguments, Buffers], Sequence[Array]]
 
 #: Small arrays, which may stay on the host beside tensors on the GPU.
-MAY_STAY = "cu_seqlens", "bandwidth", "covariance"
+MAY_BE_ON_HOST = "cu_seqlens", "bandwidth", "covariance"
 
-# A schema has no unions, so a flag that may also be a string is spelt out.
-_SPELT = {"False": False, "True": True}
+# A schema has no unions, so a flag that may also be a string is passed as a string.
+_FLAG_NAMES = {"False": False, "True": True}
 _HALVES = torch.float16, torch.bfloat16
 _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
     np.dtype(name): getattr(torch, name)
@@ -29,7 +29,7 @@ _RESULT_TYPES: dict[np.dtype[Any], torch.dtype] = {
 }
 
 
-def precise(x: Tensor) -> Tensor:
+def at_least_single(x: Tensor) -> Tensor:
     """`x` in at least single precision."""
     return x if x.dtype == torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -44,7 +44,7 @@ def _shared_half(values: Sequence[Any]) -> torch.dtype | None:
 
 
 def _rounded(outputs: list[Tensor], half: torch.dtype | None) -> list[Tensor]:
-    """With the first in the inputs' half precision, if it is real and single."""
+    """The results, with the first in the inputs' half precision, if it is real and single."""
     if half and outputs[0].dtype == torch.float32:
         outputs[0] = outputs[0].to(dtype=half)
     return outputs
@@ -114,7 +114,8 @@ class Passes:
     def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> list[Tensor]:
         kept = list(map(to_array, saved))
         given = [
-            to_array(x if x.is_cuda or self.rule.takes_half else precise(x)) for x in cotangents
+            to_array(x if x.is_cuda or self.rule.takes_half else at_least_single(x))
+            for x in cotangents
         ]
 
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
@@ -140,7 +141,7 @@ class Passes:
         if arguments["workers"] is None:
             arguments["workers"] = torch.get_num_threads()
         if "causal" in arguments:
-            arguments["causal"] = _SPELT.get(arguments["causal"], arguments["causal"])
+            arguments["causal"] = _FLAG_NAMES.get(arguments["causal"], arguments["causal"])
         return arguments
 
     def _run(
@@ -169,7 +170,7 @@ class Passes:
         on_gpu = [x for x in values[: len(self.tensors)] if x is not None and x.is_cuda]
         if not on_gpu and backend_named(given["backend"]).xp is np:
             return call(given, self._buffers(values, given) if self.rule.takes_half else {})
-        arrays = [name for name in self.tensors if name not in MAY_STAY]
+        arrays = [name for name in self.tensors if name not in MAY_BE_ON_HOST]
         place = Place.of(given, [*arrays, *more], given["backend"])
         assert place is not None
 

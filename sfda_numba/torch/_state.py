@@ -24,7 +24,7 @@ def _layout(x: Tensor) -> Array | None:
 
 
 def _check_no_overlap(state: Tensor, others: dict[str, Tensor]) -> None:
-    """Most calls are settled by the tensors' extents, which are quicker to find than layouts."""
+    """Compare address ranges first, which is quick and usually enough, and only then layouts."""
     start, is_near = state.data_ptr(), not state.is_contiguous()
     end = start + state.nbytes
     for x in others.values():

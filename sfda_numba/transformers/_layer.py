@@ -12,7 +12,7 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from ..torch import causal_conv1d, gated_rms_norm, sfda
 from ..torch._decoding import Projections, Weights, try_decode
-from ..torch._passes import precise
+from ..torch._passes import at_least_single
 from ._packing import document_bounds
 from ._subclass import Accelerated
 
@@ -100,12 +100,17 @@ class DeltaLayer(Accelerated):
         qkv = self._convolve(projections.qkv.reshape(*tokens, -1), cache, bounds)
         q, k, v = qkv.split([key_heads * d, key_heads * d, heads * dv], -1)
         q, k = (x.unflatten(2, (key_heads, d)) for x in (q, k))
-        beta = self.largest_beta * precise(projections.strength).sigmoid().reshape(*tokens, heads)
+        beta = self.largest_beta * at_least_single(projections.strength).sigmoid().reshape(
+            *tokens, heads
+        )
         if (parameters := self.decay_parameters()) is None:
             log_decay = projections.decay.reshape(*tokens, heads, d)
         else:
-            (log_rate, bias), decay = parameters, precise(projections.decay).reshape(*tokens, heads)
-            log_decay = -precise(log_rate).exp() * functional.softplus(decay + bias)
+            (log_rate, bias), decay = (
+                parameters,
+                at_least_single(projections.decay).reshape(*tokens, heads),
+            )
+            log_decay = -at_least_single(log_rate).exp() * functional.softplus(decay + bias)
         operands = q, k, v.unflatten(2, (heads, dv)), log_decay, beta
         output = self._recur(operands, state, cache, bounds)
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..softmax._problem import ONLY_ENTRY, Score, SoftmaxProblem
-from .arrays import namespace, without_bfloat16
-from .problems import Array
+from .._core.arrays import namespace, without_bfloat16
+from .._core.problems import Array
+from ._problem import ONLY_ENTRY, Score, SoftmaxProblem
+
+_DOUBLE = np.dtype(float)
 
 
 class SoftmaxInputs(NamedTuple):
@@ -23,29 +25,35 @@ class SoftmaxInputs(NamedTuple):
     batch: tuple[int, ...]
     #: The shape of `lse`. It is (*batch, n), except that grouped heads share one axis.
     rows: tuple[int, ...]
+    #: Whether `v` was given with one axis, so that the output has the shape `rows` too.
     is_column: bool
-    scale: float
+    score: Score
     diagonal: int
     eps: float
     dtype: np.dtype[Any]
     method: str
+    skips_own: bool = False
+
+    @property
+    def entries(self) -> int:
+        return math.prod(self.batch)
 
     def masked_bias(self) -> NDArray[np.float64]:
         """The bias in float64, with -inf for masked keys."""
-        xp = namespace(self.k)
-        if self.bias is None:
-            bias: Array = xp.zeros(self.k.shape[-2])
-        else:
+        bias = self.bias
+        if bias is None:
+            bias = namespace(self.k).zeros(self.k.shape[-2])
+        elif bias.dtype is not _DOUBLE or not bias.flags.c_contiguous:
             with np.errstate(under="ignore"):
-                bias = xp.ascontiguousarray(without_bfloat16(self.bias), np.float64)
+                bias = namespace(bias).ascontiguousarray(without_bfloat16(bias), _DOUBLE)
         if self.mask is not None:
-            bias = xp.ascontiguousarray(np.where(self.mask, bias, -np.inf))
+            bias = namespace(bias).ascontiguousarray(np.where(self.mask, bias, -np.inf))
         return bias
 
     def problem(self) -> SoftmaxProblem:
         """With each array's leading axes flattened into one."""
         q, k, v, bias, batch = self.q, self.k, self.v, self.masked_bias(), self.batch
-        rest = Score(self.scale), self.diagonal, self.eps, self.dtype
+        rest = self.score, self.diagonal, self.eps, self.dtype, self.skips_own
         if not batch:
             return SoftmaxProblem(q[None], k[None], v[None], bias[None], ONLY_ENTRY, *rest)
         (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
