@@ -10,6 +10,7 @@ from .._cpu.layer import decoding
 from .._cpu.layer.elementwise import CODES
 from ._operators import is_unobserved, profiled
 from ._passes import to_array, to_tensor
+from ._threads import default_workers
 
 _ABSENT = np.empty((1, 0), np.float32)
 # The dtype of the recurrent state, for each that the inputs may have.
@@ -94,7 +95,7 @@ def _decode(
     )
     codes = CODES[weights.conv_activation], CODES[weights.norm_activation]
     options = decoding.Options(*codes, weights.eps, weights.largest_beta)
-    output = decoding.decode(operands, to_array(state), options, torch.get_num_threads())
+    output = decoding.decode(operands, to_array(state), options, default_workers())
     torch.autograd.graph.increment_version((conv_state, state))
     return to_tensor(output[:, None])
 

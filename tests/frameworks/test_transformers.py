@@ -280,6 +280,20 @@ def test_other_precisions(name, dtype):
     assert decode.call_count == 3 * 2
 
 
+@torch.inference_mode()
+def test_decoding_on_several_threads():
+    def run(layer, threads):
+        cache = DynamicCache(config=model.config)
+        with mock.patch.object(torch, "get_num_threads", return_value=threads):
+            return torch.cat([layer(part, cache) for part in x.split([3, 1, 1], 1)], 1)
+
+    model = small_model("qwen3_5_text", heads=4, d=128, delta_layers=1)
+    (layer,), x = delta_layers(model), torch.randn(8, 5, 512)
+    expected, one, many = run(layer, 1), run(accelerate(layer), 1), run(layer, 2)
+    assert_close(one, expected)
+    assert torch.equal(one, many)
+
+
 @torch.no_grad()
 def test_nan_stays_in_its_own_sequence_in_decoding():
     layer = delta_layers(pair("qwen3_5_text")[1])[0]
