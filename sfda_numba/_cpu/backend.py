@@ -16,6 +16,7 @@ from .._core.problems import (
 from ..softmax._inputs import SoftmaxInputs, UncheckedResults
 from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from . import delta, softmax
+from . import layer as layer
 from .delta import template
 from .runtime.checksum import checksum as checksum
 
