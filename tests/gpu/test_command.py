@@ -10,7 +10,7 @@ pytestmark = pytest.mark.simulated
 
 OPTIONS = ["--backend", "cuda", "--workers", "1"]
 # The other checks launch the same kernels for more dtypes and widths, which take long to compile.
-SAMPLE = "gaussian", "wy", "T601", "packed-gradients", "repeated", "dense-bfloat16"
+SAMPLE = "halfspace", "gaussian", "wy", "T601", "packed-gradients", "repeated", "dense-bfloat16"
 
 
 def test_the_checks_launch_every_kernel(gpu, monkeypatch, capsys):
