@@ -56,9 +56,11 @@ def _marked(model: Any, given: dict[str, Any], tokens: Tensor) -> dict[str, Any]
             )
         given["attention_mask"] = None  # with a mask, softmax layers don't look for documents
     bounds, documents = _bounds(starts), starts.flatten().cumsum(0) - 1
-    if given.get("position_ids") is None:
-        positions = torch.arange(starts.numel(), device=starts.device) - bounds[documents]
-        given["position_ids"] = positions.view(starts.shape)
+    text = (torch.arange(starts.numel(), device=starts.device) - bounds[documents]).view_as(starts)
+    if (positions := given.get("position_ids")) is None:
+        given["position_ids"] = text
+    elif _lacks_text_row(positions):  # softmax layers look for documents in that row
+        given["position_ids"] = torch.cat([text[None], positions.expand(3, *text.shape)])
     given |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], bounds.int())
     given |= dict.fromkeys(["max_length_q", "max_length_k"], int(bounds.diff().max()))
     return given | {"seq_idx": documents.view(starts.shape).int(), "use_cache": False}
@@ -68,13 +70,13 @@ def document_bounds(x: Tensor, cache: Any, kwargs: dict[str, Any]) -> Tensor | N
     """A layer's `cu_seqlens`, counting through the batch, or None if each row is one document."""
     bounds: Tensor | None = kwargs.get("cu_seq_lens_q")
     if bounds is None and kwargs.get("seq_idx") is not None:
-        bounds = _bounds(_with_first(kwargs["seq_idx"].expand(x.shape[:2]).diff() != 0))
-    if bounds is None or len(bounds) == len(x) + 1 == 2:
+        bounds = _bounds(_starts_by_index(kwargs["seq_idx"], x.shape[:2]))
+    elif bounds is not None and len(x) > 1:  # no document goes on into the next row
+        bounds = _bounds(_starts_by_bounds(bounds, x.shape[:2]))
+    if bounds is None or len(bounds) == len(x) + 1:
         return None
     if cache is not None:
-        if len(bounds) != len(x) + 1 or (bounds.diff() != x.shape[1]).any():
-            raise ValueError(_CACHED)
-        return None
+        raise ValueError(_CACHED)
     return bounds
 
 
@@ -104,16 +106,23 @@ def _bounds(starts: Tensor) -> Tensor:
     return functional.pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0]
 
 
+def _starts_by_bounds(cu_seq_lens: Tensor, shape: torch.Size) -> Tensor:
+    starts = cu_seq_lens.new_zeros(shape.numel() + 1, dtype=torch.bool)
+    starts[packed_bounds(cu_seq_lens.cpu(), shape.numel(), "cu_seq_lens_q")] = True
+    return _with_first(starts[:-1].view(shape)[:, 1:])
+
+
+def _starts_by_index(seq_idx: Tensor, shape: torch.Size) -> Tensor:
+    return _with_first(seq_idx.expand(shape).diff() != 0)
+
+
 def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | None:
     """(B, T): the first token of each document, or None if each row is one document."""
     shape, found = tokens.shape[:2], {}
     if (bounds := given.get("cu_seq_lens_q")) is not None:
-        checked = packed_bounds(bounds.cpu(), shape.numel(), "cu_seq_lens_q")
-        starts = torch.zeros(shape.numel() + 1, dtype=torch.bool, device=tokens.device)
-        starts[checked] = True
-        found["cu_seq_lens_q"] = _with_first(starts[:-1].view(shape)[:, 1:])
+        found["cu_seq_lens_q"] = _starts_by_bounds(bounds, shape).to(tokens.device)
     if given.get("seq_idx") is not None:
-        found["seq_idx"] = _with_first(given["seq_idx"].expand(shape).diff() != 0)
+        found["seq_idx"] = _starts_by_index(given["seq_idx"], shape)
     if given.get("position_ids") is not None:
         restarts = _restarts(given["position_ids"], given.get("attention_mask"), has_cache)
         found["position_ids"] = _with_first(restarts.expand(shape[0], -1))
@@ -130,12 +139,21 @@ def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | 
 
 
 def _restarts(positions: Tensor, mask: object, has_cache: bool) -> Tensor:
-    """Where a text position is no greater than the last, except in padding."""
-    # Multimodal positions have three rows that may repeat, after a row of text positions or none.
-    has_text = positions.ndim == 2 or len(positions) != 3
-    restarts = (positions if positions.ndim == 2 else positions[0]).diff() <= 0
+    """Where a position is no greater than the last, except for those that padding makes up."""
+    if _lacks_text_row(positions):  # an image's positions repeat, but only a first token's are 0
+        is_zero = (positions[..., 1:] == 0).all(0)
+        restarts = is_zero & (positions[0].diff() <= 0)
+    else:
+        text = positions if positions.ndim == 2 else positions[0]
+        is_zero, restarts = text[:, 1:] == 0, text.diff() <= 0
     if _is_padding_mask(mask):
         is_real = mask[:, -positions.shape[-1] :].bool()
-        return restarts & is_real[:, 1:] & is_real[:, :-1] & has_text
+        has_begun = is_real[:, :-1].cumsum(1) > 0
+        return restarts & is_real[:, 1:] & (is_real[:, :-1] | (is_zero & has_begun))
     # For a static cache, `generate` has hidden the padding in prepared masks.
-    return restarts & (has_text and not (has_cache and mask is not None))
+    return restarts & (not has_cache or mask is None)
+
+
+def _lacks_text_row(positions: Tensor) -> bool:
+    """Multimodal positions have rows of time, height and width, after one for the text or none."""
+    return positions.ndim == 3 and len(positions) == 3
