@@ -82,9 +82,10 @@ def with_state(
     if not isinstance(initial := given.get("initial_state"), Tensor):
         raise TypeError("overwrite_state is True, but initial_state isn't a tensor")
     if _works_in_place(operation, initial, given):
-        output, _ = operation(given | {"overwrite_state": True}, None)
-        torch.autograd.graph.increment_version(initial)
-        return output, initial
+        try:
+            return operation(given | {"overwrite_state": True}, None)[0], initial
+        finally:  # an overflow or an interrupt may leave it changed too
+            torch.autograd.graph.increment_version(initial)
 
     others = {
         name: x for name, x in given.items() if isinstance(x, Tensor) and name != "initial_state"

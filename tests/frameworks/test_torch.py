@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -349,9 +350,11 @@ def test_a_step_of_decoding_makes_no_copy_of_the_state(mode, dtype):
         assert peak_memory(lambda: step(overwrite_state=True)) < state.nbytes / 8
 
 
-def test_autograd_notices_an_overwritten_state():
-    x, state = torch.eye(2), torch.ones(2, 2)
+@pytest.mark.parametrize("overflows", [False, True])
+def test_autograd_notices_an_overwritten_state(overflows):
+    x, state = torch.eye(2) * (1e30 if overflows else 1), torch.ones(2, 2)
     loss = (state * torch.ones((), requires_grad=True)).sum()
-    ours.sfda(x, x, x, None, 0.5, initial_state=state, overwrite_state=True)
+    with pytest.raises(OverflowError) if overflows else contextlib.nullcontext():
+        ours.sfda(x, x, x, None, 0.5, initial_state=state, overwrite_state=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
