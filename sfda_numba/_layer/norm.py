@@ -70,12 +70,8 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 def _backward(
     arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array], buffers: Buffers
 ) -> Gradients:
-    (kernels, how), problem, shape = (
-        kernels_for(arguments),
-        _problem(arguments),
-        arguments["x"].shape,
-    )
-    d_output = _as_rows(cotangents[0])
+    (kernels, how), problem = kernels_for(arguments), _problem(arguments)
+    shape, d_output = arguments["x"].shape, _as_rows(cotangents[0])
     d_x, d_gate, d_weight = kernels.norm_gradients(problem, d_output, how.workers, how.progress)
     return {"x": d_x.reshape(shape), "gate": d_gate.reshape(shape), "weight": d_weight}
 

@@ -46,6 +46,10 @@ class Weights(NamedTuple):
     norm_activation: str | None
     eps: float
 
+    def tensors(self) -> list[Tensor]:
+        given = self.conv_weight, self.conv_bias, *(self.decay or ()), self.norm_weight
+        return [x for x in given if x is not None]
+
 
 def try_decode(
     projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor
@@ -55,15 +59,12 @@ def try_decode(
     That is so unless it runs eagerly on the CPU with no gradients, and the states are contiguous
     and of the expected sizes: (B, C, width) and (B, HV, d, dv).
     """
-    qkv, conv_weight, (key_heads, heads, d, dv) = (
-        projections.qkv,
-        weights.conv_weight,
-        weights.sizes,
-    )
+    qkv, conv_weight = projections.qkv, weights.conv_weight
+    key_heads, heads, d, dv = weights.sizes
     batch, channels = qkv.shape[0], 2 * key_heads * d + heads * dv
     if (
         torch.is_grad_enabled()
-        or not is_unobserved((qkv, conv_weight, state))
+        or not is_unobserved((*projections, *weights.tensors(), conv_state, state))
         or not (qkv.is_cpu and state.is_contiguous() and conv_state.is_contiguous())
         or state.dtype is not _STATE_TYPES.get(qkv.dtype)
         or conv_state.dtype is not qkv.dtype

@@ -100,23 +100,23 @@ class DeltaLayer(Accelerated):
         qkv = self._convolve(projections.qkv.reshape(*tokens, -1), cache, bounds)
         q, k, v = qkv.split([key_heads * d, key_heads * d, heads * dv], -1)
         q, k = (x.unflatten(2, (key_heads, d)) for x in (q, k))
-        beta = self.largest_beta * at_least_single(projections.strength).sigmoid().reshape(
-            *tokens, heads
-        )
-        if (parameters := self.decay_parameters()) is None:
-            log_decay = projections.decay.reshape(*tokens, heads, d)
-        else:
-            (log_rate, bias), decay = (
-                parameters,
-                at_least_single(projections.decay).reshape(*tokens, heads),
-            )
-            log_decay = -at_least_single(log_rate).exp() * functional.softplus(decay + bias)
-        operands = q, k, v.unflatten(2, (heads, dv)), log_decay, beta
+        operands = q, k, v.unflatten(2, (heads, dv)), *self._gates(projections, tokens)
         output = self._recur(operands, state, cache, bounds)
 
         shape, norm = self.norm_shape(batch, length), getattr(self, self.norm_name)
         output = norm(output.reshape(shape), projections.gate.reshape(shape))
         return output.reshape(batch, length, heads * dv)
+
+    def _gates(self, projections: Projections, tokens: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """The log decay and beta."""
+        _, heads, d, _ = self.sizes()
+        strength = at_least_single(projections.strength).reshape(*tokens, heads)
+        beta = self.largest_beta * strength.sigmoid()
+        if (parameters := self.decay_parameters()) is None:
+            return projections.decay.reshape(*tokens, heads, d), beta
+        log_rate, bias = map(at_least_single, parameters)
+        decay = at_least_single(projections.decay).reshape(*tokens, heads)
+        return -log_rate.exp() * functional.softplus(decay + bias), beta
 
     def _convolve(self, x: Tensor, cache: Any, bounds: Tensor | None) -> Tensor:
         """The cache has (B, C, width) inputs, or all of them while it is recording the past."""

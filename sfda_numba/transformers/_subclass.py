@@ -15,8 +15,10 @@ class Accelerated(nn.Module):
     stock: ClassVar[Any]
     mixin: ClassVar[type]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle can't look up the subclass, but it can look up its bases."""
+        if type(self) is not subclass(self.stock, self.mixin):  # the caller's own, derived from it
+            return super().__reduce_ex__(protocol)
         return _blank, (self.stock, self.mixin), self.__getstate__()
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.autograd import forward_ad
 from transformers import DataCollatorWithFlattening, DynamicCache
 
 from asv_benchmarks.benchmarks.models import FAMILIES, MODELS, small_config, small_model
@@ -144,6 +145,21 @@ def test_other_ways_to_generate(name, how):
     assert_close(found.logits, expected.logits)
 
 
+@each_kind
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_second_turn_with_padding_between(name, side):
+    def run(model):
+        first = model.generate(IDS, attention_mask=mask, prefill_chunk_size=8, **GREEDY)
+        ids = torch.cat([first.sequences, IDS[:, :4]], 1)
+        later = torch.cat([mask, torch.ones(2, 5).long(), torch.tensor([[1] * 4, [0, 0, 1, 1]])], 1)
+        second = model.generate(ids, attention_mask=later, cache=first.cache, **GREEDY)
+        uncached = model.generate(IDS, attention_mask=mask, use_cache=False, **GREEDY)
+        return first.logits + second.logits + uncached.logits
+
+    mask = (torch.arange(21) >= torch.tensor([[0], [6]])).long().flip([1] * (side == "right"))
+    assert_close(*map(run, reversed(pair(name))))
+
+
 DOCUMENTS = [IDS[0, :9], IDS[0, 9:10], IDS[1, :2], IDS[1, 5:]]
 
 
@@ -173,6 +189,34 @@ def test_several_packed_rows(name):
         return
     first = torch.cat([stock(x).logits for x in IDS[:1].split(8, 1)], 1)
     assert_close(fast(IDS, position_ids=positions).logits, [first[0], stock(IDS[1:]).logits[0]])
+
+
+@pytest.mark.parametrize("bounds", [[0, 42], [0, 21, 21, 42]], ids=str)
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_bounds_that_split_no_row(bounds, use_cache):
+    stock, fast = pair("qwen3_next")
+    found = fast(IDS, cu_seq_lens_q=torch.tensor(bounds), use_cache=use_cache).logits
+    assert_close(found, stock(IDS).logits)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen4_text"])
+@pytest.mark.parametrize("marks", [{}, {"seq_idx": torch.arange(42)[None] // 21}], ids=len)
+@torch.no_grad()
+def test_packed_multimodal_positions(name, marks):
+    """Each document starts with an image of 2 by 2 tokens, and has no row of text positions."""
+    stock, fast = pair(name)
+    image = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1]])
+    positions = torch.cat([image, torch.arange(2, 19).expand(3, -1)], 1)[:, None]
+    found = fast(IDS.view(1, -1), position_ids=positions.repeat(1, 1, 2), **marks).logits
+    expected = stock(IDS, position_ids=positions.expand(3, 2, -1)).logits
+    assert_close(found.view_as(expected), expected)
+
+
+def test_documents_with_padding_between_are_refused():
+    positions = torch.arange(21)[None] % 12
+    with pytest.raises(ValueError, match="has padding too"):
+        pair("qwen3_next")[1](IDS[:1], position_ids=positions, attention_mask=positions < 9)
 
 
 @torch.no_grad()
@@ -303,6 +347,22 @@ def test_nan_stays_in_its_own_sequence_in_decoding():
     assert layer(x[:, 2:], cache).isnan().any(-1).tolist() == [[True], [False]]
 
 
+@pytest.mark.parametrize("key", ["in_proj_z.weight", "A_log", "norm.weight"])
+@torch.no_grad()
+def test_decoding_drops_no_tangent(key):
+    model = pair("qwen3_5_text")[1]
+    layer, cache, x = (
+        delta_layers(model)[0],
+        DynamicCache(config=model.config),
+        torch.ones(1, 1, 32),
+    )
+    layer(x, cache)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(weight := layer.get_parameter(key), weight)
+        with pytest.raises(NotImplementedError, match="jvp"):
+            torch.func.functional_call(layer, {key: dual}, (x, cache))
+
+
 @torch.no_grad()
 def test_compiled():
     stock, fast = pair("qwen3_5_text")
@@ -322,6 +382,12 @@ def test_copies_and_restoring(duplicate):
     assert [*map(type, twin.modules())] == [*map(type, stock.modules())]
     assert torch.equal(twin(**packed()).logits, stock(**packed()).logits)
     assert torch.equal(fast(**packed()).logits, expected)
+
+
+def test_a_copy_keeps_a_later_subclass():
+    layer = delta_layers(pair("qwen3_next")[1])[0]
+    layer.__class__ = type("Own", (type(layer),), {})
+    assert type(copy.deepcopy(layer)) is type(layer)
 
 
 def test_a_saved_model_is_a_stock_one(tmp_path):
