@@ -64,6 +64,18 @@ def test_a_reset_forgets_huge_keys():
     assert_close([sfda(**arguments)[0][:, 4:]], [sfda(**tokens(arguments, np.s_[4:]))[0]])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("exponent", [-0.49, -0.46, 0.46, 0.49])
+def test_keys_whose_squares_are_near_the_ends_of_the_range(dtype, exponent):
+    arguments = by_head(48, 64, 8, HV=4, dtype=dtype, decay=3)
+    arguments["beta"] = arguments["beta"].clip(1)  # a smaller one would become denormal
+    arguments["beta"][:, 7] = 0  # so that a chunk mixes ordinary and extreme rows
+    expected, size = sfda(**arguments), 2.0 ** round(exponent * np.finfo(dtype).maxexp)
+    for name, factor in ("k", size), ("v", size), ("beta", size**-2):
+        arguments[name] *= factor
+    assert_close(sfda(**arguments), expected)
+
+
 @pytest.mark.parametrize("group", [2, 3, 16])
 def test_a_group_shares_its_keys_however_the_work_is_cut(group):
     arguments = by_head(200, 64, 48, H=2, HV=2 * group)

@@ -28,6 +28,9 @@ from ..simd import (
 from .frame import checked, defer_decay
 from .workspace import CHUNK, Factors, Frame, Tokens
 
+# A greater beta goes with a key so small that its terms in K K* may underflow.
+_LARGEST_BETA = 2.0**64
+
 
 @inline
 def by_channel(
@@ -109,6 +112,17 @@ def multiply_keys(tokens: Tokens, count: int, products: View) -> None:
             products[CHUNK + t, earlier] = row_sums(with_query)
 
 
+@step
+def _multiply_erase(tokens: Tokens, t: int, row: View) -> None:
+    """Row t of K K* times beta, with beta applied first."""
+    k, width = tokens.k, lanes(row, 1)
+    for earlier in spans(t + 1, 4):
+        total = zeros(k, (earlier, span(0, width)))
+        for c in spans(k.shape[1], width):
+            total = fma(conj(tokens.erase[t, c]), k[earlier, c], total)
+        row[earlier] = row_sums(total)
+
+
 @inline
 def _weighted(products: Tile, weights: Tile) -> Tile:
     """A reset, or a beta of zero, also removes a product that has overflowed."""
@@ -127,9 +141,13 @@ def by_head(tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last:
 
     gamma, since = frame.deferred[0], zeros(decays, every)  # the latter from each s to t
     for t in range(count):
-        decay = decays[t]
+        decay, beta = decays[t], tokens.beta[t, 0]
         gamma, since = gamma * decay, where(positions(every) == t, 1.0, decay * since)
-        overlaps[t, every] = _weighted(products[t, every], tokens.beta[t, 0] * since)
+        if abs(beta) > _LARGEST_BETA:
+            _multiply_erase(tokens, t, overlaps[t])
+        else:  # in two steps, as a tiny beta times the decay would underflow
+            overlaps[t, every] = _weighted(products[t, every], zeros(decays, every) + beta)
+        overlaps[t, every] = _weighted(overlaps[t, every], since)
         overlaps[CHUNK + t, every] = _weighted(products[CHUNK + t, every], since)
         for c in spans(channels, width):
             factors.readers[t, c] = gamma * conj(tokens.erase[t, c])
