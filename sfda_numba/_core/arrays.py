@@ -50,7 +50,7 @@ def to_device(x: Any, xp: Any, dtype: np.dtype[Any] | None = None) -> Any:
     if xp is np or not isinstance(x, np.ndarray):
         return x
     if dtype is None:
-        dtype = np.dtype({"e": "f", "g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char))
+        dtype = np.dtype({"e": "f", "E": "f", "g": "d", "G": "D"}.get(x.dtype.char, x.dtype.char))
     with np.errstate(over="ignore", under="ignore"):
         source = unstretched(x).astype(dtype, order="C", copy=False)
     # One entry is set by a kernel, which unlike a copy can be part of a CUDA graph.

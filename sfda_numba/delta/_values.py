@@ -121,8 +121,9 @@ def check_overflow(problem: DeltaProblem, result: DeltaResult, proviso: str = "n
                     f"the output overflows {narrow} at token {t} of sequence {n}, head {h}; pass "
                     "the inputs in a wider dtype"
                 )
+            dtype = narrow if narrow == np.float16 and t < stop - start else problem.dtype
             raise OverflowError(
-                f"finite inputs overflowed {problem.dtype} within {min(t + 1, stop - start)} "
+                f"finite inputs overflowed {dtype} within {min(t + 1, stop - start)} "
                 f"tokens of sequence {n}, head {h}. The recurrence is stable only if "
                 f"0 ≤ beta·|k|² ≤ 2, as it is with normalize=True and beta in [0, 2], and {proviso}"
             )

@@ -183,4 +183,4 @@ class Passes:
     def _buffers(self, values: Sequence[Any], inside: Arguments) -> Buffers:
         """Kernels that write half precision themselves save a pass over memory."""
         main = self.tensors[:3]
-        return dict.fromkeys((0, *main) if _shared_half(values) else (), inside[main[0]].dtype)
+        return dict.fromkeys((0, *main), inside[main[0]].dtype) if _shared_half(values) else {}

@@ -1,6 +1,7 @@
 """On the CPU, half precision is read and written in place, with float32's arithmetic between."""
 
 import tracemalloc
+import types
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 import sfda_numba.torch as ours
 from sfda_numba import chunk_summary, sfda, sfda_vjp, wy_factors
+from sfda_numba._core.arrays import to_device
 from tests.delta.cases import assert_identical, each_control, each_cpu_kernel, problem
 
 each_half = pytest.mark.parametrize("half", [ml_dtypes.bfloat16, np.float16])
@@ -110,3 +112,22 @@ def test_tensors_are_not_converted(half):
     assert peak < checkpoints + 1.25 * sum(x.nbytes for x in results)
     copies = [x.input_shapes[0] for x in profile.events() if x.name == "aten::copy_"]
     assert max(map(np.prod, copies)) <= arguments["beta"].numel()
+
+
+def test_an_unstable_recurrence_names_the_dtype_that_overflows_first():
+    arguments = problem(40)
+    arguments["k"] *= 30
+    with pytest.raises(OverflowError, match=r"overflowed float16 within \d tokens.*stable only"):
+        ours.sfda(**tensors(arguments, torch.float16))
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_a_missing_tensor_is_named(name):
+    with pytest.raises(TypeError, match=f"{name} is None"):
+        ours.sfda(**tensors(problem(), torch.bfloat16) | {name: None})
+
+
+@each_half
+def test_half_precision_is_widened_on_its_way_to_the_gpu(half):
+    gpu = types.SimpleNamespace(asarray=np.asarray)
+    assert to_device(np.ones(3, half), gpu).dtype == np.float32
