@@ -7,6 +7,7 @@ import numpy as np
 
 from ..softmax._inputs import SoftmaxInputs, UncheckedResults
 from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
+from .layer import LayerKernels
 from .problems import (
     Array,
     DeltaGradients,
@@ -74,6 +75,10 @@ class BackendProtocol(Protocol):
     @property
     def dense_delta(self) -> DenseDelta | None:
         """The template's recurrence, if it has a kernel for that."""
+
+    @property
+    def layer(self) -> LayerKernels | None:
+        """The rest of a delta layer, if it has kernels for that."""
 
     # Softmax sums.
 

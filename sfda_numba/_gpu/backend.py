@@ -95,4 +95,4 @@ def _decline(*_: Any, **__: Any) -> None:
 
 checkpoints_shape = _decline
 try_unchecked_gradients = try_gaussian_gradients = _decline
-dense_delta = None
+dense_delta = layer = None

@@ -17,6 +17,7 @@ from .._core.problems import (
 from ..softmax import _merging
 from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
 from . import delta, delta_gradients, softmax, softmax_gradients, template, wy
+from . import layer as layer
 
 xp = np
 

@@ -184,3 +184,15 @@ class Passes:
         """Kernels that write half precision themselves save a pass over memory."""
         main = self.tensors[:3]
         return dict.fromkeys((0, *main), inside[main[0]].dtype) if _shared_half(values) else {}
+
+
+class HostPasses(Passes):
+    """Those of a rule that runs only on the host, with results in its first argument's dtype."""
+
+    def forward(self, saves: bool, *values: Any) -> list[Tensor]:
+        outputs = self.rule.forward(self._arguments(values, to_array), saves, {})
+        return list(map(to_tensor, outputs))
+
+    def fake_forward(self, saves: bool, *values: Any) -> list[Tensor]:
+        results, _ = self.rule.specs(self._arguments(values, _to_spec))
+        return [values[0].new_empty(x.shape) for x in results]
