@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from .. import softmax
 from .._core.arguments import finite_scalar, result_dtype
 from .._core.signatures import Arguments, bind
+from ..softmax._arguments import as_reals, tolerance
 from ..softmax._attention_arguments import diagonal_of
 from ..softmax._attention_shapes import aligned, check_has_result, no_values
-from ..softmax._checks import as_reals, tolerance
 from ._chunks import (
     Cuts,
     Operand,

@@ -9,7 +9,7 @@ from ._attention_vjp import attention_vjp
 from ._gaussian import kernel_log_density, kernel_regression
 from ._gaussian_vjp import kernel_log_density_vjp, kernel_regression_vjp
 from ._loss import attention_loss_gradient
-from ._merge import merge_attention
+from ._merge_attention import merge_attention
 
 __all__ = [
     "attention",

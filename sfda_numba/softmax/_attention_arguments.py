@@ -13,11 +13,11 @@ from .._core.arguments import (
     result_dtype,
 )
 from .._core.arrays import to_host
+from ._arguments import as_reals, tolerance
 from ._attention_shapes import aligned, no_values
-from ._checks import as_reals, check_score, greatest_size, tolerance
 from ._inputs import SoftmaxInputs
 from ._problem import Score
-from ._validation import Sanitized, sanitize
+from ._validation import Sanitized, check_score, greatest_size, sanitize
 
 
 def parse_attention(

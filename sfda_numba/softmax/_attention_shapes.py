@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._core.problems import Array
-from ._checks import with_columns
+from ._arguments import with_columns
 
 _Shape = tuple[int, ...]
 

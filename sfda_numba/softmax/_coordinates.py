@@ -8,7 +8,7 @@ from .._core.arguments import REAL, as_operand
 from .._core.arrays import computed, namespace, to_device, to_host
 from .._core.forks import importing
 from .._core.problems import Array
-from ._checks import extremes, greatest_size, size_of
+from ._validation import extremes, greatest_size, size_of
 
 #: The arguments that hold coordinates.
 COORDINATES = "queries", "points"

@@ -11,12 +11,12 @@ from .._core.arguments import REAL, as_operand, check_allocatable, check_flags, 
 from .._core.arrays import namespace, to_device, to_host, without_bfloat16
 from .._core.blas import serial_blas_for
 from .._core.problems import Array
-from ._checks import as_reals, check_score, extremes, size_of, tolerance, with_columns
+from ._arguments import as_reals, tolerance, with_columns
 from ._coordinates import as_coordinates, as_doubles, centre_of, exceeds_double, whitened
 from ._covariance import cholesky_factor
 from ._inputs import SoftmaxInputs
 from ._problem import Score
-from ._validation import Sanitized, either, sanitize
+from ._validation import Sanitized, check_score, either, extremes, sanitize, size_of
 
 #: Durations have become numbers before the arguments are parsed.
 Bandwidth: TypeAlias = ArrayLike | datetime.timedelta | list[Any]

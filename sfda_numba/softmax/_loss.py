@@ -12,8 +12,8 @@ from .._core.arguments import Backend, check_allocatable, result_dtype
 from .._core.arrays import without_bfloat16
 from .._core.blas import serial_blas_for
 from .._gpu.placement import placed
+from ._arguments import as_reals, tolerance, with_columns
 from ._attention_vjp import attention_vjp
-from ._checks import as_reals, tolerance, with_columns
 
 
 @placed("A1", "A2", "A3", "X", "Y", "E")

@@ -14,7 +14,7 @@ from .._core.arguments import as_array, convert
 from .._core.differentiation import Gradients
 from .._core.problems import Array
 from .._core.signatures import Arguments
-from ._checks import tolerance, with_columns
+from ._arguments import tolerance, with_columns
 from ._coordinates import Split, as_coordinates, centred
 from ._gaussian_arguments import as_rows, bandwidths, check_coordinates, query_shape
 

@@ -8,9 +8,8 @@ from ..._core.arrays import namespace, to_device, to_host
 from ..._core.backend import Execution
 from ..._core.problems import Array
 from ..._cpu.softmax import add_gradients
-from .._checks import extremes, zero_non_finite_rows
 from .._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
-from .._validation import Sanitized
+from .._validation import Sanitized, extremes, zero_non_finite_rows
 from . import two_pass
 
 

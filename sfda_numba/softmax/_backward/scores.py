@@ -9,8 +9,8 @@ from ..._core.arrays import namespace, to_device
 from ..._core.blas import serial_blas_for
 from ..._core.problems import Array
 from .._budget import eps_at_reach, largest_score, longest_reach
-from .._checks import Sizes, extremes, greatest_size, size_of
 from .._problem import SoftmaxGradients, SoftmaxProblem
+from .._validation import Sizes, extremes, greatest_size, size_of
 
 # Single-precision sums round by about 2e-7, which a gradient may magnify up to 4 times the default
 # eps. They also need sizes that are within this factor of 1.

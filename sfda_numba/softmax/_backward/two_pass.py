@@ -17,10 +17,9 @@ from ..._core.arrays import namespace
 from ..._core.backend import Execution
 from ..._core.problems import Array
 from .._budget import LEAST_EPS, largest_score
-from .._checks import Sizes, extremes, size_of
 from .._forward import solve
 from .._problem import GradientMoments, GradientRequest, SoftmaxGradients, SoftmaxProblem
-from .._validation import either
+from .._validation import Sizes, either, extremes, size_of
 from .centring import centred, offset_of, with_bounded_rises
 from .scores import Moments, ScoreFormulas, formulas_for
 

@@ -12,7 +12,7 @@ from .._backends import execution
 from .._core.arguments import Backend, check_allocatable, result_dtype
 from .._core.arrays import recast, without_bfloat16
 from .._gpu.placement import placed
-from ._checks import as_reals
+from ._arguments import as_reals
 
 
 @placed(unmoved=("outputs", "lses"))
