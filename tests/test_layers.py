@@ -26,7 +26,7 @@ LAYERS = [
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
-SHARED = "_core.problems", "_core.progress", "_core.blas", "softmax._problem"
+SHARED = "_core.backend", "_core.problems", "_core.progress", "_core.blas", "softmax._problem"
 PLUMBING = tuple(f"sfda_numba.{name}." for name in SHARED)
 
 

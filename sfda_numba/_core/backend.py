@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from ..softmax._inputs import SoftmaxInputs, UncheckedResults
-from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
-from .problems import (
-    Array,
-    DeltaGradients,
-    DeltaProblem,
-    DeltaResult,
-    FactorArrays,
+from ..softmax._problem import (
+    CompactCell,
+    GradientRequest,
+    Results,
+    SoftmaxGradients,
+    SoftmaxProblem,
 )
+from .problems import Array, DeltaGradients, DeltaProblem, DeltaResult, FactorArrays
 
 
 class Execution(NamedTuple):
@@ -79,12 +79,12 @@ class BackendProtocol(Protocol):
 
     def attend(
         self, problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
-    ) -> tuple[Array, Array]:
+    ) -> Results:
         """The outputs and `lse` of a problem with finite values, in float64."""
 
     def merge(
-        self, outputs: Sequence[Array], lses: Sequence[Array], dtype: np.dtype[Any], how: Execution
-    ) -> tuple[Array, Array]:
+        self, outputs: Sequence[Array], lses: Sequence[Array], dtype: np.dtype[Any], workers: int
+    ) -> Results:
         """Merge results over disjoint keys. The output is at least as precise as `dtype`."""
 
     def add_pairwise_gradients(
@@ -95,11 +95,10 @@ class BackendProtocol(Protocol):
         may_defer: bool,
         gradients: SoftmaxGradients,
         how: Execution,
-    ) -> Sequence[tuple[Array, Array, Array]]:
+    ) -> list[CompactCell]:
         """Add the gradients from these queries of a batch of one, all on the host.
 
-        If it `may_defer`, it returns the cells that are cheaper by two forward sums, each as its
-        queries, its keys and an origin about which their scores are moderate.
+        If it `may_defer`, it returns the cells that are cheaper by two forward sums.
         """
 
     # Shortcuts through the dense method. A backend may decline any of them by returning None.

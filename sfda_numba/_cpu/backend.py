@@ -1,23 +1,13 @@
 """The CPU's implementation of `BackendProtocol`."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from .._core.backend import Execution
-from .._core.problems import (
-    Array,
-    DeltaGradients,
-    DeltaProblem,
-    DeltaResult,
-    FactorArrays,
-)
-from ..softmax._inputs import SoftmaxInputs, UncheckedResults
-from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
-from . import delta, softmax
+from .._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult, FactorArrays
+from . import delta
 from .delta import template
 from .runtime.checksum import checksum as checksum
+from .softmax import backward, launch, merging
 
 xp = np
 
@@ -68,49 +58,9 @@ def dense_delta(
     template.solve(problem, matrices, symbols, output, state, history, how.workers, how.progress)
 
 
-def attend(
-    problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
-) -> tuple[Array, Array]:
-    return softmax.attend(problem, method, wants_lse, how.workers, how.progress)
-
-
-def merge(
-    outputs: Sequence[Array], lses: Sequence[Array], dtype: np.dtype[Any], how: Execution
-) -> tuple[Array, Array]:
-    return softmax.merge(outputs, lses, dtype, how.workers)
-
-
-def add_pairwise_gradients(
-    problem: SoftmaxProblem,
-    request: GradientRequest,
-    rows: Array,
-    may_defer: bool,
-    gradients: SoftmaxGradients,
-    how: Execution,
-) -> Sequence[tuple[Array, Array, Array]]:
-    return softmax.gradients_by_cells(
-        problem, request, rows, may_defer, gradients, how.workers, how.progress
-    )
-
-
-def try_unchecked(
-    inputs: SoftmaxInputs, wants_lse: bool, how: Execution
-) -> UncheckedResults | None:
-    found = softmax.attend_unchecked(
-        inputs.problem(), inputs.method, wants_lse, how.workers, how.progress
-    )
-    return found and (*found, False)
-
-
-def try_unchecked_gradients(
-    inputs: SoftmaxInputs, cotangents: tuple[Array, Array], wants_bias: bool, how: Execution
-) -> tuple[Array, Array, Array, Array] | None:
-    return softmax.gradients_unchecked(
-        inputs.problem(), inputs.method, cotangents, wants_bias, how.workers, how.progress
-    )
-
-
-def try_gaussian_gradients(
-    problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
-) -> tuple[Array, Array, Array, Array] | None:
-    return softmax.gaussian_gradients(problem, cotangents, how.workers, how.progress)
+attend = launch.attend
+merge = merging.merge
+add_pairwise_gradients = backward.add_pairwise_gradients
+try_unchecked = launch.try_unchecked
+try_unchecked_gradients = launch.try_unchecked_gradients
+try_gaussian_gradients = launch.try_gaussian_gradients

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.problems import LARGEST_ANGLE, LARGEST_LOG_DECAY, Array, DeltaProblem, DeltaResult
 from .progress import counted
@@ -148,7 +149,14 @@ def chunks_of(problem: DeltaProblem) -> Iterator[tuple[int, int, range]]:
 
 
 @serial_blas()
-def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> DeltaResult:
+def solve(
+    problem: DeltaProblem,
+    method: str,
+    in_place: bool,
+    output: Array,
+    checkpoints: Array | None,
+    how: Execution,
+) -> DeltaResult:
     """Run a problem in double precision, and round the results to its dtype."""
     advance = chunk if method == "chunk" else recurrent
     state = np.zeros(problem.state_shape, np.promote_types(problem.dtype, float))
@@ -156,7 +164,7 @@ def solve(problem: DeltaProblem, method: str, output: Array, progress: bool) -> 
         state[...] = problem.initial_state
 
     with np.errstate(all="ignore"):
-        for n, b, times in counted(chunks_of(problem), "chunk", progress):
+        for n, b, times in counted(chunks_of(problem), "chunk", how.progress):
             outputs, state[n] = advance((token_at(problem, b, t) for t in times), state[n])
             output[b, times] = problem.scale * np.stack(outputs)[:, :, : output.shape[3], 0]
         state = state.astype(problem.dtype)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.problems import Array, DeltaGradients, DeltaProblem
 from .delta import Token, chunks_of, columns, norm, recurrent, star, token_at
@@ -81,7 +82,13 @@ def _record(
 
 
 @serial_blas()
-def gradients(problem: DeltaProblem, d_output: Array, result: DeltaGradients) -> None:
+def gradients(
+    problem: DeltaProblem,
+    checkpoints: Array | None,
+    d_output: Array,
+    result: DeltaGradients,
+    how: Execution,
+) -> None:
     """Fill in the gradients, whose `initial_state` comes holding the final state's cotangent."""
     heads, double = problem.state_shape[1], np.promote_types(problem.dtype, float)
     with np.errstate(all="ignore"):

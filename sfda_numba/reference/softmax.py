@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.problems import Array
 from ..softmax._problem import Results, SoftmaxProblem
@@ -49,7 +50,7 @@ def _in_blocks(
     return np.concatenate(outputs), np.concatenate(lses)
 
 
-def attend(problem: SoftmaxProblem, progress: bool) -> Results:
+def attend(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution) -> Results:
     """``softmax(scores) v`` and `lse`, for each batch entry."""
     (scale, gain), moments = problem.score, problem.gradient_moments
 
@@ -68,7 +69,7 @@ def attend(problem: SoftmaxProblem, progress: bool) -> Results:
             return np.where(np.arange(len(k)) <= rows[:, None] + problem.diagonal, scores, -np.inf)
 
         cotangents = moments.cotangents[number] if moments else None
-        return _in_blocks(score, len(q), k, v, cotangents, progress)
+        return _in_blocks(score, len(q), k, v, cotangents, how.progress)
 
     outputs, lses = zip(*map(entry, range(len(problem.which))), strict=True)
     return np.stack(outputs), np.stack(lses)

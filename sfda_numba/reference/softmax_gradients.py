@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.problems import Array
-from ..softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
+from ..softmax._problem import CompactCell, GradientRequest, SoftmaxGradients, SoftmaxProblem
 from .progress import counted
 
 # The most coordinates or values of pairs held at once.
@@ -16,18 +17,20 @@ def add_gradients(
     problem: SoftmaxProblem,
     request: GradientRequest,
     rows: Array,
+    may_defer: bool,
     gradients: SoftmaxGradients,
-    progress: bool,
-) -> None:
-    """Add the gradients from these queries of a batch of one."""
+    how: Execution,
+) -> list[CompactCell]:
+    """Add the gradients from these queries of a batch of one. None is deferred."""
     _, _, m, d, dv = problem.shape
     size = max(1, _BLOCK // max(m * (d + dv + 1), 1))
-    for first in counted(range(0, len(rows) if m else 0, size), "block", progress):
+    for first in counted(range(0, len(rows) if m else 0, size), "block", how.progress):
         block = rows[first : first + size]
         part = _gradients(problem, request, block)
         gradients.q[0, block], gradients.lse[0, block] = part.q, part.lse
         for name in "k", "v", "bias", "weights", "spread", "trace":
             getattr(gradients, name)[...] += getattr(part, name)
+    return []
 
 
 def _about_best(problem: SoftmaxProblem, q: Array, k: Array, bias: Array) -> tuple[Array, Array]:

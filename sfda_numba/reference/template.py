@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.problems import Array, DeltaProblem
 from .delta import chunks_of, star, token_at
@@ -16,11 +17,11 @@ def solve(
     output: Array,
     state: Array,
     history: Array,
-    progress: bool,
+    how: Execution,
 ) -> None:
     """Advance `state`, and fill in `output`, and `history` unless it is empty."""
     with np.errstate(all="ignore"):
-        for n, b, times in counted(chunks_of(problem), "chunk", progress):
+        for n, b, times in counted(chunks_of(problem), "chunk", how.progress):
             for t in times:
                 token = token_at(problem, b, t)  # which has no control of its own
                 state[n] = token.apply(matrices[symbols[b, t]] @ state[n])

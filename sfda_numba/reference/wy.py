@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core.backend import Execution
 from .._core.blas import serial_blas
 from .._core.problems import DeltaProblem, FactorArrays
 from .delta import prefix_factors, token_at
@@ -21,7 +22,7 @@ def _as_one_entry(problem: DeltaProblem) -> DeltaProblem:
 
 
 @serial_blas()
-def factorize(problem: DeltaProblem, result: FactorArrays) -> None:
+def factorize(problem: DeltaProblem, result: FactorArrays, how: Execution) -> None:
     """Fill in the factors."""
     batch, heads, prefixes, d, length = result.Y.shape
     problem, count = _as_one_entry(problem), batch * heads

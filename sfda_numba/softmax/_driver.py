@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from .._core.arrays import namespace, to_device
+from .._core.backend import Execution
 from .._core.blas import serial_blas_for
 from .._core.problems import Array
 from .._core.progress import Advance, progress_bar
@@ -86,14 +87,13 @@ def solve(
     problem: SoftmaxProblem,
     method: str,
     wants_lse: bool,
-    workers: int,
-    progress: bool,
+    how: Execution,
     steps: Steps[Any, Any],
     costs: Costs,
 ) -> Results:
     """The results of a checked problem that isn't empty. Gradient moments need `wants_lse`."""
     batch, n, m, d, dv = problem.shape
-    budget, plan = Budget.of(problem), current_plan()
+    budget, plan, workers, progress = Budget.of(problem), current_plan(), how.workers, how.progress
     method = "convolution" if problem.score.is_gaussian else method
 
     def solve_dense(entries: SoftmaxProblem) -> Results:
@@ -193,8 +193,6 @@ def _solve_covered(problem: SoftmaxProblem, call: Call) -> Results:
         output[:, rows], lse[:, rows] = means, logs
 
     for layer in causal.cover(n, m, problem.diagonal, call.costs):
-        if call.plan:
-            call.plan.blocks += layer
         call.pool.map(add, _tasks(problem, layer, call))
     return output, lse if call.wants_lse else lse[:, :0]
 

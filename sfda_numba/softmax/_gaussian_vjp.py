@@ -99,13 +99,9 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
 
 
 def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    arrays = queries, points, values = (
-        arguments["queries"],
-        arguments["points"],
-        arguments["values"],
-    )
+    queries, points, values = arguments["queries"], arguments["points"], arguments["values"]
     rows = query_shape(queries.shape, points.shape)
-    return [Spec((*rows, *values.shape[1:]), result_dtype(arrays))], []
+    return [Spec((*rows, *values.shape[1:]), result_dtype((queries, points, values)))], []
 
 
 def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:

@@ -71,7 +71,7 @@ def merge_attention(
     check_allocatable("the output", shape, dtype, xp)
     if rows == shape:
         parts = [x[..., None] for x in parts]
-    output, lse = how.backend.merge(parts, logs, dtype, how)
+    output, lse = how.backend.merge(parts, logs, dtype, how.workers)
     if check_values and np.isnan(lse).any() and any((x == np.inf).any() for x in logs):
         raise ValueError("lses has an entry of +inf; expected finite values or -inf")
     return recast(output.reshape(shape), dtype), lse

@@ -127,6 +127,14 @@ class GradientRequest(NamedTuple):
     wants_covariance: bool = False
 
 
+class CompactCell(NamedTuple):
+    """The sorted ids of some queries and their keys, and an origin that keeps scores moderate."""
+
+    queries: Array
+    keys: Array
+    origin: Array
+
+
 class SoftmaxGradients(NamedTuple):
     """Those of each batch entry. Each is a sum of the scores' gradients times a factor."""
 

@@ -9,18 +9,3 @@ all those choices are in `_planning`, which is given these kernels' `costs`.
 
 Gradients whose scores are too large for one origin are cut up by `backward` and summed by `sparse`.
 """
-
-from .backward import CompactCell, add_gradients, gradients_by_cells
-from .launch import attend, attend_unchecked, gaussian_gradients, gradients_unchecked
-from .merging import merge
-
-__all__ = [
-    "CompactCell",
-    "add_gradients",
-    "attend",
-    "attend_unchecked",
-    "gaussian_gradients",
-    "gradients_by_cells",
-    "gradients_unchecked",
-    "merge",
-]

@@ -1,21 +1,21 @@
 """Cutting up a backward pass whose scores are too large for one origin.
 
 The queries are split like a k-d tree, each cell with the keys that can matter to it. A large cell
-whose scores are moderate about its own origin is handed back. The others are summed by `sparse`.
+whose scores are moderate about its own origin is deferred. The others are summed by `sparse`.
 """
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.backend import Execution
 from ..._core.problems import Array
 from ..._core.progress import progress_bar
 from ...softmax._budget import largest_score, longest_reach
 from ...softmax._planning.report import current_plan
-from ...softmax._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
+from ...softmax._problem import CompactCell, GradientRequest, SoftmaxGradients, SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool
 from ..runtime.jit import kernel
 from ..simd import View
@@ -32,26 +32,17 @@ _FEWEST_KEYS, _SAMPLE = 12, 3
 _ROUND = 16
 
 
-class CompactCell(NamedTuple):
-    """The sorted ids of some queries and their keys, and an origin that keeps scores moderate."""
-
-    queries: Array
-    keys: Array
-    origin: Array
-
-
-def gradients_by_cells(
+def add_pairwise_gradients(
     problem: SoftmaxProblem,
     request: GradientRequest,
     rows: Array,
-    may_hand_back: bool,
+    may_defer: bool,
     gradients: SoftmaxGradients,
-    workers: int,
-    progress: bool,
+    how: Execution,
 ) -> list[CompactCell]:
     """Add the gradients from these queries of a batch of one, but for the cells returned."""
     q, k, _, bias = problem.entry(0)
-    queries = query_rows(q[rows], ForkJoinPool(workers))
+    queries = query_rows(q[rows], ForkJoinPool(how.workers))
     ids = np.flatnonzero((bias > -np.inf) | request.wants_weights)
     queries[:, -1] = rows
     keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
@@ -72,16 +63,16 @@ def gradients_by_cells(
         return part
 
     compact: list[CompactCell] = []
-    leaves = _leaves(problem, queries, keys, scores, pruning, compact if may_hand_back else None)
-    with progress_bar(len(rows), progress, delay=0.1) as advance:
-        pool = ForkJoinPool(workers, advance)
+    leaves = _leaves(problem, queries, keys, scores, pruning, compact if may_defer else None)
+    with progress_bar(len(rows), how.progress, delay=0.1) as advance:
+        pool = ForkJoinPool(how.workers, advance)
         while some := list(itertools.islice(leaves, _ROUND)):
             for leaf, part in zip(some, pool.map(solve, some), strict=True):
                 add_gradients(gradients, part, *_ids(*leaf))
         advance(len(rows))
     if plan := current_plan():
         for cell in compact:
-            plan.add_cell("recentred", len(cell.queries), len(cell.keys))
+            plan.add_cell("recentred", len(cell.queries))
     return compact
 
 

@@ -75,7 +75,7 @@ class TreeContext(NamedTuple):
     def by_pairs(self, queries: Array, keys: Array, tail: float) -> None:
         budget = self.budget._replace(tail=tail)
         if self.plan and len(queries):
-            self.plan.add_cell("pairs", len(queries), keys.shape[1])
+            self.plan.add_cell("pairs", len(queries))
 
         def solve(part: slice) -> None:
             leaves.solve(queries[part], keys, self.values, self.scores, budget, self.results)
@@ -87,7 +87,7 @@ class TreeContext(NamedTuple):
 
     def by_moments(self, cell: Cell, chosen: GridPlan) -> None:
         if self.plan:
-            self.plan.add_cell("moments", len(cell.queries), cell.keys.shape[1], chosen)
+            self.plan.add_cell("moments", len(cell.queries))
         moments.solve(cell, chosen, self.values, self.scores, self.results, self.pool)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
         self.pool.advance(len(cell.queries) - len(failed))

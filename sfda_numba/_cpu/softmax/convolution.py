@@ -56,7 +56,7 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     failed = grids.interpolate(queries, grid, nodes, context.has_cotangents, write, pool)
     left = np.concatenate(failed)
     if context.plan:
-        context.plan.add_cell("convolution", n - len(left), m, chosen)
+        context.plan.add_cell("convolution", n - len(left))
     return left
 
 
@@ -70,8 +70,8 @@ def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool)
         lines = grid.reshape(math.prod(sizes[:axis]), size, -1)
         parts = [lines[some] for some in pieces(len(lines), 2**19 // lines[0].size)]
         if axis == 0:
-            prefill = pieces(-(-lines.shape[2] // _STRIP), 2**19 // (size * _STRIP))
-            parts = [lines[:, :, _STRIP * some.start : _STRIP * some.stop] for some in prefill]
+            strips = pieces(-(-lines.shape[2] // _STRIP), 2**19 // (size * _STRIP))
+            parts = [lines[:, :, _STRIP * some.start : _STRIP * some.stop] for some in strips]
         pool.map(convolve, parts)
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._core.backend import Execution
 from ..._core.problems import Array
 from ...softmax import _driver
 from ...softmax._budget import Budget
+from ...softmax._inputs import SoftmaxInputs, UncheckedResults
 from ...softmax._planning import methods
 from ...softmax._problem import Results, Score, SoftmaxProblem
 from . import dense, steps
@@ -17,43 +19,36 @@ from .costs import COSTS
 _LEAST_BIAS = -20
 
 
-def attend(
-    problem: SoftmaxProblem, method: str, wants_lse: bool, workers: int, progress: bool
-) -> Results:
+def attend(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution) -> Results:
     """The results of a checked problem, in float64."""
     # The dense kernel can refuse even checked Gaussian scores, so the driver doesn't count on it.
-    if problem.score.is_gaussian and _suits_dense(problem, "auto"):
-        request = dense.Request(np.dtype(float), wants_lse, workers, progress)
-        if results := dense.try_attend(problem, request):
-            return results
-    return _driver.solve(problem, method, wants_lse, workers, progress, steps, COSTS)
+    may_be_dense = problem.score.is_gaussian and _suits_dense(problem, "auto")
+    if may_be_dense and (results := dense.try_attend(problem, np.dtype(float), wants_lse, how)):
+        return results
+    return _driver.solve(problem, method, wants_lse, how, steps, COSTS)
 
 
-def attend_unchecked(
-    problem: SoftmaxProblem, method: str, wants_lse: bool, workers: int, progress: bool
-) -> Results | None:
-    """The results in the problem's dtype, if the dense method suits it and accepts its values."""
-    if not _suits_dense(problem, method):
+def try_unchecked(
+    inputs: SoftmaxInputs, wants_lse: bool, how: Execution
+) -> UncheckedResults | None:
+    """The results in the inputs' dtype, if the dense method suits them and accepts their values."""
+    if not _suits_dense(problem := inputs.problem(), inputs.method):
         return None
-    return dense.try_attend(problem, dense.Request(problem.dtype, wants_lse, workers, progress))
+    results = dense.try_attend(problem, problem.dtype, wants_lse, how)
+    return results and (*results, False)
 
 
-def gradients_unchecked(
-    problem: SoftmaxProblem,
-    method: str,
-    cotangents: tuple[Array, Array],
-    wants_bias: bool,
-    workers: int,
-    progress: bool,
+def try_unchecked_gradients(
+    inputs: SoftmaxInputs, cotangents: tuple[Array, Array], wants_bias: bool, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, if the dense kernel can give them."""
-    if not _suits_dense(problem, method):
+    if not _suits_dense(problem := inputs.problem(), inputs.method):
         return None
-    return dense.try_gradients(problem, *cotangents, wants_bias, workers, progress)
+    return dense.try_gradients(problem, *cotangents, wants_bias, how)
 
 
-def gaussian_gradients(
-    problem: SoftmaxProblem, cotangents: tuple[Array, Array], workers: int, progress: bool
+def try_gaussian_gradients(
+    problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """For a Gaussian score and weights of at most 1, if the dense kernel can give them.
 
@@ -67,9 +62,7 @@ def gaussian_gradients(
     root = np.sqrt(problem.score.gains(q.shape[1]))
     q, k = (np.multiply(x, root, dtype=float) for x in (q, k))
     products = problem.with_entry(q, k, v, bias - np.einsum("ja,ja->j", k, k) / 2)
-    found = dense.try_gradients(
-        products._replace(score=Score()), *cotangents, True, workers, progress
-    )
+    found = dense.try_gradients(products._replace(score=Score()), *cotangents, True, how)
     return found and (found[0] / root, found[1] / root, found[2], found[3])
 
 

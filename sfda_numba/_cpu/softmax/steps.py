@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._core.problems import Array
-from ..._core.progress import Advance
-from ...softmax._budget import Budget
 from ...softmax._driver import Call
 from ...softmax._planning.causal import Block
 from ...softmax._problem import Results, SoftmaxProblem
@@ -17,21 +15,9 @@ from .packing import PreparedKeys, query_rows
 
 SHARES_LAUNCHES = False
 
-_DOUBLE = np.dtype(float)
-
-
-def new_pool(workers: int, advance: Advance) -> ForkJoinPool:
-    return ForkJoinPool(workers, advance)
-
-
-def solve_dense(
-    problem: SoftmaxProblem, budget: Budget, wants_lse: bool, workers: int, progress: bool
-) -> Results:
-    return dense.attend(problem, budget, dense.Request(_DOUBLE, wants_lse, workers, progress))
-
-
-def prepare_keys(problem: SoftmaxProblem, pool: ForkJoinPool) -> PreparedKeys:
-    return PreparedKeys.of(problem, pool)
+new_pool = ForkJoinPool
+solve_dense = dense.attend
+prepare_keys = PreparedKeys.of
 
 
 def solve_tree(
@@ -60,4 +46,4 @@ def solve_tree(
 
 
 def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> Results:
-    return merging.merge(outputs, lses, _DOUBLE, workers=1)
+    return merging.merge(outputs, lses, np.dtype(float), workers=1)

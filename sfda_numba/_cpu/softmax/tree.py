@@ -44,14 +44,14 @@ def _descend(
         estimates, inliers = estimates._replace(by_pairs=sampled[0]), sampled[1]
         if may_peel and inliers and inliers.seconds < peeling.REQUIRED_RATIO * by_grids:
             if context.plan:
-                context.plan.add_cell("peeled", n, m)
+                context.plan.add_cell("peeled", n)
             descend = functools.partial(_descend, tail=tail, depth=depth + 1, may_peel=False)
             return peeling.solve(cell, inliers, context, descend)
     if chosen := estimates.best_grids:
         return context.by_moments(cell, chosen)
 
     if context.plan:
-        context.plan.add_cell("split", n, m)
+        context.plan.add_cell("split", n)
     pivot = cell.box[CENTRE, axis] if depth < DEEP else np.median(queries[:, axis])
     cut = cells.split(queries, axis, float(pivot))
     if depth >= DEEP and min(cut, n - cut) < n // 4:  # ties at the median

@@ -51,5 +51,5 @@ def solve(context: BatchContext, queries: Lists, keys: Lists) -> Lists:
     left = grids.failed(queries, failures)
     context.advance(n - left.total)
     if context.plan:
-        context.plan.add_cell("convolution", n - left.total, m, chosen)
+        context.plan.add_cell("convolution", n - left.total)
     return left

@@ -86,9 +86,9 @@ def _plan(context: BatchContext, cells: Cells) -> tuple[dict[int, GridPlan], Arr
 
 def _record(plan: Plan, cells: Cells, chosen: dict[int, GridPlan], is_split: Array) -> None:
     plan.levels.append(len(is_split))
-    for cell, (n, m) in enumerate(zip(cells.queries.counts, cells.keys.counts, strict=True)):
+    for cell, n in enumerate(cells.queries.counts):
         kind: Kind = "moments" if cell in chosen else "split" if is_split[cell] else "pairs"
-        plan.add_cell(kind, n, m, chosen.get(cell))
+        plan.add_cell(kind, n)
 
 
 def _halves(cells: Cells, is_below: Array) -> Lists:

@@ -7,8 +7,8 @@ import numpy as np
 from ..._core.arrays import namespace, to_device, to_host
 from ..._core.backend import Execution
 from ..._core.problems import Array
-from ..._cpu.softmax import add_gradients
-from .._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
+from ..._cpu.softmax.backward import add_gradients
+from .._problem import CompactCell, GradientRequest, SoftmaxGradients, SoftmaxProblem
 from .._validation import Sanitized, extremes, zero_non_finite_rows
 from . import two_pass
 
@@ -77,7 +77,7 @@ def _by_cells(
 def _add_cell(
     problem: SoftmaxProblem,
     request: GradientRequest,
-    cell: tuple[Array, Array, Array],
+    cell: CompactCell,
     found: SoftmaxGradients,
     method: str,
     how: Execution,

@@ -17,10 +17,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .causal import Block
-from .convolution import Convolution
-from .grids import GridPlan
-
 #: What became of a cell. Only a backward pass recentres one, to sum it about an origin of its own.
 Kind: TypeAlias = Literal["pairs", "moments", "convolution", "split", "peeled", "recentred"]
 
@@ -38,8 +34,6 @@ class CellRecord(NamedTuple):
     kind: Kind
     #: For a convolution, only the queries that it settled.
     queries: int
-    keys: int
-    grids: GridPlan | Convolution | None
 
 
 @dataclass
@@ -47,18 +41,14 @@ class Plan:
     """Threads append to these lists in any order."""
 
     choices: list[Choice] = field(default_factory=list)
-    #: The causal covers.
-    blocks: list[Block] = field(default_factory=list)
     cells: list[CellRecord] = field(default_factory=list)
     #: On the GPU, the number of cells in each level of the tree.
     levels: list[int] = field(default_factory=list)
     #: For each use of the dense backward kernel, the precision that sufficed, or None if none did.
     backward_dtypes: list[np.dtype[Any] | None] = field(default_factory=list)
 
-    def add_cell(
-        self, kind: Kind, queries: int, keys: int, grids: GridPlan | Convolution | None = None
-    ) -> None:
-        self.cells.append(CellRecord(kind, int(queries), int(keys), grids))
+    def add_cell(self, kind: Kind, queries: int) -> None:
+        self.cells.append(CellRecord(kind, int(queries)))
 
     def queries(self, *kinds: Kind) -> int:
         """The number of queries in all the cells of these kinds."""

@@ -6,6 +6,6 @@ kernel, or with few queries for `decode`. `backward` runs the kernel for gradien
 """
 
 from .backward import try_gradients
-from .launch import Request, attend, try_attend
+from .launch import attend, try_attend
 
-__all__ = ["Request", "attend", "try_attend", "try_gradients"]
+__all__ = ["attend", "try_attend", "try_gradients"]

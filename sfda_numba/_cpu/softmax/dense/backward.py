@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ...._core.backend import Execution
 from ...._core.problems import Array
 from ....softmax._budget import Budget, GradientSizes
 from ....softmax._planning.report import current_plan
@@ -25,12 +26,7 @@ _ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
 
 
 def try_gradients(
-    problem: SoftmaxProblem,
-    d_output: Array,
-    d_lse: Array,
-    wants_bias: bool,
-    workers: int,
-    progress: bool,
+    problem: SoftmaxProblem, d_output: Array, d_lse: Array, wants_bias: bool, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, or None if the values aren't safe."""
     if problem.k.shape[1] > _MOST_KEYS:
@@ -40,7 +36,7 @@ def try_gradients(
     inputs = Inputs(q, k, v, problem.bias, problem.which, d_output, d_lse)
     found = None
     for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
-        outputs, sizes = _run(problem, inputs, dtype, wants_bias, workers, progress)
+        outputs, sizes = _run(problem, inputs, dtype, wants_bias, how)
         if sizes.allow(problem, dtype):
             parts = outputs.k, outputs.v, outputs.bias
             d_k, d_v, d_bias = (x[0] if len(x) == 1 else x.sum(axis=0) for x in parts)
@@ -53,12 +49,7 @@ def try_gradients(
 
 
 def _run(
-    problem: SoftmaxProblem,
-    inputs: Inputs,
-    dtype: np.dtype[Any],
-    wants_bias: bool,
-    workers: int,
-    progress: bool,
+    problem: SoftmaxProblem, inputs: Inputs, dtype: np.dtype[Any], wants_bias: bool, how: Execution
 ) -> tuple[Outputs, GradientSizes]:
     (batch, n, dv), (_, m, d) = inputs.d_output.shape, problem.k.shape
     budget, blocks = Budget.for_pairs(problem.eps, dtype), -(-n // BLOCK)
@@ -71,9 +62,9 @@ def _run(
         np.empty((parts, batch, m, d), dtype),
         np.empty((parts, batch, m, dv), dtype),
         np.empty((parts, batch, m if wants_bias else 0)),
-        np.zeros((load.threads(workers), count + CACHE_LINE // 8)),
+        np.zeros((load.threads(how.workers), count + CACHE_LINE // 8)),
     )
     arguments = inputs, outputs, problem.score.scale, problem.diagonal
     work = adjoint.scratch, dtype, n, m, d, dv
-    threads.run(adjoint.solve, arguments, work, load, workers, progress)
+    threads.run(adjoint.solve, arguments, work, load, how.workers, how.progress)
     return outputs, GradientSizes(*outputs.sizes[:, :count].max(axis=0).tolist())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...._core.backend import Execution
 from ....softmax._budget import Budget
 from ....softmax._planning.report import Choice, current_plan
 from ....softmax._problem import Results, SoftmaxProblem
@@ -24,7 +25,7 @@ _ENOUGH_JOBS, _SHORTEST_JOB = 32, 3e-4
 _LOPSIDED = 16
 
 
-class Request(NamedTuple):
+class _Request(NamedTuple):
     #: Of the outputs.
     dtype: np.dtype[Any]
     wants_lse: bool
@@ -32,19 +33,25 @@ class Request(NamedTuple):
     progress: bool
 
 
-def attend(problem: SoftmaxProblem, budget: Budget, request: Request) -> Results:
-    """The results for a dot-product score, and values that have been checked."""
+def attend(
+    problem: SoftmaxProblem, budget: Budget, wants_lse: bool, workers: int, progress: bool
+) -> Results:
+    """The results in float64, for a dot-product score and values that have been checked."""
+    request = _Request(np.dtype(float), wants_lse, workers, progress)
     results = _solve(problem, budget, request, aborts_if_unsafe=False)
     assert results
     return results
 
 
-def try_attend(problem: SoftmaxProblem, request: Request) -> Results | None:
+def try_attend(
+    problem: SoftmaxProblem, dtype: np.dtype[Any], wants_lse: bool, how: Execution
+) -> Results | None:
     """The results for unchecked values, or None if they aren't safe.
 
     Gaussian scores are unsafe too if the points are so far apart that their terms would cancel.
     """
     budget = Budget.for_pairs(problem.eps, problem.dtype)
+    request = _Request(dtype, wants_lse, how.workers, how.progress)
     results = _solve(problem, budget, request, aborts_if_unsafe=True)
     if results and (plan := current_plan()):
         plan.choices.append(Choice("dense", len(problem.which), problem.q.shape[2]))
@@ -54,7 +61,7 @@ def try_attend(problem: SoftmaxProblem, request: Request) -> Results | None:
 def _solve(
     problem: SoftmaxProblem,
     budget: Budget,
-    request: Request,
+    request: _Request,
     aborts_if_unsafe: bool,
     may_split_keys: bool = True,
 ) -> Results | None:
