@@ -15,13 +15,7 @@ from .._core.differentiation import Gradients, Pullback, Rule, Spec
 from .._core.problems import Array
 from .._core.signatures import Arguments, same_signature
 from ._backward import gradients, times_exp
-from ._gaussian import (
-    heaviest,
-    kernel_log_density,
-    kernel_regression,
-    log_total_weight,
-    on_device,
-)
+from ._gaussian import heaviest, kernel_log_density, kernel_regression, log_total_weight, on_device
 from ._gaussian_arguments import parse_gaussian, query_shape
 from ._problem import GradientRequest
 from ._times import accepts_times

@@ -6,9 +6,7 @@ import numpy as np
 
 from ..._core.problems import Array
 from ..runtime.jit import kernel
-from ..simd import (
-    View,
-)
+from ..simd import View
 from .boxes import Scores, enclose_keys, enclose_queries, partition, widest_axis
 from .pruning import SLACK, Pruned, copy_kept, prune
 

@@ -153,12 +153,7 @@ def _sum_single(
 
 @step
 def _sum_double(
-    queries: View,
-    keys: View,
-    values: View,
-    scores: Scores,
-    results: Results,
-    state: SoftmaxState,
+    queries: View, keys: View, values: View, scores: Scores, results: Results, state: SoftmaxState
 ) -> None:
     """With double-precision scores from raw coordinates, so that each row's error is its own."""
     n, d, m = queries.shape[0], scores.gain.shape[0], keys.shape[1]

@@ -5,14 +5,7 @@ from typing import NamedTuple
 
 from ...softmax._planning.splines import AXES
 from ..runtime.jit import inline, kernel
-from ..simd import (
-    View,
-    clip,
-    lane_sum,
-    polynomial,
-    prefetch,
-    span,
-)
+from ..simd import View, clip, lane_sum, polynomial, prefetch, span
 from . import boxes
 from .boxes import CENTRE, KEY_CENTRE, REFERENCE, Scores
 

@@ -198,12 +198,7 @@ def transform(matrix: View, source: View, target: View) -> None:
 
 @kernel(key=lambda order, *_: order, variants=_ORDERS)
 def interpolate(
-    order: int,
-    queries: View,
-    grid: View,
-    lattice: Lattice,
-    stencils: Stencils,
-    totals: View,
+    order: int, queries: View, grid: View, lattice: Lattice, stencils: Stencils, totals: View
 ) -> None:
     """Read the grid at each query, into `totals[i, 0]`.
 
