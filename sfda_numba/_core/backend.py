@@ -13,6 +13,7 @@ from ..softmax._problem import (
     SoftmaxGradients,
     SoftmaxProblem,
 )
+from .layer import LayerKernels
 from .problems import Array, DeltaGradients, DeltaProblem, DeltaResult, FactorArrays
 
 
@@ -74,6 +75,10 @@ class BackendProtocol(Protocol):
     @property
     def dense_delta(self) -> DenseDelta | None:
         """The template's recurrence, if it has a kernel for that."""
+
+    @property
+    def layer(self) -> LayerKernels | None:
+        """The rest of a delta layer, if it has kernels for that."""
 
     # Softmax sums.
 

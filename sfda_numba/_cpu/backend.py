@@ -5,6 +5,7 @@ import numpy as np
 from .._core.backend import Execution
 from .._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult, FactorArrays
 from . import delta
+from . import layer as layer
 from .delta import template
 from .runtime.checksum import checksum as checksum
 from .softmax import backward, launch, merging

@@ -11,6 +11,7 @@ from .._core.problems import Array, DeltaProblem
 from ..softmax import _merging
 from ..softmax._problem import Results
 from . import delta, delta_gradients, softmax, softmax_gradients, template, wy
+from . import layer as layer
 
 xp = np
 
