@@ -123,4 +123,4 @@ def attention(
         q, k, v, scale, bias, mask, causal, eps, method, enable_gqa, how.backend.xp
     )
     output, lse = forward(inputs, validate_attention, return_lse, how)
-    return (None if v is None else output, lse) if return_lse else output
+    return (output, lse) if return_lse else output

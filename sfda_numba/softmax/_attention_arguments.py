@@ -36,17 +36,18 @@ def parse_attention(
     """With no `v`, the values have no columns."""
     check_choice("method", method, ("auto", "prefix", "halfspace", "dense"))
     q, k = as_reals("q", q, xp), as_reals("k", k, xp)
-    v = no_values(k) if v is None else as_reals("v", v, xp)
+    v = None if v is None else as_reals("v", v, xp)
+    value_shape, v = (None, no_values(k)) if v is None else (v.shape[1:][-1:], v)
     bias = None if bias is None else as_reals("bias", bias, xp)
     mask = None if mask is None else as_reals("mask", mask, xp)
-    is_column, dtype = v.ndim == 1, result_dtype((q, k, v))
+    dtype = result_dtype((q, k, v))
     q, k, v, bias, mask, batch, rows = aligned(q, k, v, bias, mask, enable_gqa)
     (n, d), (m, dv) = q.shape[-2:], v.shape[-2:]
     scale = max(d, 1) ** -0.5 if scale is None else finite_scalar("scale", scale)
     eps, diagonal = tolerance(eps, dtype), diagonal_of(causal, n, m)
     check_allocatable("the output", (*rows, dv), dtype, xp)
     inputs = SoftmaxInputs(
-        q, k, v, bias, mask, batch, rows, is_column, Score(scale), diagonal, eps, dtype, method
+        q, k, v, bias, mask, batch, rows, value_shape, Score(scale), diagonal, eps, dtype, method
     )
     if method == "prefix" and bias is not None:
         terms = inputs.masked_bias()

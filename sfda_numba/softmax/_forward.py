@@ -6,7 +6,6 @@ import numpy as np
 
 from .._core.arrays import namespace, recast
 from .._core.backend import Execution
-from .._core.problems import Array
 from ._inputs import SoftmaxInputs
 from ._problem import Results, SoftmaxProblem
 from ._validation import Sanitized, Validate
@@ -18,8 +17,8 @@ def forward(
     wants_lse: bool,
     how: Execution,
     may_try_unchecked: bool = True,
-) -> tuple[Array, Any]:
-    """The output, and `lse` or None, in the caller's shapes.
+) -> tuple[Any, Any]:
+    """The output and `lse` in the caller's shapes, or None for either that isn't wanted.
 
     The dense kernel is tried first, because it checks the values as it reads them.
     """
@@ -30,9 +29,9 @@ def forward(
     else:
         with np.errstate(under="ignore", over="ignore"):
             output, lse = _solve_sanitized(validate(inputs, how.check_values), wants_lse, how)
-    rows = inputs.rows
-    output = output.reshape(rows if inputs.is_column else (*rows, output.shape[-1]))
-    return output, lse.reshape(rows) if wants_lse else None
+    rows, value_shape = inputs.rows, inputs.value_shape
+    shaped = None if value_shape is None else output.reshape(rows + value_shape)
+    return shaped, lse.reshape(rows) if wants_lse else None
 
 
 def solve(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution) -> Results:

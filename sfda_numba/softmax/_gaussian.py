@@ -97,7 +97,7 @@ def kernel_regression(
         is_kept = inputs.masked_bias() > -np.inf
         if np.count_nonzero(is_kept) == 1:
             fitted[is_kept.reshape(inputs.rows)] = np.nan
-    return fitted
+    return cast(Array, fitted)
 
 
 @accepts_times

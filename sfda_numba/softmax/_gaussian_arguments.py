@@ -82,7 +82,7 @@ def parse_gaussian(
     q, k = as_rows(q, rows), with_columns("points", k)
     check_coordinates(q, k, shape)
     v = k[:, :0] if values is None else without_bfloat16(as_reals("values", values, xp))
-    v, is_column = with_columns("values", v), v.ndim == 1
+    v, value_shape = with_columns("values", v), None if values is None else v.shape[1:]
     _check_counts(len(q), len(k), v, leave_one_out)
     dtype = result_dtype((q, k, v))
     check_allocatable("the result", (len(q), v.shape[1] or 1), dtype, xp)
@@ -98,7 +98,7 @@ def parse_gaussian(
     if xp is not np:
         q, k, v = (without_bfloat16(to_device(x, xp)) for x in (q, k, v))
     inputs = SoftmaxInputs(
-        q, k, v, bias, None, (), rows, is_column, score, len(k), eps, dtype, "auto", skips_own
+        q, k, v, bias, None, (), rows, value_shape, score, len(k), eps, dtype, "auto", skips_own
     )
     return inputs, kernel
 

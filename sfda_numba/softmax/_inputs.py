@@ -25,8 +25,8 @@ class SoftmaxInputs(NamedTuple):
     batch: tuple[int, ...]
     #: The shape of `lse`. It is (*batch, n), except that grouped heads share one axis.
     rows: tuple[int, ...]
-    #: Whether `v` was given with one axis, so that the output has the shape `rows` too.
-    is_column: bool
+    #: The output's last axes: (dv,), or () if `v` was given with one axis. With no `v`, None.
+    value_shape: tuple[int, ...] | None
     score: Score
     diagonal: int
     eps: float
