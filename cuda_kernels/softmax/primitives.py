@@ -57,8 +57,8 @@ def add_scaled(total: Any, factor: Any, other: Any) -> Any:
     """``total + factor * other``, for two packets."""
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, x: ir.Value, terms: ir.Value) -> ir.Value:
-        online_softmax = zip(members(builder, sums), members(builder, terms), strict=True)
-        return array(builder, [builder.fadd(y, builder.fmul(x, z)) for y, z in online_softmax])
+        pairs = zip(members(builder, sums), members(builder, terms), strict=True)
+        return array(builder, [builder.fadd(y, builder.fmul(x, z)) for y, z in pairs])
 
     return (total, emit) if total == other and factor == total.dtype else None
 
