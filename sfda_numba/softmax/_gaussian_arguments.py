@@ -11,12 +11,12 @@ from .._core.arguments import REAL, as_operand, check_allocatable, check_flags, 
 from .._core.arrays import namespace, to_device, to_host, without_bfloat16
 from .._core.blas import serial_blas_for
 from .._core.problems import Array
-from ._checks import as_reals, check_score, extremes, size_of, tolerance, with_columns
+from ._arguments import as_reals, tolerance, with_columns
 from ._coordinates import as_coordinates, as_doubles, centre_of, exceeds_double, whitened
 from ._covariance import cholesky_factor
 from ._inputs import SoftmaxInputs
 from ._problem import Score
-from ._validation import Sanitized, either, sanitize
+from ._validation import Sanitized, check_score, either, extremes, sanitize, size_of
 
 #: Durations have become numbers before the arguments are parsed.
 Bandwidth: TypeAlias = ArrayLike | datetime.timedelta | list[Any]
@@ -82,7 +82,7 @@ def parse_gaussian(
     q, k = as_rows(q, rows), with_columns("points", k)
     check_coordinates(q, k, shape)
     v = k[:, :0] if values is None else without_bfloat16(as_reals("values", values, xp))
-    v, is_column = with_columns("values", v), v.ndim == 1
+    v, value_shape = with_columns("values", v), None if values is None else v.shape[1:]
     _check_counts(len(q), len(k), v, leave_one_out)
     dtype = result_dtype((q, k, v))
     check_allocatable("the result", (len(q), v.shape[1] or 1), dtype, xp)
@@ -98,7 +98,7 @@ def parse_gaussian(
     if xp is not np:
         q, k, v = (without_bfloat16(to_device(x, xp)) for x in (q, k, v))
     inputs = SoftmaxInputs(
-        q, k, v, bias, None, (), rows, is_column, score, len(k), eps, dtype, "auto", skips_own
+        q, k, v, bias, None, (), rows, value_shape, score, len(k), eps, dtype, "auto", skips_own
     )
     return inputs, kernel
 

@@ -15,13 +15,7 @@ from .._core.differentiation import Gradients, Pullback, Rule, Spec
 from .._core.problems import Array
 from .._core.signatures import Arguments, same_signature
 from ._backward import gradients, times_exp
-from ._gaussian import (
-    heaviest,
-    kernel_log_density,
-    kernel_regression,
-    log_total_weight,
-    on_device,
-)
+from ._gaussian import heaviest, kernel_log_density, kernel_regression, log_total_weight, on_device
 from ._gaussian_arguments import parse_gaussian, query_shape
 from ._problem import GradientRequest
 from ._times import accepts_times
@@ -99,13 +93,9 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
 
 
 def _regression_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
-    arrays = queries, points, values = (
-        arguments["queries"],
-        arguments["points"],
-        arguments["values"],
-    )
+    queries, points, values = arguments["queries"], arguments["points"], arguments["values"]
     rows = query_shape(queries.shape, points.shape)
-    return [Spec((*rows, *values.shape[1:]), result_dtype(arrays))], []
+    return [Spec((*rows, *values.shape[1:]), result_dtype((queries, points, values)))], []
 
 
 def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:

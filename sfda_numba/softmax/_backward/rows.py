@@ -7,10 +7,9 @@ import numpy as np
 from ..._core.arrays import namespace, to_device, to_host
 from ..._core.backend import Execution
 from ..._core.problems import Array
-from ..._cpu.softmax import add_gradients
-from .._checks import extremes, zero_non_finite_rows
-from .._problem import GradientRequest, SoftmaxGradients, SoftmaxProblem
-from .._validation import Sanitized
+from ..._cpu.softmax.backward import add_gradients
+from .._problem import CompactCell, GradientRequest, SoftmaxGradients, SoftmaxProblem
+from .._validation import Sanitized, extremes, zero_non_finite_rows
 from . import two_pass
 
 
@@ -78,7 +77,7 @@ def _by_cells(
 def _add_cell(
     problem: SoftmaxProblem,
     request: GradientRequest,
-    cell: tuple[Array, Array, Array],
+    cell: CompactCell,
     found: SoftmaxGradients,
     method: str,
     how: Execution,

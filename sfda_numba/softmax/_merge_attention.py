@@ -12,7 +12,7 @@ from .._backends import execution
 from .._core.arguments import Backend, check_allocatable, result_dtype
 from .._core.arrays import recast, without_bfloat16
 from .._gpu.placement import placed
-from ._checks import as_reals
+from ._arguments import as_reals
 
 
 @placed(unmoved=("outputs", "lses"))
@@ -71,7 +71,7 @@ def merge_attention(
     check_allocatable("the output", shape, dtype, xp)
     if rows == shape:
         parts = [x[..., None] for x in parts]
-    output, lse = how.backend.merge(parts, logs, dtype, how)
+    output, lse = how.backend.merge(parts, logs, dtype, how.workers)
     if check_values and np.isnan(lse).any() and any((x == np.inf).any() for x in logs):
         raise ValueError("lses has an entry of +inf; expected finite values or -inf")
     return recast(output.reshape(shape), dtype), lse
