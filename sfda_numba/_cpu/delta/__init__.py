@@ -2,8 +2,8 @@
 
 `plan` cuts a problem into jobs, and `forward` runs each job a chunk of tokens at a time. `staging`
 packs a chunk into a `workspace` and moves it into the `frame` where only real decay is left. It is
-then applied by one of two methods: `chunk` or `recurrent`. Many short sequences of tiny heads go to
-`batched_recurrent` instead.
+then applied by one of two methods: `chunk`, with its `factors`, or `recurrent`. Many short
+sequences of tiny heads go to `batched_recurrent` instead.
 
 `backward` takes a sequence a segment at a time, last first. It recomputes the segment from a
 checkpoint onto a `tape`, runs each chunk's `adjoint`, and hands the gradients to `unstaging`.

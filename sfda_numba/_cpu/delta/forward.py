@@ -134,7 +134,7 @@ def _walk(
         for h in range(job.heads):
             frame, head = each(work.frame, h), job.first_head + h
             current = window(operands, b, slice(t, end), head, job.columns)
-            has_new_keys = h == 0 or head % group == 0
+            has_new_keys = h == 0 or group == 1 or head % group == 0
             if has_new_keys:
                 stage_keys(current, tokens, options.normalize)
             stage(current, tokens, work.controls, frame)

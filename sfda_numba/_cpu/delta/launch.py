@@ -3,8 +3,8 @@
 import functools
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from ..._core.backend import Execution
 from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
 from ..primitives.packing import converted, readable, readable_or_half
 from ..runtime import threads
@@ -30,7 +30,7 @@ _SEGMENTS_PER_PART = 16
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
 
-def works_in_place(problem: DeltaProblem) -> bool:
+def works_in_place(problem: DeltaProblem, how: Execution) -> bool:
     """Whether `solve` can and should overwrite the initial state as it goes."""
     state = problem.initial_state
     return (
@@ -46,44 +46,43 @@ def solve(
     in_place: bool,
     output: Array,
     checkpoints: Array | None,
-    workers: int,
-    progress: bool,
+    how: Execution,
 ) -> DeltaResult:
     """Run a problem whose state isn't empty, and fill in any checkpoints for `gradients`."""
     dtype, initial, shape = problem.dtype, problem.initial_state, problem.state_shape
     final = initial if in_place and initial is not None else np.empty(shape, dtype)
     if method != "chunk" and not in_place and batched_recurrent.applies_to(problem, output):
         is_finite = batched_recurrent.solve(
-            problem, _initial(problem), output, final, workers, progress
+            problem, _initial(problem), output, final, how.workers, how.progress
         )
         return DeltaResult(output, final, is_finite)
 
     batch, length, heads, _ = problem.v.shape
-    chosen = plan(shape, dtype, batch * length, problem.longest, method, workers)
+    chosen = plan(shape, dtype, batch * length, problem.longest, method, how.workers)
     was_non_finite = np.zeros((shape[0], heads if in_place else 0), bool)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, _initial(problem), final, was_non_finite, saved)
     options = Options(*_options(problem), chosen.heads, chosen.columns, segment)
     arguments = operands_of(problem, output), states, options
     spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
-    is_finite = threads.run(forward, arguments, spec, chosen.load, workers, progress)
+    is_finite = threads.run(forward, arguments, spec, chosen.load, how.workers, how.progress)
     return DeltaResult(output, final, is_finite, was_non_finite if in_place else None)
 
 
 def gradients(
     problem: DeltaProblem,
-    checkpoints: Array,
-    cotangent: Array,
+    checkpoints: Array | None,
+    d_output: Array,
     result: DeltaGradients,
-    workers: int,
-    progress: bool,
+    how: Execution,
 ) -> None:
     """Fill in `result`. On entry, its `initial_state` holds the final state's cotangent."""
+    assert checkpoints is not None
     dtype, (sequences, _, d, dv) = problem.dtype, problem.state_shape
-    operands = operands_of(problem, readable_or_half(cotangent, dtype))
+    operands = operands_of(problem, readable_or_half(d_output, dtype))
     tokens, jobs = problem.v.shape[0] * problem.v.shape[1], sequences * problem.k.shape[2]
     seconds = _BACKWARD_COST * plan(problem.state_shape, dtype, tokens, 1, "chunk", 1).load.seconds
-    count = threads.useful_threads(workers, seconds)
+    count = threads.useful_threads(how.workers, seconds)
     segments = problem.longest // segment_length(d)
     parts = max(1, min(count // jobs, _MOST_PARTS, segments // _SEGMENTS_PER_PART))
     d_states = result.initial_state[None]
@@ -101,9 +100,14 @@ def gradients(
         any(x is not None for x in controls),
         problem.v.shape[2] > problem.k.shape[2],
     )
-    load = threads.Load(jobs * parts, seconds, cotangent.size // dv)
+    load = threads.Load(jobs * parts, seconds, d_output.size // dv)
     threads.run(
-        backward.backward, (operands, states, targets, options), spec, load, workers, progress
+        backward.backward,
+        (operands, states, targets, options),
+        spec,
+        load,
+        how.workers,
+        how.progress,
     )
     result.initial_state[...] = d_states[0]
 
@@ -131,10 +135,6 @@ def operands_of(problem: DeltaProblem, output: Array) -> Operands:
     dtype, permutation = problem.dtype, problem.permutation
     real = dtype.char.lower()
     absent = output[..., :0]
-
-    def optional(array: Array | None, dtype: DTypeLike) -> Array:
-        return absent if array is None else readable_or_half(array, dtype)
-
     if permutation is not None and permutation.dtype not in _INDEX_TYPES:
         permutation = converted(permutation, np.int32 if permutation.itemsize < 4 else np.int64)
     return Operands(
@@ -143,9 +143,9 @@ def operands_of(problem: DeltaProblem, output: Array) -> Operands:
         readable_or_half(problem.v, dtype),
         readable_or_half(problem.log_decay, real),
         readable_or_half(problem.beta[..., None], real),
-        optional(problem.phase, np.float64),
-        optional(problem.rotation, np.float64),
+        absent if problem.phase is None else readable_or_half(problem.phase, np.float64),
+        absent if problem.rotation is None else readable_or_half(problem.rotation, np.float64),
         absent if permutation is None else permutation,
-        optional(problem.erase, dtype),
+        absent if problem.erase is None else readable_or_half(problem.erase, dtype),
         output,
     )

@@ -96,7 +96,7 @@ def has_controls(operands: Operands) -> bool:
     return is_given(operands.phase) or is_given(operands.rotation) or is_given(operands.permutation)
 
 
-@step
+@inline
 def stage_keys(chunk: Operands, tokens: Tokens, normalize: bool) -> None:
     """Fill in the queries and keys. With no control, they serve a whole group of value heads."""
     count = chunk.k.shape[0]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core.backend import Execution
 from ..._core.problems import Array, DeltaProblem
 from ..primitives.packing import gather, readable
 from ..runtime import threads
@@ -61,8 +62,7 @@ def solve(
     output: Array,
     state: Array,
     history: Array,
-    workers: int,
-    progress: bool,
+    how: Execution,
 ) -> None:
     """Advance a state that isn't empty, in double precision, and fill in the other results."""
     sequences, heads, d, dv = state.shape
@@ -80,7 +80,12 @@ def solve(
     arguments = tokens, transposes, problem.bounds, state, problem.scale, problem.normalize
     load = threads.Load(sequences * heads * blocks, seconds, output.size)
     threads.run(
-        _template, arguments, (_workspace, state.dtype, d, width, rows), load, workers, progress
+        _template,
+        arguments,
+        (_workspace, state.dtype, d, width, rows),
+        load,
+        how.workers,
+        how.progress,
     )
 
 

@@ -81,7 +81,8 @@ class Factors(NamedTuple):
 class Workspace(NamedTuple):
     """Everything that a job needs. The states of the methods not in use are empty."""
 
-    method: Method
+    #: A `Method`. As a plain integer it is quicker to pass to a kernel.
+    method: int
     tokens: Tokens
     controls: Controls
     frame: Frame
@@ -168,7 +169,7 @@ def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Me
         count *= 2
     panels = columns // width if method == Method.CHUNK else 0
     return Workspace(
-        method,
+        int(method),
         new_tokens(dtype, channels, columns, count),
         new_controls(dtype, channels, count),
         new_frame(dtype, channels, heads),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core.backend import Execution
 from ..._core.problems import DeltaProblem, FactorArrays
 from ..primitives.elementary import exp
 from ..primitives.packing import clear, copy
@@ -44,7 +45,7 @@ class _Workspace(NamedTuple):
     overlaps: View
 
 
-def factorize(problem: DeltaProblem, result: FactorArrays, workers: int, progress: bool) -> None:
+def factorize(problem: DeltaProblem, result: FactorArrays, how: Execution) -> None:
     """Fill in the factors."""
     batch, heads, _, d, length = result.Y.shape
     dtype = result.Y.dtype
@@ -53,7 +54,9 @@ def factorize(problem: DeltaProblem, result: FactorArrays, workers: int, progres
     seconds = total * (length + CHUNK) * (3 * d + length) * dtype.itemsize / 8 * _ENTRY_SECONDS
     arguments = operands, problem.normalize, result
     load = threads.Load(batch * heads, seconds, total)
-    threads.run(_factorize, arguments, (_workspace, dtype, d, length), load, workers, progress)
+    threads.run(
+        _factorize, arguments, (_workspace, dtype, d, length), load, how.workers, how.progress
+    )
 
 
 def _workspace(dtype: np.dtype[Any], d: int, length: int) -> _Workspace:

@@ -30,7 +30,7 @@ from ..simd import (
 )
 
 _READABLE = frozenset(map(np.dtype, "fdFD"))
-_HALVES = frozenset(half.numpy_dtype for half in (BFLOAT16, FLOAT16))
+_READABLE_OR_HALF = _READABLE | {half.numpy_dtype for half in (BFLOAT16, FLOAT16)}
 #: The lanes of a strip: two vectors of float32. A kernel gives each lane a query or a sequence.
 STRIP = 2 * VECTOR_BYTES // 4
 
@@ -42,7 +42,7 @@ def readable(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
 
 def readable_or_half(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """Likewise for `gather_any`."""
-    return array if array.dtype in _HALVES else readable(array, dtype)
+    return array if array.dtype in _READABLE_OR_HALF else converted(array, dtype)
 
 
 def converted(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
@@ -120,7 +120,9 @@ def is_half(view: View) -> bool:
 @step
 def gather_any(source: View, target: View) -> None:
     """`gather` that also reads half precision, for the kernels that gain by it."""
-    if holds(source, BFLOAT16):
+    if holds(source, np.float32):  # the usual case, with one call fewer
+        copy(typed(source, np.float32), target)
+    elif holds(source, BFLOAT16):
         copy(typed(source, BFLOAT16), target)
     elif holds(source, FLOAT16):
         copy(typed(source, FLOAT16), target)
@@ -136,7 +138,7 @@ def _scatter_half(source: View, target: View) -> None:
         copy(source, typed(target, FLOAT16))
 
 
-@step
+@inline
 def scatter_any(source: View, target: View) -> None:
     """`copy` to an `AnyView` with contiguous rows: of the same dtype, or half from float32."""
     if is_half(target):

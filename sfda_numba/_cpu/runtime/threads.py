@@ -46,6 +46,9 @@ __all__ = [
 _START_SECONDS = 1e-5
 # Longer work runs on workers alone, so that the calling thread can handle Ctrl-C and show progress.
 _LONG_SECONDS = 0.1
+# Shorter work stays off an OpenMP team. It would gain little, and a team waits for all its threads,
+# which on a busy machine takes milliseconds.
+_TEAM_SECONDS = 2e-4
 _PROGRESS_INTERVAL = 0.05
 
 # A thread claims about this much work at once, as moving the counter between cores is slow.
@@ -135,7 +138,7 @@ def run(
         return not counters[0, _ERROR_FLAG]
 
     counters[0, _GRAIN] = jobs * _CLAIM_SECONDS / max(seconds, 8 * _CLAIM_SECONDS)
-    if isinstance(workers, OpenMPTeam) and not is_long and not is_worker():
+    if isinstance(workers, OpenMPTeam) and seconds > _TEAM_SECONDS and not (is_long or is_worker()):
         table, caches = openmp.new_table(workers), openmp.workspace_caches(threads)
         workspaces = [reused(spec, cache) for cache in caches[:threads]]
         for thread, workspace in enumerate(workspaces):
