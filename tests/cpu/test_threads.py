@@ -138,6 +138,8 @@ def test_bursts_of_ctrl_c_leave_no_threads(call):
             burst.pop()
             raise KeyboardInterrupt
 
+    # Python discards an exception in a finaliser, and collecting the ended threads runs many.
+    gc.disable()
     signal.signal(signal.SIGALRM, interrupt)
     rng = np.random.default_rng(0)
     for _ in range(100):
