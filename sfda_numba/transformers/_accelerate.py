@@ -8,14 +8,11 @@ from transformers import PreTrainedModel
 
 from .._core.layer import ACTIVATIONS
 from ._families import LAYERS
-from ._layer import DeltaLayer, GatedNorm
-from ._packing import DilatedConvolution, mark_documents
+from ._layer import GatedNorm
+from ._packing import DilatedConvolution, TextModel
 from ._subclass import Accelerated, subclass
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-# The attribute in which a text model keeps the handle of `mark_documents`.
-_HOOK = "_sfda_numba_hook"
 
 
 def accelerate(model: _Model) -> _Model:
@@ -40,8 +37,8 @@ def accelerate(model: _Model) -> _Model:
     ValueError
         If it has no delta layer.
     NotImplementedError
-        If a delta layer has an unknown activation, or a `forward` other than transformers' own.
-        The model is then unchanged.
+        If a delta layer has an unknown activation or a `forward` other than transformers' own, or
+        the text model's `forward` has been replaced. The model is then unchanged.
 
     See Also
     --------
@@ -50,10 +47,6 @@ def accelerate(model: _Model) -> _Model:
     changes = [*_changes(model)]
     for module, mixin in changes:
         module.__class__ = subclass(module.__class__, mixin)
-    for text_model in _text_models(model):
-        if not hasattr(text_model, _HOOK):
-            handle = text_model.register_forward_pre_hook(mark_documents, with_kwargs=True)
-            setattr(text_model, _HOOK, handle)
     return model
 
 
@@ -75,8 +68,8 @@ def restore(model: _Model) -> _Model:
     ValueError
         If it has no delta layer.
     NotImplementedError
-        If a delta layer has been subclassed or given another `forward` since. The model is then
-        unchanged.
+        If a delta layer or the text model has been subclassed or given another `forward` since.
+        The model is then unchanged.
     """
     _check_has_layers(model)
     changed = {name: x for name, x in model.named_modules() if isinstance(x, Accelerated)}
@@ -84,15 +77,12 @@ def restore(model: _Model) -> _Model:
         _check_is_plain(name, module, subclass(module.stock, module.mixin))
     for module in changed.values():
         module.__class__ = module.stock
-    for attributes in map(vars, model.modules()):
-        if _HOOK in attributes:
-            attributes.pop(_HOOK).remove()
     return model
 
 
 def _stock_class(module: nn.Module) -> type[nn.Module] | None:
     """The nearest of its classes that is part of a model in transformers."""
-    classes = type(module).__mro__
+    classes = (x for x in type(module).__mro__ if not issubclass(x, Accelerated))
     return next((x for x in classes if x.__module__.startswith("transformers.models.")), None)
 
 
@@ -128,9 +118,12 @@ def _changes(model: nn.Module) -> Iterator[tuple[Any, type]]:
     owners = {_stock_class(x).__module__ for x in model.modules() if _is_delta_layer(x)}
     for name, module in model.named_modules():
         stock = _stock_class(module)
-        if stock is None or stock.__module__ not in owners or isinstance(module, Accelerated):
+        if isinstance(module, Accelerated):
             continue
-        if mixin := _mixin(stock.__name__):
+        if _is_text_model(module):
+            _check_is_plain(name, module, type(module))
+            yield module, TextModel
+        elif stock and stock.__module__ in owners and (mixin := _mixin(stock.__name__)):
             _check_is_plain(name, module, stock)
             if (activation := getattr(module, "activation", None)) not in ACTIVATIONS:
                 raise NotImplementedError(
@@ -146,10 +139,8 @@ def _mixin(name: str) -> type | None:
     return DilatedConvolution if name.endswith("PLELayer") else LAYERS.get(name)
 
 
-def _text_models(model: nn.Module) -> Iterator[nn.Module]:
-    """Those whose own decoder layers have delta layers. They build the masks of the others."""
-    for module in model.modules():
-        layers = dict(module.named_children()).get("layers")
-        inside = layers.modules() if layers and isinstance(module, PreTrainedModel) else ()
-        if any(isinstance(x, DeltaLayer) for x in inside):
-            yield module
+def _is_text_model(module: nn.Module) -> bool:
+    """Whether its own decoder layers have delta layers. It builds the masks of the others."""
+    layers = dict(module.named_children()).get("layers")
+    inside = layers.modules() if layers and isinstance(module, PreTrainedModel) else ()
+    return any(map(_is_delta_layer, inside))

@@ -1,11 +1,12 @@
 """Keeping the documents of a packed batch apart, in every layer of a model.
 
 A collator marks them by `position_ids`, `seq_idx` or `cu_seq_lens_q`, and each kind of layer reads
-only one of those. So a hook on the text model derives all three from any that it is given.
+only one of those. So the text model's `forward` derives all three from any that it is given.
 """
 
+import functools
 import inspect
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,26 +22,36 @@ _CACHED = (
 )
 
 
-def mark_documents(
-    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """A text model's forward pre-hook. It leaves a batch that isn't packed as it is."""
-    names = inspect.signature(model.forward).parameters if args else ()
-    given = dict(zip(names, args, strict=False), **kwargs)
-    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if tokens is None or tokens.shape[1] < 2 or all(given.get(name) is None for name in _MARKS):
-        return None
-    marked = _marked(model, given, tokens)
-    return None if marked is None else ((), marked)
+class TextModel(Accelerated):
+    """It overrides `forward`, as a hook would miss callers such as PEFT, which call that itself."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "stock" not in vars(cls):
+            return
+        names = [*inspect.signature(cls.stock.forward).parameters][1:]
+
+        @functools.wraps(cls.stock.forward)  # `generate` and `Trainer` read the signature
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(names, args, strict=False), **kwargs)
+            ids = given.get("input_ids")
+            tokens = given.get("inputs_embeds") if ids is None else ids
+            has_marks = any(given.get(name) is not None for name in _MARKS)
+            if has_marks and tokens is not None and tokens.shape[1] > 1:
+                marked = _marked(self, given, tokens)
+                args, kwargs = (args, kwargs) if marked is None else ((), marked)
+            return cls.stock.forward(self, *args, **kwargs)
+
+        cls.forward = forward
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _marked(model: Any, given: dict[str, Any], tokens: Tensor) -> dict[str, Any] | None:
     """The arguments of a packed batch, with every mark, and neither a mask nor a cache."""
-    has_cache = given.get("cache") is not None or given.get("past_key_values") is not None
-    if (starts := _starts(given, tokens, has_cache)) is None:
+    if (starts := _starts(given, tokens)) is None:
         return None
 
+    has_cache = given.get("cache") is not None or given.get("past_key_values") is not None
     if has_cache or given.get("use_cache"):
         raise ValueError(_CACHED)
     if len(tokens) > 1 and "indexed_attention" in model.config.layer_types:
@@ -48,7 +59,7 @@ def _marked(model: Any, given: dict[str, Any], tokens: Tensor) -> dict[str, Any]
             f"the batch is packed in {len(tokens)} rows, which this model's indexed attention "
             "can't take; pack it into one row"
         )
-    if _is_padding_mask(mask := given.get("attention_mask")):
+    if (mask := _padding_mask(given)) is not None:
         if not mask.all():
             raise ValueError(
                 "the batch is packed, and attention_mask has padding too; leave the mask out, and "
@@ -94,8 +105,11 @@ class DilatedConvolution(Accelerated):
         return self.stock._short_conv(self, spaced[None], None)[0, places].view_as(hidden_states)
 
 
-def _is_padding_mask(mask: object) -> TypeGuard[Tensor]:
-    return isinstance(mask, Tensor) and mask.ndim == 2
+def _padding_mask(given: dict[str, Any]) -> Tensor | None:
+    """For a static cache, `generate` prepares a mask for each kind of layer."""
+    mask = given.get("attention_mask")
+    mask = mask.get("linear_attention") if isinstance(mask, dict) else mask
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
 def _with_first(is_later_start: Tensor) -> Tensor:
@@ -116,7 +130,7 @@ def _starts_by_index(seq_idx: Tensor, shape: torch.Size) -> Tensor:
     return _with_first(seq_idx.expand(shape).diff() != 0)
 
 
-def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | None:
+def _starts(given: dict[str, Any], tokens: Tensor) -> Tensor | None:
     """(B, T): the first token of each document, or None if each row is one document."""
     shape, found = tokens.shape[:2], {}
     if (bounds := given.get("cu_seq_lens_q")) is not None:
@@ -124,7 +138,7 @@ def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | 
     if given.get("seq_idx") is not None:
         found["seq_idx"] = _starts_by_index(given["seq_idx"], shape)
     if given.get("position_ids") is not None:
-        restarts = _restarts(given["position_ids"], given.get("attention_mask"), has_cache)
+        restarts = _restarts(given["position_ids"], _padding_mask(given))
         found["position_ids"] = _with_first(restarts.expand(shape[0], -1))
 
     packed = next((name for name, starts in found.items() if starts[:, 1:].any()), None)
@@ -138,7 +152,7 @@ def _starts(given: dict[str, Any], tokens: Tensor, has_cache: bool) -> Tensor | 
     return found[packed]
 
 
-def _restarts(positions: Tensor, mask: object, has_cache: bool) -> Tensor:
+def _restarts(positions: Tensor, mask: Tensor | None) -> Tensor:
     """Where a position is no greater than the last, except for those that padding makes up."""
     if _lacks_text_row(positions):  # an image's positions repeat, but only a first token's are 0
         is_zero = (positions[..., 1:] == 0).all(0)
@@ -146,12 +160,11 @@ def _restarts(positions: Tensor, mask: object, has_cache: bool) -> Tensor:
     else:
         text = positions if positions.ndim == 2 else positions[0]
         is_zero, restarts = text[:, 1:] == 0, text.diff() <= 0
-    if _is_padding_mask(mask):
-        is_real = mask[:, -positions.shape[-1] :].bool()
-        has_begun = is_real[:, :-1].cumsum(1) > 0
-        return restarts & is_real[:, 1:] & (is_real[:, :-1] | (is_zero & has_begun))
-    # For a static cache, `generate` has hidden the padding in prepared masks.
-    return restarts & (not has_cache or mask is None)
+    if mask is None:
+        return restarts
+    is_real = mask[:, -positions.shape[-1] :].bool()
+    has_begun = is_real[:, :-1].cumsum(1) > 0
+    return restarts & is_real[:, 1:] & (is_real[:, :-1] | (is_zero & has_begun))
 
 
 def _lacks_text_row(positions: Tensor) -> bool:

@@ -24,8 +24,8 @@ class Accelerated(nn.Module):
 
 @functools.cache
 def subclass(stock: type, mixin: type) -> type[Accelerated]:
-    """It keeps the stock class's name, by which transformers and its relatives find layers."""
-    members = {"stock": stock, "mixin": mixin, "__module__": __package__}
+    """It keeps the stock class's full name, which transformers and its relatives look up."""
+    members = {"stock": stock, "mixin": mixin, "__module__": stock.__module__}
     return type(stock.__name__, (mixin, stock), members)
 
 

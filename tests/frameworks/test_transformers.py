@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import pickle
 import re
 from pathlib import Path
@@ -178,6 +179,18 @@ def test_a_packed_batch_matches_its_documents(name):
     assert_close(trained(fast, **packed()), apart(stock))
 
 
+@each_kind
+@torch.no_grad()
+def test_the_text_model_alone_and_called_by_its_forward(name):
+    """PEFT calls it so. transformers finds the outputs to record by the name of its class."""
+    stock, fast = (x.base_model for x in pair(name))
+    assert inspect.signature(fast.forward) == inspect.signature(stock.forward)
+    batch = packed()
+    found = fast.forward(batch.pop("input_ids"), **batch, output_hidden_states=True).hidden_states
+    alone = [stock(x[None], output_hidden_states=True).hidden_states for x in DOCUMENTS]
+    assert_close(found, [torch.cat(x, 1) for x in zip(*alone, strict=True)])
+
+
 @each_family
 @torch.no_grad()
 def test_several_packed_rows(name):
@@ -257,6 +270,8 @@ def test_other_marks_of_documents_with_checkpointing(name, batch):
     [
         ({"use_cache": True}, "pass use_cache=False"),
         ({"cache": DynamicCache()}, "pass use_cache=False"),
+        ({"cache": DynamicCache(), "attention_mask": {"linear_attention": None}}, "no cache"),
+        ({"cache": DynamicCache(), "attention_mask": torch.ones(1, 1, 28, 28)}, "no cache"),
         ({"attention_mask": (torch.arange(28) < 25)[None]}, "has padding too"),
         ({"seq_idx": torch.zeros(1, 28)}, "seq_idx and position_ids mark different documents"),
         ({"cu_seq_lens_q": torch.tensor([0, 9, 20])}, "cu_seq_lens_q is"),
@@ -373,8 +388,8 @@ def test_compiled():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_and_restoring(duplicate):
     stock, fast = pair("qwen4_moe_text")
-    hooks = len(fast.model._forward_pre_hooks)
-    assert len(accelerate(fast).model._forward_pre_hooks) == hooks
+    classes = [*map(type, fast.modules())]
+    assert [*map(type, accelerate(fast).modules())] == classes
     assert [*fast.state_dict()] == [*stock.state_dict()]
     twin, expected = duplicate(fast), fast(**packed()).logits
     assert torch.equal(twin(**packed()).logits, expected)
