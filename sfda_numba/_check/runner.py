@@ -49,7 +49,7 @@ def run_all(checks: Sequence[Check], backend: Backend, processes: int) -> Iterat
 def run(check: Check, backend: Backend) -> Outcome:
     start = time.perf_counter()
     if backend == "cuda":
-        cuda.require()  # in a new process, it also teaches NumPy the name "bfloat16"
+        cuda.require()
     outcome = _judge(check, backend)
     return outcome._replace(seconds=time.perf_counter() - start, kernels=jit.LOADED.copy())
 

@@ -272,7 +272,6 @@ def _cupy() -> Any:
     try:
         cupy = importlib.import_module("cupy")
         importlib.import_module("numba_cuda")
-        importlib.import_module("ml_dtypes")
     except ImportError as error:
         raise ImportError(
             f"backend='cuda' needs {error.name}, which isn't installed. In sfda_numba's folder, "

@@ -80,7 +80,7 @@ def restore(model: _Model) -> _Model:
     return model
 
 
-def _stock_class(module: nn.Module) -> type[nn.Module] | None:
+def _stock_class(module: nn.Module) -> type | None:
     """The nearest of its classes that is part of a model in transformers."""
     classes = (x for x in type(module).__mro__ if not issubclass(x, Accelerated))
     return next((x for x in classes if x.__module__.startswith("transformers.models.")), None)

@@ -42,11 +42,13 @@ from .lanewise import (
     rint,
     row_sums,
     shift_into_exponent,
+    significand,
     sqrt,
     times_i,
     transposed_tile,
     where,
 )
+from .pairs import pair_fma, paired
 from .spans import Span, clip, positions, span, spans, unrolled
 from .tiles import Tile
 from .views import AnyView, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
@@ -75,6 +77,8 @@ __all__ = [
     "lanes",
     "maximum",
     "minimum",
+    "pair_fma",
+    "paired",
     "parts",
     "polynomial",
     "positions",
@@ -85,6 +89,7 @@ __all__ = [
     "rint",
     "row_sums",
     "shift_into_exponent",
+    "significand",
     "span",
     "spans",
     "sqrt",
