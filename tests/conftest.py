@@ -49,6 +49,13 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
+@pytest.fixture(autouse=True)
+def _no_replays_of_other_tests():
+    from sfda_numba._cpu.runtime import replay
+
+    replay.forget_plans()
+
+
 @pytest.fixture
 def plan():
     """The plans that the test's softmax calls take."""

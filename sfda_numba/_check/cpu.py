@@ -42,6 +42,7 @@ CHECKS: list[Check] = [
     Gaussian("float32", 20_011, 19_997, 2, 0.03, gradients=True),
     Attention("float64", "halfspace", 20_011, 19_997, 2, scale=20, eps=1e-12),
     Delta("float32", length=503, heads=(2, 4), decay="head", team=True),
+    Delta("float32", length=1, repeated=True),
     # The recurrent method is in the same kernels as the chunk method.
     *(Delta(dtype.name, "recurrent") for dtype in jit.ALL_DTYPES),
     # Half precision is in the same kernels as single.

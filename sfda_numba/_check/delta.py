@@ -23,8 +23,8 @@ _HALF, _HALF_GATES = (0.005, 0.008), 0.02
 _GATES = "log_decay", "beta", "phase", "rotation"
 # That of an output in bfloat16 on the CPU.
 _BFLOAT16 = 0.003
-# A GPU runs the first call as usual, traces the second, and replays the third.
-_REPEATS = 3
+# Enough for either backend to replay the last call.
+_REPEATS = 4
 
 
 def _one_after_another(task: int, data: int, threads: int, flags: int) -> None:

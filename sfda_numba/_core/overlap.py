@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from .problems import Array
 
@@ -18,6 +19,14 @@ def layout_at(address: int, shape: Sequence[int], strides: Sequence[int], itemsi
 def layout_of(x: Any) -> Array:
     """`layout_at` for an array on the GPU."""
     return layout_at(x.data.ptr, x.shape, x.strides, x.itemsize) if x.size else np.empty(0)
+
+
+def overlapping_gaps(x: Array, y: Array) -> tuple[int, int]:
+    """Such arrays' extents meet if x's address less y's lies strictly between these."""
+    (x_low, x_high), (y_low, y_high) = (
+        [end - z.ctypes.data for end in byte_bounds(z)] for z in (x, y)
+    )
+    return y_low - x_high, y_high - x_low
 
 
 def overlaps_itself(x: Array) -> bool:

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias
 
 #: Every argument of a call by name, defaults included.
 Arguments: TypeAlias = dict[str, Any]
 
 signature = functools.cache(inspect.signature)
+
+_OPTIONS = frozenset([type(None), bool, int, str])
 
 
 @functools.cache
@@ -31,6 +33,32 @@ def bind(function: Callable[..., Any], positional: Sequence[Any], keywords: Argu
     ):
         signature(function).bind(*positional, **keywords)
     return defaults | given
+
+
+def call_key(
+    values: Sequence[Any], kinds: Collection[type], locate: Callable[[Any], tuple[int, Hashable]]
+) -> tuple[list[Hashable], list[Any], list[int]] | None:
+    """What a call's checks and planning can depend on; its arrays; and their addresses.
+
+    `locate` gives the address and layout of an array of these `kinds`. The result is None if a
+    value is neither such an array nor a plain option.
+    """
+    key: list[Any] = []
+    arrays, addresses = [], []
+    for x in values:
+        kind = type(x)
+        if kind in kinds:
+            address, layout = locate(x)
+            key.append(layout)
+            arrays.append(x)
+            addresses.append(address)
+        elif kind in _OPTIONS:
+            key += kind, x
+        elif kind is float:
+            key += kind, x.hex()  # as 0.0 == -0.0, and NaN != NaN
+        else:
+            return None
+    return key, arrays, addresses
 
 
 def same_signature(function: Callable[..., Any]) -> Callable[[Any], Any]:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 
 import cupy
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from .._core.overlap import layout_of
+from .._core.overlap import layout_of, overlapping_gaps
+from .._core.signatures import call_key
 from .._cuda.jit import Launch
 from .tracing import ALIGNMENT, Placeholder, Pointer, Tracer, UntraceableError
 
@@ -22,7 +22,6 @@ from .tracing import ALIGNMENT, Placeholder, Pointer, Tracer, UntraceableError
 _SIGNATURES = 256
 # That of the pools' own blocks.
 _SCRATCH_ALIGNMENT = 512
-_OPTIONS = frozenset([type(None), bool, int, str])
 
 
 class Library(Protocol):
@@ -120,7 +119,7 @@ class Plan:
         # An argument that is also a result may be overwritten, and was traced apart from the rest.
         #: For each such pair of bases, the gaps between their addresses at which they may overlap.
         self.hazards = [
-            (written, other, *_overlapping_gaps(given[written], x))
+            (written, other, *overlapping_gaps(layout_of(given[written]), layout_of(x)))
             for written in self._results
             for other, x in enumerate(given)
             if other != written < len(given) and x.size and given[written].size
@@ -156,14 +155,6 @@ class Plan:
             if outer != self._device:
                 runtime.setDevice(outer)
         return [arrays[base] for base in self._results]
-
-
-def _overlapping_gaps(x: Placeholder, y: Placeholder) -> tuple[int, int]:
-    """Their extents meet if x's address less y's lies strictly between these."""
-    (x_low, x_high), (y_low, y_high) = (
-        [end - z.data.ptr for end in byte_bounds(layout_of(z))] for z in (x, y)
-    )
-    return y_low - x_high, y_high - x_low
 
 
 def _is_whole(x: Placeholder, tracer: Tracer) -> bool:
@@ -225,23 +216,10 @@ def replayed(
 
     `call` does the same from a list of the values, in which placeholders stand for the arrays.
     """
-    signature: list[Any] = [name]
-    arrays, addresses = [], []
-    kinds, locate = library.ARRAYS, library.locate
-    for x in values:
-        kind = type(x)
-        if kind in _OPTIONS:
-            signature += kind, x
-        elif kind in kinds:
-            address, layout = locate(x)
-            signature += layout, address % ALIGNMENT
-            arrays.append(x)
-            addresses.append(address)
-        elif kind is float:
-            signature += kind, x.hex()  # as 0.0 == -0.0, and NaN != NaN
-        else:
-            return run()
-    entry = _entry(*signature)
+    if (key := call_key(values, library.ARRAYS, library.locate)) is None:
+        return run()
+    signature, arrays, addresses = key
+    entry = _entry(name, *signature, *[address % ALIGNMENT for address in addresses])
     if entry.has_run and not entry.is_traced and not _is_capturing(library, arrays[0]):
         entry.plan, entry.is_traced = _trace(library, values, call), True
     if plan := entry.plan:

@@ -11,11 +11,13 @@ from .._core.arguments import Backend, check_choice, check_flags
 from .._core.arrays import is_on_gpu, to_host
 from .._core.backend import Execution
 from .._core.problems import Array, DeltaProblem
+from .._cpu.runtime.replay import replays
 from .._gpu.placement import placed
 from ._shapes import ARRAYS, Layout, check_overwritable, make_problem
 from ._values import check_gates, check_overflow, clear_padding, with_safe_bounds
 
 
+@replays
 @placed(unmoved=ARRAYS, replays=True)
 def sfda(
     q: ArrayLike,

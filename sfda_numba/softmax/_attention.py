@@ -8,12 +8,14 @@ from numpy.typing import ArrayLike
 
 from .._backends import execution
 from .._core.arguments import Backend, check_flags
+from .._cpu.runtime.replay import replays
 from .._gpu.placement import placed
 from ._attention_arguments import parse_attention, validate_attention
 from ._attention_shapes import check_has_result
 from ._forward import forward
 
 
+@replays
 @placed("q", "k", "v", "bias", "mask")
 def attention(
     q: ArrayLike,

@@ -1,6 +1,7 @@
 """One token through the middle of a delta layer, in one call that updates both states in place."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from .._cpu.layer import decoding
 from .._cpu.layer.elementwise import CODES
 from ._operators import is_unobserved, profiled
 from ._passes import to_array, to_tensor
+from ._replay import replayed
 from ._threads import default_workers
 
 _ABSENT = np.empty((1, 0), np.float32)
@@ -50,6 +52,12 @@ class Weights(NamedTuple):
         given = self.conv_weight, self.conv_bias, *(self.decay or ()), self.norm_weight
         return [x for x in given if x is not None]
 
+    def options(self) -> Hashable:
+        """All that the `tensors` don't tell."""
+        activations = self.conv_activation, self.norm_activation
+        absent = self.conv_bias is None, self.decay is None
+        return self.sizes, activations, absent, self.largest_beta, self.eps
+
 
 def try_decode(
     projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor
@@ -59,12 +67,22 @@ def try_decode(
     That is so unless it runs eagerly on the CPU with no gradients, and the states are contiguous
     and of the expected sizes: (B, C, width) and (B, HV, d, dv).
     """
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return None
+    arguments = projections, weights, conv_state, state
+    tensors = *projections, *weights.tensors(), conv_state, state
+    results = replayed(weights.options(), tensors, lambda: _checked(*arguments))
+    return None if results is None else cast(Tensor, results[0])
+
+
+def _checked(
+    projections: Projections, weights: Weights, conv_state: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor] | None:
     qkv, conv_weight = projections.qkv, weights.conv_weight
     key_heads, heads, d, dv = weights.sizes
     batch, channels = qkv.shape[0], 2 * key_heads * d + heads * dv
     if (
-        torch.is_grad_enabled()
-        or not is_unobserved((*projections, *weights.tensors(), conv_state, state))
+        not is_unobserved((*projections, *weights.tensors(), conv_state, state))
         or not (qkv.is_cpu and state.is_contiguous() and conv_state.is_contiguous())
         or state.dtype is not _STATE_TYPES.get(qkv.dtype)
         or conv_state.dtype is not qkv.dtype
@@ -74,8 +92,7 @@ def try_decode(
         or not batch
     ):
         return None
-    output: Tensor = profiled("decode", _decode, projections, weights, conv_state, state)
-    return output
+    return profiled("decode", _decode, projections, weights, conv_state, state), conv_state, state
 
 
 def _decode(

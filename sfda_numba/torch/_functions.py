@@ -12,6 +12,7 @@ from ..softmax._attention_vjp import RULE as ATTENTION
 from ..softmax._gaussian_vjp import DENSITY, REGRESSION
 from ..softmax._times import accepts_times
 from ._operators import Operator, is_compiled_in
+from ._replay import replays
 from ._state import with_state
 
 _sfda, _attention = Operator(DELTA, results=2, is_asynchronous=True), Operator(ATTENTION, results=2)
@@ -22,6 +23,7 @@ _accepts_times = functools.partial(
 _padded_sfda = Operator(PADDED_RULE, results=2, is_asynchronous=True, suffix="_padded")
 
 
+@replays
 def sfda(
     q: Tensor,
     k: Tensor,
@@ -60,6 +62,7 @@ def padded_sfda(
     return output, state
 
 
+@replays
 def attention(q: Tensor, k: Tensor, v: Tensor | None, **keywords: Any) -> Any:
     """`sfda_numba.attention` on tensors, with the same keywords. `scale` is a number."""
     output, *lse = _attention({"q": q, "k": k, "v": v, **keywords})

@@ -7,6 +7,7 @@ every call counts as observed, which is slower but always right.
 from collections.abc import Callable
 
 import torch
+from torch.autograd import forward_ad
 
 
 def _from_flags() -> Callable[[], bool]:
@@ -30,3 +31,8 @@ def _choose() -> Callable[[], bool]:
 
 has_observer = _choose()
 is_profiling: Callable[[], bool] = getattr(torch.autograd, "_profiler_enabled", lambda: True)
+
+
+def may_have_tangents() -> bool:
+    """Whether forward mode is on, which is quicker to ask than each tensor."""
+    return getattr(forward_ad, "_current_level", 0) >= 0

@@ -16,8 +16,9 @@ from torch.autograd.forward_ad import unpack_dual
 from .._core.arguments import as_array
 from .._core.differentiation import Rule
 from .._core.signatures import Arguments
+from .._cpu.runtime import replay
 from ..softmax._coordinates import COORDINATES, as_coordinates, inexact_integers
-from ._observers import has_observer, is_profiling
+from ._observers import has_observer, is_profiling, may_have_tangents
 from ._passes import MAY_BE_ON_HOST, Passes
 
 # The types of the arguments that are neither tensors nor flags.
@@ -31,9 +32,9 @@ def is_unobserved(tensors: Sequence[Tensor]) -> bool:
     if torch.compiler.is_compiling() or has_observer():
         return False
     for x in tensors:
-        if type(x) not in _PLAIN or x.is_meta or unpack_dual(x).tangent is not None:
+        if type(x) not in _PLAIN or x.is_meta:
             return False
-    return True
+    return not may_have_tangents() or all(unpack_dual(x).tangent is None for x in tensors)
 
 
 def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -134,6 +135,7 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, owner: "Operator", *inputs: Any) -> tuple[Tensor, ...]:
+        replay.refuse()
         output = tuple(profiled(owner.name, owner.passes.forward, *inputs))
         _Forward.setup_context(ctx, (owner, *inputs), output)
         return output

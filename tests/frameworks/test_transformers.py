@@ -1,5 +1,6 @@
 """`accelerate` on a tiny model of every family, against the stock model."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -16,8 +17,7 @@ from torch.autograd import forward_ad
 from transformers import DataCollatorWithFlattening, DynamicCache
 
 from asv_benchmarks.benchmarks.models import FAMILIES, MODELS, small_config, small_model
-from sfda_numba._cpu.layer import decoding
-from sfda_numba.transformers import accelerate, restore
+from sfda_numba.transformers import _layer, accelerate, restore
 from sfda_numba.transformers._families import LAYERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -75,8 +75,18 @@ def trained(model, *arguments, **keywords):
     return with_gradients(model, model(*arguments, **keywords).logits)
 
 
+@contextlib.contextmanager
 def counting_steps():
-    return mock.patch.object(decoding, "decode", wraps=decoding.decode)
+    """Whether each step of decoding took the fused kernel."""
+    steps, try_decode = [], _layer.try_decode
+
+    def counted(*arguments):
+        output = try_decode(*arguments)
+        steps.append(output is not None)
+        return output
+
+    with mock.patch.object(_layer, "try_decode", counted):
+        yield steps
 
 
 def test_every_delta_layer_of_transformers_is_known():
@@ -113,9 +123,9 @@ def test_a_cache_through_chunks_and_single_tokens(name):
 
     stock, fast = pair(name)
     expected = run(stock)
-    with counting_steps() as decode:
+    with counting_steps() as steps:
         assert_close(run(fast), expected)
-    assert decode.call_count == 3 * 2
+    assert sum(steps) == 3 * 2
     assert_close(run(stock, fast), expected)
 
 
@@ -332,11 +342,11 @@ def test_other_precisions(name, dtype):
         return torch.cat([model(x, cache=cache).logits for x in IDS.split([18, 1, 1, 1], 1)], 1)
 
     expected = run(_stock(name))
-    with torch.autocast("cpu", enabled=dtype == "autocast"), counting_steps() as decode:
+    with torch.autocast("cpu", enabled=dtype == "autocast"), counting_steps() as steps:
         models = pair(name) if dtype == "autocast" else (x.to(dtype) for x in pair(name))
         theirs, ours = ((run(model) - expected).norm() / expected.norm() for model in models)
     assert ours <= 1.3 * theirs + 1e-5
-    assert decode.call_count == 3 * 2
+    assert sum(steps) == 3 * 2
 
 
 @torch.inference_mode()

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from ..._core.problems import LARGEST_LOG_DECAY
 from ..primitives.packing import clear, copy, gather, gather_any, is_finite, is_half, scatter_any
 from ..runtime.jit import ALL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..runtime.threads import WorkerContext, claim, flag_error, hand_over, report
-from ..simd import AnyView, View, clip, each, lanes, spans
+from ..simd import AnyView, View, any_lane, clip, each, lanes, span, spans, zeros
 from . import chunk, pair_reads
 from . import factors as building
 from . import frame as frames
@@ -46,6 +47,8 @@ class Options(NamedTuple):
     is_by_head: bool
     #: A `pair_reads.Readers`.
     paired: int
+    #: Whether a positive log decay must flag an error before any state is changed.
+    checks_first: bool
     #: A job is one sequence, `heads` value heads, and `columns` columns of their states.
     heads: int
     columns: int
@@ -73,6 +76,9 @@ def forward(
     """Do jobs until there are none left, and flag an error unless all their results are finite."""
     if hand_over(context.mailbox):
         return
+    if options.checks_first and _has_positive(operands.log_decay, work.tokens.log_decay):
+        flag_error(context)
+        return
     sequences, heads, _, dv = states.final.shape
     groups, parts = -(-heads // options.heads), -(-dv // options.columns)
     all_finite = True
@@ -89,6 +95,20 @@ def forward(
     restore_mode(mode)
     if not all_finite:
         flag_error(context)
+
+
+@step
+def _has_positive(log_decay: View, staged: View) -> bool:
+    batch, length, heads, _ = log_decay.shape
+    width = lanes(staged, 1)
+    found = zeros(staged, span(0, width)) > LARGEST_LOG_DECAY
+    for token in range(batch * length):
+        for first in range(0, heads, CHUNK):
+            gather_any(log_decay[token // length, token % length, first : first + CHUNK], staged)
+            for h in range(min(CHUNK, heads - first)):
+                for c in spans(staged.shape[1], width):
+                    found |= staged[h, c] > LARGEST_LOG_DECAY
+    return any_lane(found)
 
 
 @inline

@@ -7,7 +7,8 @@ import numpy as np
 from ..._core.backend import Execution
 from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
 from ..primitives.packing import converted, readable, readable_or_half
-from ..runtime import machine, threads
+from ..runtime import machine, replay, threads
+from ..runtime.recording import Launch
 from ..simd import BFLOAT16
 from . import backward, batched_recurrent
 from .forward import Options, States, forward
@@ -64,11 +65,19 @@ def solve(
     was_non_finite = np.zeros((shape[0], heads if in_place else 0), bool)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, _initial(problem), final, was_non_finite, saved)
-    paired = int(_paired_readers(problem, output))
-    options = Options(*_options(problem), paired, chosen.heads, chosen.columns, segment)
+    paired, checks_first = (
+        int(_paired_readers(problem, output)),
+        bool(in_place and how.check_values),
+    )
+    options = Options(
+        *_options(problem), paired, checks_first, chosen.heads, chosen.columns, segment
+    )
     arguments = operands_of(problem, output), states, options
     spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
-    is_finite = threads.run(forward, arguments, spec, chosen.load, how.workers, how.progress)
+    if checks_first and _has_controls(problem):
+        replay.refuse()  # the kernel checks only the decay before it overwrites the state
+    launch = Launch(forward, arguments, spec, chosen.load, how.workers)
+    is_finite = replay.run(launch, how.progress, in_place)
     return DeltaResult(output, final, is_finite, was_non_finite if in_place else None)
 
 
@@ -94,15 +103,7 @@ def gradients(
     states = backward.States(problem.bounds, _initial(problem), checkpoints, d_states)
     targets = Targets(*(_as_reals(getattr(result, name)) for name in Targets._fields))
     options = backward.Options(*_options(problem))
-    controls = problem.phase, problem.rotation, problem.permutation
-    spec = (
-        tape,
-        dtype,
-        d,
-        dv,
-        any(x is not None for x in controls),
-        problem.v.shape[2] > problem.k.shape[2],
-    )
+    spec = tape, dtype, d, dv, _has_controls(problem), problem.v.shape[2] > problem.k.shape[2]
     load = threads.Load(jobs * parts, seconds, d_output.size // dv)
     threads.run(
         backward.backward,
@@ -118,6 +119,10 @@ def gradients(
 def _options(problem: DeltaProblem) -> tuple[float, bool, bool]:
     """Those that both passes have."""
     return problem.scale, problem.normalize, problem.has_head_decay and problem.erase is None
+
+
+def _has_controls(problem: DeltaProblem) -> bool:
+    return not (problem.phase is problem.rotation is problem.permutation is None)
 
 
 def _paired_readers(problem: DeltaProblem, output: Array) -> Readers:

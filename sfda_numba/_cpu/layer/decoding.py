@@ -15,9 +15,10 @@ from ..delta.recurrent import apply_directly
 from ..delta.staging import NORM_FLOOR
 from ..delta.workspace import Tokens, new_tokens
 from ..primitives.packing import gather_any, scatter_any
-from ..runtime import threads
+from ..runtime import replay, threads
 from ..runtime.jit import REAL_DTYPES, inline, kernel, step
 from ..runtime.machine import VECTOR_BYTES, flush_denormals, restore_mode
+from ..runtime.recording import Launch
 from ..runtime.scratch import aligned, padded
 from ..runtime.threads import WorkerContext, claim, hand_over, report
 from ..simd import AnyView, View, clip, lanes, spans
@@ -98,7 +99,8 @@ def decode(operands: Operands, state: Array, options: Options, workers: int) -> 
     qkv = operands.qkv
     spec, load = _plan(state.dtype, state.shape, qkv.shape[1], operands.conv_weight.shape[1])
     output = np.empty(operands.gate.shape, qkv.dtype)
-    threads.run(_decode, (operands, state, output, options), spec, load, workers, False)
+    launch = Launch(_decode, (operands, state, output, options), spec, load, workers)
+    replay.run(launch, progress=False, in_place=True)
     return output
 
 

@@ -103,19 +103,29 @@ def call(context: Any, builder: ir.IRBuilder, first: ir.Value) -> Any:
     return context.call_conv.call_function(builder, entry, types.none, [types.voidptr], [start])[0]
 
 
-@intrinsic
-def _take_and_call(_: Any, mailbox: Any) -> Any:
-    """Return whether there was a call to take."""
+def mark_taken(mailboxes: View) -> None:
+    """Take the call in each row, for `call_taken` to run any number of times."""
+    mailboxes[:, _STATE] = _TAKEN
 
+
+@intrinsic
+def _take(_: Any, mailbox: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        first = _first_word(builder, values[0])
-        with builder.if_then(is_taken := take(builder, first)):
-            status = call(context, builder, first)
-            with cgutils.if_unlikely(builder, status.is_error):
-                context.call_conv.return_status_propagate(builder, status)
-        return is_taken
+        return take(builder, _first_word(builder, values[0]))
 
     return types.boolean(mailbox), emit
+
+
+@intrinsic
+def call_taken(_: Any, mailbox: Any) -> Any:
+    """Run the call that was taken, and pass on any error."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        status = call(context, builder, _first_word(builder, values[0]))
+        with cgutils.if_unlikely(builder, status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+
+    return types.void(mailbox), emit
 
 
 @kernel()
@@ -123,7 +133,8 @@ def poll(mailbox: View) -> None:
     """Run posted calls, until a whole round passes without one or Python tasks are queued."""
     waited = 0
     while waited < _POLLS_PER_ROUND:
-        if atomics.load(mailbox, _STATE) == _POSTED and _take_and_call(mailbox):
+        if atomics.load(mailbox, _STATE) == _POSTED and _take(mailbox):
+            call_taken(mailbox)
             atomics.store(mailbox, _STATE, _EMPTY)
             waited = 0
         elif atomics.load(mailbox, HAS_TASKS):

@@ -32,11 +32,13 @@ from .scratch import WorkspaceSpec, reused
 from .worker_pool import Worker, acquire, idle, is_worker, shut_down
 
 __all__ = [
+    "NO_MAILBOX",
     "Load",
     "WorkerContext",
     "claim",
     "flag_error",
     "hand_over",
+    "new_counters",
     "report",
     "run",
     "useful_threads",
@@ -61,7 +63,7 @@ _DONE, _STOP, _OWN_JOB, _OWN_END = range(4)
 # No two rows share a cache line.
 _ROW = 2 * CACHE_LINE // 8
 
-_NO_MAILBOX = np.empty(0, np.int64)
+NO_MAILBOX = np.empty(0, np.int64)
 
 
 class Load(NamedTuple):
@@ -84,6 +86,10 @@ class WorkerContext(NamedTuple):
     counters: View
     thread: int
     mailbox: View
+
+    def succeeded(self) -> bool:
+        """Whether no thread has called `flag_error`."""
+        return not self.counters.item(0, _ERROR_FLAG)
 
 
 @inline
@@ -118,6 +124,10 @@ def useful_threads(workers: int, seconds: float) -> int:
     return max(1, min(workers, int(math.sqrt(seconds / _START_SECONDS))))
 
 
+def new_counters(threads: int) -> View:
+    return np.zeros((1 + threads, _ROW), np.int64)
+
+
 def run(
     kernel: Callable[..., None],
     arguments: tuple[Any, ...],
@@ -132,9 +142,9 @@ def run(
     """
     jobs, seconds = load.jobs, load.seconds
     threads, is_long = load.threads(workers), seconds > _LONG_SECONDS and not is_worker()
-    counters = np.zeros((1 + threads, _ROW), np.int64)
+    counters = new_counters(threads)
     if threads == 1 and not is_long:
-        kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
+        kernel(*arguments, reused(spec), WorkerContext(counters, 0, NO_MAILBOX))
         return not counters[0, _ERROR_FLAG]
 
     counters[0, _GRAIN] = jobs * _CLAIM_SECONDS / max(seconds, 8 * _CLAIM_SECONDS)
@@ -155,7 +165,7 @@ def run(
         if is_long:
             _wait_with_progress(acquired, counters[1:, _DONE], load.total, progress)
         else:
-            kernel(*arguments, reused(spec), WorkerContext(counters, 0, _NO_MAILBOX))
+            kernel(*arguments, reused(spec), WorkerContext(counters, 0, NO_MAILBOX))
             for worker in acquired:
                 if not mailbox.retract(worker.mailbox):
                     worker.submit()

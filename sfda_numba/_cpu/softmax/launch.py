@@ -12,6 +12,7 @@ from ...softmax._budget import Budget
 from ...softmax._inputs import SoftmaxInputs, UncheckedResults
 from ...softmax._planning import methods
 from ...softmax._problem import Results, Score, SoftmaxProblem
+from ..runtime import replay
 from . import dense, steps
 from .costs import COSTS
 
@@ -21,6 +22,7 @@ _LEAST_BIAS = -20
 
 def attend(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution) -> Results:
     """The results of a checked problem, in float64."""
+    replay.refuse()
     # The dense kernel can refuse even checked Gaussian scores, so the driver doesn't count on it.
     may_be_dense = problem.score.is_gaussian and _suits_dense(problem, "auto")
     if may_be_dense and (results := dense.try_attend(problem, np.dtype(float), wants_lse, how)):
@@ -73,8 +75,10 @@ def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
         return False
     if method != "auto":
         return method == "dense"
-    is_small = _is_small(n, m, d, dv, problem.eps, problem.dtype)
-    return is_small or not methods.may_any_gain(problem, COSTS)
+    if _is_small(n, m, d, dv, problem.eps, problem.dtype):
+        return True
+    replay.refuse()  # the values decide
+    return not methods.may_any_gain(problem, COSTS)
 
 
 @functools.lru_cache(maxsize=64)  # working it out takes a tenth of the shortest calls

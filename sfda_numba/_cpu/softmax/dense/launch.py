@@ -10,7 +10,8 @@ from ....softmax._budget import Budget
 from ....softmax._planning.report import Choice, current_plan
 from ....softmax._problem import Results, SoftmaxProblem
 from ...primitives.packing import STRIP, readable
-from ...runtime import threads
+from ...runtime import replay, threads
+from ...runtime.recording import Launch
 from ...runtime.scratch import padded
 from ..costs import COSTS
 from ..merging import merge_stacked
@@ -85,7 +86,7 @@ def _solve(
     head = Head(*inputs, moments.cotangents if moments else output, problem.bias, output, lse)
 
     def is_safe(kernel: Any, *work: Any) -> bool:
-        return threads.run(kernel, (head, which, options), work, load, workers, progress)
+        return replay.run(Launch(kernel, (head, which, options), work, load, workers), progress)
 
     has_few = n <= decode.MOST_QUERIES and not moments and rule != OWN_KEY
     is_done = has_few and is_safe(decode.solve, decode.scratch, d, dv)
