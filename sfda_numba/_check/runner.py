@@ -47,7 +47,7 @@ def run_all(checks: Sequence[Check], backend: Backend, processes: int) -> Iterat
 
 
 def run(check: Check, backend: Backend) -> Outcome:
-    start = time.perf_counter()
+    start, jit.notice = time.perf_counter(), None
     if backend == "cuda":
         cuda.require()
     outcome = _judge(check, backend)

@@ -1,6 +1,8 @@
-"""Progress bars."""
+"""Progress bars, and notices of slow work."""
 
 import contextlib
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -39,3 +41,16 @@ def progress_bar(total: int, is_wanted: bool, delay: float = 0) -> Iterator[Adva
                 bar.update(min(amount, total - bar.n))
 
         yield advance
+
+
+@contextlib.contextmanager
+def notice_if_slow(message: str | None, seconds: float) -> Iterator[None]:
+    """Print any message if the block takes this long, and standard error is a terminal."""
+    timer = threading.Timer(seconds, print, [message], {"file": sys.stderr})
+    timer.daemon = True
+    try:
+        if message and os.isatty(2):
+            timer.start()
+        yield
+    finally:
+        timer.cancel()

@@ -1,5 +1,6 @@
 """Compilation is lazy, and its cache is neither missed, stale nor trusted when damaged."""
 
+import os
 import shutil
 from typing import NamedTuple
 
@@ -104,3 +105,19 @@ def test_a_key_that_misses_a_change_of_type_raises(target, other, count):
 
     fill(Arrays(right, np.zeros(1, np.int8)), Constant(2), 0.5)
     assert right.tolist() == [0.5, 0.5, 0, 0]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_slow_compilation_says_so_on_a_terminal(is_terminal):
+    program = f"""
+    import os, time
+    from sfda_numba._cpu.runtime import jit
+    reader, writer = os.openpty() if {is_terminal} else os.pipe()
+    os.dup2(writer, 2)
+    jit._NOTICE_SECONDS, jit._compile = 0.01, lambda *_: time.sleep(1)
+    jit._compile_program(print, ())
+    os.write(2, b"end")
+    print(os.read(reader, 200).startswith(b"sfda_numba is compiling"))
+    """
+    assert python("-c", program) == f"{is_terminal}\n"

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import sfda_numba
 import sfda_numba.torch as ours
 from asv_benchmarks.benchmarks.measure import peak_memory
+from sfda_numba._cpu.runtime import replay
 from sfda_numba.torch import SFDALayer
 from tests.delta.cases import problem
 from tests.frameworks.cases import as_tuple, each_call, split
@@ -347,7 +348,9 @@ def test_a_step_of_decoding_makes_no_copy_of_the_state(mode, dtype):
 
         expected = step()
         torch.testing.assert_close((step(overwrite_state=True)[0], state), expected, rtol=0, atol=0)
-        assert peak_memory(lambda: step(overwrite_state=True)) < state.nbytes / 8
+        replay.forget_plans()
+        for _ in range(2):  # the second call, which is as usual, and the fourth, which is a replay
+            assert peak_memory(lambda: step(overwrite_state=True)) < state.nbytes / 8
 
 
 @pytest.mark.parametrize("overflows", [False, True])

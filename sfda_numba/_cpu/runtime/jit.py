@@ -23,6 +23,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from ..._core.forks import hold_across_fork
+from ..._core.progress import notice_if_slow
 from .arguments import Signature, types_of
 from .cache import KernelCache
 
@@ -36,6 +37,10 @@ ALL_DTYPES = *REAL_DTYPES, np.dtype(np.complex64), np.dtype(np.complex128)
 DECLARED: set[str] = set()
 #: The variants that this process has run, and whether each is in the cache on disk.
 LOADED: dict[str, bool] = {}
+
+#: What a terminal shows once a compilation has taken `_NOTICE_SECONDS`, if anything.
+notice: str | None = "sfda_numba is compiling a kernel; `python -m sfda_numba` compiles them all"
+_NOTICE_SECONDS = 2
 
 hold_across_fork(global_compiler_lock)
 
@@ -137,15 +142,20 @@ def _program(function: Callable[..., Any], signature: Signature) -> tuple[Any, b
     try:
         cache = KernelCache(function, _source_digest())
     except RuntimeError:  # there is no folder to write to
-        return _compile(function, signature, _Program), False
+        return _compile_program(function, signature), False
     result = cache.load_overload(signature, cpu_target.target_context)
     if result is None:
-        result = _compile(function, signature, _Program)
+        result = _compile_program(function, signature)
         try:
             cache.save_overload(signature, result)
         except OSError:
             return result, False
     return result, True
+
+
+def _compile_program(function: Callable[..., Any], signature: Signature) -> Any:
+    with notice_if_slow(notice, _NOTICE_SECONDS):
+        return _compile(function, signature, _Program)
 
 
 def _compile(function: Callable[..., Any], signature: Signature, library_type: Any) -> Any:

@@ -64,7 +64,8 @@ class Recording:
     def __init__(self, launch: Launch, bases: Sequence[int]) -> None:
         self._load, self._workers = launch.load, launch.workers
         count = launch.load.threads(launch.workers)
-        self._workspaces = [reused(launch.spec, x) for x in openmp.workspace_caches(count)[:count]]
+        caches = [None, *openmp.workspace_caches(count)[1:count]]  # all the calling thread's own
+        self._workspaces = [reused(launch.spec, cache) for cache in caches]
         #: For each of the launch's arrays, itself, or the position of its base.
         self.sources: list[Array | int] = [
             bases.index(start) if (start := address_of(x)) in bases else x for x in launch.arrays()
