@@ -1,6 +1,6 @@
-"""Rewrite the figures of docs/performance.md from the newest results that have them all.
+"""Rewrite the figures of each page of benchmarks from the newest results that have them all.
 
-The page asks for them in comments. ``<!-- table delta.Real time speedup -->`` calls `table` with
+A page asks for them in comments. ``<!-- table delta.Real time speedup -->`` calls `table` with
 those words, and what it returns replaces everything up to ``<!-- end -->``.
 """
 
@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 RESULTS = Path(__file__).parent / "results"
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+_DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [_DOCS / "performance.md", *sorted(_DOCS.glob("benchmarks/*.md"))]
 _BLOCK = re.compile(r"^<!-- (.+) -->\n(?s:.*?)^<!-- end -->$", re.MULTILINE)
 _SPEEDUP = "Times as fast"
 
@@ -117,29 +118,35 @@ def source(run):
     )
 
 
-def newest_run(results, page):
+def newest_run(runs, page):
     """Older commits, and trials of newer ones, may have only part of the suite."""
     suites = re.findall(r"^<!-- \w+ (\S+) (\w+)", page, re.MULTILINE)
     wanted = {f"{suite}.track_{track}" for suite, track in suites}
-    runs = [json.loads(path.read_text()) for path in results.glob("*/*-*.json")]
     complete = [run for run in runs if wanted <= run["results"].keys()]
-    return max(complete, key=lambda run: run["date"], default=None)
+    if not complete:
+        raise LookupError("no commit has results for every table of the page")
+    return complete[-1]
 
 
 def rewritten(page, results=RESULTS):
-    run = newest_run(results, page)
-    if run is None:
-        raise LookupError("no commit has results for every table of the page")
-    figures = figures_of(run, json.loads((results / "benchmarks.json").read_text()))
+    runs = [json.loads(path.read_text()) for path in results.glob("*/*-*.json")]
+    runs.sort(key=lambda run: run["date"])
+    run, benchmarks = newest_run(runs, page), json.loads((results / "benchmarks.json").read_text())
 
     def block(match):
         kind, *words = match[1].split()
-        writers = {"table": table, "grid": grid, "mean": mean, "losses": losses}
-        text = source(run) if kind == "source" else writers[kind](figures, *words)
+        if kind == "source":
+            text = source(run)
+        elif kind == "losses":  # of every page, so from each benchmark's newest run
+            text = losses({k: x for run in runs for k, x in figures_of(run, benchmarks).items()})
+        else:
+            writer = {"table": table, "grid": grid, "mean": mean}[kind]
+            text = writer(figures_of(run, benchmarks), *words)
         return f"<!-- {match[1]} -->\n\n{text}\n\n<!-- end -->"
 
     return _BLOCK.sub(block, page)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
+    for path in PAGES:
+        path.write_text(rewritten(path.read_text("utf-8")), "utf-8")

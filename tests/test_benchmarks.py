@@ -1,4 +1,4 @@
-"""The committed benchmark results, and the tables of the performance page that come from them."""
+"""The committed benchmark results, and the tables of the manual that come from them."""
 
 import json
 import math
@@ -14,6 +14,8 @@ RECORDS = sorted(tables.RESULTS.rglob("*.json"))
 MACHINES = {"zen3-2core", "zen5-2core"}
 # asv writes an interpreter's path with underscores, after "existing-py".
 LOCAL_PATH = re.compile(r'["\s=](/|~/|[A-Z]:\\\\)\w|existing-py')
+
+each_page = pytest.mark.parametrize("path", tables.PAGES, ids=lambda path: path.stem)
 
 PAGE = """\
 Prose stays.
@@ -47,13 +49,15 @@ def test_paths_are_noticed():
 
 
 @pytest.mark.skipif(not RECORDS, reason="no commit has been recorded")
-def test_the_page_agrees_with_the_results():
-    page = tables.PAGE.read_text("utf-8")
+@each_page
+def test_the_page_agrees_with_the_results(path):
+    page = path.read_text("utf-8")
     assert page == tables.rewritten(page), "run asv_benchmarks/tables.py"
 
 
-def test_every_table_is_generated():
-    prose = re.sub(r"<!-- .*?<!-- end -->", "", tables.PAGE.read_text("utf-8"), flags=re.DOTALL)
+@each_page
+def test_every_table_is_generated(path):
+    prose = re.sub(r"<!-- .*?<!-- end -->", "", path.read_text("utf-8"), flags=re.DOTALL)
     assert not re.search(r"^\|.*\| [\d.,]+%? \|", prose, re.MULTILINE)
 
 
