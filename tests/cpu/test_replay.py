@@ -152,6 +152,19 @@ def test_a_state_that_has_come_to_overlap_or_is_read_only():
         sfda(**arguments)
 
 
+def test_an_overlap_with_the_longer_of_two_arrays_that_start_together(replays):
+    def call(start):
+        x, v = np.full(400, 0.1, "f"), np.ones((2, 4), "f")
+        q, k, state = x[:80:10].reshape(2, 4), x[:8].reshape(2, 4), x[start : start + 16]
+        sfda(q, k, v, None, 0.5, initial_state=state.reshape(4, 4), overwrite_state=True)
+
+    for _ in range(4):
+        call(200)
+    assert replays
+    with pytest.raises(ValueError, match="shares memory with q"):
+        call(20)
+
+
 def test_a_plan_keeps_no_array_of_the_callers(replays):
     for seed in range(4):
         arguments = delta(seed)

@@ -157,10 +157,10 @@ def _plan(library: Library, watch: _Watch, given: list[int], returned: Any) -> _
         return None
     aliases = [(given.index(x), i) for i, x in enumerate(given) if given.index(x) < i]
     hazards = [
-        (given.index(x), i, *overlapping_gaps(views[x], views[y]))
+        (given.index(x), given.index(y), *overlapping_gaps(views[x], other))
         for x in written
-        for i, y in enumerate(given)
-        if x != y
+        for other in arrays  # two may start together and end apart
+        if (y := address_of(other)) != x and y in given
     ]
     makers, positions = [*map(library.maker, new.values())], [*map(bases.index, starts)]
     found = positions[0] if is_bare else positions
