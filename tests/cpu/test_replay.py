@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import sfda_numba.torch as ours
 from sfda_numba import attention, sfda
-from sfda_numba._cpu.runtime import recording, replay
+from sfda_numba._cpu.runtime import mailbox, recording, replay, threads
 from tests.delta.cases import assert_identical, problem
 
 
@@ -173,6 +174,43 @@ def test_a_plan_keeps_no_array_of_the_callers(replays):
         gc.collect(0)
         assert not any(x() is not None for x in references)
     assert replays
+
+
+def test_a_worker_that_ctrl_c_abandons_holds_the_arrays(replays):
+    function, make, _ = CASES["threads"]
+    warm(function, make)
+    arguments, abandoned = make(5), []
+    state = weakref.ref(arguments["initial_state"])
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(mailbox, "retract", interrupt),
+        mock.patch.object(threads, "shut_down", abandoned.extend),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        function(**arguments)
+    threads.shut_down(abandoned)
+    del arguments
+    gc.collect(0)
+    assert state() is not None
+    function(**make(6))
+    assert len(replays) == 1
+
+
+def test_a_call_from_a_signal_handler(monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        found.append(sfda(**inner))
+        recording._run_recorded(*arguments)
+
+    inner, outer, found = delta(5), delta(6), []
+    expected = afresh(sfda, inner) + afresh(sfda, outer)
+    warm(sfda, delta)
+    monkeypatch.setattr(recording, "_run_recorded", interrupted)
+    found.append(sfda(**outer))
+    assert_identical([*found[0], *found[1]], expected)
 
 
 def test_concurrent_calls(replays):

@@ -86,16 +86,20 @@ class Recording:
             struct.Struct(f"{len(bases)}q").pack_into, addresses.data, 0
         )
 
-    def run(self, bases: Sequence[int]) -> bool:
-        """What `threads.run` would return."""
+    def run(self, bases: Sequence[int], owners: object) -> bool:
+        """What `threads.run` would return. `owners` keeps the memory at `bases` alive."""
         self._write(*bases)
         if context := self._alone:  # `threads.run` would add a third to the shortest calls
             context.counters.fill(0)
             _run_recorded(*self._arguments, 0, context)
             return context.succeeded()
-        return threads.run(
-            _run_recorded, self._arguments, _NO_WORKSPACE, self._load, self._workers, False
-        )
+        arguments = (self, owners), *self._arguments
+        return threads.run(_run_holding, arguments, _NO_WORKSPACE, self._load, self._workers, False)
+
+
+def _run_holding(_: object, *arguments: Any) -> None:
+    """A worker holds the arguments of its call, in case Ctrl-C ends the wait for it."""
+    _run_recorded(*arguments)
 
 
 @intrinsic

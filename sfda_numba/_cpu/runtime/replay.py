@@ -215,11 +215,14 @@ def replayed(
         x, address = make()
         arrays.append(x)
         bases.append(address)
-    if plan.recording.run(bases):
-        results = plan.results
-        return arrays[results] if isinstance(results, int) else (*map(arrays.__getitem__, results),)
-    # The usual path finds the cause. The kernel may have left marks in the plan's own arrays.
+    # The plan is out of reach while it runs, as a signal handler's call would change its addresses.
+    # It stays so after Ctrl-C, which may leave a worker on it, and after an error, which may leave
+    # marks in its own arrays.
     entry.calls, entry.plan = 0, None
+    if plan.recording.run(bases, arrays):
+        entry.plan, results = plan, plan.results
+        return arrays[results] if isinstance(results, int) else (*map(arrays.__getitem__, results),)
+    # The usual path finds the cause.
     if not plan.written:
         return call()
     return _within(_Failure(plan.recording, bases, len(bases) - len(plan.makers)), call)
