@@ -1,6 +1,7 @@
 """A call that repeats gives what a first call would, whatever has changed in between."""
 
 import gc
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -174,6 +175,16 @@ def test_a_plan_keeps_no_array_of_the_callers(replays):
         gc.collect(0)
         assert not any(x() is not None for x in references)
     assert replays
+
+
+def test_a_watched_call_takes_no_more_memory():
+    arguments, peaks = spoil(softmax(0, (8, 300, 32), "d"), "k", np.nan), []
+    for _ in range(3):
+        tracemalloc.start()
+        attention(**arguments, check_values=False, workers=1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.1 * peaks[1]
 
 
 def test_a_worker_that_ctrl_c_abandons_holds_the_arrays(replays):

@@ -61,11 +61,10 @@ NUMPY = Library(
 
 
 class _Watch:
-    """What a call has launched."""
+    """A call's only launch. A refused call has none, so that its temporaries can be freed."""
 
-    def __init__(self) -> None:
-        self.launches: list[Launch] = []
-        self.is_refused = self.is_in_place = False
+    launch: Launch | None = None
+    is_refused = is_in_place = False
 
 
 class _Failure(NamedTuple):
@@ -98,16 +97,17 @@ def run(launch: Launch, progress: bool, in_place: bool = False) -> bool:
         return False
     succeeded = threads.run(*launch, progress)
     if current:
-        current.launches.append(launch)
-        current.is_in_place = in_place
-        current.is_refused |= launch.load.seconds > _LONGEST_SECONDS or not succeeded
+        if current.launch or launch.load.seconds > _LONGEST_SECONDS or not succeeded:
+            refuse()
+        elif not current.is_refused:
+            current.launch, current.is_in_place = launch, in_place
     return succeeded
 
 
 def refuse() -> None:
     """Keep the current call from being replayed."""
     if isinstance(current := _CURRENT.get(), _Watch):
-        current.is_refused = True
+        current.launch, current.is_refused = None, True
 
 
 class _Plan(NamedTuple):
@@ -138,9 +138,9 @@ def _plan(library: Library, watch: _Watch, given: list[int], returned: Any) -> _
     """None unless the launch alone leads from the arguments, at `given`, to the results."""
     is_bare = type(returned) is not tuple
     results = [returned] if is_bare else returned
-    if watch.is_refused or len(watch.launches) != 1 or {*map(type, results)} - library.arrays:
+    if (launch := watch.launch) is None or {*map(type, results)} - library.arrays:
         return None
-    (launch,), starts = watch.launches, [library.locate(x)[0] for x in results]
+    starts = [library.locate(x)[0] for x in results]
     new = {start: x for start, x in zip(starts, results, strict=True) if start not in given}
     written, bases = {*starts} - new.keys(), [*given, *new]
 
