@@ -50,4 +50,6 @@ def replays(function: _F) -> _F:
         values = *positional, *keywords.values()
         return replayed((function, *keywords), values, lambda: function(*positional, **keywords))
 
+    # Dynamo limits the recompilations of a code object, so each function needs its own.
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     return cast(_F, wrapper)

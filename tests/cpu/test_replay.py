@@ -267,3 +267,19 @@ def test_pytorch_still_sees_the_calls_that_it_must():
     warm(ours.attention, lambda _: dict.fromkeys("qkv", plain))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
         ours.attention(**dict.fromkeys("qkv", torch.autograd.forward_ad.make_dual(plain, plain)))
+
+
+def test_a_sparse_tensor_is_named():
+    x = torch.rand(4, 4)
+    with pytest.raises(TypeError, match="Sparse"):
+        ours.attention(x, x.to_sparse(), x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_each_function_has_its_own_limit_of_recompilations():
+    torch.compiler.reset()
+    x = torch.rand(3, 4)
+    for function, arguments in (ours.attention, (x, x, x)), (ours.sfda, (x, x, x, None, 0.5)):
+        compiled = torch.compile(function, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(*arguments), function(*arguments))

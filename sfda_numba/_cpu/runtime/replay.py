@@ -194,7 +194,10 @@ def replayed(
     library: Library, name: Hashable, values: Sequence[Any], call: Callable[[], Any]
 ) -> Any:
     """The array, or arrays, of a `call` that depends on nothing but `name` and `values`."""
-    key = call_key(values, library.arrays, library.locate)
+    try:
+        key = call_key(values, library.arrays, library.locate)
+    except RuntimeError:  # a sparse tensor has no address, and the call has the better message
+        key = None
     if key is None or _CURRENT.get():
         return call()
     signature, arrays, bases = key
