@@ -29,7 +29,7 @@ class TextModel(Accelerated):
         super().__init_subclass__()
         if "stock" not in vars(cls):
             return
-        names = [*inspect.signature(cls.stock.forward).parameters][1:]
+        names = _parameter_names(cls.stock)
 
         @functools.wraps(cls.stock.forward)  # `generate` and `Trainer` read the signature
         def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,6 +43,15 @@ class TextModel(Accelerated):
             return cls.stock.forward(self, *args, **kwargs)
 
         cls.forward = forward
+
+
+def _parameter_names(model: type) -> list[str]:
+    """Those of its `forward`. One that takes ``*args`` is taken to pass them on to its parent's."""
+    classes = (x for x in model.__mro__ if "forward" in vars(x))
+    for parameters in (inspect.signature(vars(x)["forward"]).parameters for x in classes):
+        if all(x.kind != x.VAR_POSITIONAL for x in parameters.values()):
+            return [*parameters][1:]
+    return []
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

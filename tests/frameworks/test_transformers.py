@@ -201,6 +201,20 @@ def test_the_text_model_alone_and_called_by_its_forward(name):
     assert_close(found, [torch.cat(x, 1) for x in zip(*alone, strict=True)])
 
 
+@torch.no_grad()
+def test_a_subclass_of_the_text_model_that_passes_its_arguments_on():
+    stock = _stock("qwen3_next").base_model
+
+    class Own(type(stock)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    own, batch = copy.deepcopy(stock), packed()
+    own.__class__ = Own
+    found = accelerate(own)(batch.pop("input_ids"), **batch).last_hidden_state
+    assert_close([found], [torch.cat([stock(x[None])[0] for x in DOCUMENTS], 1)])
+
+
 @each_family
 @torch.no_grad()
 def test_several_packed_rows(name):
