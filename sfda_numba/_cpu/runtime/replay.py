@@ -5,7 +5,8 @@ come a few times, a call with it is watched. If it makes a single launch, on the
 and on those that it returns, then later calls only allocate, fill in addresses and launch.
 
 Only launches that go through `run` count. Code that leads to one must `refuse` if it reads an
-array's values, unless the kernel would flag an error wherever that makes a difference.
+array's values, unless the kernel would flag an error wherever that makes a difference. A replay has
+none of that code's other effects either, such as its entry in a report of softmax plans.
 """
 
 import collections
