@@ -9,7 +9,7 @@ from .. import _cpu
 from .._core.workers import worker_count
 from .._cpu.runtime import jit
 from .comparison import Check
-from .delta import Delta, Factors, RoundedOutput, Template
+from .delta import Delta, Factors, Template
 from .layer import Layer
 from .softmax import Attention, Gaussian, Merge
 
@@ -47,8 +47,6 @@ CHECKS: list[Check] = [
     *(Delta(dtype.name, "recurrent") for dtype in jit.ALL_DTYPES),
     # Half precision is in the same kernels as single.
     *(Layer(dtype) for dtype in ("bfloat16", "float16")),
-    RoundedOutput("head"),
-    RoundedOutput("channel"),
 ]
 
 

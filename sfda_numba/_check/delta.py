@@ -4,14 +4,12 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .._core.arguments import Backend
 from .._core.problems import Array
 from .._core.workers import OpenMPTeam
 from ..delta import sfda, sfda_vjp, wy_factors
-from ..delta._vjp import RULE
 from ..template import dense_delta
 from .comparison import Comparison, max_error, name_of, normal, rms_error, send, sent
 
@@ -21,8 +19,6 @@ _SINGLE, _DOUBLE = (1e-5, 1e-4), (1e-12, 1e-11)
 # That of half precision on the GPU, as a relative RMS error. The gates' gradients have their own.
 _HALF, _HALF_GATES = (0.005, 0.008), 0.02
 _GATES = "log_decay", "beta", "phase", "rotation"
-# That of an output in bfloat16 on the CPU.
-_BFLOAT16 = 0.003
 # Enough for either backend to replay the last call.
 _REPEATS = 4
 
@@ -120,25 +116,6 @@ class Delta(NamedTuple):
             return Comparison(label, rms_error(got, expected), tolerance)
         tolerances = _SINGLE if self.dtype in ("float32", "complex64") else _DOUBLE
         return Comparison(label, max_error(got, expected), tolerances[is_gradient])
-
-
-class RoundedOutput(NamedTuple):
-    """`sfda` as PyTorch calls it on bfloat16, with pair products if the processor has them."""
-
-    decay: Literal["head", "channel"]
-
-    @property
-    def name(self) -> str:
-        return name_of("delta", "bfloat16 output", self.decay)
-
-    def run(self, backend: Backend) -> Iterator[Comparison]:
-        half = np.dtype(ml_dtypes.bfloat16)
-        arguments = Delta(half.name, decay=self.decay).arguments()
-        arguments["beta"] /= 2
-        results = RULE.forward(RULE.bind(**arguments, backend=backend), False, {0: half})
-        expected = sfda(**arguments, backend="reference")
-        for name, got, exact in zip(("output", "state"), results, expected, strict=True):
-            yield Comparison(name, rms_error(got, exact), _BFLOAT16)
 
 
 class Factors(NamedTuple):

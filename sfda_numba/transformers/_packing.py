@@ -18,7 +18,7 @@ from ._subclass import Accelerated
 _MARKS = "position_ids", "seq_idx", "cu_seq_lens_q"
 _CACHED = (
     "the batch packs several documents in a row, but a cache has one state for each row; pass "
-    "use_cache=False and no cache, or pad the batch instead"
+    "use_cache=False and no cache, or pad the batch, with an attention_mask of shape (B, T)"
 )
 
 

@@ -11,7 +11,6 @@ import torch
 import sfda_numba.torch as ours
 from sfda_numba import chunk_summary, sfda, sfda_vjp, wy_factors
 from sfda_numba._core.arrays import to_device
-from sfda_numba._cpu.runtime import machine
 from tests.delta.cases import assert_identical, each_control, each_cpu_kernel, problem
 
 each_half = pytest.mark.parametrize("half", [ml_dtypes.bfloat16, np.float16])
@@ -86,8 +85,7 @@ def both_passes(arguments, cotangent, **options):
     [(1, 150, 64, 64, 2), (2, 70, 22, 19, 16), (2, 1, 22, 19, 2), (1003, 9, 2, 3, 2)],
     ids=["long", "ragged groups", "decoding", "tiny heads"],
 )
-def test_tensors_are_rounded_once(half, decay, controls, sizes, monkeypatch):
-    monkeypatch.setattr(machine, "HAS_PAIR_PRODUCTS", False)
+def test_tensors_are_rounded_once(half, decay, controls, sizes):
     B, T, d, dv, HV = sizes
     arguments = problem(T, d, dv, B=B, HV=HV, controls=controls)
     arguments["log_decay"] = arguments["log_decay"][..., 0 if decay == "head" else slice(None)]

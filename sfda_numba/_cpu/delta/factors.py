@@ -143,7 +143,6 @@ def by_head(tokens: Tokens, count: int, frame: Frame, factors: Factors, is_last:
     for t in range(count):
         decay, beta = decays[t], tokens.beta[t, 0]
         gamma, since = gamma * decay, where(positions(every) == t, 1.0, decay * since)
-        factors.reader_decays[t] = gamma
         if abs(beta) > _LARGEST_BETA:
             _multiply_erase(tokens, t, overlaps[t])
         else:  # in two steps, as a tiny beta times the decay would underflow

@@ -8,7 +8,7 @@ from ..runtime.jit import ALL_DTYPES, inline, kernel, step
 from ..runtime.machine import flush_denormals, restore_mode
 from ..runtime.threads import WorkerContext, claim, flag_error, hand_over, report
 from ..simd import AnyView, View, any_lane, clip, each, lanes, span, spans, zeros
-from . import chunk, pair_reads
+from . import chunk
 from . import factors as building
 from . import frame as frames
 from .recurrent import apply_directly, apply_to_copy
@@ -45,8 +45,6 @@ class Options(NamedTuple):
     normalize: bool
     #: Whether `factors.by_head` applies.
     is_by_head: bool
-    #: A `pair_reads.Readers`.
-    paired: int
     #: Whether a positive log decay must flag an error before any state is changed.
     checks_first: bool
     #: A job is one sequence, `heads` value heads, and `columns` columns of their states.
@@ -123,7 +121,7 @@ def _begin(job: Job, operands: Operands, states: States, work: Workspace) -> Non
         if is_in_place and work.method != Method.DIRECT and not is_finite(final):
             states.was_non_finite[n, head] = True
         if work.method == Method.CHUNK:
-            work.is_compensated[h], work.largest_erasure[h] = False, -1
+            work.is_compensated[h] = False
             chunk.to_panels(initial, work.panels[h])
         elif work.method == Method.RECURRENT:
             gather(initial, work.double_states[h])
@@ -214,35 +212,18 @@ def _apply_chunk(
             clear(errors[p])
 
     panel_count, t = -(-size // width), 0
-    first_paired = _round_readers(work, h, count, d, options)
-    readers = factors.readers[: first_paired if is_given(upcoming.output) else CHUNK]
+    readers = factors.readers[: 2 * CHUNK if is_given(upcoming.output) else CHUNK]
     for p in range(panel_count):
         while t < upcoming.k.shape[0] and t * panel_count < (p + 1) * CHUNK:
             prefetch_token(upcoming, t)
             t += 1
         v, output = tokens.v[:, p * width :], tokens.output[:, p * width :]
         chunk.read_state(panels[p, :d], readers, work.reads)
-        if first_paired < 2 * CHUNK:
-            pair_reads.read_state(panels[p, :d], work.pairs, first_paired, work.reads)
         chunk.solve_writes(v, tokens.beta, factors.overlaps, work.reads, options.scale, output)
         if work.is_compensated[h] and left > 0:
             chunk.update_compensated(panels[p], errors[p], writers, work.reads, factors.gamma)
         else:
             chunk.update_state(panels[p], panels[p], writers, work.reads, factors.gamma, left == 0)
-
-
-@inline
-def _round_readers(work: Workspace, h: int, count: int, d: int, options: Options) -> int:
-    """Prepare the readers that are to use pair products, and return the first of their rows."""
-    factors, pairs, erasure = work.factors, work.pairs, work.largest_erasure[h]
-    first = pair_reads.first_paired(options.paired, erasure)
-    if first < 2 * CHUNK:
-        pair_reads.find_multiples(
-            pairs.multiples, work.tokens, factors, options.paired, options.normalize
-        )
-        pair_reads.round_readers(factors.readers[:, :d], pairs, first)
-        work.largest_erasure[h] = pair_reads.largest_erasure(factors, count, erasure)
-    return first
 
 
 @step

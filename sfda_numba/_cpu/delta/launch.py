@@ -7,12 +7,10 @@ import numpy as np
 from ..._core.backend import Execution
 from ..._core.problems import Array, DeltaGradients, DeltaProblem, DeltaResult
 from ..primitives.packing import converted, readable, readable_or_half
-from ..runtime import machine, replay, threads
+from ..runtime import replay, threads
 from ..runtime.recording import Launch
-from ..simd import BFLOAT16
 from . import backward, batched_recurrent
 from .forward import Options, States, forward
-from .pair_reads import Readers
 from .plan import plan
 from .staging import Operands
 from .tape import segment_length, tape
@@ -65,13 +63,8 @@ def solve(
     was_non_finite = np.zeros((shape[0], heads if in_place else 0), bool)
     saved, segment = (final, 0) if checkpoints is None else (checkpoints, segment_length(shape[2]))
     states = States(problem.bounds, _initial(problem), final, was_non_finite, saved)
-    paired, checks_first = (
-        int(_paired_readers(problem, output)),
-        bool(in_place and how.check_values),
-    )
-    options = Options(
-        *_options(problem), paired, checks_first, chosen.heads, chosen.columns, segment
-    )
+    checks_first = bool(in_place and how.check_values)
+    options = Options(*_options(problem), checks_first, chosen.heads, chosen.columns, segment)
     arguments = operands_of(problem, output), states, options
     spec = workspace, dtype, shape[2], chosen.columns, chosen.heads, chosen.method
     if checks_first and _has_controls(problem):
@@ -123,16 +116,6 @@ def _options(problem: DeltaProblem) -> tuple[float, bool, bool]:
 
 def _has_controls(problem: DeltaProblem) -> bool:
     return not (problem.phase is problem.rotation is problem.permutation is None)
-
-
-def _paired_readers(problem: DeltaProblem, output: Array) -> Readers:
-    half = BFLOAT16.numpy_dtype
-    if not machine.HAS_PAIR_PRODUCTS or output.dtype != half or problem.k.shape[3] % 2:
-        return Readers.NONE
-    changes = problem.erase, problem.rotation, problem.permutation
-    are_multiples = problem.has_head_decay and all(x is None for x in changes)
-    is_half = problem.q.dtype == problem.k.dtype == half
-    return Readers.ALL if are_multiples and is_half else Readers.QUERIES
 
 
 def _as_reals(x: Array) -> Array:

@@ -73,18 +73,9 @@ class Factors(NamedTuple):
     writers: View  # (CHUNK, channels): rows of Yᵀ
     overlaps: View  # (2 CHUNK, CHUNK): each reader's product with the earlier writers
     gamma: View  # (2, channels), real: the decay to apply to the state, and its rounding error
-    #: With one decay for the head, (2 CHUNK, CHUNK): K K* and Q K*, with no decay; its λ; and the
-    #: decay in each token's readers.
+    #: With one decay for the head, (2 CHUNK, CHUNK): K K* and Q K*, with no decay; and its λ.
     products: View
     decays: View
-    reader_decays: View
-
-
-class Pairs(NamedTuple):
-    """A chunk's readers in bfloat16; see `pair_reads`."""
-
-    readers: View  # (2 CHUNK, channels), in the first d / 2 columns
-    multiples: View  # (2 CHUNK,), real: each true reader over its rounded one
 
 
 class Workspace(NamedTuple):
@@ -96,9 +87,6 @@ class Workspace(NamedTuple):
     controls: Controls
     frame: Frame
     factors: Factors
-    pairs: Pairs
-    #: (heads,), real: the greatest β|k|² in the chunks so far, or −1 before the first.
-    largest_erasure: View
     #: (2 CHUNK, a panel): the readers' products with the state.
     reads: View
     #: (heads, panels, channels, a panel): the chunk method's states. A panel stays in the cache.
@@ -168,7 +156,6 @@ def new_factors(dtype: np.dtype[Any], channels: int, *chunks: int) -> Factors:
         gamma=aligned(np.finfo(dtype).dtype, *chunks, 2, channels),
         products=aligned(dtype, *chunks, 2 * CHUNK, CHUNK),
         decays=aligned(np.finfo(dtype).dtype, *chunks, CHUNK),
-        reader_decays=aligned(np.finfo(dtype).dtype, *chunks, CHUNK),
     )
 
 
@@ -187,8 +174,6 @@ def workspace(dtype: np.dtype[Any], d: int, columns: int, heads: int, method: Me
         new_controls(dtype, channels, count),
         new_frame(dtype, channels, heads),
         new_factors(dtype, channels),
-        Pairs(aligned(real, 2 * CHUNK, channels), aligned(real, 2 * CHUNK)),
-        largest_erasure=aligned(real, heads),
         reads=aligned(dtype, 2 * CHUNK, width),
         panels=aligned(dtype, heads, panels, channels, width),
         errors=aligned(dtype, heads, panels if real == np.float32 else 0, channels, width),

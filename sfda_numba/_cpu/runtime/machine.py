@@ -20,8 +20,6 @@ VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if {"+avx", "+avx2"} & _FEA
 #: How many vector registers there are.
 REGISTERS = 32 if VECTOR_BYTES == 64 or _IS_ARM else 16
 CACHE_LINE = 64
-#: Whether bfloat16 pair products beat float32. They don't on Intel's cores, which lack SSE4a.
-HAS_PAIR_PRODUCTS = {"+avx512bf16", "+sse4a"} <= _FEATURES
 
 _FLUSH_TO_ZERO = 1 << (15 if _IS_X86 else 24)  # the bit in MXCSR, or in FPCR
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

@@ -42,13 +42,11 @@ from .lanewise import (
     rint,
     row_sums,
     shift_into_exponent,
-    significand,
     sqrt,
     times_i,
     transposed_tile,
     where,
 )
-from .pairs import pair_fma, paired
 from .spans import Span, clip, positions, span, spans, unrolled
 from .tiles import Tile
 from .views import AnyView, View, has_step, holds, lanes, prefetch, transposed, typed, zeros
@@ -77,8 +75,6 @@ __all__ = [
     "lanes",
     "maximum",
     "minimum",
-    "pair_fma",
-    "paired",
     "parts",
     "polynomial",
     "positions",
@@ -89,7 +85,6 @@ __all__ = [
     "rint",
     "row_sums",
     "shift_into_exponent",
-    "significand",
     "span",
     "spans",
     "sqrt",

@@ -29,7 +29,7 @@ _Emit = Callable[..., ir.Value]
 _I32 = ir.IntType(32)
 
 
-def each_row(emit_row: _Emit) -> _Emit:
+def _each_row(emit_row: _Emit) -> _Emit:
     """Lower an operation that maps the rows of its broadcast operands to rows."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -99,19 +99,19 @@ def _define_binary(functions: Sequence[Any], emit: _Emit, dtype: Any = None) -> 
 
 def _define_unary(function: Any, emit_row: _Emit) -> None:
     type_callable(function)(lambda _: lambda x: x if isinstance(x, TileType) else None)
-    lower_builtin(function, TileType)(each_row(emit_row))
+    lower_builtin(function, TileType)(_each_row(emit_row))
 
 
 def _comparison(symbol: str) -> _Emit:
     compare = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    return each_row(lambda builder, x, y: compare(builder, symbol, x, y))
+    return _each_row(lambda builder, x, y: compare(builder, symbol, x, y))
 
 
-_define_binary([operator.add, operator.iadd], each_row(ir.IRBuilder.fadd))
-_define_binary([operator.sub, operator.isub], each_row(ir.IRBuilder.fsub))
+_define_binary([operator.add, operator.iadd], _each_row(ir.IRBuilder.fadd))
+_define_binary([operator.sub, operator.isub], _each_row(ir.IRBuilder.fsub))
 _define_binary([operator.mul, operator.imul], _multiply_add)
-_define_binary([operator.truediv], each_row(ir.IRBuilder.fdiv))  # real tiles only
-_define_binary([operator.or_, operator.ior], each_row(ir.IRBuilder.or_))
+_define_binary([operator.truediv], _each_row(ir.IRBuilder.fdiv))  # real tiles only
+_define_binary([operator.or_, operator.ior], _each_row(ir.IRBuilder.or_))
 _define_binary([operator.lt], _comparison("<"), types.boolean)
 _define_binary([operator.gt], _comparison(">"), types.boolean)
 _define_binary([operator.eq], _comparison("=="), types.boolean)
@@ -131,7 +131,7 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
 def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
     """Real ``x * y + z`` with a single rounding on every processor, however slow."""
     result = broadcast_type((x, y, z))
-    emit = each_row(lambda builder, *rows: call_on_rows(builder, "fma", *rows))
+    emit = _each_row(lambda builder, *rows: call_on_rows(builder, "fma", *rows))
     return result and (result(x, y, z), emit)
 
 
@@ -183,14 +183,14 @@ def _pick(symbol: str) -> _Emit:
 def maximum(_: Any, x: Any, y: Any) -> Any:
     """The greater of two reals, or `y` if either is NaN."""
     result = broadcast_type((x, y))
-    return result and (result(x, y), each_row(_pick(">")))
+    return result and (result(x, y), _each_row(_pick(">")))
 
 
 @intrinsic
 def minimum(_: Any, x: Any, y: Any) -> Any:
     """The lesser of two reals, or `y` if either is NaN."""
     result = broadcast_type((x, y))
-    return result and (result(x, y), each_row(_pick("<")))
+    return result and (result(x, y), _each_row(_pick("<")))
 
 
 @intrinsic
@@ -208,25 +208,25 @@ def astype(_: Any, x: Any, like: Any) -> Any:
 @intrinsic
 def rint(_: Any, x: Any) -> Any:
     """The nearest whole numbers."""
-    return x(x), each_row(lambda builder, row: call_on_rows(builder, "rint", row))
+    return x(x), _each_row(lambda builder, row: call_on_rows(builder, "rint", row))
 
 
 @intrinsic
 def sqrt(_: Any, x: Any) -> Any:
     """The square roots of a real tile."""
-    return x(x), each_row(lambda builder, row: call_on_rows(builder, "sqrt", row))
+    return x(x), _each_row(lambda builder, row: call_on_rows(builder, "sqrt", row))
 
 
 @intrinsic
 def conj(_: Any, x: Any) -> Any:
     """The complex conjugate."""
     pattern = [False, True] if x.is_complex else [False]
-    return x(x), each_row(lambda builder, row: _negate_where(builder, row, pattern))
+    return x(x), _each_row(lambda builder, row: _negate_where(builder, row, pattern))
 
 
 def _component(x: TileType, which: int) -> Any:
     picks = range(which, x.size, 2) if x.is_complex else range(which * x.size, (which + 1) * x.size)
-    return x.of(x.part)(x), each_row(lambda builder, row: shuffle(builder, row, picks))
+    return x.of(x.part)(x), _each_row(lambda builder, row: shuffle(builder, row, picks))
 
 
 @intrinsic
@@ -244,13 +244,13 @@ def imag(_: Any, x: Any) -> Any:
 @intrinsic
 def times_i(_: Any, x: Any) -> Any:
     """``1j * x`` for a complex tile."""
-    return x.is_complex and (x(x), each_row(_swap_and_negate))
+    return x.is_complex and (x(x), _each_row(_swap_and_negate))
 
 
 @intrinsic
 def quarter_turn(_: Any, x: Any) -> Any:
     """Each pair of neighbouring lanes (a, b) as (−b, a)."""
-    return x(x), each_row(lambda builder, row: _swap_and_negate(builder, row, 1 + x.is_complex))
+    return x(x), _each_row(lambda builder, row: _swap_and_negate(builder, row, 1 + x.is_complex))
 
 
 @intrinsic
@@ -258,13 +258,13 @@ def repeat_lanes(_: Any, x: Any) -> Any:
     """``np.repeat(x, 2, axis=1)`` for a real tile."""
     picks = [lane // 2 for lane in range(2 * x.width)]
     result = TileType(x.dtype, x.height, 2 * x.width)
-    return result(x), each_row(lambda builder, row: shuffle(builder, row, picks))
+    return result(x), _each_row(lambda builder, row: shuffle(builder, row, picks))
 
 
 @intrinsic
 def parts(_: Any, x: Any) -> Any:
     """The real components of `x`, as a real tile: twice as wide if `x` is complex."""
-    return TileType(x.part, x.height, x.size)(x), each_row(lambda builder, row: row)
+    return TileType(x.part, x.height, x.size)(x), _each_row(lambda builder, row: row)
 
 
 @intrinsic
@@ -276,19 +276,7 @@ def shift_into_exponent(_: Any, x: Any) -> Any:
         bits = builder.bitcast(row, _bits(row))
         return builder.bitcast(builder.shl(bits, constant(bits, mantissa)), row.type)
 
-    return x(x), each_row(emit_row)
-
-
-@intrinsic
-def significand(_: Any, x: Any) -> Any:
-    """The magnitudes of a float32 tile with their exponents set to 0, so always in [1, 2)."""
-
-    def emit_row(builder: ir.IRBuilder, row: ir.Value) -> ir.Value:
-        bits = builder.bitcast(row, _bits(row))
-        fraction = builder.and_(bits, constant(bits, 2**23 - 1))
-        return builder.bitcast(builder.or_(fraction, constant(bits, 127 << 23)), row.type)
-
-    return x(x), each_row(emit_row)
+    return x(x), _each_row(emit_row)
 
 
 @intrinsic
