@@ -11,7 +11,7 @@ from .._cpu.runtime import jit
 from .comparison import Check
 from .delta import Delta, Factors, Template
 from .layer import Layer
-from .softmax import Attention, Gaussian, Merge
+from .softmax import Attention, Gaussian, Index, Merge
 
 #: Those that take longest to compile come first, and those that share kernels are far apart, so
 #: that two processes seldom compile the same one.
@@ -28,6 +28,7 @@ CHECKS: list[Check] = [
     *(Factors(dtype) for dtype in ("float64", "complex128")),
     *(Template(dtype.name) for dtype in jit.ALL_DTYPES),
     *(Layer(dtype) for dtype in ("float32", "float64")),
+    Index("float32", 3, 1e-5),
     Merge("float32", 1e-5),
     Merge("float64", 1e-8),
     # A few queries have a kernel of their own. This many keys are summed in parts and merged.
@@ -41,6 +42,7 @@ CHECKS: list[Check] = [
     Gaussian("float64", 20_011, 19_997, 2, 0.1, eps=1e-7),
     Gaussian("float32", 20_011, 19_997, 2, 0.03, gradients=True),
     Attention("float64", "halfspace", 20_011, 19_997, 2, scale=20, eps=1e-12),
+    Index("float64", 2, 1e-8),
     Delta("float32", length=503, heads=(2, 4), decay="head", team=True),
     # The recurrent method is in the same kernels as the chunk method.
     *(Delta(dtype.name, "recurrent") for dtype in jit.ALL_DTYPES),

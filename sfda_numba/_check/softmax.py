@@ -12,6 +12,7 @@ import numpy as np
 from .._core.arguments import Backend
 from .._core.problems import Array
 from ..softmax import (
+    KeyIndex,
     attention,
     attention_vjp,
     kernel_log_density,
@@ -89,6 +90,31 @@ class Gaussian(NamedTuple):
         yield from _compare([fetch(x)[rows] for x in results], expected, values, self.eps)
         if self.gradients:
             yield from _compare_gradients(kernel_regression_vjp, arguments, "queries", backend)
+
+
+class Index(NamedTuple):
+    """A `KeyIndex` with a tree and a few keys beside it, asked one query at a time."""
+
+    dtype: str
+    d: int
+    eps: float
+
+    @property
+    def name(self) -> str:
+        return name_of("index", self.dtype, f"d{self.d}")
+
+    def run(self, backend: Backend) -> Iterator[Comparison]:
+        q, k, v = _points(7, 20_011, self.d, 3, self.dtype)
+        bias = normal(np.random.default_rng(1), (len(k),), float)
+        index = KeyIndex(k[:-9], v[:-9], bias=bias[:-9], eps=self.eps)
+        index.attention(q[0])
+        index.append(k[-9:], v[-9:], bias=bias[-9:])
+        rows = [index.attention(x, scale=3, return_lse=True) for x in q]
+        expected = attention(q, k, v, scale=3, bias=bias, return_lse=True, backend="reference")
+        yield from _compare([np.array(x) for x in zip(*rows, strict=True)], expected, v, self.eps)
+        got = np.array([index.kernel_log_density(x, 0.3) for x in q])
+        exact = kernel_log_density(q, k, 0.3, log_weights=bias, backend="reference")
+        yield Comparison("log density", max_error(got, exact, 1), self.eps)
 
 
 class Merge(NamedTuple):

@@ -8,10 +8,12 @@ from ._attention import attention
 from ._attention_vjp import attention_vjp
 from ._gaussian import kernel_log_density, kernel_regression
 from ._gaussian_vjp import kernel_log_density_vjp, kernel_regression_vjp
+from ._index import KeyIndex
 from ._loss import attention_loss_gradient
 from ._merge_attention import merge_attention
 
 __all__ = [
+    "KeyIndex",
     "attention",
     "attention_loss_gradient",
     "attention_vjp",

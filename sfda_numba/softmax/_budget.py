@@ -163,6 +163,14 @@ class GradientSizes(NamedTuple):
         )
 
 
+def total_error(eps: float) -> float:
+    """What the sizes of a row's errors in its weights may add up to, over its computed weight.
+
+    Such errors move an output by twice as much, as pruned keys do.
+    """
+    return (_TAIL + _WEIGHTS / 2) * min(eps, _GREATEST_EPS)
+
+
 def largest_score(eps: float) -> float:
     """Up to this size, float64 rounds a score or `lse` by at most 8 eps, as a gradient allows."""
     return min(eps, _GREATEST_GRADIENT_EPS) * 2.0**56
