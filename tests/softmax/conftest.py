@@ -45,6 +45,7 @@ def costs_like_a_cpu(request, fit, monkeypatch):
     once = "grids", "small_cell", "tree", "small_gaussian", "pairs_per_visit"
     costs = COSTS._replace(
         term=COSTS.term * VECTOR_BYTES / 32 * fit.shrink,
+        has_exponential_splines=False,
         triangle=fit(4 * COSTS.triangle),
         **{name: getattr(COSTS, name) / fit.shrink for name in once},
     )

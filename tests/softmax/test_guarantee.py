@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from numpy.polynomial.polynomial import polyder, polyval
 from scipy.interpolate import BSpline
 
 from sfda_numba import attention, kernel_log_density, kernel_regression
 from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
 from sfda_numba.softmax._budget import spline_step
+from sfda_numba.softmax._planning import exponential_splines
 from sfda_numba.softmax._planning.gaussian_taps import stencil
 from sfda_numba.softmax._planning.splines import pieces
 from tests.softmax.cases import (
@@ -213,6 +215,25 @@ def test_the_spline_bound_holds_and_is_not_slack(order):
     deconvolution = (np.sinh(step / 2) / (step / 2)) ** order
     error = abs(weights @ np.exp(step * nodes) / deconvolution / np.exp(step * offsets) - 1).max()
     assert 0.5 * allowed < error <= allowed
+
+
+@pytest.mark.parametrize("order", [4, 6, 8, 12, 16])
+@pytest.mark.parametrize("allowed", [3e-3, 1e-6, 1e-9, 2e-14])
+def test_the_exponential_spline_bounds_hold_and_are_not_slack(order, allowed):
+    step = min(exponential_splines.longest_step(order, allowed, np.inf), 3)
+    (terms, derivatives), log_gain = exponential_splines.spline_for(order, step)
+    x, nodes = np.linspace(-0.5, 0.5, 41), np.arange(order) - (order - 1) / 2
+    theta = np.linspace(-step, step, 201)[:, None]
+    divisor = np.exp(theta * x + polyval(theta**2, log_gain))
+    weights, slopes = (np.exp(theta * nodes) @ polyval(x, c.T) for c in (terms, derivatives))
+    bound, rounding = exponential_splines.error(order, step), 2.0**-53 * 4 * order
+    assert 0.3 * bound < abs(weights / divisor - 1).max() <= bound + rounding
+
+    # A mean of the keys has an error from each side. Both are here in half-widths of one step.
+    by_queries = abs(slopes / divisor - theta).max() * (order + 1) / step
+    means = np.exp(theta * nodes) * nodes @ polyval(x, terms.T) / weights
+    by_keys = 2 * abs(means - x - 2 * theta * polyval(theta**2, polyder(log_gain))).max()
+    assert by_queries + by_keys <= 5 * order**2 * (bound + rounding) / step
 
 
 @pytest.mark.parametrize("scale", [0, 1, 1000])

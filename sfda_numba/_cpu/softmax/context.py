@@ -88,7 +88,8 @@ class TreeContext(NamedTuple):
     def by_moments(self, cell: Cell, chosen: GridPlan) -> None:
         if self.plan:
             self.plan.add_cell("moments", len(cell.queries))
-        moments.solve(cell, chosen, self.values, self.scores, self.results, self.pool)
+        grids = moments.CellGrids(cell, chosen, self.scores, self.pool)
+        grids.read(grids.spread(cell.keys, self.values), cell.queries, self.results)
         failed = self._subtract_own(cell.queries) if self.scores.skips_own else cell.queries[:0]
         self.pool.advance(len(cell.queries) - len(failed))
         self.by_pairs(failed, cell.keys, cell.pruned.tail)

@@ -11,6 +11,7 @@ COSTS = Costs(
     product=4e-10,
     # With four axes, a small grid would mean far too many cells.
     grid_bytes=(48 * 2**20, 48 * 2**20, 112 * 2**20, 256 * 2**20),
+    has_exponential_splines=True,
     visit=5e-9,
     pairs_per_visit=40,
     small_cell=1.5e-3,

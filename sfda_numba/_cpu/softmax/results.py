@@ -5,16 +5,12 @@ from typing import NamedTuple
 
 from ...softmax._planning.splines import AXES
 from ..runtime.jit import inline, kernel
-from ..simd import View, clip, lane_sum, polynomial, prefetch, span
+from ..simd import View, clip, fma, lane_sum, prefetch, span, zeros
 from . import boxes
 from .boxes import CENTRE, KEY_CENTRE, REFERENCE, Scores
 
 # Rows of the results are fetched this many queries ahead, as sorted queries visit them at random.
 _LOOKAHEAD = 8
-# The series of sinh(x)/x, and of its derivative over x, in x², to double precision for the
-# |x| ≤ 1.5 that a step allows.
-_SINHC = tuple(1 / math.factorial(2 * n + 1) for n in range(11))
-_SINHC_DERIVATIVE = tuple((2 * n + 2) / math.factorial(2 * n + 3) for n in range(11))
 
 
 class Results(NamedTuple):
@@ -61,29 +57,32 @@ def write_rows(
     bias: float,
     scores: Scores,
     axes: View,
-    order: int,
+    log_gain: View,
     results: Results,
 ) -> None:
     """Write the means, and restore what the grid left out of `lse`.
 
-    `axes` is (4, AXES): the keys' steps, the units for `write_means`, and two spare rows.
+    `axes` is (3, AXES): the keys' steps, the units for `write_means`, and a spare row.
+    `log_gain` is that of `exponential_splines.Spline`.
     """
-    key_steps, units, origins, deconvolutions, c = axes[0], axes[1], axes[2], axes[3], span(0, AXES)
+    key_steps, units, origins, c = axes[0], axes[1], axes[2], span(0, AXES)
     own, last = clip(c, scores.gain.shape[0]), queries.shape[1] - 1
     gain, centre, key_centre = scores.gain[own], box[CENTRE, own], box[KEY_CENTRE, own]
-    key_offset = key_centre - box[REFERENCE, own]
+    key_offset, least_gain = key_centre - box[REFERENCE, own], scores.gain.shape[0] * log_gain[0]
     for i in range(queries.shape[0]):
         prefetch_row(results, queries, i)
         row = int(queries[i, last])
         if results.lse.shape[0]:  # always so with cotangents
             slopes = gain * (queries[i, own] - centre)
-            x = 0.5 * slopes * key_steps[c]
-            deconvolutions[c] = deconvolution = polynomial(x * x, _SINHC)
-            shift = x * polynomial(x * x, _SINHC_DERIVATIVE) / deconvolution
-            origins[c] = key_centre - 0.5 * order * key_steps[c] * shift
+            theta = slopes * key_steps[c]
+            square = theta * theta
+            excess = derivative = zeros(axes, c)
+            for power in range(log_gain.shape[0] - 1, 0, -1):
+                excess = fma(square, excess, log_gain[power])
+                derivative = fma(square, derivative, power * log_gain[power])
+            origins[c] = key_centre - 2.0 * theta * key_steps[c] * derivative
             base = boxes.score_of(queries[i], box[REFERENCE], scores)
-            base += lane_sum(slopes * key_offset)
-            product = deconvolutions[0] * deconvolutions[1] * deconvolutions[2] * deconvolutions[3]
+            base += lane_sum(slopes * key_offset - square * excess) - least_gain
             total = totals[i, 0, results.cotangents.shape[1]]
-            results.lse[row] = base + bias + math.log(total / product**order)
+            results.lse[row] = base + bias + math.log(total)
         write_means(totals[i], row, origins, units, results)

@@ -1,7 +1,7 @@
 """The kernels of the moment method: spread keys on a grid, transform it, and interpolate.
 
 A grid is a matrix with a row for each node, in C order, and a column for each value channel. The
-moments are those of the cardinal B-spline of an even order, so that every term is positive.
+moments are those of a B-spline of an even order, so that every term is positive.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class Lattice(NamedTuple):
     intervals: View
     #: (AXES,): rows between neighbouring nodes, with the grid's own axes last.
     strides: View
-    #: (2, order, order): see `pieces_and_derivatives`.
+    #: (2, order, terms): see `pieces_and_derivatives`.
     pieces: View
 
 
@@ -88,7 +88,7 @@ def _locate(
     coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int
 ) -> None:
     """Find the stencils of a block of points, and if there are two `kinds`, their derivatives."""
-    d, order = lattice.centre.shape[0], lattice.pieces.shape[1]
+    d, (_, order, powers) = lattice.centre.shape[0], lattice.pieces.shape
     for c in spans(count, lanes(coordinates, 4)):
         corner = zeros(coordinates, c)
         for axis in range(d):
@@ -99,7 +99,7 @@ def _locate(
                 weights, terms = stencils.weights[kind, slot], lattice.pieces[kind]
                 for node in range(order // 2):  # a node and its mirror image share their terms
                     even = odd = zeros(coordinates, c)
-                    for power in range(order - 2, -1, -2):
+                    for power in range(powers - 2, -1, -2):
                         even = fma(square, even, terms[node, power])
                         odd = fma(square, odd, terms[node, power + 1])
                     weights[node, c], mirrored = fma(x, odd, even), fma(-x, odd, even)

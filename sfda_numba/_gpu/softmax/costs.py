@@ -16,6 +16,7 @@ COSTS = Costs(
     grids=3e-5,
     product=1e-12,
     grid_bytes=(2**26, 2**26, 2**28, 2**29),
+    has_exponential_splines=False,
     # About 250 bytes of memory traffic, half of them scattered.
     visit=1.5e-10,
     pairs_per_visit=300,

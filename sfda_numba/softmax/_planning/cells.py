@@ -12,7 +12,7 @@ from .._budget import Budget
 from .._problem import SoftmaxProblem
 from . import grids
 from .costs import Costs, channels_for
-from .grids import GridPlan
+from .grids import GridPlan, Steps
 
 Counts: TypeAlias = Any
 
@@ -53,21 +53,22 @@ class Planner(NamedTuple):
 
     d: int
     channels: int
-    #: The relative error that splines may give a weight.
-    error: float
+    steps: Steps
     pair_seconds: float
     costs: Costs
 
     @classmethod
     def of(cls, problem: SoftmaxProblem, budget: Budget, costs: Costs) -> "Planner":
         _, _, _, d, dv = problem.shape
-        error = budget.spline_error(problem.skips_own, bool(problem.gradient_moments))
+        has_cotangents = bool(problem.gradient_moments)
+        error = budget.spline_error(problem.skips_own, has_cotangents)
+        steps = grids.steps_for(d, error, costs.has_exponential_splines, has_cotangents)
         return cls(
-            d, channels_for(dv), error, costs.pair_seconds(d, problem.columns, budget), costs
+            d, channels_for(dv), steps, costs.pair_seconds(d, problem.columns, budget), costs
         )
 
     def grids(self, coupling: Sequence[float], points: float) -> GridPlan | None:
-        return grids.cheapest(coupling, points, self.channels, self.error, self.costs)
+        return grids.cheapest(coupling, points, self.channels, self.steps, self.costs)
 
     def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> GridPlan | None:
         """For a cell that can't be split, the grids if they beat its pairs."""
@@ -77,7 +78,7 @@ class Planner(NamedTuple):
     def is_leaf(self, n: Counts, m: Counts) -> Any:
         """Whether moments are out of the question, for the cell and for its parts."""
         seconds = self.pair_seconds * n * m
-        point = grids.cheapest_point(self.d, self.channels, self.error, self.costs)
+        point = grids.cheapest_point(self.d, self.channels, self.steps, self.costs)
         moments_lose = (seconds < (n + m) * point) & (n <= _MOST_QUERIES)
         return (seconds < self.costs.small_cell) | moments_lose | (n < 2)
 

@@ -26,6 +26,8 @@ class Costs(NamedTuple):
     product: float
     #: The most bytes in a cell's grid, for each number of axes.
     grid_bytes: tuple[int, ...]
+    #: Whether its splines are exponential ones, rather than cardinal.
+    has_exponential_splines: bool
 
     #: Pruning a key or partitioning a query, in one cell.
     visit: float

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..._core.problems import Array
 from .._budget import spline_step
+from . import exponential_splines
 from .costs import CHANNELS, Costs
 from .splines import AXES
 
@@ -21,10 +22,17 @@ LEAST_COUPLING = 0.01
 # Scores may vary by this much over a cell before a product of exponentials could leave float64.
 _GREATEST_COUPLING = 200
 _GREATEST_STEP = 3.0
+# A spline's derivative, which gives a mean of the keys, may have this multiple of its error.
+_SLOPE_ERROR = 6
+
+#: The orders worth trying, each with the greatest change of score across a step.
+Steps: TypeAlias = list[tuple[int, float]]
 
 
 class GridPlan(NamedTuple):
     order: int
+    #: The most that a score changes from one node to the next.
+    step: float
     #: Steps along each axis.
     key_intervals: list[int]
     query_intervals: list[int]
@@ -35,32 +43,46 @@ class GridPlan(NamedTuple):
     def seconds(self, points: float) -> float:
         return self.fixed_seconds + points * self.point_seconds
 
+    def greatest_couplings(self) -> Array:
+        """The most that these grids allow on each axis."""
+        keys, queries = np.array(self.key_intervals), np.array(self.query_intervals)
+        return np.asarray(self.step / 2 * np.minimum(keys, queries / (1 + (self.order - 2) / keys)))
+
 
 @functools.lru_cache(maxsize=64)
-def _steps(d: int, error: float) -> list[tuple[int, float]]:
-    """The orders worth trying, each with the greatest change of score across a step."""
+def steps_for(d: int, error: float, is_exponential: bool, has_derivatives: bool) -> Steps:
+    """The splines for this relative error in each weight."""
+    if not 0 < d <= AXES:
+        return []
     share = math.expm1(math.log1p(error) / (2 * d))
+    slope = _SLOPE_ERROR * error if has_derivatives else math.inf
     orders = next(orders for least, orders in ORDERS.items() if error > least)
-    return [(order, min(spline_step(order, share), _GREATEST_STEP)) for order in orders]
+    steps = (
+        exponential_splines.longest_step(order, share, slope)
+        if is_exponential
+        else spline_step(order, share)
+        for order in orders
+    )
+    return [(order, min(step, _GREATEST_STEP)) for order, step in zip(orders, steps, strict=True)]
 
 
-def cheapest_point(d: int, channels: int, error: float, costs: Costs) -> float:
+def cheapest_point(d: int, channels: int, steps: Steps, costs: Costs) -> float:
     """The least time that moments can take for a key or a query."""
-    return costs.point_seconds(_steps(d, error)[0][0], d, channels) if 0 < d <= AXES else math.inf
+    return costs.point_seconds(steps[0][0], d, channels) if steps else math.inf
 
 
 def cheapest(
-    coupling: Sequence[float], points: float, channels: int, error: float, costs: Costs
+    coupling: Sequence[float], points: float, channels: int, steps: Steps, costs: Costs
 ) -> GridPlan | None:
-    """The best grids for this relative error in each weight, if any will do.
+    """The best grids, if any will do.
 
     An axis's coupling is the greatest product of a query's and a key's offsets from their centres.
     """
     d = len(coupling)
-    if not 0 < d <= AXES or not sum(coupling) <= _GREATEST_COUPLING:
+    if not sum(coupling) <= _GREATEST_COUPLING:
         return None
     options = []
-    for order, step in _steps(d, error):
+    for order, step in steps:
         keys = [max(1, math.ceil(2 * c / step)) for c in coupling]
         # The queries' grid must also serve the key nodes that lie beyond the keys.
         queries = [
@@ -76,9 +98,8 @@ def cheapest(
             products += 40 * entries / channels * CHANNELS
         if 8 * most * channels <= costs.grid_bytes[d - 1]:
             fixed = costs.grids + costs.product * products * channels / CHANNELS
-            options.append(
-                GridPlan(order, keys, queries, costs.point_seconds(order, d, channels), fixed)
-            )
+            point = costs.point_seconds(order, d, channels)
+            options.append(GridPlan(order, step, keys, queries, point, fixed))
     return min(options, key=lambda option: option.seconds(points), default=None)
 
 
