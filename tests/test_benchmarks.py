@@ -25,7 +25,8 @@ stale
 
 
 def test_every_public_function_has_a_history():
-    assert sorted(FUNCTIONS) == sorted(sfda_numba.__all__)
+    """The classes, whose names are capitalised, have suites of their own."""
+    assert sorted(FUNCTIONS) == sorted(filter(str.islower, sfda_numba.__all__))
 
 
 def names_a_path(text):

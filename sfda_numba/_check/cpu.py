@@ -28,6 +28,7 @@ CHECKS: list[Check] = [
     *(Factors(dtype) for dtype in ("float64", "complex128")),
     *(Template(dtype.name) for dtype in jit.ALL_DTYPES),
     *(Layer(dtype) for dtype in ("float32", "float64")),
+    Attention("float32", "prefix", 5003, 4999, 1, scale=30),
     Index("float32", 3, 1e-5),
     Merge("float32", 1e-5),
     Merge("float64", 1e-8),
@@ -36,7 +37,7 @@ CHECKS: list[Check] = [
     # Points this many bandwidths apart have a backward kernel of their own.
     Gaussian("float64", 2003, 1999, 1, 5e-4, eps=1e-8, gradients=True),
     # These take splines of orders 4, 6, 8, 10, 12 and 16, with vectors of any size.
-    Attention("float32", "prefix", 20_011, 19_997, 1, scale=1, eps=1e-2),
+    Attention("float32", "halfspace", 20_011, 19_997, 1, scale=1, eps=1e-2),
     Attention("float32", "halfspace", 20_011, 19_997, 2, scale=3),
     Attention("float64", "halfspace", 20_011, 19_997, 2, scale=1, eps=1e-8),
     Gaussian("float64", 20_011, 19_997, 2, 0.1, eps=1e-7),

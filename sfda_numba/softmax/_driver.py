@@ -177,6 +177,7 @@ def _solve_covered(problem: SoftmaxProblem, call: Call) -> Results:
     batch, n, m, d, dv = problem.shape
     if call.plan:
         method = "halfspace" if call.method == "auto" else call.method
+        method = "prefix" if methods.takes_prefix(problem, call.method, call.costs) else method
         call.plan.choices.append(Choice(method, batch, d))
     if not problem.is_causal:
         is_dense = methods.is_dense(call.method, n, m, d, dv, call.budget, call.costs, batch)

@@ -46,6 +46,7 @@ def costs_like_a_cpu(request, fit, monkeypatch):
     costs = COSTS._replace(
         term=COSTS.term * VECTOR_BYTES / 32 * fit.shrink,
         triangle=fit(4 * COSTS.triangle),
+        prefix_columns=0,
         **{name: getattr(COSTS, name) / fit.shrink for name in once},
     )
     monkeypatch.setattr("sfda_numba._gpu.softmax.costs.COSTS", costs)

@@ -166,7 +166,7 @@ def test_causal(n, m, causal, method, d, plan, backend, fit):
     mask = np.arange(m) % fit(1000) > fit(300)
     options = {"scale": -2, "mask": mask, "causal": causal, "return_lse": True}
     results = attention(q, k, v, method=method, backend=backend, **options)
-    assert plan.queries("moments")
+    assert plan.queries("moments", "prefix")
     rows = np.arange(0, n, fit(97))
     is_seen = mask & (np.arange(m) <= rows[:, None] + (m - n) * (causal == "lower_right"))
     expected = oracle(q[rows], k, v, -2, np.where(is_seen, 0, -np.inf))
@@ -186,7 +186,7 @@ def test_low_rank_takes_the_fast_path(dtype, low, rank, plan, backend, fit):
     )
     q, k, v = (x.astype(dtype) for x in (q, k, np.sign(k[:, :3])))
     output, lse = attention(q, k, v, return_lse=True, backend=backend)
-    assert plan.queries("moments") > len(q) / 2
+    assert plan.queries("moments", "prefix") > len(q) / 2
     rows, eps = telling_rows(q), 1e-5 if dtype == "float32" else 1e-8
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1 / 8), v, eps)
 
@@ -256,4 +256,4 @@ def test_an_outlier_neither_spoils_nor_slows_the_other_rows(
     (q if side == "q" else k)[0] = size if side == "q" else -size
     output, lse = attention(q, k, v, scale=1, return_lse=True, backend=backend)
     assert_within((output[1:30], lse[1:30]), oracle(q[1:30], k, v, 1), v, 1e-8)
-    assert plan.queries("moments") > fit(15_000)
+    assert plan.queries("moments", "prefix") > fit(15_000)

@@ -24,4 +24,5 @@ COSTS = Costs(
     node=(5e-9, 1e-9, 6e-10),
     convolution_bytes=512 * 2**20,
     gaussian_tree=4e-7,
+    prefix_columns=8,
 )

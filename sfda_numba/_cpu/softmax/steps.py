@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._driver import Call
+from ...softmax._planning import methods
 from ...softmax._planning.causal import Block
 from ...softmax._problem import Results, SoftmaxProblem
 from ..runtime.fork_join import ForkJoinPool
@@ -29,20 +30,25 @@ def solve_tree(
 ) -> Results:
     """There is one block, which is the whole problem."""
     _, n, _, _, dv = problem.shape
-    keys, q = prepared.keys, problem.entry(0)[0]
+    keys, q, scale = prepared.keys, problem.entry(0)[0], problem.score.scale
     if not keys.size:
         return np.zeros((1, n, problem.columns)), np.full((1, n * call.wants_lse), -np.inf)
-    # Cells need gains that aren't negative, so the sign of the scale goes into the queries.
-    queries = query_rows(np.negative(q, dtype=float) if problem.score.scale < 0 else q, pool)
-    context = TreeContext.of(problem, prepared, call, pool)
-    if call.method == "convolution":
-        queries = convolution.solve(context, queries, keys)
-    (prefix.solve if call.method == "prefix" else tree.solve)(context, queries, keys)
-    output = context.results.output
+    if methods.takes_prefix(problem, call.method, call.costs) and not problem.gradient_moments:
+        output, lse = prefix.solve(q[:, 0], scale, prepared, call.budget, call.wants_lse, dv, pool)
+        if call.plan:
+            call.plan.add_cell("prefix", n)
+    else:
+        # Cells need gains that aren't negative, so the sign of the scale goes into the queries.
+        queries = query_rows(np.negative(q, dtype=float) if scale < 0 else q, pool)
+        context = TreeContext.of(problem, prepared, call, pool)
+        if call.method == "convolution":
+            queries = convolution.solve(context, queries, keys)
+        tree.solve(context, queries, keys)
+        output, lse, _ = context.results
     if prepared.units is not None:
         with np.errstate(over="ignore"):
             output[:, :dv] *= prepared.units
-    return output[None], context.results.lse[None]
+    return output[None], lse[None]
 
 
 def merge(outputs: Sequence[Array], lses: Sequence[Array]) -> Results:

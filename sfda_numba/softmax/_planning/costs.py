@@ -54,6 +54,9 @@ class Costs(NamedTuple):
     #: What the tree would take in its place, for each point and axis.
     gaussian_tree: float
 
+    #: On a line, the prefix method beats the tree if there are fewer value columns than this.
+    prefix_columns: int = 0
+
     def pair_seconds(self, d: int, columns: int, budget: Budget) -> float:
         return (d + max(columns, 4) + 8) * budget.dtype.itemsize * self.term
 

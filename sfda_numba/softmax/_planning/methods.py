@@ -38,6 +38,16 @@ def is_dense(
     return method == "auto" and not may_gain(n, m, d, dv, budget, costs, sharers)
 
 
+def takes_prefix(problem: SoftmaxProblem, method: str, costs: Costs) -> bool:
+    """Whether a sum that isn't dense goes to the prefix method."""
+    if method != "auto":
+        return method == "prefix"
+    _, _, _, d, dv = problem.shape
+    if d > 1 or dv >= costs.prefix_columns or problem.gradient_moments:
+        return False
+    return not problem.bias.any() or not problem.bias[problem.bias > -np.inf].any()
+
+
 def may_any_gain(problem: SoftmaxProblem, costs: Costs) -> bool:
     """Whether samples of any batch entry promise pruning or a low rank. They may be unchecked."""
     budget = Budget.split(problem.eps, problem.dtype)

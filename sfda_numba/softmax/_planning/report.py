@@ -18,7 +18,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 #: What became of a cell. Only a backward pass recentres one, to sum it about an origin of its own.
-Kind: TypeAlias = Literal["pairs", "moments", "convolution", "split", "peeled", "recentred"]
+Kind: TypeAlias = Literal[
+    "pairs", "moments", "prefix", "convolution", "split", "peeled", "recentred"
+]
 
 
 class Choice(NamedTuple):
