@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
 from ._core.arguments import as_array
@@ -122,27 +123,33 @@ def _apply(rule: Rule, arguments: Arguments, half: Any = None) -> list[jax.Array
 
         return list(_on_host(run, results + saved * saves, arrays))
 
-    def forward_and_save(arrays: _Arrays) -> tuple[list[jax.Array], Any]:
-        arrays = jax.tree.map(jnp.asarray, arrays)  # a Python number arrives here as it was given
+    def forward_and_save(primals: dict[str, Any]) -> tuple[list[jax.Array], Any]:
+        # A Python number arrives here as it was given.
+        arrays = {name: jnp.asarray(x.value) for name, x in primals.items()}
         outputs = forward(arrays, True)
-        return outputs[: len(results)], (arrays, outputs[len(results) :])
+        # Names can reach the backward pass only as part of a tree's structure.
+        perturbed = dict.fromkeys(name for name, x in primals.items() if x.perturbed)
+        return outputs[: len(results)], (arrays, outputs[len(results) :], perturbed)
 
-    def backward(kept: Any, cotangents: Sequence[jax.Array]) -> tuple[dict[str, Any]]:
-        arrays, saved = kept
+    def backward(kept: Any, cotangents: Sequence[Any]) -> tuple[dict[str, Any]]:
+        arrays, saved, perturbed = kept
+        cotangents = [
+            jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in cotangents
+        ]
         wanted = {
-            name: _struct(x)
-            for name, x in arrays.items()
-            if name in rule.variables and jnp.issubdtype(x.dtype, jnp.inexact)
+            name: _struct(arrays[name])
+            for name in perturbed
+            if name in rule.variables and jnp.issubdtype(arrays[name].dtype, jnp.inexact)
         }
 
         # JAX's cotangents and gradients are the conjugates of the library's.
         def run(buffers: Arguments, arrays: Arguments, saved: Any, cotangents: Any) -> Arguments:
             given = [x.conj() if x.dtype.kind == "c" else x for x in cotangents]
-            gradients = rule.gradients(static | arrays, unpacked(saved), given, buffers)
+            gradients = rule.gradients(static | arrays, unpacked(saved), given, buffers, wanted)
             for x in gradients.values():
                 if x.dtype.kind == "c":
                     np.conjugate(x, out=x)
-            return {name: gradients[name] for name in wanted}
+            return gradients
 
         gradients = _on_host(run, wanted, arrays, saved, cotangents)
         return ({name: gradients.get(name) for name in arrays},)
@@ -150,7 +157,7 @@ def _apply(rule: Rule, arguments: Arguments, half: Any = None) -> list[jax.Array
     if _is_traced(arrays):
         static = snapshots(static)  # both passes may run long after this call
         function = jax.custom_vjp(lambda arrays: forward(arrays, False))
-        function.defvjp(forward_and_save, backward)
+        function.defvjp(forward_and_save, backward, symbolic_zeros=True)
         output, *others = function(arrays)
     else:  # nothing can ask for a gradient, and `custom_vjp` is slow
         output, *others = forward(arrays, False)

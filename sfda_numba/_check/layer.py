@@ -57,8 +57,8 @@ class Layer(NamedTuple):
         for got, expected in zip(results, rule.forward(exact, True, {}), strict=True):
             yield self.compare(name, got, expected)
         cotangents = [normal(np.random.default_rng(1), x.shape, x.dtype) for x in results]
-        gradients = rule.backward(ours, [], cotangents, {})
-        for variable, expected in rule.backward(exact, [], cotangents, {}).items():
+        gradients = rule.backward(ours, [], cotangents, {}, rule.variables)
+        for variable, expected in rule.backward(exact, [], cotangents, {}, rule.variables).items():
             yield self.compare(f"d_{variable} of {name}", gradients[variable], expected)
 
     def decoding(self) -> Iterator[Comparison]:

@@ -114,15 +114,11 @@ class BackendProtocol(Protocol):
         """The results from values that haven't been validated."""
 
     def try_unchecked_gradients(
-        self,
-        inputs: SoftmaxInputs,
-        cotangents: tuple[Array, Array],
-        wants_bias: bool,
-        how: Execution,
+        self, inputs: SoftmaxInputs, request: GradientRequest, how: Execution
     ) -> tuple[Array, Array, Array, Array] | None:
         """Each batch entry's gradients of q, k, v and the bias, for dot products."""
 
     def try_gaussian_gradients(
-        self, problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
+        self, problem: SoftmaxProblem, request: GradientRequest, how: Execution
     ) -> tuple[Array, Array, Array, Array] | None:
         """The gradient moments over keys and over queries, and the gradients of v and the bias."""

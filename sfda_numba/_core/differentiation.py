@@ -1,7 +1,7 @@
 """What the ``*_vjp`` functions, and the PyTorch and JAX operators, need of a function."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -17,6 +17,8 @@ Gradients: TypeAlias = dict[str, Array]
 #: Contiguous arrays that the caller already has for results, by position, or gradients, by name.
 #: An entry may instead be the half-precision dtype that the caller would round to.
 Buffers: TypeAlias = Mapping[Any, Array | np.dtype[Any]]
+#: The names of the variables whose gradients are asked for.
+Wanted: TypeAlias = Collection[str]
 Pullback: TypeAlias = Callable[..., Gradients]
 
 
@@ -30,7 +32,7 @@ class Spec(NamedTuple):
 class Rule(NamedTuple):
     """A function's two passes, which share nothing but arrays.
 
-    The last argument of each is `Buffers`, in which it may build what it returns.
+    Each is given `Buffers`, in which it may build what it returns.
     """
 
     function: Callable[..., Any]
@@ -42,7 +44,8 @@ class Rule(NamedTuple):
     #: Those results and those saved arrays, from arguments whose arrays are `Spec`.
     specs: Callable[[Arguments], tuple[list[Spec], list[Spec]]]
     #: From what was saved, if anything, and the cotangents, gradients for `like_argument`.
-    backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers], Gradients]
+    #: Only those that are wanted need to be there, or to be right.
+    backward: Callable[[Arguments, Sequence[Array], Sequence[Array], Buffers, Wanted], Gradients]
     #: Whether its kernels read and write half precision on the host, as well as on the GPU.
     takes_half: bool = False
 
@@ -64,13 +67,14 @@ class Rule(NamedTuple):
         saved: Sequence[Array],
         cotangents: Sequence[Array],
         buffers: Buffers,
+        wanted: Wanted,
     ) -> Gradients:
-        """One for each variable that is given, in its shape and, if it can be, its dtype."""
-        found = self.backward(arguments, saved, cotangents, buffers)
-        given = {name: arguments[name] for name in self.variables if arguments[name] is not None}
+        """One for each wanted variable, in its shape and, if it can be, its dtype."""
+        found = self.backward(arguments, saved, cotangents, buffers, wanted) if wanted else {}
         with np.errstate(over="ignore", under="ignore"):
             return {
-                name: like_argument(found[name], as_stored(name, x)) for name, x in given.items()
+                name: like_argument(found[name], as_stored(name, arguments[name]))
+                for name in wanted
             }
 
     def vjp(
@@ -96,8 +100,11 @@ class Rule(NamedTuple):
         kept = snapshots(arguments | dict.fromkeys(uncopied)) | uncopied
         results, saved = outputs[: len(names)], outputs[len(names) :]
         specs, xp = [Spec(x.shape, x.dtype) for x in results], namespace(results[0])
+        given = [name for name in self.variables if arguments[name] is not None]
 
-        def pullback(*cotangents: ArrayLike | None) -> Gradients:
+        def pullback(
+            *cotangents: ArrayLike | None, wrt: str | Iterable[str] | None = None
+        ) -> Gradients:
             if not 0 < len(cotangents) <= len(names):
                 raise TypeError(
                     f"the pullback got {len(cotangents)} cotangents; expected one for each of "
@@ -113,9 +120,22 @@ class Rule(NamedTuple):
                 _cotangent(name, spec, x, xp)
                 for name, spec, x in zip_longest(names, specs, cotangents)
             ]
-            return self.gradients(kept, saved, arrays, {})
+            return self.gradients(kept, saved, arrays, {}, _chosen(wrt, given))
 
         return (tuple(results) if len(names) > 1 else results[0]), pullback
+
+
+def _chosen(wrt: str | Iterable[str] | None, given: list[str]) -> list[str]:
+    if wrt is None:
+        return given
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    for name in names:
+        if not (isinstance(name, str) and name in given):
+            raise ValueError(
+                f"wrt has {name!r}; expected the names of arguments that were given and have "
+                f"gradients: {', '.join(given)}"
+            )
+    return [name for name in given if name in names]
 
 
 def _fingerprints(

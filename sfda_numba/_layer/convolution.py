@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._core.arguments import INTEGER, Backend, as_array
-from .._core.differentiation import Buffers, Gradients, Rule, Spec
+from .._core.differentiation import Buffers, Gradients, Rule, Spec, Wanted
 from .._core.layer import Convolution
 from .._core.problems import Array
 from .._core.signatures import Arguments
@@ -88,7 +88,11 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 
 def _backward(
-    arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array], buffers: Buffers
+    arguments: Arguments,
+    saved: Sequence[Array],
+    cotangents: Sequence[Array],
+    buffers: Buffers,
+    _wanted: Wanted,
 ) -> Gradients:
     (kernels, how), (d_output, d_state) = kernels_for(arguments), cotangents
     problem = _problem(arguments)

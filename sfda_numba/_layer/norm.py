@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._core.arguments import Backend
-from .._core.differentiation import Buffers, Gradients, Rule, Spec
+from .._core.differentiation import Buffers, Gradients, Rule, Spec, Wanted
 from .._core.layer import Norm
 from .._core.problems import Array
 from .._core.signatures import Arguments
@@ -68,7 +68,11 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 
 def _backward(
-    arguments: Arguments, saved: Sequence[Array], cotangents: Sequence[Array], buffers: Buffers
+    arguments: Arguments,
+    saved: Sequence[Array],
+    cotangents: Sequence[Array],
+    buffers: Buffers,
+    _wanted: Wanted,
 ) -> Gradients:
     (kernels, how), problem = kernels_for(arguments), _problem(arguments)
     shape, d_output = arguments["x"].shape, _as_rows(cotangents[0])

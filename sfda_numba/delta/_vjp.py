@@ -14,7 +14,7 @@ from .._backends import backend_named, execution_of
 from .._core.arguments import result_dtype
 from .._core.arrays import snapshot
 from .._core.backend import Execution
-from .._core.differentiation import Buffers, Gradients, Pullback, Rule, Spec, buffer_or_new
+from .._core.differentiation import Buffers, Gradients, Pullback, Rule, Spec, Wanted, buffer_or_new
 from .._core.problems import Array, DeltaGradients, DeltaProblem
 from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
@@ -129,6 +129,7 @@ def _backward(
     saved: Sequence[Array],
     cotangents: Sequence[Array],
     buffers: Buffers,
+    _wanted: Wanted,
     allows_padding: bool = False,
 ) -> Gradients:
     problem, layout, how = _problem(arguments, allows_padding)

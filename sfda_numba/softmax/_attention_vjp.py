@@ -12,7 +12,7 @@ from .._backends import backend_named, execution_of
 from .._core.arguments import as_operand, result_dtype
 from .._core.arrays import namespace
 from .._core.backend import Execution
-from .._core.differentiation import Gradients, Pullback, Rule, Spec, summed_to
+from .._core.differentiation import Gradients, Pullback, Rule, Spec, Wanted, summed_to
 from .._core.problems import Array
 from .._core.signatures import Arguments, same_signature
 from .._gpu.placement import placed
@@ -45,6 +45,7 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
         ``pullback(d_output)``, or with ``return_lse=True``, ``pullback(d_output, d_lse=None)``.
         Each cotangent has its result's shape, or is a scalar, or None for zero. It returns a dict
         with the gradients of `q`, `k`, `v` and any `bias`, each in that argument's shape.
+        With ``wrt=``, a name or several, it finds only those.
 
     Notes
     -----
@@ -70,10 +71,12 @@ def attention_vjp(*positional: Any, **keywords: Any) -> tuple[Any, Pullback]:
     if arguments["v"] is not None:
         return results, pullback
 
-    def pullback_of_lse(d_output: None, d_lse: ArrayLike | None = None) -> Gradients:
+    def pullback_of_lse(
+        d_output: None, d_lse: ArrayLike | None = None, *, wrt: Any = None
+    ) -> Gradients:
         if d_output is not None:
             raise TypeError("v is None, so there is no output; expected pullback(None, d_lse)")
-        return pullback(None, d_lse)
+        return pullback(None, d_lse, wrt=wrt)
 
     return (None, results[1]), pullback_of_lse
 
@@ -99,19 +102,20 @@ def _specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 
 def _backward(
-    arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
+    arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any, wanted: Wanted
 ) -> Gradients:
     how = execution_of(arguments)
     inputs = parse_attention(**{name: arguments[name] for name in _PARSED}, xp=how.backend.xp)
     batch, n, dv = inputs.entries, inputs.q.shape[-2], inputs.v.shape[-1]
     d_lse = cotangents[1] if len(cotangents) > 1 else namespace(inputs.q).zeros(batch * n)
-    d_output, d_lse = cotangents[0].reshape(batch, n, dv), d_lse.reshape(batch, n)
-    wants_bias = arguments["bias"] is not None
-    by_entry = how.backend.try_unchecked_gradients(inputs, (d_output, d_lse), wants_bias, how)
-    by_entry = by_entry or _checked_gradients(inputs, GradientRequest(d_output, d_lse), how)
+    request = GradientRequest(
+        cotangents[0].reshape(batch, n, dv), d_lse.reshape(batch, n), frozenset(wanted)
+    )
+    by_entry = how.backend.try_unchecked_gradients(inputs, request, how)
+    by_entry = by_entry or _checked_gradients(inputs, request, how)
     found = {}
     for name, x in zip(RULE.variables, by_entry, strict=True):
-        if arguments[name] is not None:
+        if name in wanted:
             x = summed_to(x.reshape(*inputs.batch, *x.shape[1:]), getattr(inputs, name).shape)
             found[name] = x.reshape(as_operand(name, arguments[name]).shape)
     return found

@@ -11,7 +11,7 @@ from .._backends import backend_named, execution_of
 from .._core.arguments import as_operand, result_dtype
 from .._core.arrays import to_device
 from .._core.blas import serial_blas_for
-from .._core.differentiation import Gradients, Pullback, Rule, Spec
+from .._core.differentiation import Gradients, Pullback, Rule, Spec, Wanted
 from .._core.problems import Array
 from .._core.signatures import Arguments, same_signature
 from ._backward import gradients, times_exp
@@ -22,6 +22,15 @@ from ._times import accepts_times
 
 _VARIABLES = "queries", "points", "values", "bandwidth", "covariance", "weights", "log_weights"
 _PARSED = *_VARIABLES, "leave_one_out", "eps"
+# What each variable's gradient is made from, as in `GradientRequest`.
+_SOURCES = {
+    "queries": "q",
+    "points": "k",
+    "values": "v",
+    "weights": "weights",
+    "log_weights": "bias",
+    "covariance": "spread",
+}
 
 
 @accepts_times
@@ -42,7 +51,8 @@ def kernel_regression_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pul
         ``pullback(d_fitted)`` takes an array of that shape, or a scalar. It returns a dict with the
         gradient of each of `queries`, `points`, `values`, `bandwidth`, `covariance`, `weights` and
         `log_weights` that was given, in that argument's shape. That of `covariance` is symmetric.
-        Those of times and durations are per second.
+        Those of times and durations are per second. With ``wrt=``, a name or several, it finds
+        only those.
 
     See Also
     --------
@@ -74,7 +84,8 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
     -------
     log_pdf : ndarray
     pullback : callable
-        ``pullback(d_log_pdf)``, as in `kernel_regression_vjp`.
+        ``pullback(d_log_pdf)``, as in `kernel_regression_vjp`. It is quickest for the kernel's
+        gradient alone, as with ``wrt="bandwidth"``.
 
     Examples
     --------
@@ -83,7 +94,7 @@ def kernel_log_density_vjp(*positional: Any, **keywords: Any) -> tuple[Array, Pu
     >>> from sfda_numba import kernel_log_density_vjp
     >>> for bandwidth in 1, 2, 4:
     ...     _, pullback = kernel_log_density_vjp([2], [0], bandwidth)
-    ...     print(pullback(1)["bandwidth"].round(6))
+    ...     print(pullback(1, wrt="bandwidth")["bandwidth"].round(6))
     3.0
     0.0
     -0.1875
@@ -105,7 +116,7 @@ def _density_specs(arguments: Arguments) -> tuple[list[Spec], list[Spec]]:
 
 @np.errstate(all="ignore")
 def _backward(
-    arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any
+    arguments: Arguments, _saved: Any, cotangents: Sequence[Array], _buffers: Any, wanted: Wanted
 ) -> Gradients:
     how, is_density = execution_of(arguments), "values" not in arguments
     xp, parsed = how.backend.xp, {name: arguments.get(name) for name in _PARSED}
@@ -117,11 +128,10 @@ def _backward(
         given = {name: x for name in _VARIABLES if (x := parsed[name]) is not None}
         return {k: xp.full(as_operand(k, x).shape, fill, inputs.dtype) for k, x in given.items()}
     g, d_lse = (xp.empty((n, 0)), cotangents[0]) if is_density else (cotangents[0], xp.zeros(n))
+    is_per_axis = "bandwidth" in wanted and as_operand("bandwidth", arguments["bandwidth"]).ndim
+    sources = _SOURCES | {"bandwidth": "diagonal" if is_per_axis else "trace"}
     request = GradientRequest(
-        g.reshape(1, n, dv),
-        d_lse.reshape(1, n),
-        wants_weights=arguments["weights"] is not None,
-        wants_covariance=arguments["covariance"] is not None,
+        g.reshape(1, n, dv), d_lse.reshape(1, n), frozenset(sources[name] for name in wanted)
     )
     found = gradients(sanitized, request, how)
     d_q, d_lse, d_k, d_v, d_log_weights, d_weights, spread, trace = (x[0] for x in found)
@@ -129,9 +139,9 @@ def _backward(
     if sanitized.replaced_keys is not None:  # as for a point that is infinitely far away
         d_weights = np.where(sanitized.replaced_keys, 0, d_weights)
     if is_density:  # it is divided by the total weight, and by the kernel's normalising constant
-        if arguments["log_weights"] is not None:
+        if "log_weights" in wanted:
             d_log_weights -= _through_total(bias, d_lse, inputs.skips_own, bias)
-        if request.wants_weights:
+        if "weights" in wanted:
             d_weights -= _through_total(bias, d_lse, inputs.skips_own, 0.0)
         total = d_lse.sum()
         spread, trace = spread - total * xp.eye(d), trace - total * d
@@ -143,10 +153,10 @@ def _backward(
             units = np.sqrt(sanitized.inputs.score.gains(d))
             jacobian = to_device(whitening / units[:, None], xp)
             d_q, d_k = d_q @ jacobian, d_k @ jacobian
-        if request.wants_covariance:
+        if "covariance" in wanted:
             whitening = to_device(whitening, xp)
             of_kernel = {"covariance": whitening.T @ (spread + spread.T) @ whitening / 4}
-        elif as_operand("bandwidth", arguments["bandwidth"]).ndim:
+        elif is_per_axis:
             of_kernel = {"bandwidth": spread.diagonal() / to_device(kernel.factor, xp)}
         else:
             of_kernel = {"bandwidth": trace / kernel.factor[0]}

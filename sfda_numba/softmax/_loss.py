@@ -97,7 +97,7 @@ def attention_loss_gradient(
         backend=backend, workers=workers, progress=progress, check_values=check_values,
     )  # fmt: skip
     residual = output - e
-    d_q = pullback(residual)["q"]
+    d_q = pullback(residual, wrt="q")["q"]
     with serial_blas_for(entries):
         gradient = a1.T @ d_q
     return float((residual**2).sum() / 2), gradient.astype(dtype).reshape(x_shape)

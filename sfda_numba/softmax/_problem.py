@@ -118,13 +118,16 @@ class SoftmaxProblem(NamedTuple):
 
 
 class GradientRequest(NamedTuple):
-    """The cotangents of an `expanded` problem's results, and the optional gradients to find."""
+    """The cotangents of an `expanded` problem's results, and the gradients to find."""
 
     d_output: Array  # (batch, n, dv)
     d_lse: Array  # (batch, n)
-    #: Whether `SoftmaxGradients.weights` is wanted, and `spread` off its diagonal.
-    wants_weights: bool = False
-    wants_covariance: bool = False
+    #: Fields of `SoftmaxGradients`, or "diagonal" for that of `spread`. Others may hold anything.
+    wanted: frozenset[str]
+
+    def wants(self, *names: str) -> bool:
+        """Whether any of these is wanted."""
+        return not self.wanted.isdisjoint(names)
 
 
 class CompactCell(NamedTuple):

@@ -5,6 +5,7 @@ or transformed goes through it.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -192,7 +193,7 @@ class Operator:
         def define_both(name: str, *tags: torch.Tag) -> tuple[Any, Any]:
             forward = define(name, passes.forward, passes.fake_forward, "bool saves", [*tags])
             forward.register_autograd(self.pull_back, setup_context=self.remember)
-            first = "Tensor[] saved, Tensor[] cotangents"
+            first = "Tensor[] saved, Tensor[] cotangents, str wanted"
             return forward, define(
                 f"{name}_backward", passes.backward, passes.fake_backward, first, [*tags]
             )
@@ -206,8 +207,10 @@ class Operator:
     def forward(self, saves: bool, *values: Any) -> Any:
         return self._operators(values)[0](saves, *values)
 
-    def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> Any:
-        return self._operators(values)[1](saved, cotangents, *values)
+    def backward(
+        self, saved: list[Tensor], cotangents: list[Tensor], wanted: str, *values: Any
+    ) -> Any:
+        return self._operators(values)[1](saved, cotangents, wanted, *values)
 
     def _operators(self, values: Sequence[Any]) -> tuple[Any, Any]:
         """A tensor on the host would have to be copied, which a graph can't capture either."""
@@ -286,7 +289,9 @@ class Operator:
             tensors[0].new_zeros((), dtype=dtype).expand(shape) if x is None else x
             for x, (shape, dtype) in zip(cotangents, ctx.results, strict=False)
         ]
-        found = iter((run or self.backward)(list(saved), filled, *tensors, *ctx.options))
-        variables = tensors[: len(self.passes.variables)]
-        gradients = [None if x is None else next(found) for x in variables]
-        return None, *gradients, *[None] * (len(self.passes.names) - len(variables))
+        names, needs = self.passes.names, ctx.needs_input_grad[-len(self.passes.names) :]
+        wanted = list(itertools.compress(self.passes.variables, needs))
+        found = (run or self.backward)(
+            list(saved), filled, " ".join(wanted), *tensors, *ctx.options
+        )
+        return None, *map(dict(zip(wanted, found, strict=True)).get, names)

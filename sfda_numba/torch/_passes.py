@@ -112,8 +112,11 @@ class Passes:
         outputs = [values[0].new_empty(x.shape, dtype=_RESULT_TYPES[x.dtype]) for x in specs]
         return _rounded(outputs, _shared_half(values))
 
-    def backward(self, saved: list[Tensor], cotangents: list[Tensor], *values: Any) -> list[Tensor]:
-        kept = list(map(to_array, saved))
+    def backward(
+        self, saved: list[Tensor], cotangents: list[Tensor], wanted: str, *values: Any
+    ) -> list[Tensor]:
+        """The gradients of the `wanted` variables, whose names are separated by spaces."""
+        kept, names = list(map(to_array, saved)), wanted.split()
         given = [
             to_array(x if x.is_cuda or self.rule.takes_half else at_least_single(x))
             for x in cotangents
@@ -122,17 +125,19 @@ class Passes:
         def call(arguments: Arguments, buffers: Buffers) -> Sequence[Array]:
             xp = backend_named(arguments["backend"]).xp
             arrays = [to_device(x, xp) for x in arguments.pop("cotangents")]
-            return list(self.rule.gradients(arguments, kept, arrays, buffers).values())
+            return list(self.rule.gradients(arguments, kept, arrays, buffers, names).values())
 
-        gradients = self._run(call, "backward", values, given)
-        pairs = zip(gradients, self._given_variables(values), strict=True)
+        gradients = self._run(call, ("backward", wanted), values, given)
+        pairs = zip(gradients, self._named(wanted, values), strict=True)
         return [to_tensor(gradient).to(x.device, x.dtype) for gradient, x in pairs]
 
-    def fake_backward(self, _saved: Any, _cotangents: Any, *values: Any) -> list[Tensor]:
-        return [x.new_empty(x.shape) for x in self._given_variables(values)]
+    def fake_backward(
+        self, _saved: Any, _cotangents: Any, wanted: str, *values: Any
+    ) -> list[Tensor]:
+        return [x.new_empty(x.shape) for x in self._named(wanted, values)]
 
-    def _given_variables(self, values: Sequence[Any]) -> list[Tensor]:
-        return [x for x in values[: len(self.variables)] if x is not None]
+    def _named(self, names: str, values: Sequence[Any]) -> list[Tensor]:
+        return [values[self.names.index(name)] for name in names.split()]
 
     def _arguments(self, values: Sequence[Any], convert: Callable[[Tensor], Any]) -> Arguments:
         arguments = dict(zip(self.names, values, strict=True))

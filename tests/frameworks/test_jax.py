@@ -43,6 +43,15 @@ def test_results_and_finite_differences(name, arguments, wrap, x64):
 
 
 @each_call
+def test_only_needed_gradients_are_found(name, arguments, asked_for, x64):
+    function, variables = as_function(name, arguments)
+    key, expected = list(variables)[1], gradient_of(function)(variables)
+    found = jax.jit(gradient_of(lambda x: function(variables | x)))({key: variables[key]})
+    assert_trees_close(found, {key: expected[key]}, 1e-9)
+    assert asked_for == [set(variables), {key}]
+
+
+@each_call
 def test_vmap_of_grad_in_single_precision(name, arguments):
     function, variables = as_function(name, arguments)
     assert all(x.dtype.char in "fF" for x in function(variables))

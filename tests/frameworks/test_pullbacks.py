@@ -94,3 +94,19 @@ def test_bfloat16_arrays_give_the_results_of_float32(name, arguments, backend):
     found = run(ml_dtypes.bfloat16)
     assert found[0].dtype.char in ("d" if name == "kernel_log_density" else "fF")
     assert_same_gradients(found, run(np.float32))
+
+
+@each_call
+def test_only_the_gradients_that_are_asked_for(name, arguments):
+    results, pullback = getattr(sfda_numba, f"{name}_vjp")(**arguments)
+    cotangents = as_tuple(results)
+    every = pullback(*cotangents)
+    for key, gradient in every.items():
+        ((found, alone),) = pullback(*cotangents, wrt=key).items()
+        assert found == key
+        np.testing.assert_allclose(alone, gradient, atol=1e-10 * abs(gradient).max(), strict=True)
+    assert_same_gradients(pullback(*cotangents, wrt=iter(every)), every)
+    assert pullback(*cotangents, wrt=[]) == {}
+    for wrong in "eps", [0], 0:
+        with pytest.raises(ValueError, match=r"wrt has .*; expected the names of arguments"):
+            pullback(*cotangents, wrt=wrong)

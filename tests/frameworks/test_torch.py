@@ -44,6 +44,16 @@ def test_results_and_gradcheck(name, arguments):
 
 
 @each_call
+def test_only_needed_gradients_are_found(name, arguments, asked_for):
+    function, tensors = as_function(name, arguments)
+    expected = gradients(function, tensors)[1]
+    only = [x.detach().requires_grad_(number == 1) for number, x in enumerate(tensors)]
+    sum((x * x).real.sum() for x in function(*only)).backward()
+    torch.testing.assert_close(only[1].grad, expected)
+    assert list(map(len, asked_for)) == [len(tensors), 1]
+
+
+@each_call
 def test_opcheck(name, arguments, monkeypatch):
     calls, call = [], torch.library.CustomOpDef.__call__
     with monkeypatch.context() as patch:

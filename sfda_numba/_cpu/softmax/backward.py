@@ -43,7 +43,7 @@ def add_pairwise_gradients(
     """Add the gradients from these queries of a batch of one, but for the cells returned."""
     q, k, _, bias = problem.entry(0)
     queries = query_rows(q[rows], ForkJoinPool(how.workers))
-    ids = np.flatnonzero((bias > -np.inf) | request.wants_weights)
+    ids = np.flatnonzero((bias > -np.inf) | request.wants("weights"))
     queries[:, -1] = rows
     keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
     if not len(ids):
@@ -51,14 +51,14 @@ def add_pairwise_gradients(
     given, score = (problem.v, request.d_output, request.d_lse), problem.score
     sources = sparse.Sources(*(np.array(x[0], float, order="C") for x in given))
     scores = Scores(np.array(score.gains(q.shape[1])), score.is_gaussian, problem.skips_own)
-    least_bias = float(bias.max()) if request.wants_weights else -math.inf
+    least_bias = float(bias.max()) if request.wants("weights") else -math.inf
     pruning = sparse.Pruning(int(problem.diagonal), _cut(problem, queries, keys), least_bias)
 
     def solve(leaf: tuple[Array, Array]) -> SoftmaxGradients:
         queries, keys = leaf
         shaped = problem._replace(q=problem.q[:, : len(queries)], v=problem.v[:, : keys.shape[1]])
         part, work = SoftmaxGradients.zeros(shaped, np), _workspace(keys)
-        sparse.solve(queries, keys, sources, scores, pruning, request.wants_covariance, work, part)
+        sparse.solve(queries, keys, sources, scores, pruning, request.wants("spread"), work, part)
         pool.advance(len(queries))
         return part
 

@@ -11,7 +11,7 @@ from ...softmax import _driver
 from ...softmax._budget import Budget
 from ...softmax._inputs import SoftmaxInputs, UncheckedResults
 from ...softmax._planning import methods
-from ...softmax._problem import Results, Score, SoftmaxProblem
+from ...softmax._problem import GradientRequest, Results, Score, SoftmaxProblem
 from . import dense, steps
 from .costs import COSTS
 
@@ -39,16 +39,16 @@ def try_unchecked(
 
 
 def try_unchecked_gradients(
-    inputs: SoftmaxInputs, cotangents: tuple[Array, Array], wants_bias: bool, how: Execution
+    inputs: SoftmaxInputs, request: GradientRequest, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, if the dense kernel can give them."""
     if not _suits_dense(problem := inputs.problem(), inputs.method):
         return None
-    return dense.try_gradients(problem, *cotangents, wants_bias, how)
+    return dense.try_gradients(problem, request, how)
 
 
 def try_gaussian_gradients(
-    problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
+    problem: SoftmaxProblem, request: GradientRequest, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """For a Gaussian score and weights of at most 1, if the dense kernel can give them.
 
@@ -62,7 +62,8 @@ def try_gaussian_gradients(
     root = np.sqrt(problem.score.gains(q.shape[1]))
     q, k = (np.multiply(x, root, dtype=float) for x in (q, k))
     products = problem.with_entry(q, k, v, bias - np.einsum("ja,ja->j", k, k) / 2)
-    found = dense.try_gradients(products._replace(score=Score()), *cotangents, True, how)
+    request = request._replace(wanted=frozenset(["q", "k", "v", "bias"]))
+    found = dense.try_gradients(products._replace(score=Score()), request, how)
     return found and (found[0] / root, found[1] / root, found[2], found[3])
 
 

@@ -92,7 +92,7 @@ def _translated(
     """With keys and values near zero, so that little cancels, and no unneeded masked values."""
     is_kept = problem.bias > -np.inf
     v = centred(problem.v, is_kept)
-    if not (request.wants_weights or is_kept.all()):
+    if not (request.wants("weights") or is_kept.all()):
         v = np.where(is_kept[..., None], v, 0)
     return score.translated(problem._replace(v=v), origin)
 
@@ -128,11 +128,13 @@ def _try_dense(
     problem = problem._replace(eps=max(problem.eps, LEAST_EPS[8]))
     if 8 * sizes.q * sizes.k > largest_score(problem.eps):  # the kernel would run, and then refuse
         return None
-    found = how.backend.try_gaussian_gradients(problem, (request.d_output, request.d_lse), how)
+    found = how.backend.try_gaussian_gradients(problem, request, how)
     if not found:
         return None
     of_keys, of_queries, d_v, d_bias = found
-    d_weights = times_exp(d_bias, -problem.bias - max_bias) if request.wants_weights else 0 * d_bias
+    d_weights = (
+        times_exp(d_bias, -problem.bias - max_bias) if request.wants("weights") else 0 * d_bias
+    )
     return Moments(request.d_lse.astype(float), of_keys, d_bias, of_queries, d_v, d_weights)
 
 
@@ -195,7 +197,7 @@ def _second_pass(
     shares = first.unit * np.exp(lse + problem.bias)
     d_bias, of_queries = total * shares, means[..., dv + 1 + d :] * shares[..., None]
     d_weights = xp.zeros((batch, m))
-    if request.wants_weights:
+    if request.wants("weights"):
         # A point of weight zero may hold anything, and this gradient may be far from 1.
         d_bias, of_queries = np.where(shares, d_bias, 0), np.where(shares[..., None], of_queries, 0)
         d_weights = times_exp(total * first.unit, lse - max_bias)

@@ -62,13 +62,15 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The queries of an entry are dealt out to parts, each with its own sums for the keys."""
+    """The queries of an entry are dealt out to parts, each with its own sums for the keys.
+
+    The last axis of a gradient is empty if it isn't wanted.
+    """
 
     q: View  # (batch, n, d)
     k: View  # (parts, batch, m, d)
     v: View  # (parts, batch, m, dv)
-    #: (parts, batch, m), in float64. Its last axis is empty if it isn't wanted.
-    bias: View
+    bias: View  # (parts, batch, m), in float64
     #: Each thread's `GradientSizes`, from zero, in a row that shares no cache line.
     sizes: View
 
@@ -128,7 +130,7 @@ def solve(
             q, g, d_lse = inputs.q[which[0], rows], inputs.d_output[b, rows], inputs.d_lse[b, rows]
             _stage(q, g, d_lse, scale, work, greatest)
             seen = max(0, min(m, first + q.shape[0] + diagonal))
-            _block(q.shape[0], seen, first + diagonal, work, d_bias, greatest)
+            _block(q.shape[0], seen, first + diagonal, work, outputs, d_bias, greatest)
             _write(work.d_queries, scale, outputs.q[b, rows])
             if not threads.report(context, q.shape[0]):
                 break
@@ -183,7 +185,13 @@ def _stage(q: View, g: View, d_lse: View, scale: float, work: Workspace, greates
 
 @inline
 def _block(
-    count: int, seen: int, last_key: int, work: Workspace, d_bias: View, greatest: View
+    count: int,
+    seen: int,
+    last_key: int,
+    work: Workspace,
+    outputs: Outputs,
+    d_bias: View,
+    greatest: View,
 ) -> None:
     """The block's first query sees the keys up to `last_key`, and its last one sees `seen`."""
     weights, d_probs = work.weights, work.d_probs
@@ -195,9 +203,11 @@ def _block(
     for j in range(seen, -(-seen // _ROWS) * _ROWS):
         for c in spans(count, lanes(weights, 2)):
             weights[j, c] = d_probs[j, c] = 0.0
-    _multiply(weights, work.cotangents[:count], work.d_values, seen, True)
-    _multiply(d_probs, work.queries[:count], work.d_keys, seen, True)
-    for first in range(0, seen, _DEPTH):
+    if outputs.v.shape[3]:
+        _multiply(weights, work.cotangents[:count], work.d_values, seen, True)
+    if outputs.k.shape[3]:
+        _multiply(d_probs, work.queries[:count], work.d_keys, seen, True)
+    for first in range(0, seen if outputs.q.shape[2] else 0, _DEPTH):
         keys = slice(first, min(first + _DEPTH, seen))
         _multiply(transposed(d_probs[keys]), work.keys[keys], work.d_queries, count, True)
 

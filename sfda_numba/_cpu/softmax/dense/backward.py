@@ -9,7 +9,7 @@ from ...._core.backend import Execution
 from ...._core.problems import Array
 from ....softmax._budget import Budget, GradientSizes
 from ....softmax._planning.report import current_plan
-from ....softmax._problem import SoftmaxProblem
+from ....softmax._problem import GradientRequest, SoftmaxProblem
 from ...primitives.packing import readable
 from ...runtime import threads
 from ...runtime.machine import CACHE_LINE
@@ -26,17 +26,17 @@ _ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
 
 
 def try_gradients(
-    problem: SoftmaxProblem, d_output: Array, d_lse: Array, wants_bias: bool, how: Execution
+    problem: SoftmaxProblem, request: GradientRequest, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, or None if the values aren't safe."""
     if problem.k.shape[1] > _MOST_KEYS:
         return None
-    arrays = problem.q, problem.k, problem.v, d_output, d_lse[..., None]
+    arrays = problem.q, problem.k, problem.v, request.d_output, request.d_lse[..., None]
     q, k, v, d_output, d_lse = (readable(x, problem.dtype) for x in arrays)
     inputs = Inputs(q, k, v, problem.bias, problem.which, d_output, d_lse)
     found = None
     for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
-        outputs, sizes = _run(problem, inputs, dtype, wants_bias, how)
+        outputs, sizes = _run(problem, inputs, dtype, request, how)
         if sizes.allow(problem, dtype):
             parts = outputs.k, outputs.v, outputs.bias
             d_k, d_v, d_bias = (x[0] if len(x) == 1 else x.sum(axis=0) for x in parts)
@@ -49,7 +49,11 @@ def try_gradients(
 
 
 def _run(
-    problem: SoftmaxProblem, inputs: Inputs, dtype: np.dtype[Any], wants_bias: bool, how: Execution
+    problem: SoftmaxProblem,
+    inputs: Inputs,
+    dtype: np.dtype[Any],
+    request: GradientRequest,
+    how: Execution,
 ) -> tuple[Outputs, GradientSizes]:
     (batch, n, dv), (_, m, d) = inputs.d_output.shape, problem.k.shape
     budget, blocks = Budget.for_pairs(problem.eps, dtype), -(-n // BLOCK)
@@ -58,10 +62,10 @@ def _run(
     parts = max(min(wanted, blocks // _FEWEST_BLOCKS), -(-blocks // _MOST_BLOCKS))
     load, count = threads.Load(parts * batch, seconds, batch * n), len(GradientSizes._fields)
     outputs = Outputs(
-        np.empty((batch, n, d), dtype),
-        np.empty((parts, batch, m, d), dtype),
-        np.empty((parts, batch, m, dv), dtype),
-        np.empty((parts, batch, m if wants_bias else 0)),
+        np.empty((batch, n, d * request.wants("q")), dtype),
+        np.empty((parts, batch, m, d * request.wants("k")), dtype),
+        np.empty((parts, batch, m, dv * request.wants("v")), dtype),
+        np.empty((parts, batch, m * request.wants("bias"))),
         np.zeros((load.threads(how.workers), count + CACHE_LINE // 8)),
     )
     arguments = inputs, outputs, problem.score.scale, problem.diagonal
