@@ -3,6 +3,7 @@
 from . import softmax as softmax  # first, as the backends import its budget and planning
 from .delta import chunk_summary, prefix_factors, prefix_outputs, sfda, sfda_vjp, wy_factors
 from .softmax import (
+    GaussTransform,
     attention,
     attention_loss_gradient,
     attention_vjp,
@@ -14,6 +15,7 @@ from .softmax import (
 )
 
 __all__ = [
+    "GaussTransform",
     "attention",
     "attention_loss_gradient",
     "attention_vjp",

@@ -30,6 +30,19 @@ class Execution(NamedTuple):
 DenseDelta: TypeAlias = Callable[[DeltaProblem, Array, Array, Array, Array, Array, Execution], None]
 
 
+class GaussOperator(Protocol):
+    """The matrix of a Gauss transform, (n, m), as a backend has planned it."""
+
+    def apply(self, weights: Array, how: Execution) -> Array:
+        """The products (c, n) with the rows of finite, contiguous weights (c, m), in float64."""
+
+    def transposed(self) -> "GaussOperator": ...
+
+
+#: It takes finite queries (n, d) and points (m, d), the bandwidths (d,) and `eps`.
+GaussPlanner: TypeAlias = Callable[[Array, Array, Array, float, Execution], GaussOperator]
+
+
 class BackendProtocol(Protocol):
     """A backend is a module with these members."""
 
@@ -105,6 +118,10 @@ class BackendProtocol(Protocol):
 
         If it `may_defer`, it returns the cells that are cheaper by two forward sums.
         """
+
+    @property
+    def plan_gauss_transform(self) -> GaussPlanner | None:
+        """The plan of a Gauss transform, if it has kernels for that."""
 
     # Shortcuts through the dense method. A backend may decline any of them by returning None.
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import delta
+from . import delta, gauss
 from . import layer as layer
 from .delta import template
 from .runtime.checksum import checksum as checksum
@@ -23,6 +23,7 @@ dense_delta = template.solve
 attend = launch.attend
 merge = merging.merge
 add_pairwise_gradients = backward.add_pairwise_gradients
+plan_gauss_transform = gauss.plan
 try_unchecked = launch.try_unchecked
 try_unchecked_gradients = launch.try_unchecked_gradients
 try_gaussian_gradients = launch.try_gaussian_gradients

@@ -97,4 +97,4 @@ def _decline(*_: Any, **__: Any) -> None:
 checksum, add_pairwise_gradients = cpu.checksum, cpu.add_pairwise_gradients
 checkpoints_shape = _decline
 try_unchecked_gradients = try_gaussian_gradients = _decline
-dense_delta = layer = None
+dense_delta = layer = plan_gauss_transform = None

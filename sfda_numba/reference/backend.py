@@ -10,7 +10,7 @@ from .._core.backend import Execution
 from .._core.problems import Array, DeltaProblem
 from ..softmax import _merging
 from ..softmax._problem import Results
-from . import delta, delta_gradients, softmax, softmax_gradients, template, wy
+from . import delta, delta_gradients, gauss, softmax, softmax_gradients, template, wy
 from . import layer as layer
 
 xp = np
@@ -40,5 +40,6 @@ wy_factors = wy.factorize
 dense_delta = template.solve
 attend = softmax.attend
 add_pairwise_gradients = softmax_gradients.add_gradients
+plan_gauss_transform = gauss.plan
 checkpoints_shape = _decline
 try_unchecked = try_unchecked_gradients = try_gaussian_gradients = _decline

@@ -6,12 +6,14 @@ score: they run `_validation`, and give a backend a `_problem`, which `_driver` 
 
 from ._attention import attention
 from ._attention_vjp import attention_vjp
+from ._gauss_transform import GaussTransform
 from ._gaussian import kernel_log_density, kernel_regression
 from ._gaussian_vjp import kernel_log_density_vjp, kernel_regression_vjp
 from ._loss import attention_loss_gradient
 from ._merge_attention import merge_attention
 
 __all__ = [
+    "GaussTransform",
     "attention",
     "attention_loss_gradient",
     "attention_vjp",

@@ -61,6 +61,14 @@ def accepts_times(
     return cast(_F, wrapper)
 
 
+def without_times(queries: Any, points: Any, bandwidth: Any, eps: float | None) -> tuple[Any, ...]:
+    """The first three, with any times as counts of one unit. That leaves the kernel as it was."""
+    if not _has_durations(bandwidth):
+        return queries, points, bandwidth
+    ticks, _ = _in_ticks({"queries": queries, "points": points, "bandwidth": bandwidth, "eps": eps})
+    return tuple(ticks.values())
+
+
 def _has_durations(bandwidth: Any) -> bool:
     if isinstance(bandwidth, list | tuple):
         return any(map(_has_durations, bandwidth))

@@ -9,6 +9,7 @@ from ...softmax._planning.convolution import is_worth_planning, plan
 from ...softmax._planning.costs import CHANNELS
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
+from ..runtime.scratch import aligned, padded
 from ..simd import View, fma, lanes, span, spans, zeros
 from . import boxes, cells, grids
 from .boxes import Scores
@@ -40,7 +41,7 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
         lambda: grids.spread(keys, context.values, box, top, flat, nodes, pool),
         lambda: grids.sort_queries(queries, nodes, channels),
     )
-    _convolve_axes(grid, nodes, chosen.taps, pool)
+    convolve_axes(grid, nodes, chosen.taps, pool)
 
     least = chosen.least_density(float(grid[:, context.results.cotangents.shape[1]].max()))
     units = nodes.density / gain
@@ -60,10 +61,12 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     return left
 
 
-def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:
+def convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:
+    """In place. The grid's last axis, of channels or of nodes, is a multiple of `CHANNELS` long."""
+
     def convolve(lines: Array) -> None:
         length = (lines.shape[1] + len(taps)) * min(_STRIP, lines.shape[2]) + 128
-        _convolve(lines, taps, np.zeros((2, length)))
+        _convolve(lines, taps, aligned(np.float64, 2, padded(length, _STRIP)))
 
     sizes = grids.shape(nodes)
     for axis, size in enumerate(sizes):
@@ -85,17 +88,25 @@ def _convolve(lines: View, taps: View, work: View) -> None:
         for left in range(0, inner, width):
             # The strip's rows are laid end to end, so that any width fills the vectors.
             strip = lines[outer, :, left : left + width]
-            for i in range(size):
-                for c in spans(strip.shape[1], CHANNELS):
-                    source[span(margin + i * width + c.start, c)] = strip[i, c]
+            if width == 1:
+                for i in range(size):
+                    source[margin + i] = strip[i, 0]
+            else:
+                for i in range(size):
+                    for c in spans(strip.shape[1], CHANNELS):
+                        source[span(margin + i * width + c.start, c)] = strip[i, c]
             for c in spans(size * width, lanes(work, 8)):
                 total = zeros(work, c)
                 for tap in range(taps.shape[0]):
                     total = fma(taps[tap], source[span(c.start + tap * width, c)], total)
                 target[c] = total
-            for i in range(size):
-                for c in spans(strip.shape[1], CHANNELS):
-                    strip[i, c] = target[span(i * width + c.start, c)]
+            if width == 1:
+                for i in range(size):
+                    strip[i, 0] = target[i]
+            else:
+                for i in range(size):
+                    for c in spans(strip.shape[1], CHANNELS):
+                        strip[i, c] = target[span(i * width + c.start, c)]
 
 
 @kernel(key=lambda *_: None)

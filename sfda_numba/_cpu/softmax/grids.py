@@ -34,13 +34,14 @@ def lattice(order: int, centre: Array, half: Array, intervals: Sequence[int]) ->
     """A grid with `intervals` steps across a box."""
     d = len(intervals)
     steps = np.array(intervals, float)
-    strides = _strides(steps + order - 1)
+    strides = strides_of(steps + order - 1)
     return Lattice(
         centre[:d], density(half[:d], steps), steps, strides, pieces_and_derivatives(order)
     )
 
 
-def _strides(sizes: Array) -> Array:
+def strides_of(sizes: Array) -> Array:
+    """`Lattice.strides` for a grid of this shape."""
     strides = np.zeros(AXES, np.intp)
     strides[-len(sizes) :] = [sizes[axis + 1 :].prod() for axis in range(len(sizes))]
     return strides
@@ -51,13 +52,17 @@ def shape(nodes: Lattice) -> list[int]:
 
 
 def _sorted(points: Array, nodes: Lattice) -> tuple[Array, Array]:
-    """The order of the rows by bins of steps, and where each bin's rows end, on the bins' axes."""
+    side = (_BIN_POINTS * nodes.intervals.prod() / len(points)) ** (1 / len(nodes.intervals))
+    return sort_by_bins(points, nodes, max(1, side))
+
+
+def sort_by_bins(points: Array, nodes: Lattice, side: float) -> tuple[Array, Array]:
+    """The order of the rows by cubes of `side` steps, and where each cube's rows end."""
     steps = nodes.intervals
-    side = max(1, (_BIN_POINTS * steps.prod() / len(points)) ** (1 / len(steps)))
     counts = np.ceil(steps / side)
     # With one node to a stencil, a lattice's nodes are its steps.
     bins = Lattice(
-        nodes.centre, nodes.density * counts / steps, counts, _strides(counts), nodes.pieces
+        nodes.centre, nodes.density * counts / steps, counts, strides_of(counts), nodes.pieces
     )
     corners, order = np.empty(len(points), np.int32), np.empty(len(points), np.intp)
     ends = np.zeros(counts.astype(int), np.intp)

@@ -84,7 +84,7 @@ def _place(x: Tile, axis: int, lattice: Lattice) -> tuple[Tile, Tile]:
 
 
 @step
-def _locate(
+def locate(
     coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int
 ) -> None:
     """Find the stencils of a block of points, and if there are two `kinds`, their derivatives."""
@@ -129,7 +129,7 @@ def sort_by_node(
 
 
 @inline
-def _extents(lattice: Lattice) -> tuple[int, int, int]:
+def stencil_extents(lattice: Lattice) -> tuple[int, int, int]:
     """The stencil's length on each axis but the last."""
     d, order = lattice.centre.shape[0], lattice.pieces.shape[1]
     return order if d > 3 else 1, order if d > 2 else 1, order if d > 1 else 1
@@ -152,12 +152,12 @@ def spread(
     weights = stencils.weights[0]
     strides = lattice.strides
     line = span(0, order)
-    extents = _extents(lattice)
+    extents = stencil_extents(lattice)
     mode = flush_denormals()
     for first in range(0, keys.shape[1], BLOCK):
         block = keys[:, first : first + BLOCK]
         count = block.shape[1]
-        _locate(block, count, lattice, stencils, 1)
+        locate(block, count, lattice, stencils, 1)
         for c in spans(count, lanes(keys, 4)):
             stencils.factors[c] = exp(
                 boxes.local_scores(block, clip(c, count), box, bias, scores)[0]
@@ -211,7 +211,7 @@ def interpolate(
         for axis in range(d):
             for i in range(count):
                 stencils.coordinates[axis, i] = queries[first + i, axis]
-        _locate(stencils.coordinates, count, lattice, stencils, min(reads, 2))
+        locate(stencils.coordinates, count, lattice, stencils, min(reads, 2))
         for read in range(reads):
             slot = AXES - d + read - 1 if read else -1
             chosen = (
@@ -232,7 +232,7 @@ def interpolate(
 def _read(
     grid: View, corner: int, line: Span, channels: Span, weights: View, i: int, lattice: Lattice
 ) -> Tile:
-    extents, strides = _extents(lattice), lattice.strides
+    extents, strides = stencil_extents(lattice), lattice.strides
     along = zeros(grid, (line, channels))
     for x in range(extents[0]):
         for y in range(extents[1]):

@@ -16,8 +16,8 @@ _FAR = 12
 _DEGREE, _SAMPLES = 15, 48
 # An error is covered by the Gaussians at this many steps to either side.
 _COVER = 2
-# The rounding of a grid's sums, relative to the greatest density.
-_ROUNDING = 2e-13
+#: The rounding of a grid's sums, relative to the greatest density.
+ROUNDING = 2e-13
 
 
 @functools.lru_cache(maxsize=64)
@@ -46,13 +46,13 @@ def stencil(order: int, step: float) -> tuple[Array, float]:
 
     heights = sliding_window_view(np.pad(errors, 2 * _COVER), 2 * _COVER + 1).max(axis=1)
     least_cover = np.exp(-0.5 * (step * (np.arange(-_COVER, _COVER + 1) + 1)) ** 2).sum()
-    return taps, float(heights.sum() / least_cover) + _ROUNDING
+    return taps, float(heights.sum() / least_cover) + ROUNDING
 
 
 @functools.lru_cache(maxsize=256)
 def step_for(order: int, bound: float) -> float | None:
     """A step whose bound is about this, as it goes with the step's power, or None if none is."""
-    if bound < 10 * _ROUNDING:
+    if bound < 10 * ROUNDING:
         return None
     usual = 0.4
     step = usual * (bound / stencil(order, usual)[1]) ** (1 / order)

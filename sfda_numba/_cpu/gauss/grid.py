@@ -1,0 +1,120 @@
+"""A block of a Gauss transform by one grid: spread the weights, convolve, and interpolate.
+
+The softmax kernels keep value channels in the lanes. A solver has one column of weights at a time,
+so here the lanes hold a stencil's nodes along the last axis.
+"""
+
+import functools
+import math
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from ..._core.problems import Array
+from ...softmax._planning.costs import CHANNELS
+from ...softmax._planning.gauss_blocks import Block, Side
+from ...softmax._planning.gauss_costs import Spline, point_seconds
+from ..runtime.arguments import Constant
+from ..runtime.fork_join import ForkJoinPool, pieces
+from ..runtime.scratch import aligned, reused
+from ..softmax import grids
+from ..softmax.convolution import convolve_axes
+from ..softmax.splines import Lattice
+from . import stencils
+from .stencils import Workspace
+
+# Points are sorted if the grid's nodes times a stencil's lines exceed this. Below it, the misses of
+# the cache cost less than gathering the weights would.
+_UNSORTED = 2**19
+# They are sorted into bins of this many steps a side, by dimension, whose nodes fit the first cache.
+_BIN_STEPS = 2048, 48, 8, 4
+
+
+class Piece(NamedTuple):
+    """Consecutive points, which one task spreads on a subgrid of its own."""
+
+    coordinates: Array
+    rows: Array
+    #: The nodes that their stencils cover.
+    window: tuple[slice, ...]
+
+
+class Pieces(NamedTuple):
+    size: int
+    pieces: list[Piece]
+
+
+class GridBlock(NamedTuple):
+    queries: Pieces
+    points: Pieces
+    lattice: Lattice
+    spline: Spline
+
+    @classmethod
+    def of(cls, block: Block, widths: Array, spline: Spline, longest_sum: int) -> "GridBlock":
+        low, high = block.box
+        centre, steps = low / 2 + high / 2, spline.step * widths
+        # The margin is for the rounding of the points' places.
+        intervals = np.ceil(2 * np.maximum(high - centre, centre - low) / steps + 0.01)
+        intervals[-1] += -(intervals[-1] + spline.order - 1) % CHANNELS  # for `convolve_axes`
+        lattice = grids.lattice(spline.order, centre, intervals * steps / 2, intervals.tolist())
+        queries = _in_pieces(block.queries, lattice, longest_sum)
+        is_square = block.points is block.queries
+        points = queries if is_square else _in_pieces(block.points, lattice, longest_sum)
+        return cls(queries, points, lattice, spline)
+
+    def add(self, weights: Array, sums: Array, pool: ForkJoinPool) -> None:
+        """Add the block's product with each row of `weights` to that row of `sums`."""
+        for column, total in zip(weights, sums, strict=True):
+            grid = self._spread(column, pool)
+            convolve_axes(grid, self.lattice, self.spline.taps, pool)
+            pool.map(functools.partial(self._interpolate, grid, total), self.queries.pieces)
+            pool.advance(self.queries.size)
+
+    def _workspace(self) -> Workspace:
+        return cast(Workspace, reused((Workspace.allocate, self.spline.order, len(self.lattice.centre))))
+
+    def _spread(self, weights: Array, pool: ForkJoinPool) -> Array:
+        """Subgrids are added in a fixed order, so the sums don't depend on the workers."""
+        order, every = self.spline.order, self.points.pieces
+        grid = aligned(np.float64, *grids.shape(self.lattice))
+
+        def spread(piece: Piece) -> Array | None:
+            is_first = piece is every[0]  # it needs no subgrid
+            target = grid if is_first else aligned(np.float64, *grid[piece.window].shape)
+            lattice = self.lattice._replace(strides=grids.strides_of(np.array(target.shape)))
+            starts = [0 if is_first else axis.start for axis in piece.window]
+            origin = int(lattice.strides[-grid.ndim :] @ starts)
+            points, work = (piece.coordinates, piece.rows), self._workspace()
+            stencils.spread(Constant(order), *points, weights, lattice, origin, work, target.ravel())
+            return None if is_first else target
+
+        for some in pieces(len(every), pool.workers):
+            for piece, subgrid in zip(every[some], pool.map(spread, every[some]), strict=True):
+                if subgrid is not None:
+                    grid[piece.window] += subgrid
+        return grid
+
+    def _interpolate(self, grid: Array, sums: Array, piece: Piece) -> None:
+        order, queries = self.spline.order, (piece.coordinates, piece.rows)
+        work = self._workspace()
+        stencils.interpolate(Constant(order), *queries, grid.ravel(), self.lattice, work, sums)
+
+
+def _in_pieces(side: Side, lattice: Lattice, longest_sum: int) -> Pieces:
+    order, shape = lattice.pieces.shape[1], grids.shape(lattice)
+    d, coordinates, rows = len(shape), side.coordinates, side.rows
+    is_sorted = math.prod(shape) * order ** (d - 1) > _UNSORTED
+    if is_sorted:
+        ranking, _ = grids.sort_by_bins(coordinates.T, lattice, _BIN_STEPS[d - 1])
+        coordinates, rows = coordinates.take(ranking, 1), rows.take(ranking)
+
+    def window(x: Array) -> tuple[slice, ...]:
+        ends = np.array([x.min(1), x.max(1)] if is_sorted else [side.low, side.high])
+        first, last = ((ends - lattice.centre) * lattice.density + lattice.intervals / 2).astype(int)
+        # A step to spare at each end, as the kernels round their own way.
+        return tuple(map(slice, np.maximum(first - 1, 0), last + order + 1))
+
+    size = min(int(grids.TASK_SECONDS / point_seconds(order, d)), longest_sum)
+    parts = [(coordinates[:, some], rows[some]) for some in pieces(side.size, size)]
+    return Pieces(side.size, [Piece(x, own, window(x)) for x, own in parts])
