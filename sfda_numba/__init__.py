@@ -4,6 +4,7 @@ from . import softmax as softmax  # first, as the backends import its budget and
 from .delta import chunk_summary, prefix_factors, prefix_outputs, sfda, sfda_vjp, wy_factors
 from .softmax import (
     GaussTransform,
+    KeyIndex,
     attention,
     attention_loss_gradient,
     attention_vjp,
@@ -16,6 +17,7 @@ from .softmax import (
 
 __all__ = [
     "GaussTransform",
+    "KeyIndex",
     "attention",
     "attention_loss_gradient",
     "attention_vjp",
