@@ -11,7 +11,7 @@ from .._cpu.runtime import jit
 from .comparison import Check
 from .delta import Delta, Factors, Template
 from .layer import Layer
-from .softmax import Attention, Gaussian, Index, Merge
+from .softmax import Attention, Gaussian, Index, Merge, Transform
 
 #: Those that take longest to compile come first, and those that share kernels are far apart, so
 #: that two processes seldom compile the same one.
@@ -44,6 +44,8 @@ CHECKS: list[Check] = [
     Gaussian("float32", 20_011, 19_997, 2, 0.03, gradients=True),
     Attention("float64", "halfspace", 20_011, 19_997, 2, scale=20, eps=1e-12),
     Index("float64", 2, 1e-8),
+    # These take splines of orders 4, 8 and 12, and the last is summed by pairs.
+    *(Transform(d, eps) for d, eps in ((3, 1e-2), (2, 1e-6), (1, 1e-11), (5, 1e-8))),
     Delta("float32", length=503, heads=(2, 4), decay="head", team=True),
     # The recurrent method is in the same kernels as the chunk method.
     *(Delta(dtype.name, "recurrent") for dtype in jit.ALL_DTYPES),

@@ -12,6 +12,7 @@ import numpy as np
 from .._core.arguments import Backend
 from .._core.problems import Array
 from ..softmax import (
+    GaussTransform,
     KeyIndex,
     attention,
     attention_vjp,
@@ -115,6 +116,24 @@ class Index(NamedTuple):
         got = np.array([index.kernel_log_density(x, 0.3) for x in q])
         exact = kernel_log_density(q, k, 0.3, log_weights=bias, backend="reference")
         yield Comparison("log density", max_error(got, exact, 1), self.eps)
+
+
+class Transform(NamedTuple):
+    """A `GaussTransform` of signed weights."""
+
+    d: int
+    eps: float
+
+    @property
+    def name(self) -> str:
+        return name_of("transform", f"d{self.d}", f"eps{self.eps:.0e}")
+
+    def run(self, backend: Backend) -> Iterator[Comparison]:
+        queries, points, weights = _points(5003, 4999, self.d, 2, "float64")
+        arguments = {"queries": queries, "points": points, "bandwidth": 0.7, "eps": self.eps}
+        ours, exact = (GaussTransform(**x) for x in _both_calls(arguments, "queries", backend))
+        sums, greatest = (ours @ weights)[_sample(len(queries))], (exact @ abs(weights)).max(axis=0)
+        yield Comparison("sums", max_error(sums, exact @ weights, greatest), self.eps)
 
 
 class Merge(NamedTuple):

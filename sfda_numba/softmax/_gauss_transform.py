@@ -111,12 +111,21 @@ class GaussTransform(LinearOperator):  # type: ignore[misc]
 
         with np.errstate(under="ignore", over="ignore"):
             checked = kernel.validate(given._replace(eps=_WHITENING * given.eps), check_values)
-        q, k, gain = checked.inputs.q, checked.inputs.k, checked.inputs.score.gains(len(kernel.widths))
+        q, k, gain = (
+            checked.inputs.q,
+            checked.inputs.k,
+            checked.inputs.score.gains(len(kernel.widths)),
+        )
         #: The rows and the columns of the matrix that are NaN.
-        self._invalid = _indices(checked.invalid_queries), _indices(checked.invalid_keys.get("bias"))
+        self._invalid = (
+            _indices(checked.invalid_queries),
+            _indices(checked.invalid_keys.get("bias")),
+        )
         if checked.invalid_keys:
             k, is_square = np.zeros(given.k.shape), False
-        self._operator = plan(q, q if is_square and q.shape == k.shape else k, gain**-0.5, self.eps, how)
+        self._operator = plan(
+            q, q if is_square and q.shape == k.shape else k, gain**-0.5, self.eps, how
+        )
 
     def dot(self, x: Any) -> Any:
         """``self @ x``, for weights, a scalar or another operator."""

@@ -148,7 +148,7 @@ def test_a_covariance_and_a_bandwidth_for_each_axis(backend):
     (x, p), w = rng.standard_normal((2, 1500, 2)) + 1e6, rng.standard_normal(1500)
     for keywords in {"covariance": [[2, -1.3], [-1.3, 1]]}, {"bandwidth": [0.1, 3]}:
         covariance = keywords.get("covariance", np.diag([0.01, 9]))
-        entries = np.exp(-cdist(x, p, "mahalanobis", VI=np.linalg.inv(covariance)) ** 2 / 2)
+        entries = np.exp(-(cdist(x, p, "mahalanobis", VI=np.linalg.inv(covariance)) ** 2) / 2)
         sums = GaussTransform(x, p, **keywords, backend=backend) @ w
         assert abs(sums - entries @ w).max() <= 1e-8 * (entries @ abs(w)).max()
 

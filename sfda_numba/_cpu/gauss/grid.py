@@ -26,7 +26,7 @@ from .stencils import Workspace
 # Points are sorted if the grid's nodes times a stencil's lines exceed this. Below it, the misses of
 # the cache cost less than gathering the weights would.
 _UNSORTED = 2**19
-# They are sorted into bins of this many steps a side, by dimension, whose nodes fit the first cache.
+# They are sorted into bins of this many steps a side, by dimension, whose nodes fit in L1.
 _BIN_STEPS = 2048, 48, 8, 4
 
 
@@ -72,7 +72,9 @@ class GridBlock(NamedTuple):
             pool.advance(self.queries.size)
 
     def _workspace(self) -> Workspace:
-        return cast(Workspace, reused((Workspace.allocate, self.spline.order, len(self.lattice.centre))))
+        return cast(
+            Workspace, reused((Workspace.allocate, self.spline.order, len(self.lattice.centre)))
+        )
 
     def _spread(self, weights: Array, pool: ForkJoinPool) -> Array:
         """Subgrids are added in a fixed order, so the sums don't depend on the workers."""
@@ -86,7 +88,9 @@ class GridBlock(NamedTuple):
             starts = [0 if is_first else axis.start for axis in piece.window]
             origin = int(lattice.strides[-grid.ndim :] @ starts)
             points, work = (piece.coordinates, piece.rows), self._workspace()
-            stencils.spread(Constant(order), *points, weights, lattice, origin, work, target.ravel())
+            stencils.spread(
+                Constant(order), *points, weights, lattice, origin, work, target.ravel()
+            )
             return None if is_first else target
 
         for some in pieces(len(every), pool.workers):
@@ -111,7 +115,9 @@ def _in_pieces(side: Side, lattice: Lattice, longest_sum: int) -> Pieces:
 
     def window(x: Array) -> tuple[slice, ...]:
         ends = np.array([x.min(1), x.max(1)] if is_sorted else [side.low, side.high])
-        first, last = ((ends - lattice.centre) * lattice.density + lattice.intervals / 2).astype(int)
+        first, last = ((ends - lattice.centre) * lattice.density + lattice.intervals / 2).astype(
+            int
+        )
         # A step to spare at each end, as the kernels round their own way.
         return tuple(map(slice, np.maximum(first - 1, 0), last + order + 1))
 

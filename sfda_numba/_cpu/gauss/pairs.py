@@ -88,7 +88,9 @@ class PairBlock(NamedTuple):
             work = aligned(np.float64, _LEAF, _LEAF), aligned(np.float64, 2, len(weights), _LEAF)
             metric = self.scales, self.reach**2
             _add_near(queries, leaves.start, leaves.stop, points, ordered, *metric, *work, sums)
-            pool.advance(len(weights) * len(queries.rows[_LEAF * leaves.start : _LEAF * leaves.stop]))
+            pool.advance(
+                len(weights) * len(queries.rows[_LEAF * leaves.start : _LEAF * leaves.stop])
+            )
 
         count = queries.coordinates.shape[1] // _LEAF
         size = min(int(count * _TASK_SECONDS / self.seconds), _TASK_PAIRS // (_LEAF * points.size))

@@ -62,7 +62,9 @@ def spread(
 
 
 @inline
-def _add_line(z: int, along: Tile, grid: View, first: Span, stride: int, spline: View, j: int) -> Tile:
+def _add_line(
+    z: int, along: Tile, grid: View, first: Span, stride: int, spline: View, j: int
+) -> Tile:
     nodes = span(first.start + z * stride, first)
     grid[nodes] = fma(spline[z, j], along, grid[nodes])
     return along
@@ -102,5 +104,7 @@ def interpolate(
 
 
 @inline
-def _read_line(z: int, total: Tile, grid: View, first: Span, stride: int, spline: View, i: int) -> Tile:
+def _read_line(
+    z: int, total: Tile, grid: View, first: Span, stride: int, spline: View, i: int
+) -> Tile:
     return fma(spline[z, i], grid[span(first.start + z * stride, first)], total)

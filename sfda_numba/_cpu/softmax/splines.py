@@ -84,9 +84,7 @@ def _place(x: Tile, axis: int, lattice: Lattice) -> tuple[Tile, Tile]:
 
 
 @step
-def locate(
-    coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int
-) -> None:
+def locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int) -> None:
     """Find the stencils of a block of points, and if there are two `kinds`, their derivatives."""
     d, (_, order, powers) = lattice.centre.shape[0], lattice.pieces.shape
     for c in spans(count, lanes(coordinates, 4)):

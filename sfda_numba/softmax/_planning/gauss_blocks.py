@@ -132,14 +132,14 @@ def _near_share(block: Block, reach: Array) -> float:
     for x, p, unit in zip(*samples, reach, strict=True):
         squares += (np.subtract.outer(x, p) / unit) ** 2
     np.fill_diagonal(squares, np.inf)  # these may be a point and itself
-    return np.count_nonzero(squares < 1) / (size * (size - 1))
+    return int(np.count_nonzero(squares < 1)) / (size * (size - 1))
 
 
 def _even_share(lengths: list[float], reach: float) -> float:
     """That fraction for an even spread over a box, roughly."""
     d = len(lengths)
     ball = math.pi ** (d / 2) / math.gamma(d / 2 + 1) / 2**d
-    return ball * math.prod(2 * reach / max(length, 2 * reach) for length in lengths)
+    return float(ball * math.prod(2 * reach / max(length, 2 * reach) for length in lengths))
 
 
 def _best_cut(block: Block, reach: Array) -> tuple[int, float]:

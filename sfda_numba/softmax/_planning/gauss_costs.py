@@ -27,7 +27,7 @@ _MOST_NODES = 2**26
 
 #: The calls that one block takes, whatever its size.
 BLOCK_SECONDS = 1e-4
-# A query or point on a grid: once, for each weight of its splines, and for each node of its stencil.
+# A query or point on a grid: once, for each spline weight, and for each node of its stencil.
 _POINT, _WEIGHT, _STENCIL = 2e-9, 3e-10, 1e-10
 # A node of a grid, on each axis: once, and for each tap.
 _NODE, _TAP = 1.5e-9, 5e-11
