@@ -177,10 +177,11 @@ def _convolve_natively(given: Arguments, _: Callable[[], None] | None) -> tuple[
         windows = [inputs[:, j : j + length] for j in range(history + 1)]
         state = inputs[:, length:]
     else:
-        bounds = bounds.to(x.device, torch.int64)
+        # Nothing waits to check the bounds, so bad ones must still index inside the tensors.
+        bounds = bounds.to(x.device, torch.int64).clamp(0, x.shape[1])
         tokens, offsets = (torch.arange(n, device=x.device) for n in (x.shape[1], history))
         shifts = history * torch.arange(sequences, device=x.device)
-        places = tokens + shifts[torch.searchsorted(bounds[1:], tokens, right=True)]
+        places = tokens + shifts[torch.searchsorted(bounds[1:-1], tokens, right=True)]
         inputs = wide.new_zeros(x.shape[1] + sequences * history, channels)
         inputs[(bounds[:-1] + shifts)[:, None] + offsets] = initial
         inputs[places + history] = wide[0]

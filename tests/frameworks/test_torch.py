@@ -259,7 +259,7 @@ def test_a_layer_that_is_built_on_meta(control, order):
 def test_stored_layers_still_load(control):
     stored = torch.load(Path(__file__).with_name("stored_layers.pt"))[control]
     layer = SFDALayer(16, 2, control=control)
-    assert list(layer.state_dict()) == list(stored["state_dict"])
+    assert list(layer.state_dict()) == [*stored["state_dict"], "convolution.weight"]
     layer.load_state_dict(stored["state_dict"])
     torch.testing.assert_close(layer(stored["x"], stored["state"])[0], stored["y"])
 

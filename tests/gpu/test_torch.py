@@ -109,11 +109,17 @@ def test_a_scalar_beta_never_waits(torch_cuda, gpu, beta):
 @pytest.mark.parametrize("control", ["phase", "none"])
 def test_the_layer(torch_cuda, gpu, control):
     layer, x = ours.SFDALayer(16, 2, control=control), torch_cuda.randn(2, 20, 16)
-    expected, _ = layer(x)
-    gpu.reset()
-    output, _ = layer(x.cuda())  # the simulator lets the weights stay on the host
-    assert gpu.waits == []
-    torch_cuda.testing.assert_close(output.cpu(), expected, rtol=1e-4, atol=1e-4)
+    moved = ours.SFDALayer(16, 2, control=control, device="cuda")
+    moved.load_state_dict(layer.state_dict())
+    for mask in None, torch_cuda.rand(2, 20) < 0.7:
+        expected = layer(x, attention_mask=mask)
+        gpu.reset()
+        found = moved(x.cuda(), attention_mask=mask)
+        assert gpu.waits == []
+        torch_cuda.testing.assert_close([y.cpu() for y in found], expected, rtol=1e-4, atol=1e-4)
+    for bounds in [0, 5, 12], [0, 30, 50], [0, -9, 20]:
+        output, _ = moved(x[:1].cuda(), cu_seqlens=torch_cuda.tensor(bounds).cuda())
+        assert output.isnan().any()
 
 
 @pytest.mark.simulated
