@@ -20,6 +20,8 @@ _GREATEST_EPS = 0.05
 _TAIL = 1 / 16
 # In a gradient, which has a hundred times eps to spend, they may cost this multiple of eps.
 _GRADIENT_TAIL = 5
+#: Up to this reach, a gradient may drop as much as any sum.
+USUAL_TAIL_REACH = _GRADIENT_TAIL / _TAIL
 # Every weight may be off by this share of eps, relatively.
 _WEIGHTS = 0.6
 #: Of that, dropped axes may take this fraction.
@@ -185,9 +187,9 @@ def longest_reach(eps: float) -> float:
     return min(_LONGEST_REACH, math.sqrt(largest_score(eps)))
 
 
-def eps_at_reach(eps: float, reach: float) -> float:
-    """What the sums of that pass need, to make up for the cancelling."""
-    needed = eps * _FREE_REACH / max(reach, _FREE_REACH)
+def eps_at_reach(eps: float, reach: float, magnification: float) -> float:
+    """What the sums of that pass need, if their weights' errors are magnified by this much."""
+    needed = eps * _FREE_REACH / max(magnification, _FREE_REACH)
     if _UNIT * reach**2 > _GRADIENT_WEIGHTS * eps:
         needed = min(needed, 3 * _SINGLE_ROUNDING)  # too little for sums in single precision
     return max(needed, LEAST_EPS[8] / _FREE_REACH)

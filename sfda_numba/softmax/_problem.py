@@ -13,6 +13,8 @@ Results: TypeAlias = tuple[Array, Array]
 
 #: The `which` of a problem with one batch entry.
 ONLY_ENTRY = np.zeros((1, 4), np.intp)
+#: What a `GradientRequest` may want for a Gaussian kernel's gradient.
+KERNEL = "trace", "diagonal", "spread"
 
 
 class Score(NamedTuple):
@@ -40,6 +42,9 @@ class GradientMoments(NamedTuple):
     cotangents: NDArray[np.float64]  # (batch, n, dv)
     #: How many times a gradient can magnify the weight that is dropped.
     reach: float
+    #: If not, the weights' totals needn't be summed. A row may then be divided by any positive
+    #: number, whose logarithm is its `lse`, and its means of k alone are meaningless.
+    needs_totals: bool = True
 
     def select(self, index: Any) -> "GradientMoments":
         return self._replace(cotangents=self.cotangents[index])

@@ -255,6 +255,52 @@ def test_gaussians_through_grids(
     assert plan.queries("moments", "convolution") > fit(14_000)
 
 
+@pytest.mark.parametrize("name", ["attention", "kernel_regression", "kernel_log_density"])
+@pytest.mark.parametrize(("d", "kernel"), [(1, ()), (3, ()), (3, (3,)), (2, (2, 2))])
+@each_compiled
+def test_each_gradient_alone(name, d, kernel, backend, fit):
+    if name == "attention":
+        arguments = tensors("normal", fit(5000), fit(5000), d, "float32")
+        arguments |= {"bias": np.linspace(0, 1, fit(5000)), "scale": 0.5 if kernel else 4}
+    else:
+        arguments = points("normal", fit(2500), fit(2500), d, "float32")
+        arguments["log_weights"] = np.linspace(0, 1, fit(2500))
+        if len(kernel) == 2:
+            arguments["covariance"] = np.array([[0.3, -0.2], [-0.2, 0.5]])
+        else:
+            arguments["bandwidth"] = np.linspace(0.4, 0.7, d) if kernel else np.array(0.3)
+        arguments["leave_one_out"] = True
+    if name == "kernel_log_density":
+        del arguments["values"]
+    vjp = getattr(sfda_numba, f"{name}_vjp")
+    result, pullback = vjp(**arguments, backend=backend)
+    exact = {"method": "dense", "eps": 1e-12} if name == "attention" else {"backend": "reference"}
+    precise = {key: x.astype(float) if np.ndim(x) > 1 else x for key, x in arguments.items()}
+    cotangents = cotangents_for([result])
+    for key, expected in vjp(**precise, **exact)[1](*cotangents).items():
+        assert_gradients(pullback(*cotangents, wrt=key), {key: expected}, BY_GRIDS[0])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_isolated_points_leave_the_rest_to_the_convolution(sign, plan):
+    x = cloud("normal", 5000, 2, "float32")
+    x[:3] = [[6, 0], [0, -6], [5, 5]]
+    _, pullback = sfda_numba.kernel_log_density_vjp(x, x, 0.25, leave_one_out=True)
+    exact = sfda_numba.kernel_log_density_vjp(x, x, 0.25, leave_one_out=True, backend="reference")
+    expected = exact[1](sign)
+    for wrt, sums in (["bandwidth"], 1), (list(expected), 2):
+        plan.cells.clear()
+        found = pullback(sign, wrt=wrt)
+        assert_gradients(found, {key: expected[key] for key in wrt}, BY_GRIDS[0])
+        assert 0.9 * sums * len(x) < plan.queries("convolution") <= sums * len(x)
+
+
+def test_rows_in_blocks_give_the_same_gradients(monkeypatch):
+    arguments = {key: np.stack([x, x / 2]) for key, x in tensors("normal", 300, 400).items()}
+    monkeypatch.setattr("sfda_numba.softmax._backward.blocks._ENTRIES", 256)
+    check("attention", arguments | {"causal": True}, within=BY_PAIRS, method="halfspace")
+
+
 @each_gaussian
 @each_backend
 @pytest.mark.parametrize(("dtype", "offset"), [("float32", 1e4), ("float64", 1e8)])

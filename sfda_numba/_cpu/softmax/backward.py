@@ -26,7 +26,8 @@ from .pruning import SLACK
 
 # `sparse` takes a cell with at most `_MOST_PAIRS` pairs or `_FEWEST_QUERIES` queries.
 _MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
-# That kernel also beats two sums if fewer than `_FEWEST_KEYS` matter to each sampled query.
+# That kernel also beats two sums if fewer than `_FEWEST_KEYS` matter to each sampled query, or
+# that many for each key, if the keys outnumber the queries.
 _FEWEST_KEYS, _SAMPLE = 12, 3
 # The leaves' results are added in order, after each round of this many.
 _ROUND = 16
@@ -126,7 +127,8 @@ def _leaves(
         box, work = np.empty((5, queries.shape[1])), _workspace(keys)
         sample = (queries[len(queries) * i // _SAMPLE :][:1] for i in range(_SAMPLE))
         counts = (sparse.prune(x, keys, box, scores, pruning, work)[0] for x in sample)
-        return any(count >= _FEWEST_KEYS for count in counts)
+        least = _FEWEST_KEYS * max(keys.shape[1] / len(queries), 1)
+        return any(count >= least for count in counts)
 
     pending, unsigned = [(queries, keys)], scores._replace(gain=abs(scores.gain))
     while pending:

@@ -61,6 +61,7 @@ class TreeContext(NamedTuple):
         lse = np.empty(n if call.wants_lse or skips_own else 0)
         results = Results(np.empty((n, problem.columns)), lse, np.ascontiguousarray(cotangents))
         planner = Planner.of(problem, call.budget, call.costs)
+        planner = planner._replace(channels=prepared.values.shape[1])
         return cls(prepared.values, own, scores, call.budget, planner, results, pool, call.plan)
 
     @property

@@ -27,6 +27,7 @@ class PreparedKeys(NamedTuple):
     #: (d + 2, ·): a column for each unmasked key.
     keys: Array
     #: (m, channels): the values by key id, each column scaled to near 1, then a channel of ones.
+    #: If totals aren't needed, that is there only if the padding has room for it.
     values: Array
     #: (dv,): the power of two that each column of values was divided by, or None if all are 1.
     units: Array | None
@@ -34,9 +35,15 @@ class PreparedKeys(NamedTuple):
     @classmethod
     def of(cls, problem: SoftmaxProblem, pool: ForkJoinPool) -> "PreparedKeys":
         _, k, v, bias = problem.entry(0)
+        moments, dv = problem.gradient_moments, v.shape[1]
+        channels = (
+            padded(dv, CHANNELS) if moments and not moments.needs_totals else channels_for(dv)
+        )
         if len(k) < _TASK_KEYS:
-            return cls(_key_columns(k, bias), *_value_rows(v, bias))
-        values, keys = pool.together(lambda: _value_rows(v, bias), lambda: _key_columns(k, bias))
+            return cls(_key_columns(k, bias), *_value_rows(v, bias, channels))
+        values, keys = pool.together(
+            lambda: _value_rows(v, bias, channels), lambda: _key_columns(k, bias)
+        )
         return cls(keys, *values)
 
 
@@ -54,10 +61,10 @@ def _key_columns(k: Array, bias: Array) -> Array:
     return columns if bias.min(initial=0) > -np.inf else columns.compress(bias > -np.inf, axis=1)
 
 
-def _value_rows(v: Array, bias: Array) -> tuple[Array, Array | None]:
+def _value_rows(v: Array, bias: Array, channels: int) -> tuple[Array, Array | None]:
     """The `values` and `units` of `PreparedKeys`."""
     m, dv = v.shape
-    rows = np.empty((m, channels_for(dv)))
+    rows = np.empty((m, channels))
     sizes = np.zeros(rows.shape[1])
     _copy_with_ones(readable(v, np.float64), bias, rows, sizes)
     exponents = np.frexp(sizes)[1].clip(-1020, 1020)
@@ -91,5 +98,6 @@ def _copy_with_ones(v: AnyView, bias: View, rows: View, sizes: View) -> None:
                     rows[j, c] = 0.0
                 largest = maximum(abs(rows[j, c]), largest)
             sizes[c] = largest
-        for j in block:
-            rows[j, dv] = bias[j] > -math.inf
+        if dv < rows.shape[1]:
+            for j in block:
+                rows[j, dv] = bias[j] > -math.inf

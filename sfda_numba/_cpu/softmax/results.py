@@ -3,14 +3,17 @@
 import math
 from typing import NamedTuple
 
+from ...softmax._planning.costs import CHANNELS
 from ...softmax._planning.splines import AXES
 from ..runtime.jit import inline, kernel
-from ..simd import View, clip, fma, lane_sum, prefetch, span, zeros
+from ..simd import View, clip, fma, lane_sum, prefetch, span, spans, zeros
 from . import boxes
 from .boxes import CENTRE, KEY_CENTRE, REFERENCE, Scores
 
 # Rows of the results are fetched this many queries ahead, as sorted queries visit them at random.
 _LOOKAHEAD = 8
+# Far below any total that matters, as scores vary by at most 200 on a grid.
+_LEAST_DIVISOR = 1e-200
 
 
 class Results(NamedTuple):
@@ -32,13 +35,25 @@ def prefetch_row(results: Results, queries: View, i: int) -> None:
 
 
 @inline
+def _divisor(totals: View, dv: int) -> float:
+    """One query's total weight, or if its `totals` have no channel of ones, their size."""
+    if dv < totals.shape[1]:
+        return totals[0, dv]
+    size = zeros(totals, span(0, CHANNELS))
+    for read in range(totals.shape[0]):
+        for c in spans(dv, CHANNELS):
+            size += abs(totals[read, c])
+    return lane_sum(size) + _LEAST_DIVISOR
+
+
+@inline
 def write_means(totals: View, row: int, origins: View, units: View, results: Results) -> None:
-    """Divide one query's totals by their channel of ones.
+    """Divide one query's totals by their `_divisor`.
 
     The other rows of `totals` are derivatives, which weight each key by (k − origin) / unit.
     """
     output, d, dv = results.output[row], totals.shape[0] - 1, results.cotangents.shape[1]
-    factor = 1 / totals[0, dv]
+    factor, ones = 1 / _divisor(totals, dv), min(dv, totals.shape[1] - 1)
     for channel in range(dv):
         output[channel] = factor * totals[0, channel]
     for axis in range(d):
@@ -46,7 +61,7 @@ def write_means(totals: View, row: int, origins: View, units: View, results: Res
         for channel in range(dv):
             moment = origin * output[channel] + unit * totals[1 + axis, channel]
             tk_mean += results.cotangents[row, channel] * moment
-        output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, dv], tk_mean
+        output[dv + axis], output[dv + d + axis] = origin + unit * totals[1 + axis, ones], tk_mean
 
 
 @kernel(key=lambda *_: None)
@@ -83,6 +98,6 @@ def write_rows(
             origins[c] = key_centre - 2.0 * theta * key_steps[c] * derivative
             base = boxes.score_of(queries[i], box[REFERENCE], scores)
             base += lane_sum(slopes * key_offset - square * excess) - least_gain
-            total = totals[i, 0, results.cotangents.shape[1]]
+            total = _divisor(totals[i], results.cotangents.shape[1])
             results.lse[row] = base + bias + math.log(total)
         write_means(totals[i], row, origins, units, results)

@@ -28,6 +28,13 @@ class Moments(NamedTuple):
     #: These two are the gradients themselves.
     v: Array
     weights: Array
+    #: That of `SoftmaxGradients`, if it is known already.
+    spread: Array | None = None
+
+    @classmethod
+    def zeros(cls, problem: SoftmaxProblem) -> "Moments":
+        q, lse, k, v, bias, weights, _, _ = SoftmaxGradients.zeros(problem, namespace(problem.q))
+        return cls(lse, q, bias, k, v, weights)
 
 
 class ScoreFormulas(ABC):
@@ -112,7 +119,7 @@ class DotProduct(ScoreFormulas):
     def gradients(
         self, problem: SoftmaxProblem, origin: Array | None, moments: Moments
     ) -> SoftmaxGradients:
-        (lse, d_q, d_bias, d_k, d_v, d_weights), xp = moments, namespace(problem.q)
+        (lse, d_q, d_bias, d_k, d_v, d_weights, _), xp = moments, namespace(problem.q)
         if origin is not None:
             d_q += lse[..., None] * origin
         d_q *= self.scale
@@ -149,7 +156,7 @@ class Gaussian(ScoreFormulas):
     def tightened(
         self, problem: SoftmaxProblem, sizes: Sizes, reach: float
     ) -> tuple[SoftmaxProblem, float]:
-        return problem._replace(eps=eps_at_reach(self.eps, reach)), 1
+        return problem._replace(eps=eps_at_reach(self.eps, reach, reach)), 1
 
     def coarse_rows(
         self, problem: SoftmaxProblem, sizes: Sizes, lse: Array, mean: Array
@@ -168,15 +175,17 @@ class Gaussian(ScoreFormulas):
     def gradients(
         self, problem: SoftmaxProblem, origin: Array | None, moments: Moments
     ) -> SoftmaxGradients:
-        (lse, d_q, d_bias, d_k, d_v, d_weights), (q,), (k,) = moments, problem.q, problem.k
+        (lse, d_q, d_bias, d_k, d_v, d_weights, spread), (q,), (k,) = moments, problem.q, problem.k
         gain = to_device(problem.score.gain, namespace(q))
         for moment, total, coordinates in (d_q, lse, q), (d_k, d_bias, k):
             moment -= total[..., None] * coordinates
             moment *= gain
         # A linear map of the coordinates and the kernel together changes no score, so the kernel's
         # gradient follows from those of the coordinates.
-        with serial_blas_for(max(q.size, k.size)):
-            spread = ((q.T @ d_q[0] + k.T @ d_k[0]) * -np.outer(self.units, 1 / self.units))[None]
+        if spread is None:
+            with serial_blas_for(max(q.size, k.size)):
+                products = q.T @ d_q[0] + k.T @ d_k[0]
+            spread = (products * -np.outer(self.units, 1 / self.units))[None]
         trace = spread[0].trace()[None]
         return SoftmaxGradients(d_q, lse, d_k, d_v, d_bias, d_weights, spread, trace)
 
