@@ -26,6 +26,7 @@ from ..simd import (
     lane_sum,
     maximum,
     positions,
+    prefetch,
     span,
     spans,
     transposed,
@@ -58,6 +59,8 @@ _SHIFT, _TOTAL, _ERROR, _SHARES, _SECONDS = range(5)
 _FIRST_SHARES, _MORE_SHARES = 8.0, 2.0
 # A series aims at this fraction of the tolerance of its own keys, and leaves the rest for pruning.
 _OWN_FRACTION = 0.5
+# A node with at most this many keys fetches them when it is opened, as it is close to its leaves.
+_PREFETCHED_KEYS = 3 * KEYS
 _GREATEST_SINGLE = float(np.finfo(np.float32).max)
 
 # Rough times: a node's bound; a key, and each of its entries; a series, and each moment.
@@ -225,6 +228,9 @@ def _walk(
             if _sum_moments(moments, basis, d, top, tolerance, share / upper, work):
                 continue
         if link[CHILD]:
+            if link[STOP] - link[START] <= _PREFETCHED_KEYS:
+                for row in range(d + dv):
+                    prefetch(tree.keys[row, link[START] : link[STOP]])
             first, second = link[CHILD], link[CHILD] + 1
             high = _top(tree, first, d, is_gaussian, work.query)
             low = _top(tree, second, d, is_gaussian, work.query)
