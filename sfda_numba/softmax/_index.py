@@ -23,6 +23,7 @@ from .._core.workers import worker_count
 from .._cpu.index.forest import MOST_AXES, RECENT, Forest, rival_seconds
 from .._cpu.index.store import Store
 from .._cpu.index.walk import Request
+from .._cpu.primitives.packing import converted
 from ._arguments import tolerance, with_columns
 from ._attention import attention
 from ._budget import total_error
@@ -183,7 +184,8 @@ class KeyIndex:
         lse : ndarray of float64, shape (...)
             Only if `return_lse` is True.
         """
-        check_flags(return_lse=return_lse)
+        if return_lse is not False:
+            check_flags(return_lse=return_lse)
         if self._value_shape is None and not return_lse:
             raise ValueError("the index has no values; expected them, or return_lse=True")
         (q, rows), how = self._queries("q", q), self._options(workers, progress)
@@ -304,14 +306,16 @@ class KeyIndex:
         """The output and `lse`, unless a one-shot function is faster or must judge the input."""
         forest, store = self._forest, self._store  # in this order, the store has the trees' keys
         (n, d), dv = q.shape, 0 if is_density else store.values.shape[1]
-        dtype = result_dtype((q, store.keys))
+        if not (n and store.is_moderate and d <= MOST_AXES):
+            return None
+        dtype = q.dtype if q.dtype is store.keys.dtype else result_dtype((q, store.keys))
         eps = tolerance(self._eps, dtype)
-        if not (n and store.is_moderate and d <= MOST_AXES) or would_round(q):
+        if not (rival := rival_seconds(store, n, dv, widths, eps, dtype)):
             return None
-        if not (rival := rival_seconds(n, store.length, d, dv, eps, dtype)):
-            return None
-        if n > 1:
-            check_allocatable("the result", (n, dv or 1), np.dtype(float))
+        if q.dtype is not dtype:
+            if would_round(q):
+                return None
+            q = converted(q, dtype)
         if store.length - forest.bounds[-1] > RECENT:
             with self._lock():
                 forest, store = self._forest, self._store
@@ -319,5 +323,9 @@ class KeyIndex:
                     return None
                 if store.length - forest.bounds[-1] > RECENT:
                     forest = self._forest = forest.covering(store, workers)
+        if n > 1:
+            check_allocatable("the result", (n, dv or 1), dtype)
+        results = np.empty((n, dv), dtype), np.empty(n)
         request = Request(widths, scale, total_error(eps), is_density)
-        return forest.try_attend(store, q, dv, dtype, request, rival, workers, progress)
+        is_done = forest.try_attend(store, q, request, rival, results, workers, progress)
+        return results if is_done else None

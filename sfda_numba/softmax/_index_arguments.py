@@ -1,6 +1,5 @@
 """Parsing the keys and the queries of a `KeyIndex`."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,8 @@ def as_rows(name: str, points: Array, d: int) -> tuple[Array, tuple[int, ...]]:
     shape = points.shape
     if len(shape) == 2 and shape[1] == d:
         return points, shape[:1]
+    if shape == (d,) and d > 1:
+        return points[None], ()
     if d == 1 and len(shape) < 2:
         return points.reshape(-1, 1), shape
     if shape[-1:] != (d,):
@@ -76,11 +77,10 @@ def parse_keys(
 
 def _per_key(name: str, value: Any, rows: tuple[int, ...], each: tuple[int, ...]) -> Array:
     """As a matrix with a row for each key."""
-    array, shape = as_array(name, value, REAL), (math.prod(rows), math.prod(each))
-    if array.shape != shape:
-        if array.shape != rows + each and not (shape[1] == 1 and array.shape == shape[:1]):
-            raise ValueError(f"{name} has shape {array.shape}; expected {rows + each}, as for keys")
-        array = array.reshape(shape)
+    array, shape = as_array(name, value, REAL), (rows[0] if rows else 1, each[0] if each else 1)
+    if array.shape not in (rows + each, shape) and (*array.shape, 1) != shape:
+        raise ValueError(f"{name} has shape {array.shape}; expected {rows + each}, as for keys")
+    array = array.reshape(shape)
     if array.itemsize > 8:
         with np.errstate(over="ignore", under="ignore"):
             return array.astype(float)

@@ -5,6 +5,7 @@ with them, and a tree that has grown too large is rebuilt with the one before it
 and Saxe's transformation of a static structure, with a fixed number of levels.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -37,7 +38,9 @@ _TASK_SECONDS = 1e-3
 # For each number of axes, the least that a walk takes; and what the one-shot functions take for
 # each key and for each query, when they use their own tree.
 _LEAST_WALK_SECONDS = 3e-7, 5e-7, 1e-6, 2e-6
-_POINT_SECONDS = (2e-8, 2e-8), (4e-8, 1e-7), (1e-7, 1e-6), (3e-7, 1e-5)
+_POINT_SECONDS = (2e-8, 2e-8), (4e-8, 6e-8), (1e-7, 1.5e-7), (3e-7, 5e-7)
+# Their Gaussian grid, for each axis of each cube whose side is a bandwidth.
+_CELL_SECONDS = 1e-7
 # The one-shot functions' checks and planning, and a key's entry in their kernel for few queries.
 _CALL_SECONDS, _DECODE_SECONDS = 2e-5, 4e-10
 
@@ -67,54 +70,60 @@ class Forest(NamedTuple):
         self,
         store: Store,
         q: Array,
-        dv: int,
-        dtype: np.dtype[Any],
         request: walk.Request,
         rival: float,
+        results: Results,
         workers: int,
         progress: bool,
-    ) -> Results | None:
-        """The output and `lse`, unless the walk refuses or would take over `rival` seconds."""
-        (n, d), basis = q.shape, self.basis
+    ) -> bool:
+        """Fill in the results, unless the walk refuses or would take over `rival` seconds."""
+        (n, d), (output, lse), basis = q.shape, results, self.basis
         recent = walk.Recent(store.keys, store.values, store.bias, self.bounds[-1], store.length)
-        spec = walk.scratch, d, dv, len(basis.points), basis.terms
-
-        def solve(queries: Array, limit: float, output: Array, lse: Array) -> float:
-            queries, work = np.ascontiguousarray(queries, float), reused(spec)
-            return walk.solve(queries, request, self.trees, recent, basis, limit, work, output, lse)
-
-        probes = q if n == 1 else q[:: max(_PROBE_STEP, n // _MOST_PROBES)]
-        count = len(probes)
-        output, lse = np.empty((count, dv), dtype), np.empty(count)
-        seconds = solve(probes, rival * count / n, output, lse) / count
-        if seconds == math.inf:
-            return None
+        fixed = request, self.trees, recent, basis
+        spec = walk.scratch, d, output.shape[1], len(basis.points), len(basis.degrees)
         if n == 1:
-            return output, lse
-        output, lse = np.empty((n, dv), dtype), np.empty(n)
+            return walk.solve(q, *fixed, rival, reused(spec), output, lse) < math.inf
+
+        def solve(rows: slice, limit: float = math.inf) -> float:
+            return walk.solve(q[rows], *fixed, limit, reused(spec), output[rows], lse[rows])
+
+        stride = max(_PROBE_STEP, n // _MOST_PROBES)
+        seconds = solve(slice(0, n, stride), rival / stride) / math.ceil(n / stride)
+        if seconds == math.inf:
+            return False
         parts = pieces(n, int(_TASK_SECONDS / max(seconds, _LEAST_WALK_SECONDS[0])))
         if len(parts) == 1:
-            return (output, lse) if solve(q, math.inf, output, lse) < math.inf else None
+            return solve(parts[0]) < math.inf
         with progress_bar(n, progress, delay=0.1) as advance:
 
             def solve_part(part: slice) -> float:
-                seconds = solve(q[part], math.inf, output[part], lse[part])
+                seconds = solve(part)
                 advance(part.stop - part.start)
                 return seconds
 
-            times = ForkJoinPool(worker_count(workers)).map(solve_part, parts)
-        return (output, lse) if max(times) < math.inf else None
+            return bool(max(ForkJoinPool(worker_count(workers)).map(solve_part, parts)) < math.inf)
 
 
-def rival_seconds(n: int, m: int, d: int, dv: int, eps: float, dtype: np.dtype[Any]) -> float:
-    """About how long the one-shot functions take, or 0 if no walk could be faster."""
+def rival_seconds(
+    store: Store, n: int, dv: int, widths: Array, eps: float, dtype: np.dtype[Any]
+) -> float:
+    """About the least time that a one-shot function takes, or 0 if no walk could be faster."""
+    m, d = store.length, store.keys.shape[1]
     if n == 1 and d <= AXES:
         return math.inf
-    if n <= MOST_QUERIES:
-        seconds = (n + 1) * m * (d + dv) * _DECODE_SECONDS
-    else:
-        pair = COSTS.pair_seconds(d, dv, Budget.split(eps, dtype))
-        seconds = m * (n * pair + (d + dv) * _DECODE_SECONDS)
-    per_key, per_query = _POINT_SECONDS[min(d, AXES) - 1]
-    seconds = _CALL_SECONDS + min(seconds, COSTS.tree + m * per_key + n * per_query)
-    return seconds if seconds > n * _LEAST_WALK_SECONDS[min(d, AXES) - 1] else 0.0
+    seconds, axes = _dense_seconds(n, m, d, dv, eps, dtype), min(d, AXES)
+    per_key, per_query = _POINT_SECONDS[axes - 1]
+    if (by_tree := COSTS.tree + m * per_key + n * per_query) < seconds:
+        if len(widths):  # a narrow kernel needs a large grid, or else many cells
+            ranges = zip(store.ranges.tolist(), widths.tolist(), strict=False)
+            cells = math.prod(1 + (high - low) / width for (low, high), width in ranges)
+            by_tree += d * min(cells * _CELL_SECONDS, m * COSTS.gaussian_tree / 2)
+        seconds = min(seconds, by_tree)
+    return seconds if seconds > n * _LEAST_WALK_SECONDS[axes - 1] else 0.0
+
+
+@functools.lru_cache(maxsize=64)  # working it out takes a tenth of the shortest calls
+def _dense_seconds(n: int, m: int, d: int, dv: int, eps: float, dtype: np.dtype[Any]) -> float:
+    reading = (d + dv) * _DECODE_SECONDS
+    pair = reading if n <= MOST_QUERIES else COSTS.pair_seconds(d, dv, Budget.split(eps, dtype))
+    return _CALL_SECONDS + m * (reading + n * pair)

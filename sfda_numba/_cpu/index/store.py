@@ -22,16 +22,18 @@ class Store(NamedTuple):
     bias: Array  # (capacity,)
     length: int
     has_bias: bool
-    #: (d + dv,): the greatest size in each column, with inf for NaN.
-    sizes: Array
-    #: Whether every unmasked key is finite, with a bias below inf; and whether it is `MODERATE`.
+    #: (d + dv, 2): the least and the greatest unmasked entry of each column.
+    ranges: Array
+    #: Whether every unmasked key is finite, with a bias below inf; and whether there are some,
+    #: and all are `MODERATE`.
     is_valid: bool
     is_moderate: bool
 
     @classmethod
     def empty(cls, d: int, dv: int, dtype: np.dtype[Any]) -> "Store":
         keys, values = np.empty((0, d), dtype), np.empty((0, dv), dtype)
-        return cls(keys, values, np.empty(0), 0, False, np.zeros(d + dv), True, True)
+        ranges = np.array([(math.inf, -math.inf)] * (d + dv))
+        return cls(keys, values, np.empty(0), 0, False, ranges, True, False)
 
     def arrays(self) -> tuple[Array, Array, Array | None]:
         """The keys, the values and any bias."""
@@ -40,17 +42,17 @@ class Store(NamedTuple):
 
     def extended(self, k: Array, v: Array, b: Array | None, dtype: np.dtype[Any]) -> "Store":
         """With these rows too, in this dtype. It may share its arrays with this store."""
-        keys, values, bias, start, has_bias, sizes, is_valid, _ = self
+        keys, values, bias, start, has_bias, ranges, is_valid, _ = self
         stop = start + len(k)
         if stop > len(keys) or dtype != keys.dtype:
             capacity = max(stop, start + start // 2)
             keys, values = (_resized(x[:start], capacity, dtype) for x in (keys, values))
             bias = _resized(bias[:start], capacity, bias.dtype)
         keys[start:stop], values[start:stop], bias[start:stop] = k, v, 0 if b is None else b
-        sizes = sizes.copy()
-        are_valid, is_moderate = _measure(keys, values, bias, start, stop, sizes)
+        ranges = ranges.copy()
+        are_valid, is_moderate = _measure(keys, values, bias, start, stop, ranges)
         has_bias, is_valid = has_bias or b is not None, is_valid and are_valid
-        return Store(keys, values, bias, stop, has_bias, sizes, is_valid, is_valid and is_moderate)
+        return Store(keys, values, bias, stop, has_bias, ranges, is_valid, is_valid and is_moderate)
 
 
 def _resized(rows: Array, capacity: int, dtype: np.dtype[Any]) -> Array:
@@ -61,20 +63,21 @@ def _resized(rows: Array, capacity: int, dtype: np.dtype[Any]) -> Array:
 
 @kernel(key=lambda keys, *_: keys.dtype, variants=REAL_DTYPES)
 def _measure(
-    keys: View, values: View, bias: View, start: int, stop: int, sizes: View
+    keys: View, values: View, bias: View, start: int, stop: int, ranges: View
 ) -> tuple[bool, bool]:
-    """Clear the masked rows, update `sizes`, and return whether all is valid, and moderate."""
+    """Clear the masked rows, widen `ranges`, and return whether all is valid, and moderate."""
     d, is_valid, is_moderate = keys.shape[1], True, True
     for j in range(start, stop):
         is_valid &= bias[j] < math.inf
-        for column in range(sizes.shape[0]):
+        for column in range(ranges.shape[0]):
             row, c = (keys[j], column) if column < d else (values[j], column - d)
             if bias[j] == -math.inf:
                 row[c] = 0
-            if not abs(row[c]) <= sizes[column]:
-                sizes[column] = abs(row[c]) if row[c] == row[c] else math.inf
-    for column in range(sizes.shape[0]):
-        size = sizes[column]
-        is_valid &= size < math.inf
-        is_moderate &= size < MODERATE and (column < d or size == 0 or size > 1 / MODERATE)
+            elif not ranges[column, 0] <= row[c] <= ranges[column, 1]:
+                is_valid &= abs(row[c]) < math.inf
+                ranges[column, 0] = min(ranges[column, 0], row[c])
+                ranges[column, 1] = max(ranges[column, 1], row[c])
+    for column in range(ranges.shape[0]):
+        size = max(-ranges[column, 0], ranges[column, 1])
+        is_moderate &= 0 <= size < MODERATE and (column < d or size == 0 or size > 1 / MODERATE)
     return is_valid, is_moderate

@@ -34,9 +34,10 @@ from ..simd import (
     where,
     zeros,
 )
+from ..softmax.prefix import float_at
 from . import expansion
 from .expansion import CURVATURE, PEAK, SLOPE, Series
-from .moments import HIGH, KEYS, LOW, Basis
+from .moments import BLOCK, HIGH, KEYS, LOW, Basis
 from .store import MODERATE
 from .tree import (
     BIAS,
@@ -106,16 +107,16 @@ class Workspace(NamedTuple):
     series: Series
 
 
-def scratch(d: int, dv: int, points: int, terms: int) -> Workspace:
+def scratch(d: int, dv: int, points: int, blocks: int) -> Workspace:
     shapes = (2, padded(d, AXES)), (5,), (dv, OVERHANG), (KEYS,), (d + dv, KEYS)
     arrays = (aligned(np.float64, *shape) for shape in shapes)
-    stack, series = np.empty(DEPTH, np.intp), expansion.scratch(points, terms)
+    stack, series = np.empty(DEPTH, np.intp), expansion.scratch(points, BLOCK * blocks)
     return Workspace._make([*arrays, stack, np.empty(DEPTH), series])
 
 
 @kernel()
 def solve(
-    queries: View,
+    queries: AnyView,
     request: Request,
     trees: tuple[Tree, ...],
     recent: Recent,
@@ -123,11 +124,11 @@ def solve(
     limit: float,
     work: Workspace,
     output: AnyView,
-    lse: View,
+    lse: AnyView,
 ) -> float:
     """Write the results, and return an estimate of the seconds that they took.
 
-    Give up and return inf if that passes `limit`, a size isn't `MODERATE`, or all keys are masked.
+    Give up and return inf if that passes `limit`, or if a query or a gain isn't `MODERATE`.
     """
     (n, d), dv, state = queries.shape, output.shape[1], work.state
     is_gaussian = request.widths.shape[0] > 0
@@ -136,13 +137,14 @@ def solve(
     for i in range(n):
         size = non_finite = 0.0
         for axis in range(d):
-            x, gain = queries[i, axis], 1 / request.widths[axis] if is_gaussian else request.scale
+            x = float_at(queries[i], axis)
+            gain = 1 / request.widths[axis] if is_gaussian else request.scale
             work.query[0, axis], work.query[1, axis] = x, gain
             size, non_finite = max(size, abs(x), abs(gain)), non_finite + (x - x)
         if non_finite:
             for column in range(dv):
                 _write(math.nan, output, i, column)
-            lse[i] = math.nan
+            typed(lse, np.float64)[i] = math.nan
             continue
         if size > MODERATE:
             return math.inf
@@ -155,12 +157,12 @@ def solve(
         for tree in trees:
             if tree.links.shape[0]:
                 _walk(tree, basis, d, dv, is_gaussian, request.tolerance, limit, work)
-        if state[_SECONDS] > limit or not state[_TOTAL] > 0:
+        if state[_SECONDS] > limit:
             return math.inf
         for column in range(dv):
             total = lane_sum(work.sums[column, span(0, OVERHANG)])
             _write(total / state[_TOTAL], output, i, column)
-        lse[i] = (state[_SHIFT] - bias) + (math.log(state[_TOTAL]) - offset)
+        typed(lse, np.float64)[i] = (state[_SHIFT] - bias) + (math.log(state[_TOTAL]) - offset)
     return float(state[_SECONDS])
 
 

@@ -243,7 +243,7 @@ def _answer(
     for first in range(0, q.shape[0], _BLOCK):
         count, z = min(_BLOCK, q.shape[0] - first), work.powers[1]
         for i in range(count):
-            work.slopes[i] = slope = scale * _entry(q, first + i)
+            work.slopes[i] = slope = scale * float_at(q, first + i)
             size = abs(slope) * (line.top - line.bottom)
             number = _bin_of(min(line.window / size, _BELOW_ONE), line)[0] // _BINS_PER_PREFIX
             work.prefixes[i], z[i] = number, size * _prefix_length(number, line)
@@ -259,8 +259,9 @@ def _answer(
 
 
 @inline
-def _entry(q: View, i: int) -> float:
-    return float(typed(q, np.float32)[i] if holds(q, np.float32) else typed(q, np.float64)[i])
+def float_at(x: View, i: int) -> float:
+    """An entry of an `AnyView` of float32 or float64."""
+    return float(typed(x, np.float32)[i] if holds(x, np.float32) else typed(x, np.float64)[i])
 
 
 @inline
