@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 from sklearn.datasets import load_sample_image
 from sklearn.metrics import adjusted_rand_score
 
-from docs.examples import bandwidth, decoding, mean_shift, sinkhorn
+from docs.examples import bandwidth, decoding, lookup, mean_shift, sinkhorn
 from sfda_numba import sfda
 from tests.processes import python
 
@@ -62,6 +62,14 @@ def test_sinkhorn(tmp_path):
     np.testing.assert_allclose(destinations, n * plan @ y, atol=5e-5)
     costs = cdist(x, y, "sqeuclidean") / 2
     assert 0 < (plan * costs).sum() - costs[linear_sum_assignment(costs)].mean() < 2 * temperature
+
+
+def test_lookup():
+    tokens, last_use = lookup.main(5000), {}
+    for now, token in enumerate(tokens[:-1]):
+        assert tokens[now + 1] == now - last_use.get(token, now)
+        last_use[token] = now
+    assert tokens[:10] == [0, 0, 1, 0, 2, 0, 2, 2, 1, 6]
 
 
 def test_decoding(capsys):

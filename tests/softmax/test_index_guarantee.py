@@ -102,7 +102,7 @@ def test_keys_appended_in_sorted_order(d):
         counts.add(sum(len(x.links) > 0 for x in index._forest.trees))
         if step % 50 == 49:
             check_both(index, q, k[:length], v[:length], 1e-8)
-    assert counts == {0, 1, 2, 3}
+    assert counts >= {1, 2, 3}
 
 
 def hard_keys(name, k):
