@@ -298,7 +298,7 @@ def test_isolated_points_leave_the_rest_to_the_convolution(sign, plan):
 def test_rows_in_blocks_give_the_same_gradients(monkeypatch):
     arguments = {key: np.stack([x, x / 2]) for key, x in tensors("normal", 300, 400).items()}
     monkeypatch.setattr("sfda_numba.softmax._backward.blocks._ENTRIES", 256)
-    check("attention", arguments | {"causal": True}, within=BY_PAIRS, method="halfspace")
+    check("attention", arguments | {"causal": "lower_right"}, within=BY_PAIRS, method="halfspace")
 
 
 @each_gaussian

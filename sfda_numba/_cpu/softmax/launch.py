@@ -11,6 +11,7 @@ from ...softmax import _driver
 from ...softmax._budget import Budget
 from ...softmax._inputs import SoftmaxInputs, UncheckedResults
 from ...softmax._planning import methods
+from ...softmax._planning.splines import AXES
 from ...softmax._problem import GradientRequest, Results, Score, SoftmaxProblem
 from . import dense, steps
 from .costs import COSTS
@@ -25,6 +26,11 @@ def attend(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
     may_be_dense = problem.score.is_gaussian and _suits_dense(problem, "auto")
     if may_be_dense and (results := dense.try_attend(problem, np.dtype(float), wants_lse, how)):
         return results
+    if method == "auto" and problem.gradient_moments and not problem.is_causal:
+        # Moments double the dense method's time, as double precision would.
+        _, n, m, d, dv = problem.shape
+        if d <= AXES and not _is_small(n, m, d, dv, problem.eps, np.dtype(float)):
+            method = "halfspace"
     return _driver.solve(problem, method, wants_lse, how, steps, COSTS)
 
 
@@ -42,9 +48,11 @@ def try_unchecked_gradients(
     inputs: SoftmaxInputs, request: GradientRequest, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, if the dense kernel can give them."""
-    if not _suits_dense(problem := inputs.problem(), inputs.method):
+    problem = inputs.problem()
+    planned = problem._replace(dtype=dense.least_precision(problem))
+    if not _suits_dense(planned, inputs.method, is_backward=True):
         return None
-    return dense.try_gradients(problem, request, how)
+    return dense.try_gradients(problem, request, planned.dtype, how)
 
 
 def try_gaussian_gradients(
@@ -63,11 +71,11 @@ def try_gaussian_gradients(
     q, k = (np.multiply(x, root, dtype=float) for x in (q, k))
     products = problem.with_entry(q, k, v, bias - np.einsum("ja,ja->j", k, k) / 2)
     request = request._replace(wanted=frozenset(["q", "k", "v", "bias"]))
-    found = dense.try_gradients(products._replace(score=Score()), request, how)
+    found = dense.try_gradients(products._replace(score=Score()), request, problem.dtype, how)
     return found and (found[0] / root, found[1] / root, found[2], found[3])
 
 
-def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
+def _suits_dense(problem: SoftmaxProblem, method: str, is_backward: bool = False) -> bool:
     """Whether the dense method would take all entries, and would read every value."""
     (_, n, d), (_, m, dv) = problem.q.shape, problem.v.shape
     if not (len(problem.which) and n and m) or n + problem.diagonal < m or problem.gradient_moments:
@@ -75,7 +83,7 @@ def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
     if method != "auto":
         return method == "dense"
     is_small = _is_small(n, m, d, dv, problem.eps, problem.dtype)
-    return is_small or not methods.may_any_gain(problem, COSTS)
+    return is_small or not methods.may_any_gain(problem, COSTS, is_backward)
 
 
 @functools.lru_cache(maxsize=64)  # working it out takes a tenth of the shortest calls

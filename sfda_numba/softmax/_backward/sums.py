@@ -22,6 +22,7 @@ from ..._core.problems import Array
 from .._budget import USUAL_TAIL_REACH, eps_at_reach
 from .._forward import solve
 from .._planning.costs import channels_for
+from .._planning.splines import AXES
 from .._problem import KERNEL, GradientMoments, GradientRequest, Results, SoftmaxProblem
 from .._validation import Sizes, either, extremes, greatest_size, size_of
 from .blocks import by_rows
@@ -57,6 +58,8 @@ class Sums(NamedTuple):
     reach: float
     #: (batch, 1): what has been subtracted from the bias.
     max_bias: Array
+    #: Whether isolated queries may be deferred. Those of a cell would all be summed by pairs.
+    may_isolate: bool
     method: str
     how: Execution
 
@@ -192,7 +195,7 @@ class Sums(NamedTuple):
             lse, sizes = np.where(contributes, lse, 0), sizes * contributes
         bias = np.log(sizes) - lse
         is_deferred = self.score.coarse_rows(problem, self.sizes, lse, mean_key)
-        if is_transposed and problem.score.is_gaussian:
+        if is_transposed and self.may_isolate and problem.score.is_gaussian:
             is_deferred = either(is_deferred, _isolated_rows(problem, sizes, bias))
         if is_deferred is not None:
             sizes, bias = sizes * ~is_deferred, np.where(is_deferred, -np.inf, bias)
@@ -241,7 +244,7 @@ def _isolated_rows(problem: SoftmaxProblem, sizes: Array, bias: Array) -> Array 
     highest peak, so that one could cost all the keys their certificates. The GPU would wait longer
     for the host than its tree takes.
     """
-    if is_on_gpu(bias) or bias.size < _FEWEST_QUERIES:
+    if is_on_gpu(bias) or bias.size < _FEWEST_QUERIES or problem.q.shape[2] > AXES:
         return None
     is_isolated: Array = bias > np.log(_ISOLATED * sizes.sum() / np.exp(problem.bias).sum())
     return is_isolated if 0 < is_isolated.sum() <= _ISOLATED_SHARE * bias.size else None

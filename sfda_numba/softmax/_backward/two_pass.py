@@ -40,7 +40,7 @@ def moderate_rows(
         problem = problem._replace(q=problem.q * is_near[..., None])
         request = request._replace(d_output=d_output * is_near[..., None], d_lse=d_lse * is_near)
         sizes = score.sizes(problem)
-    moments, is_coarse = _moments(problem, request, score, sizes, method, how)
+    moments, is_coarse = _moments(problem, request, score, sizes, True, method, how)
     return score.gradients(problem, origin, moments), either(is_far, is_coarse)
 
 
@@ -50,7 +50,7 @@ def about_origin(
     """The gradients of a problem whose scores are known to be moderate about this origin."""
     score = formulas_for(problem)
     problem = _translated(problem, request, score, origin)
-    moments, is_coarse = _moments(problem, request, score, score.sizes(problem), method, how)
+    moments, is_coarse = _moments(problem, request, score, score.sizes(problem), False, method, how)
     return score.gradients(problem, origin, moments), is_coarse
 
 
@@ -70,6 +70,7 @@ def _moments(
     request: GradientRequest,
     score: ScoreFormulas,
     sizes: Sizes,
+    may_isolate: bool,
     method: str,
     how: Execution,
 ) -> PartialMoments:
@@ -85,7 +86,7 @@ def _moments(
     # Dot products have already been offered to the dense backward kernel, unchecked.
     if problem.score.is_gaussian and (found := _try_dense(problem, request, max_bias, sizes, how)):
         return found, None
-    sums = Sums(problem, request, score, sizes, reach, max_bias, method, how)
+    sums = Sums(problem, request, score, sizes, reach, max_bias, may_isolate, method, how)
     is_density = problem.score.is_gaussian and not problem.v.shape[2]
     return sums.of_density() if is_density else sums.with_values()
 

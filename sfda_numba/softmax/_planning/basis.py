@@ -30,16 +30,16 @@ def sample(x: Array, count: int, order: Literal["K", "F"] = "K") -> Array:
 
 
 @np.errstate(all="ignore")
-def may_reduce(q: Array, k: Array, most_axes: int, allowance: float) -> bool:
+def sampled_rank(q: Array, k: Array, allowance: float) -> int:
     """Part of the data can only have a lower rank, so a sample rules out most inputs quickly."""
     few_k = sample(k, _SAMPLE)
     with serial_blas_for(few_k.size):
         scores = sample(q, _SAMPLE) @ (few_k - few_k[0]).T
     if not (largest := float(abs(scores).max())) < np.inf:
-        return False
+        return _SAMPLE
     sizes = np.linalg.svd(scores, compute_uv=False)
     noise = _SAMPLE * (2 * allowance + 1e-14 * largest)
-    return bool(len(sizes) <= most_axes or sizes[most_axes] <= noise)
+    return int(np.count_nonzero(sizes > noise))
 
 
 def reduce(
@@ -47,7 +47,7 @@ def reduce(
 ) -> Reduction | None:
     """The fewest axes that keep the kept keys' scores within the allowance, if few enough."""
     k = k if is_kept.all() else k[is_kept]
-    if not may_reduce(q, k, most_axes, allowance):
+    if sampled_rank(q, k, allowance) > most_axes:
         return None
     with np.errstate(all="ignore"), serial_blas():
         q, centre = q.astype(float, copy=False), k.mean(axis=0, dtype=float)

@@ -4,29 +4,34 @@ import numpy as np
 
 from .._budget import DROPPED_AXES, Budget
 from .._problem import SoftmaxProblem
-from . import basis
+from . import basis, columns
 from .costs import Costs
 from .forecast import pruning_pays
 from .splines import AXES
 
 # Up to this many axes, pruning dot products can pay even without moments.
 _MOST_PRUNED_AXES = 8
+# Beyond those, the tree takes this many times its least time: at a rank of up to 2, and above.
+_WIDE_FACTORS = 1.5, 4
+# The dense method must take this many times the tree's least time, as it uses threads better.
+_MARGIN = 1.75
 
 
 def may_gain(
-    n: int, m: int, d: int, dv: int, budget: Budget, costs: Costs, sharers: int = 1
+    n: int, m: int, d: int, dv: int, budget: Budget, costs: Costs, sharers: int = 1, rank: int = 1
 ) -> bool:
     """Whether the dense method would take long enough for another to be worth a try.
 
-    The tree's fixed cost is divided among `sharers` sums of this shape.
+    The tree's fixed cost is divided among `sharers` sums of this shape. Wide ones are taken to
+    have this `rank`.
     """
     entries = (n + m) * (min(d, _MOST_PRUNED_AXES) + dv + 2)
     least = costs.tree / sharers + entries * costs.tree_entry
     if 2 < d <= AXES:  # grids grow, and less is pruned
         least *= 2 * (d - 2)
     if d > _MOST_PRUNED_AXES:
-        least = 5 * least + (n + m) * d * d * costs.basis
-    return n * m * costs.pair_seconds(d, dv, budget) > 2 * least
+        least = _WIDE_FACTORS[rank > 2] * least + (n + m) * d * d * costs.basis
+    return n * m * costs.pair_seconds(d, dv, budget) > _MARGIN * least
 
 
 def is_dense(
@@ -48,11 +53,12 @@ def takes_prefix(problem: SoftmaxProblem, method: str, costs: Costs) -> bool:
     return not problem.bias.any() or not problem.bias[problem.bias > -np.inf].any()
 
 
-def may_any_gain(problem: SoftmaxProblem, costs: Costs) -> bool:
+def may_any_gain(problem: SoftmaxProblem, costs: Costs, is_backward: bool) -> bool:
     """Whether samples of any batch entry promise pruning or a low rank. They may be unchecked."""
     budget = Budget.split(problem.eps, problem.dtype)
     return any(
-        may_prune(problem, number, budget, costs) or _may_reduce(problem, number, budget)
+        may_prune(problem, number, budget, costs)
+        or _reduction_pays(problem, number, budget, costs, is_backward)
         for number in range(len(problem.which))
     )
 
@@ -68,13 +74,19 @@ def may_prune(problem: SoftmaxProblem, number: int, budget: Budget, costs: Costs
     return pruning_pays(q, k, bias, problem.score, budget.tail, costs)
 
 
-def _may_reduce(problem: SoftmaxProblem, number: int, budget: Budget) -> bool:
+def _reduction_pays(
+    problem: SoftmaxProblem, number: int, budget: Budget, costs: Costs, is_backward: bool
+) -> bool:
     if problem.score.is_gaussian:
         return False
     q, k, _, bias = problem.entry(number)
     is_kept = bias > -np.inf
     k = k if is_kept.all() or not is_kept.any() else k[is_kept]
-    return basis.may_reduce(q, k, AXES, _allowance(problem, budget))
+    _, n, m, d, dv = problem.shape
+    rank = max(basis.sampled_rank(q, k, _allowance(problem, budget)), 1)
+    if rank > AXES or not may_gain(n, m, d, dv, budget, costs, rank=rank):
+        return False
+    return not is_backward or columns.beats_backward_kernel(problem, rank, budget, costs)
 
 
 def low_rank(

@@ -5,7 +5,7 @@ overflow. So a good call reads its inputs once. `launch` cuts a sum into `jobs` 
 kernel, or with few queries for `decode`. `backward` runs the kernel for gradients, `adjoint`.
 """
 
-from .backward import try_gradients
+from .backward import least_precision, try_gradients
 from .launch import attend, try_attend
 
-__all__ = ["attend", "try_attend", "try_gradients"]
+__all__ = ["attend", "least_precision", "try_attend", "try_gradients"]

@@ -23,19 +23,37 @@ _MOST_KEYS = 2**17
 _MOST_BLOCKS = 1024
 # Entries are split into up to `_ENOUGH_JOBS` jobs, each of at least these blocks and seconds.
 _ENOUGH_JOBS, _FEWEST_BLOCKS, _SHORTEST_JOB = 16, 2, 1e-3
+# Norms are taken beforehand, from this many coordinates, only in sums that take far longer.
+_SAMPLE, _FEWEST_PAIRS, _SHORTEST_SIDE = 2**14, 2**19, 256
+
+
+@np.errstate(all="ignore")
+def least_precision(problem: SoftmaxProblem) -> np.dtype[Any]:
+    """The problem's dtype, unless its first entry's norms show that it wouldn't suffice."""
+    batch, n, m, d, _ = problem.shape
+    if problem.dtype == float or batch * n * m < _FEWEST_PAIRS or min(n, m) < _SHORTEST_SIDE:
+        return problem.dtype
+    q, k, _, bias = problem.entry(0)
+    q, k = (x[:: -(-len(x) * d // _SAMPLE) or 1].astype(float) for x in (q, k[bias > -np.inf]))
+    norms = (math.sqrt(np.einsum("ia,ia->i", x, x).max(initial=0)) for x in (q, k))
+    sizes = GradientSizes._make([*norms, *[0.0] * (len(GradientSizes._fields) - 2)])
+    return problem.dtype if sizes.allow(problem, problem.dtype) else np.dtype(float)
 
 
 def try_gradients(
-    problem: SoftmaxProblem, request: GradientRequest, how: Execution
+    problem: SoftmaxProblem, request: GradientRequest, least: np.dtype[Any], how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
-    """Each entry's gradients of q, k, v and the bias, or None if the values aren't safe."""
+    """Each entry's gradients of q, k, v and the bias, or None if the values aren't safe.
+
+    The kernel is tried in the `least` precision, and then in float64.
+    """
     if problem.k.shape[1] > _MOST_KEYS:
         return None
     arrays = problem.q, problem.k, problem.v, request.d_output, request.d_lse[..., None]
     q, k, v, d_output, d_lse = (readable(x, problem.dtype) for x in arrays)
     inputs = Inputs(q, k, v, problem.bias, problem.which, d_output, d_lse)
     found = None
-    for dtype in dict.fromkeys([problem.dtype, np.dtype(float)]):
+    for dtype in dict.fromkeys([least, np.dtype(float)]):
         outputs, sizes = _run(problem, inputs, dtype, request, how)
         if sizes.allow(problem, dtype):
             parts = outputs.k, outputs.v, outputs.bias
