@@ -22,7 +22,8 @@ LAYERS = [
     ["_backends"],
     ["delta", "softmax", "_layer"],
     ["__init__", "memories", "reductions", "template", "torch", "jax", "dask"],
-    ["_check", "transformers"],
+    ["_gaussian_sum"],
+    ["_check", "transformers", "sklearn", "stats"],
     ["__main__"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}

@@ -1,0 +1,88 @@
+"""What both estimators share: their data, their threads and their stored form."""
+
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from .._core.problems import Array
+
+
+class KernelEstimator(BaseEstimator):
+    """The fitted attributes are plain arrays. `_prepare` derives `_evaluator` from them."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "bandwidth": [
+            Interval(Real, 0, None, closed="neither"),
+            StrOptions({"scott", "silverman", "cv"}),
+            "array-like",
+        ],
+        "period": [None, Interval(Real, 0, None, closed="neither"), "array-like"],
+        "n_jobs": [
+            None,
+            Interval(Integral, 1, None, closed="left"),
+            Interval(Integral, None, -1, closed="right"),
+        ],
+    }
+
+    n_jobs: int | None
+
+    def _prepare(self) -> None:
+        raise NotImplementedError
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_evaluator")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name != "_evaluator"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "bandwidth_" in state:
+            self._prepare()
+
+    @property
+    def _workers(self) -> int:
+        return self.n_jobs or -1
+
+    def _start_fit(self) -> None:
+        """Check the parameters and forget any fit, so that a failure leaves it unfitted."""
+        self._validate_params()
+        for name in "_evaluator", "bandwidth_":
+            vars(self).pop(name, None)
+
+    def _queries(self, X: ArrayLike) -> Array:
+        # scikit-learn's checks take longer than a query, so an array that would pass skips them.
+        if (
+            type(X) is np.ndarray
+            and self.__sklearn_is_fitted__()
+            and not hasattr(self, "feature_names_in_")
+            and (X.dtype, X.shape[1:]) == (np.float64, (self.n_features_in_,))
+            and len(X)
+            and np.isfinite(X).all()
+        ):
+            return X
+        check_is_fitted(self)
+        return np.asarray(validate_data(self, X, dtype=np.float64, reset=False))
+
+
+def weighted_rows(sample_weight: ArrayLike | None, X: Array) -> tuple[Array, Array | None]:
+    """The indices of the rows that have weight, and their weights if any were given."""
+    if sample_weight is None:
+        return np.arange(len(X)), None
+    weights = _check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+    (rows,) = weights.nonzero()
+    if not len(rows):
+        raise ValueError("sample_weight is zero in every row; expected some weight to be positive")
+    return rows, weights[rows]
+
+
+def shares(weights: Array | None, n: int) -> Array:
+    """Weights that sum to 1."""
+    scaled = np.ones(n) if weights is None else weights / weights.max()
+    return np.asarray(scaled / scaled.sum())
