@@ -26,6 +26,8 @@ class Costs(NamedTuple):
     product: float
     #: The most bytes in a cell's grid, for each number of axes.
     grid_bytes: tuple[int, ...]
+    #: Whether its splines are exponential ones, rather than cardinal.
+    has_exponential_splines: bool
 
     #: Pruning a key or partitioning a query, in one cell.
     visit: float
@@ -53,6 +55,9 @@ class Costs(NamedTuple):
     convolution_bytes: int
     #: What the tree would take in its place, for each point and axis.
     gaussian_tree: float
+
+    #: On a line, the prefix method beats the tree if there are fewer value columns than this.
+    prefix_columns: int = 0
 
     def pair_seconds(self, d: int, columns: int, budget: Budget) -> float:
         return (d + max(columns, 4) + 8) * budget.dtype.itemsize * self.term
