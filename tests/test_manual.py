@@ -12,7 +12,7 @@ from docs.pictures import cities, errors, scaling
 from tests.processes import ROOT, python
 
 MODULES = ["", ".dask", ".delta", ".jax", ".memories", ".reductions", ".template", ".torch"]
-MODULES += [".transformers"]
+MODULES += [".sklearn", ".stats", ".transformers"]
 NEED_A_GPU = {"gpu.md"}
 
 

@@ -5,13 +5,17 @@ import re
 import numpy as np
 import pytest
 import torch
+from KDEpy import FFTKDE, NaiveKDE
 from scipy.special import softmax
 from scipy.stats import gaussian_kde
 from sklearn.model_selection import LeaveOneOut, cross_val_score
 from sklearn.neighbors import KernelDensity, KNeighborsRegressor
+from statsmodels.nonparametric.api import KDEMultivariate, KernelReg
 from torch.nn.attention.bias import causal_lower_right
 
 import sfda_numba
+import sfda_numba.sklearn
+import sfda_numba.stats
 from asv_benchmarks.benchmarks.delta_peers import fla_naive
 from tests.processes import ROOT
 
@@ -60,9 +64,11 @@ def estimator_names(rng):
     x, points = rng.standard_normal((2, 60, 2)) @ [[1, 0.5], [0, 2]]
     (a, b, y, w), h = rng.random((4, 60)), 0.7
     peers = softmax, gaussian_kde, KernelDensity, KNeighborsRegressor, LeaveOneOut, cross_val_score
+    peers += FFTKDE, NaiveKDE, KDEMultivariate, KernelReg
     return {
         **{peer.__name__: peer for peer in peers},
         **{"np": np, "x": x, "points": points, "a": a, "b": b, "y": y, "w": w, "h": h},
+        "grid": np.linspace(-5, 6, 2**14)[:, None],
         "kde": gaussian_kde(points.T, weights=w),
         "gaussian": lambda r: np.exp(-0.5 * (r / h) ** 2),
     }
@@ -72,7 +78,8 @@ def estimator_names(rng):
 def test_row(library, theirs, ours):
     on_tensors = {"flash-linear-attention": fla_names, "PyTorch": torch_names}
     names = on_tensors.get(library, estimator_names)(np.random.default_rng(0))
-    got = eval(ours, vars(sfda_numba) | names)
+    classes = vars(sfda_numba.stats) | vars(sfda_numba.sklearn)
+    got = eval(ours, vars(sfda_numba) | names | classes)
     if library in on_tensors:
         names |= {key: torch.tensor(x) for key, x in names.items() if isinstance(x, np.ndarray)}
     want = eval(theirs, names)
