@@ -68,7 +68,7 @@ def estimator_names(rng):
     return {
         **{peer.__name__: peer for peer in peers},
         **{"np": np, "x": x, "points": points, "a": a, "b": b, "y": y, "w": w, "h": h},
-        "grid": np.linspace(-5, 6, 2**14)[:, None],
+        "grid": np.linspace(-1, 2, 2**12)[:, None],  # FFTKDE cuts its kernel off further out
         "kde": gaussian_kde(points.T, weights=w),
         "gaussian": lambda r: np.exp(-0.5 * (r / h) ** 2),
     }

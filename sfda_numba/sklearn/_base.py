@@ -54,7 +54,7 @@ class KernelEstimator(BaseEstimator):
         """Check the parameters and forget any fit, so that a failure leaves it unfitted."""
         self._validate_params()
         for name in "_evaluator", "bandwidth_":
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
 
     def _queries(self, X: ArrayLike) -> Array:
         # scikit-learn's checks take longer than a query, so an array that would pass skips them.

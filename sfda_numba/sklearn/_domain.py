@@ -18,7 +18,7 @@ def parse_bounds(bounds: Any, d: int) -> Array:
     """The limits (d, 2), which are infinite at an open end. A single pair serves every axis."""
     message = f"bounds is {bounds!r}; expected (low, high) or None for each of the {d} features"
     try:
-        pairs = [None] * d if bounds is None else list(bounds)
+        pairs: list[Any] = [None] * d if bounds is None else list(bounds)
         if len(pairs) == 2 and all(np.ndim(end) == 0 for end in pairs):
             pairs = [pairs] * d
         limits = np.array(

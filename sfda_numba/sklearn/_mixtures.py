@@ -120,9 +120,9 @@ class Density:
         counts = self.domain.most_images(lows, highs)
         if counts.max() > _MOST_IMAGES:
             raise ValueError(
-                f"a query has up to {counts.max():.0e} reflections and periodic images within reach "
-                f"of the kernel; expected at most {_MOST_IMAGES}. Give fewer axes bounds or a "
-                "period, or use a bandwidth that is narrower or has no correlation on them"
+                f"a query has up to {counts.max():.0e} reflections and periodic images within "
+                f"reach of the kernel; expected at most {_MOST_IMAGES}. Give fewer axes bounds "
+                "or a period, or use a bandwidth that is narrower or has no correlation on them"
             )
         cuts = np.diff(counts.cumsum() // _BATCH_IMAGES).nonzero()[0] + 1
         for batch in np.split(np.arange(len(queries)), cuts):

@@ -123,7 +123,7 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator):
                 points, targets, weights, domain, self.degree, self._workers
             )
         spread = spreads(points, weights, domain.periods)
-        factor = rule_factor(self.bandwidth, weights, len(points), np.count_nonzero(spread))
+        factor = rule_factor(self.bandwidth, weights, len(points), len(spread[spread > 0]))
         return np.where(spread > 0, factor * spread, 1)
 
     def _prepare(self) -> None:

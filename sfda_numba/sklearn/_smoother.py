@@ -79,7 +79,7 @@ class Smoother:
         if (count := len(points) * domain.most_images(lows[:1], highs[:1])[0]) > _MOST_IMAGES:
             raise ValueError(
                 f"the points have up to {count:.0e} periodic images within reach of the kernel; "
-                f"expected at most {_MOST_IMAGES}. Give fewer axes a period, or a narrower bandwidth"
+                f"expected at most {_MOST_IMAGES}. Use fewer periods, or a narrower bandwidth"
             )
         images, rows = domain.images(points, lows, highs)
         return np.r_[points, images], np.r_[sources, rows]
