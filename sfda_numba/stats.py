@@ -15,7 +15,7 @@ from ._core.problems import Array
 from ._gaussian_sum import GaussianSum
 from .softmax import kernel_log_density
 from .softmax._arguments import tolerance
-from .softmax._budget import LEAST_EPS
+from .softmax._budget import DEFAULT_EPS, LEAST_EPS
 
 __all__ = ["gaussian_kde"]
 
@@ -118,8 +118,8 @@ class gaussian_kde(scipy.stats.gaussian_kde):
             state.pop("_bw_method", None)
         return state
 
-    def _tolerance(self) -> float | None:
-        return LEAST_EPS[8] if self.eps is None and self.n <= _FEW_POINTS else self.eps
+    def _tolerance(self) -> float:
+        return self.eps or (LEAST_EPS if self.n <= _FEW_POINTS else DEFAULT_EPS)[8]
 
     def _sum(self) -> GaussianSum:
         """It is made again if any attribute that SciPy would read has been replaced."""

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from .._core.problems import Array
+from .._gaussian_sum import shares
 from ..softmax._budget import DEFAULT_EPS
 from ..softmax._covariance import cholesky_factor
 from ..softmax._gaussian_arguments import bandwidths
-from ._base import shares
 
 
 def kernel_factor(bandwidth: Any, points: Array) -> Array:

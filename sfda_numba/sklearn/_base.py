@@ -1,5 +1,7 @@
 """What both estimators share: their data, their threads and their stored form."""
 
+from __future__ import annotations
+
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -80,9 +82,3 @@ def weighted_rows(sample_weight: ArrayLike | None, X: Array) -> tuple[Array, Arr
     if not len(rows):
         raise ValueError("sample_weight is zero in every row; expected some weight to be positive")
     return rows, weights[rows]
-
-
-def shares(weights: Array | None, n: int) -> Array:
-    """Weights that sum to 1."""
-    scaled = np.ones(n) if weights is None else weights / weights.max()
-    return np.asarray(scaled / scaled.sum())

@@ -12,9 +12,10 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._core.problems import Array
+from .._gaussian_sum import shares
 from ..softmax._budget import DEFAULT_EPS
 from ._bandwidth import as_given, kernel_factor, rule_factor, spreads
-from ._base import KernelEstimator, shares, weighted_rows
+from ._base import KernelEstimator, weighted_rows
 from ._domain import Domain, parse_bounds, parse_period
 from ._mixtures import Density
 from ._selection import density_bandwidth

@@ -15,9 +15,9 @@ from scipy.spatial import KDTree
 
 from .._core.blas import serial_blas
 from .._core.problems import Array
+from .._gaussian_sum import shares
 from ..softmax import kernel_log_density, kernel_regression
 from ..softmax._budget import LEAST_EPS
-from ._base import shares
 
 #: A direction is dropped if the points' variance along it is below this many squared units.
 LEAST_VARIANCE = 1e-10

@@ -5,11 +5,10 @@ import math
 import numpy as np
 
 from .._core.problems import Array
-from .._gaussian_sum import GaussianSum, Whitening
+from .._gaussian_sum import GaussianSum, Whitening, shares
 from ..softmax import attention
 from ..softmax._budget import LEAST_EPS
 from ._bandwidth import deviations, is_correlated
-from ._base import shares
 from ._domain import Domain
 
 # The rounding of a lifted score, relative to the square of its distance from the origin.
@@ -17,6 +16,8 @@ _LIFTED_ROUNDING = 2.0**-49
 # Of `eps`, the sums take this share. An image is dropped if it adds less than the second share,
 # which leaves room for those beyond it, as they fall off like a Gaussian.
 _SUM_SHARE, _IMAGE_SHARE = 0.75, 1e-3
+# A stored grid reaches no more than this many bandwidths beyond the points.
+_GRID_REACH = 10
 # These bound the memory for the images of one query, and of a batch of queries.
 _MOST_IMAGES, _BATCH_IMAGES = 2**20, 2**22
 
@@ -88,9 +89,13 @@ class Density:
         if domain.has_images:
             factor, eps = domain.narrowed(factor, least), max(_SUM_SHARE * eps, LEAST_EPS[8])
             self._box = points.min(axis=0), points.max(axis=0)
+            # Each image that the grid settles may err by this much, and the rest by `eps`.
+            lows, highs = (x[None] for x in self._box)
+            reach = _GRID_REACH * deviations(factor)
+            atol *= _SUM_SHARE / domain.most_images(lows - reach, highs + reach)[0]
         self.factor, self._deviations = factor, greatest * deviations(factor)
         self._sum = (
-            GaussianSum(points, factor, weights, eps)
+            GaussianSum(points, factor, weights, eps, atol=atol)
             if scales is None
             else AdaptiveSum(points, factor, weights, eps, scales)
         )

@@ -13,8 +13,8 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from .._core.problems import Array
+from .._gaussian_sum import shares
 from ._bandwidth import rule_factor, spreads
-from ._base import shares
 from ._domain import Domain
 from ._mixtures import Density
 from ._smoother import Smoother

@@ -27,8 +27,8 @@ def evaluate(model, x):
 
 
 def data(m=200):
-    x = np.random.default_rng(0).standard_normal((m, 3))
-    return x[:, :2], np.sin(3 * x[:, 0]) + x[:, 2] / 2
+    x = np.random.default_rng(0).uniform(-2, 2, (m, 3))
+    return x[:, :2], np.sin(2 * x[:, 0]) + x[:, 2] / 4
 
 
 @both
