@@ -12,20 +12,22 @@ from ._cpu.gauss.stored import GridPlan, StoredGrid
 from .softmax import KeyIndex, kernel_log_density
 from .softmax._budget import DEFAULT_EPS
 from .softmax._coordinates import centre_of, whitened
+from .softmax._gaussian import log_total_weight
 from .softmax._planning.gauss_blocks import Side
 
 # What an index takes to build, for each point; and for a query, by its axes or else for each pair.
 _INDEX_SECONDS, _WALK_SECONDS, _PAIR_SECONDS = 1e-6, (1e-6, 1e-5, 1e-4), 1e-9
 # Below this, an index has finished before a grid is planned.
 _PLANNING_SECONDS = 0.02
-# A grid settles the rows down to the first fraction of the greatest density, if its own least error
-# allows that. It isn't built unless it reaches the second.
-_CONTRAST, _LEAST_CONTRAST = 1e-3, 0.1
-_LEAST_GRID_EPS, _GREATEST_GRID_EPS = 1e-11, 1e-2
+# A grid settles the rows down to one of these fractions of the greatest density: the least to fit.
+_CONTRASTS = np.array([1e-3, 3e-3, 1e-2, 3e-2, 0.1])
+_LEAST_GRID_EPS, _GREATEST_GRID_EPS = 5e-12, 1e-2
 # A grid may have this many nodes for each point, within these limits: 64 to 256 MB.
 _NODES_PER_POINT, _FEW_NODES, _MOST_NODES = 32, 2**23, 2**25
 # Its box leaves out this share of a sample at each end, and then grows by some bandwidths.
-_STRAYS, _SAMPLE, _MARGIN = 5e-4, 2**14, 2
+_STRAYS, _SAMPLE, _MARGIN = 5e-4, 2**14, 1
+# With `atol`, it reaches this many margins beyond all the points.
+_PLOT_MARGIN = 4
 # A sum that is lost in the grid's error is raised to this fraction of it, to have a logarithm.
 _FLOOR = 1e-3
 
@@ -96,34 +98,54 @@ class GaussianSum:
         queries = self.whitening(queries)
         if not self._suits_grid(queries):
             return self._by_index(queries, workers)
-        threads = worker_count(workers)
-        grid = self._grid or self._build_grid(threads)
-        sums = grid.sums(queries, threads)
-        # The logarithm of a sum is within eps if its error is within 1 − exp(−eps) of it.
-        least = (grid.error - self._slack) / -math.expm1(-self._eps) + grid.error
-        log_pdf = np.log(np.maximum(sums, _FLOOR * grid.error)) + self.log_peak
-        is_settled = sums >= (least if grid.error > self._slack else -math.inf)
-        if not is_settled.all():
-            log_pdf[~is_settled] = self._by_index(queries[~is_settled], workers)
-        return np.asarray(log_pdf)
+        log_pdf, is_left = self._by_grid(queries, 0, workers)
+        if is_left.any():
+            log_pdf[is_left] = self._by_index(queries[is_left], workers)
+        return log_pdf
 
     def leave_one_out(self, workers: int) -> Array:
         """The log density at each point, without that point."""
         points, widths = self.whitening.points, self.whitening.widths
-        log_pdf = kernel_log_density(
-            points,
-            points,
-            widths,
-            weights=self._weights,
-            leave_one_out=True,
-            eps=self._eps,
-            workers=workers,
-        )
-        return log_pdf + self.whitening.log_jacobian
+        own = shares(self._weights, len(points))
+        bias, is_left = np.log(own), np.ones(len(points), bool)
+        log_sums = np.full(len(points), -np.inf)
+        if self._suits_grid(points):
+            log_sums, is_left = self._by_grid(points, own, workers)
+            log_sums[is_left] = -np.inf
+        # The rows that are left take their sums in two parts: over each other, and over the rest.
+        for is_summed, skips_own in (is_left, True), (~is_left, False):
+            if is_left.any() and is_summed.any():
+                log_pdf = kernel_log_density(
+                    points[is_left],
+                    points[is_summed],
+                    widths,
+                    log_weights=bias[is_summed],
+                    leave_one_out=skips_own,
+                    eps=self._eps,
+                    workers=workers,
+                )
+                log_pdf += self.whitening.log_jacobian + log_total_weight(
+                    bias[is_summed], skips_own
+                )
+                log_sums[is_left] = np.logaddexp(log_sums[is_left], log_pdf)
+        return np.asarray(log_sums - log_total_weight(bias, True))
 
     def regression(self, queries: Array, workers: int) -> Array:
         queries, widths = self.whitening(queries), self.whitening.widths
         return self._index.kernel_regression(queries, widths, workers=workers)
+
+    def _by_grid(self, queries: Array, own: Array | float, workers: int) -> tuple[Array, Array]:
+        """The log density less these shares of the peak, and the rows that it doesn't settle."""
+        assert self._plan
+        threads = worker_count(workers)
+        if self._grid is None:
+            weights = shares(self._weights, len(self.whitening.points))
+            self._grid = StoredGrid(self._plan, weights, self.whitening.widths, threads)
+        sums, error = self._grid.sums(queries, threads) - own, self._grid.error
+        # The logarithm of a sum is within eps if its error is within 1 − exp(−eps) of it.
+        least = error + (error - self._slack) / -math.expm1(-self._eps)
+        is_settled = sums >= (least if error > self._slack else -math.inf)
+        return np.log(np.fmax(sums, _FLOOR * error)) + self.log_peak, ~is_settled
 
     def _by_index(self, queries: Array, workers: int) -> Array:
         log_pdf = self._index.kernel_log_density(queries, self.whitening.widths, workers=workers)
@@ -142,29 +164,25 @@ class GaussianSum:
         seconds = m * _INDEX_SECONDS + n * min(_WALK_SECONDS[d - 1], m * _PAIR_SECONDS)
         if seconds < _PLANNING_SECONDS or self._plan is None:
             return False
-        return self._plan.block.seconds < seconds
+        return bool(self._plan.block.seconds < seconds)
 
     @functools.cached_property
     def _plan(self) -> GridPlan | None:
         """A grid around all the points if it is for `atol`, or else around all but the strays."""
         points, widths = self.whitening.points, self.whitening.widths
-        side = Side.of(points.T, np.arange(m := len(points)))
+        side = Side.of(points.T.copy(), np.arange(m := len(points)))
         margins = np.outer([-_MARGIN, _MARGIN], widths)
         boxes = [np.quantile(points[:: 1 + m // _SAMPLE], [_STRAYS, 1 - _STRAYS], axis=0) + margins]
         if self._slack:
-            boxes.insert(0, np.array([side.low, side.high]) + 2 * margins)
-        # No sum exceeds the peak, so half of the slack settles every row.
-        eps = max(_CONTRAST * self._eps, self._slack / 2, _LEAST_GRID_EPS)
-        if eps > max(_LEAST_CONTRAST * self._eps, self._slack):
-            return None
+            boxes.insert(0, np.array([side.low, side.high]) + _PLOT_MARGIN * margins)
         nodes = min(max(_NODES_PER_POINT * m, _FEW_NODES), _MOST_NODES)
+        # No sum exceeds the peak, so half of the slack settles every row.
+        tolerances = np.maximum(_CONTRASTS * self._eps, self._slack / 2).clip(
+            max=_GREATEST_GRID_EPS
+        )
         plans = (
-            GridPlan.of(side, box, widths, min(eps, _GREATEST_GRID_EPS), nodes) for box in boxes
+            GridPlan.of(side, box, widths, eps, nodes)
+            for eps in np.unique(tolerances[tolerances >= _LEAST_GRID_EPS]).tolist()
+            for box in boxes
         )
         return next(filter(None, plans), None)
-
-    def _build_grid(self, workers: int) -> StoredGrid:
-        assert self._plan
-        weights = shares(self._weights, len(self.whitening.points))
-        self._grid = StoredGrid(self._plan, weights, self.whitening.widths, workers)
-        return self._grid

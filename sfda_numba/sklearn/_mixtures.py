@@ -93,6 +93,7 @@ class Density:
             lows, highs = (x[None] for x in self._box)
             reach = _GRID_REACH * deviations(factor)
             atol *= _SUM_SHARE / domain.most_images(lows - reach, highs + reach)[0]
+            atol *= factor.ndim == 1  # with correlations, the grid's corners reach further
         self.factor, self._deviations = factor, greatest * deviations(factor)
         self._sum = (
             GaussianSum(points, factor, weights, eps, atol=atol)

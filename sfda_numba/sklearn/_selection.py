@@ -22,7 +22,7 @@ from ._smoother import Smoother
 # Near its minimum a loss changes by about 1e-5, on 10⁵ points.
 _EPS = 1e-6
 # The search scans the bandwidth's logarithm in these steps, and finds it to this tolerance.
-_STEP, _TOLERANCE = math.log(2), 0.02
+_STEP, _TOLERANCE = math.log(2), 0.06
 # Data with two scales have two minima, so the scan goes on until the loss has risen by this much.
 _DECISIVE_RISE = 0.1
 # A kernel of this many spreads is flat across the data, and one of this many strides across a

@@ -14,7 +14,7 @@ from ..softmax.convolution import convolve_axes
 from .grid import GridBlock, Piece
 
 # Points this many bandwidths from the queries' box are left out. They add at most `_TAIL`.
-_REACH = 10
+_REACH = 8.5
 _TAIL = math.exp(-(_REACH**2) / 2)
 
 
@@ -44,13 +44,11 @@ class GridPlan(NamedTuple):
 
 
 class StoredGrid:
-    """``Σ weights · exp(−|x − p|² / 2)``, in bandwidths, for weights that are positive and sum to 1."""
+    """``Σ weights · exp(−|x − p|² / 2)``, in bandwidths, for positive weights that sum to 1."""
 
     def __init__(self, plan: GridPlan, weights: Array, widths: Array, workers: int) -> None:
-        block, pool = (
-            GridBlock.of(plan.block, widths, plan.spline, plan.longest_sum),
-            ForkJoinPool(workers),
-        )
+        block = GridBlock.of(plan.block, widths, plan.spline, plan.longest_sum)
+        pool = ForkJoinPool(workers)
         self._grid = block._spread(weights, pool)
         convolve_axes(self._grid, block.lattice, block.spline.taps, pool)
         self._block = block._replace(points=block.queries)  # the points aren't needed again
@@ -62,7 +60,7 @@ class StoredGrid:
     def sums(self, queries: Array, workers: int) -> Array:
         """They are NaN outside the box."""
         is_inside = ((self._low <= queries) & (queries <= self._high)).all(axis=1)
-        sums, (rows,) = np.where(is_inside, 0.0, np.nan), is_inside.nonzero()
+        sums, rows = np.where(is_inside, 0.0, np.nan), np.flatnonzero(is_inside)
 
         def interpolate(part: slice) -> None:
             coordinates = np.array(queries.take(rows[part], 0).T, float, order="C")
