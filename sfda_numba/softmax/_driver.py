@@ -2,7 +2,7 @@
 
 1. Split `eps` into a budget. If nothing can beat the dense method, that is all.
 2. Reduce the rank of each batch entry, where the budget allows it.
-3. Cover a causal mask with blocks that need none.
+3. Cover a causal mask with blocks that need none, unless the backend's tree applies it.
 4. Solve each block, densely or by a tree over its prepared keys.
 5. Merge each block's results into its rows, by `lse`.
 
@@ -45,6 +45,8 @@ class Steps(Protocol[_Keys, _Pool]):
 
     #: Whether batch entries and blocks are solved together, rather than each as a task of its own.
     SHARES_LAUNCHES: bool
+    #: Whether `solve_tree` applies a causal mask itself, unless it takes the prefix method.
+    TREE_TAKES_MASK: bool
 
     def new_pool(self, workers: int, advance: Advance) -> _Pool: ...
 
@@ -105,7 +107,9 @@ def solve(
     if methods.is_dense(method, n, m, d, dv, budget, costs, sharers=len(groups[0])):
         return solve_dense(problem)
 
-    rows = batch * int(causal.visits(n, costs) if problem.is_causal else n)
+    rows = batch * int(
+        causal.visits(n, costs) if _needs_cover(problem, method, steps, costs) else n
+    )
     # The rank reductions of several entries overlap, so BLAS is limited once for them all.
     limit = serial_blas_for((batch - 1) * (n + m) * d)
     with progress_bar(rows, progress, delay=0.1) as advance, limit:
@@ -172,6 +176,17 @@ def _solve_reduced(entry: SoftmaxProblem, reduced: basis.Reduction, call: Call) 
     return output[None], (lse + scale * reduced.row_terms if call.wants_lse else lse)[None]
 
 
+def _needs_cover(
+    problem: SoftmaxProblem, method: str, steps: Steps[Any, Any], costs: Costs
+) -> bool:
+    """Whether a causal mask is cut into blocks. Small sums are, so that threads can share them."""
+    if not (problem.is_causal and steps.TREE_TAKES_MASK):
+        return problem.is_causal
+    _, n, m, d, dv = problem.shape
+    is_small = methods.is_dense(method, n // 2, m // 2, d, dv, Budget.of(problem), costs)
+    return is_small or methods.takes_prefix(problem, method, costs)
+
+
 def _solve_covered(problem: SoftmaxProblem, call: Call) -> Results:
     """Solve the blocks that cover the problem's pairs, a layer at a time, and merge them."""
     batch, n, m, d, dv = problem.shape
@@ -179,7 +194,7 @@ def _solve_covered(problem: SoftmaxProblem, call: Call) -> Results:
         method = "halfspace" if call.method == "auto" else call.method
         method = "prefix" if methods.takes_prefix(problem, call.method, call.costs) else method
         call.plan.choices.append(Choice(method, batch, d))
-    if not problem.is_causal:
+    if not _needs_cover(problem, call.method, call.steps, call.costs):
         is_dense = methods.is_dense(call.method, n, m, d, dv, call.budget, call.costs, batch)
         return _solve_blocks(problem, [] if is_dense else [Block(slice(0, n), slice(0, m))], call)
 

@@ -44,6 +44,8 @@ class Scores(NamedTuple):
     is_gaussian: bool
     #: Whether each query ignores the key that has its id.
     skips_own: bool
+    #: A query sees the keys whose ids are at most this above its own. Keys are in order of id.
+    diagonal: float = math.inf
 
 
 @inline
@@ -120,13 +122,30 @@ def widest_axis(box: View, scores: Scores) -> int:
     return best
 
 
+@inline
+def count_seen(keys: View, query_id: float, scores: Scores) -> int:
+    """How many of the keys the query with this id sees."""
+    ids, last = keys[keys.shape[0] - 1], query_id + scores.diagonal
+    low, high = 0 if ids[ids.shape[0] - 1] > last else ids.shape[0], ids.shape[0]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if ids[middle] > last else (middle + 1, high)
+    return low
+
+
 @step
-def partition(queries: View, axis: int, pivot: float) -> int:
-    """Move the queries below the pivot to the front, and return where to cut. No side is empty."""
+def partition(queries: View, axis: int, pivot: float, spare: View) -> int:
+    """Move the queries below the pivot to the front, and return where to cut. No side is empty.
+
+    Each side keeps its order. `spare` has the shape of `queries`.
+    """
     n, below = queries.shape[0], 0
     for i in range(n):
         is_below = queries[i, axis] < pivot
-        for c in spans(queries.shape[1], ROW):  # swapping every time avoids a branch
-            queries[i, c], queries[below, c] = queries[below, c], queries[i, c]
+        for c in spans(queries.shape[1], ROW):  # writing to both sides avoids a branch
+            queries[below, c] = spare[i - below, c] = queries[i, c]
         below += is_below
+    for i in range(below, n):
+        for c in spans(queries.shape[1], ROW):
+            queries[i, c] = spare[i - below, c]
     return below if 0 < below < n else n // 2

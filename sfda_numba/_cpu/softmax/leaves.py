@@ -1,12 +1,12 @@
 """The leaves of the tree: cells too small for moments, pruned further and summed pair by pair."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._core.problems import Array
 from ...softmax._budget import Budget, SingleScores
-from ...softmax._planning.cells import pairs_spared
 from ...softmax._planning.costs import CHANNELS
 from ..primitives.elementary import LOG2_E
 from ..runtime.jit import REAL_DTYPES, inline, kernel, step
@@ -16,13 +16,25 @@ from ..simd import View, clip, lane_max, lanes, maximum, span, spans, transposed
 from . import boxes, online_softmax, pruning
 from .boxes import CENTRE, HALF, REFERENCE, Scores
 from .costs import COSTS
-from .online_softmax import KEYS, LOG4_E, NO_PAIRS, OWN_KEY, QUERIES, Operands, SoftmaxState
+from .online_softmax import (
+    KEYS,
+    LATER_KEYS,
+    LOG4_E,
+    NO_PAIRS,
+    OWN_KEY,
+    QUERIES,
+    Operands,
+    SoftmaxState,
+)
 from .results import Results
 
 _PAIRS_PER_VISIT = COSTS.pairs_per_visit
 _DEEPEST = 32
-
-_pairs_spared = inline(pairs_spared)
+# A cell with no more queries than this isn't split, so it may drop all that is left of its tail.
+# Others may drop `_TAIL_SHARE` of that.
+_FEWEST_QUERIES, _TAIL_SHARE = 64, 0.25
+# A split takes the keys about this far from their number to `near`, on a logarithmic scale.
+_PROGRESS = 0.25
 
 
 class _Stack(NamedTuple):
@@ -34,17 +46,22 @@ class _Stack(NamedTuple):
     root: View  # (d + 2, m): the given keys, which have negative indices in the pool
     pool: View  # (d + 2, ·): each other cell's keys, followed by its descendants'
     work: View
+    spare: View  # for `partition`
 
 
 def solve(
     queries: Array, keys: Array, values: Array, scores: Scores, budget: Budget, results: Results
 ) -> None:
-    """Write the results of these queries. `values` has a row for each key id."""
+    """Write the results of these queries, which under a causal mask are in order of id.
+
+    `values` has a row for each key id.
+    """
     d, m = len(scores.gain), keys.shape[1]
     pool = np.empty((d + 2, 3 * m))
     pending, tails = np.empty((_DEEPEST, 4), np.intp), np.empty(_DEEPEST)
     pending[0], tails[0] = (0, len(queries), -m, 0), budget.tail
-    stack = _Stack(pending, tails, keys, pool, np.empty((3, m + pruning.SLACK)))
+    work, spare = np.empty((3, m + pruning.SLACK)), np.empty(queries.shape)
+    stack = _Stack(pending, tails, keys, pool, work, spare)
     cotangent_rows, dv = results.cotangents.shape
     state = reused((online_softmax.scratch, budget.dtype, d, dv, cotangent_rows > 0, False))
     _descend(queries, values, scores, budget.single_scores(d), results, stack, state)
@@ -68,17 +85,19 @@ def _descend(
         start, stop = pending[level, 2], pending[level, 3]
         own, keys = queries[first:last], stack.root if start < 0 else stack.pool[:, start:stop]
         boxes.enclose_queries(own, d, box)
-        pruned = pruning.prune(keys, box, scores, stack.tails[level], stack.work, False)
-        if pruned.kept < stop - start:
+        keys, seen = _seen_by_any(own, keys, scores), boxes.count_seen(keys, _id(own, 0), scores)
+        is_last = last - first <= _FEWEST_QUERIES or level + 1 == _DEEPEST
+        share, tail = 1.0 if is_last else _TAIL_SHARE, stack.tails[level]
+        pruned = pruning.prune(keys, seen, box, scores, tail, share, stack.work, False)
+        if pruned.kept < keys.shape[1]:
             start, stop = stop, stop + pruned.kept
             pruning.copy_kept(keys, stack.work, stack.pool[:, start:stop])
             keys = stack.pool[:, start:stop]
-        boxes.enclose_keys(keys, d, box)
 
-        spared = _pairs_spared(last - first, pruned.kept, pruned.near, _PAIRS_PER_VISIT)
-        if spared > 0 and level + 1 < _DEEPEST:
+        if not is_last and _is_worth_splitting(last - first, pruned.kept, pruned.near):
+            boxes.enclose_keys(keys, d, box)
             axis = boxes.widest_axis(box, scores)
-            middle = first + boxes.partition(own, axis, box[CENTRE, axis])
+            middle = first + boxes.partition(own, axis, box[CENTRE, axis], stack.spare)
             for side in range(2):
                 entry = pending[level + side]
                 entry[0], entry[1] = (middle, last) if side else (first, middle)
@@ -86,33 +105,54 @@ def _descend(
             level += 1
             continue
         bias = pruned.reference_bias
-        is_single = _allows_single(keys, box, bias, scores, rates)
+        is_single = _allows_single(keys, box, pruned, scores, rates)
         for part in spans(last - first, QUERIES):
             some = own[part.start : part.stop]
+            their_keys = _seen_by_any(some, keys, scores)
             if is_single:
-                _sum_single(some, keys, values, bias, scores, results, state)
+                _sum_single(some, their_keys, values, bias, scores, results, state)
             else:
-                _sum_double(some, keys, values, scores, results, state)
+                _sum_double(some, their_keys, values, scores, results, state)
         level -= 1
     restore_mode(mode)
 
 
 @inline
-def _rule(scores: Scores) -> int:
-    return OWN_KEY if scores.skips_own else NO_PAIRS
+def _is_worth_splitting(n: int, m: int, near: int) -> bool:
+    spared = m * (1 - ((near + 8) / m) ** _PROGRESS)
+    return bool(n * spared > _PAIRS_PER_VISIT * (m + 64))
 
 
 @inline
-def _allows_single(keys: View, box: View, bias: float, scores: Scores, rates: SingleScores) -> bool:
-    m, width = keys.shape[1], lanes(keys, 2)
+def _id(queries: View, i: int) -> float:
+    return float(queries[i, queries.shape[1] - 1])
+
+
+@inline
+def _seen_by_any(queries: View, keys: View, scores: Scores) -> View:
+    """The keys that the last query sees. If there is none, one that is masked stands in."""
+    return keys[:, : max(boxes.count_seen(keys, _id(queries, queries.shape[0] - 1), scores), 1)]
+
+
+@inline
+def _rule(scores: Scores) -> int:
+    return OWN_KEY if scores.skips_own else LATER_KEYS if scores.diagonal < math.inf else NO_PAIRS
+
+
+@inline
+def _allows_single(
+    keys: View, box: View, pruned: pruning.Pruned, scores: Scores, rates: SingleScores
+) -> bool:
+    m, width, bias = keys.shape[1], lanes(keys, 2), pruned.reference_bias
     least = product = zeros(keys, span(0, width))
     for c in spans(m, width):
         lead, variation = boxes.local_scores(keys, clip(c, m), box, bias, scores)
         least = maximum(boxes.existing(abs(lead), c, m), least)
         product = maximum(boxes.existing(variation, c, m), product)
     spread, largest = lane_max(least), lane_max(product)
-    relevant = online_softmax.relevant_bias(spread, largest, m, not scores.skips_own)
-    return online_softmax.allows_single(rates, largest, relevant)
+    sees_reference = pruned.near_seen > 0 and not scores.skips_own
+    relevant = online_softmax.relevant_bias(spread, largest, m, sees_reference)
+    return online_softmax.allows_single(rates, largest, max(relevant, pruned.greatest_lead))
 
 
 @step
@@ -144,7 +184,7 @@ def _sum_single(
             for axis in range(d):
                 scaled_gap = (block[axis, some] - box[REFERENCE, axis]) * scores.gain[axis]
                 single.keys[axis, c] = scaled_gap * (LOG2_E * box[HALF, axis])
-        _stage_values(block, values, results.cotangents.shape[1], state)
+        _stage_values(block, values, results.cotangents.shape[1], scores, state)
         online_softmax.add_block(
             single, transposed(single.keys), count, state, n, columns, _rule(scores), False
         )
@@ -171,7 +211,7 @@ def _sum_double(
             double.bias[c] = LOG4_E * block[d, clip(c, count)]
             for axis in range(d):
                 double.keys[axis, c] = block[axis, clip(c, count)]
-        _stage_values(block, values, results.cotangents.shape[1], state)
+        _stage_values(block, values, results.cotangents.shape[1], scores, state)
         if scores.is_gaussian:
             _add_distances(double, count, state, n, columns, scores)
         else:
@@ -198,16 +238,16 @@ def _add_distances(
 def _begin(queries: View, results: Results, state: SoftmaxState, is_single: bool) -> None:
     online_softmax.begin(state, queries.shape[0], results.output.shape[1], is_single)
     for i in range(queries.shape[0]):
-        state.query_ids[i] = row = queries[i, queries.shape[1] - 1]
+        state.query_ids[i] = row = _id(queries, i)
         for channel in range(state.cotangents.shape[0]):
             state.cotangents[channel, i] = results.cotangents[int(row), channel]
 
 
 @inline
-def _stage_values(keys: View, values: View, dv: int, state: SoftmaxState) -> None:
-    ids = keys[keys.shape[0] - 1]
+def _stage_values(keys: View, values: View, dv: int, scores: Scores, state: SoftmaxState) -> None:
+    ids, diagonal = keys[keys.shape[0] - 1], scores.diagonal if scores.diagonal < math.inf else 0.0
     for j in range(ids.shape[0]):
-        state.key_ids[j] = ids[j]
+        state.key_ids[j] = ids[j] - diagonal
         for c in spans(dv, CHANNELS):
             state.values[j, c] = values[int(ids[j]), c]
     for axis in range(state.moment_axes):

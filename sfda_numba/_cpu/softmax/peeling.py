@@ -4,91 +4,130 @@ The outliers are left to the tree. A grid grows with the product of the two boxe
 in three or four dimensions, peeling off a thin shell saves a great deal.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from ..._core.blas import serial_blas
 from ..._core.problems import Array
 from ...softmax._planning.splines import AXES
-from . import moments
+from .boxes import HALF, KEY_HALF, Scores
 from .cells import Cell
 from .context import TreeContext
-from .merging import merge
+from .moments import couplings
 
-#: The estimates are rough, so peeling must promise to take less than this fraction of the time.
-REQUIRED_RATIO = 0.7
-
-_SAMPLE = 4096
-_PIVOTS = 48
-# The numbers of sampled points that may be peeled from each end of each axis.
-_KEY_CUTS = [0, 1, 4, 16]
-_QUERY_CUTS = [1, 8, 64, 256, 768]
+# The estimates are rough, so peeling must promise to take less than this fraction of the time.
+_REQUIRED_RATIO = 0.8
+_SAMPLE, _KEY_SAMPLE = 1024, 512
+# The numbers of sampled keys that may be peeled from each end of each axis.
+_KEY_CUTS = 0, 1, 4
+# The queries that may be kept are those within each of these couplings of a centre, on every axis.
+_QUERY_COUPLINGS = 13, 18, 25, 35, 48, 64
+# A leaf's bounds overstate the logarithm of a key's weight by about this much.
+_SLACK = 4
+# Unless some query needs most keys, or this multiple of what most need, plain splits do as well.
+_UNEVEN = 4
 # Where scores vary more than this, too few inliers would fit on a grid to matter.
-_GREATEST_COUPLING = 1000
-# What it takes to partition the points, visit them again and merge, for each point and column.
-_PARTITION_SECONDS = 3e-8
-# The typical number of queries in a leaf.
-_LEAF = 200
+_GREATEST_COUPLING = 1500
+# What it takes to partition a point and visit it again, and to merge one entry of the results.
+_PARTITION_SECONDS, _MERGE_SECONDS = 5e-8, 3e-8
 
 
 class Inliers(NamedTuple):
     #: (2, d): the least and the greatest coordinates inside.
     query_limits: Array
     key_limits: Array
-    #: A rough time for the whole cell.
-    seconds: float
 
 
-def estimate(cell: Cell, context: TreeContext) -> tuple[float, Inliers | None] | None:
-    """From samples, the time to prune and sum pairs, and any inliers that clearly beat it."""
-    gain, (n, m) = context.scores.gain, (len(cell.queries), cell.pruned.kept)
-    d, all_pairs = len(gain), n * m * context.planner.pair_seconds
-    if min(n, m) < _SAMPLE or not 3 <= d <= AXES or context.scores.skips_own:
+@np.errstate(over="ignore", invalid="ignore")
+def choose(cell: Cell, context: TreeContext, seconds: float) -> Inliers | None:
+    """The best inliers, if they clearly beat both these seconds and a sample's estimate."""
+    scores, planner = context.scores._replace(diagonal=math.inf), context.planner
+    gain, n, m = scores.gain, len(cell.queries), cell.pruned.kept
+    if min(n, m) < 4 * _SAMPLE or not 3 <= (d := len(gain)) <= AXES or scores.skips_own:
         return None
-    if sum(moments.couplings(cell, context.scores)) > _GREATEST_COUPLING:
+    if sum(couplings(cell, scores)) > _GREATEST_COUPLING:
         return None
-    queries, keys = cell.queries[:: n // _SAMPLE, :d], cell.keys[:, :: m // _SAMPLE].copy()
-    pivots = queries[:: len(queries) // _PIVOTS]
-    by_pairs = all_pairs * _kept_shares(pivots, queries, keys, cell, context) / len(pivots)
+    queries, keys = cell.queries[:: n // _SAMPLE].copy(), _sample_keys(cell.keys)
+    queries[:, -1] = near = _near(queries[:, :d], keys, scores, cell.pruned.tail)
+    if not near.max() > min(m / 2, _UNEVEN * np.median(near)):
+        return None
+    each = n / len(queries)
 
-    key_options = [(x, 1 - _is_inside(keys.T, x).mean()) for x in _limits(keys[:d].T, _KEY_CUTS)]
-    best = None
-    for query_limits in _limits(queries, _QUERY_CUTS):
-        share = _is_inside(queries, query_limits).mean()
-        outside = by_pairs[~_is_inside(pivots, query_limits)].sum()
-        for key_limits, outliers in key_options:
-            coupling = gain * np.ptp(query_limits / 2, axis=0) * np.ptp(key_limits / 2, axis=0)
-            points = share * n + m
-            grids = context.planner.grids(coupling, points)
-            partitioning = _PARTITION_SECONDS * (n + m) * (context.results.output.shape[1] + 2)
-            by_outliers = share * outliers * all_pairs + outside + partitioning
-            seconds = grids.seconds(points) + by_outliers if grids else np.inf
-            if seconds < (best.seconds if best else REQUIRED_RATIO * by_pairs.sum()):
-                best = Inliers(query_limits, key_limits, seconds)
-    return by_pairs.sum(), best
+    def unpeeled(some: Array) -> float:
+        part = Cell.around(some, keys, scores, cell.pruned.tail)
+        by_grids = planner.by_parts(each * len(some), part.keys[-1].sum(), couplings(part, scores))
+        return min(by_grids, each * planner.leaf_seconds(some[:, -1]).sum())
 
+    key_options = [(np.outer([-np.inf, np.inf], np.ones(d)), cell.box[KEY_HALF, :d], 0.0)]
+    even = cell.keys[:d, :: m // (4 * _SAMPLE)].T
+    for limits in np.sort(even, axis=0)[[[cut, -1 - cut] for cut in _KEY_CUTS]]:
+        outliers = m * (1 - _is_inside(even, limits).mean() + 2 * d / len(even))
+        key_options.append((limits, np.ptp(limits / 2, axis=0), outliers))
 
-def _kept_shares(
-    pivots: Array, queries: Array, keys: Array, cell: Cell, context: TreeContext
-) -> Array:
-    """The share of the keys that a leaf around each pivot would keep. All three are samples."""
-    d, neighbours = queries.shape[1], math.ceil(_LEAF * len(queries) / len(cell.queries))
-    distances = np.maximum.reduce(
-        [abs(x - y[:, None]) for x, y in zip(queries.T, pivots.T, strict=True)]
-    )
-    radii = np.partition(distances, neighbours, axis=1)[:, neighbours, None]
-    leaves = np.zeros((len(pivots), 2, cell.queries.shape[1]))
-    leaves[:, 0, :d], leaves[:, 1, :d] = pivots - radii, pivots + radii
-    leaves[..., :d] = leaves[..., :d].clip(queries.min(axis=0), queries.max(axis=0))
-    kept = [Cell.around(x, keys, context.scores, cell.pruned.tail).pruned.kept for x in leaves]
-    return np.array(kept) / keys.shape[1]
+    best, seconds = None, _REQUIRED_RATIO * min(seconds, unpeeled(queries))
+    centre = np.average(queries[:, :d], axis=0, weights=near)
+    slopes = np.maximum(gain * cell.box[KEY_HALF, :d], 1e-300)
+    for coupling in _QUERY_COUPLINGS:
+        query_limits = centre + np.outer([-coupling, coupling], 1 / slopes)
+        inner, slabs = _slabs(queries, query_limits)
+        count, half = each * len(inner), np.minimum(coupling / slopes, cell.box[HALF, :d])
+        outside = _PARTITION_SECONDS * (n + m) + sum(map(unpeeled, slabs))
+        for key_limits, key_half, outliers in key_options:
+            if grids := planner.grids((gain * half * key_half).tolist(), count, m):
+                merging = _MERGE_SECONDS * context.results.output.shape[1] if outliers else 0
+                by_outliers = count * (outliers * planner.pair_seconds + merging)
+                if (total := grids.seconds(count + m) + by_outliers + outside) < seconds:
+                    best, seconds = Inliers(query_limits, key_limits), total
+    return best
 
 
-def _limits(sample: Array, cuts: list[int]) -> list[Array]:
-    ordered = np.sort(sample, axis=0)
-    return [ordered[[cut, -1 - cut]] for cut in cuts]
+def _sample_keys(keys: Array) -> Array:
+    """The outermost keys, which decide what is pruned, and an even sample of the others.
+
+    In place of its id, each has the number of keys that it stands for. That is in its bias too.
+    """
+    d, step = len(keys) - 2, keys.shape[1] // _KEY_SAMPLE
+    few, norms = keys[:d, ::step], np.zeros(keys.shape[1])
+    for row, low, high in zip(keys, *np.quantile(few, [0.25, 0.75], axis=1), strict=False):
+        norms += np.square((row - (low + high) / 2) / (high - low or 1))
+    is_outer = norms > np.partition(norms, -_KEY_SAMPLE)[-_KEY_SAMPLE]
+    outer, inner = keys.compress(is_outer, axis=1), keys[:, ::step].compress(~is_outer[::step], 1)
+    outer[-1], inner[-1] = 1, step
+    inner[d] += math.log(step)
+    return np.hstack([outer, inner])
+
+
+def _near(queries: Array, keys: Array, scores: Scores, tail: float) -> Array:
+    """From `_sample_keys`, about how many keys the leaf of each query would keep."""
+    d, counts = queries.shape[1], keys[-1]
+    gaps, terms = keys[:d].T - keys[:d, 0], keys[d]
+    if scores.is_gaussian:
+        queries, terms = queries - keys[:d, 0], terms - (scores.gain * gaps**2).sum(axis=1) / 2
+    with serial_blas():
+        logs = queries @ (scores.gain * gaps).T + terms
+        return np.asarray((logs >= logs.max(1, keepdims=True) + math.log(tail) - _SLACK) @ counts)
+
+
+def _slabs(queries: Array, limits: Array) -> tuple[Array, list[Array]]:
+    """The queries inside the limits, and the others in slabs. None of those is empty.
+
+    A slab's box leaves out the middle of the cell, where every key would matter.
+    """
+    slabs = []
+    for axis, (low, high) in enumerate(limits.T):
+        for is_beyond, limit in (np.less, low), (np.greater, high):
+            if (
+                0
+                < np.count_nonzero(is_outside := is_beyond(queries[:, axis], limit))
+                < len(queries)
+            ):
+                slabs.append(queries.compress(is_outside, axis=0))
+                queries = queries.compress(~is_outside, axis=0)
+    return queries, slabs
 
 
 def _is_inside(points: Array, limits: Array) -> Array:
@@ -100,23 +139,21 @@ def solve(
     cell: Cell,
     inliers: Inliers,
     context: TreeContext,
-    descend: Callable[[TreeContext, Array, Array], None],
+    descend: Callable[..., None],
 ) -> None:
-    """Write the results of the cell's queries. `descend` does so for any queries and keys."""
-    inner_queries = _is_inside(cell.queries, inliers.query_limits)
-    inner_keys = _is_inside(cell.keys.T, inliers.key_limits)
-    queries, outliers = cell.queries[inner_queries], cell.keys.compress(~inner_keys, axis=1)
-    descend(context, cell.queries[~inner_queries], cell.keys)
+    """Write the results of the cell's queries. `descend` is the tree's."""
+    queries, slabs = _slabs(cell.queries, inliers.query_limits)
 
-    output, lse, _ = context.results
-    if not len(lse):
-        lse = np.empty(len(output))
-    part = context._replace(results=context.results._replace(lse=lse))
-    ids = queries[:, -1].astype(np.intp)
-    descend(part, queries, cell.keys.compress(inner_keys, axis=1))
-    if outliers.size:
-        inner_output, inner_lse = output.take(ids, axis=0), lse[ids]
-        descend(part, queries, outliers)
-        output[ids], lse[ids] = merge(
-            [inner_output, output.take(ids, axis=0)], [inner_lse, lse[ids]], output.dtype, 1
-        )
+    def solve_inner() -> None:
+        part, is_inner = context, _is_inside(cell.keys.T, inliers.key_limits)
+        if is_inner.all():
+            return descend(part, queries, cell.keys, may_peel=False)
+        if not len(part.results.lse):
+            lse = np.empty(len(part.results.output))
+            part = part._replace(results=part.results._replace(lse=lse))
+        descend(part, queries.copy(), cell.keys.compress(is_inner, axis=1), may_peel=False)
+        with part.merging(queries):
+            return descend(part, queries, cell.keys.compress(~is_inner, axis=1), may_peel=False)
+
+    outer = (functools.partial(descend, context, slab, cell.keys) for slab in slabs)
+    context.pool.map(lambda task: task(), [solve_inner, *outer], context.splitters_for(cell.keys))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...softmax._planning.cells import BISECTIONS, MARGIN, TAIL_SHARE
+from ...softmax._planning.cells import BISECTIONS, MARGIN
 from ..primitives.elementary import exp
 from ..runtime.jit import inline, step
 from ..simd import (
@@ -35,9 +35,13 @@ class Pruned(NamedTuple):
     kept: int
     #: How many would matter to a query at the centre. No amount of splitting does much better.
     near: int
+    #: How many of those every query sees.
+    near_seen: int
     #: The fraction of each row's weight that is still free to drop.
     tail: float
     reference_bias: float
+    #: How far a key that some query doesn't see leads the reference at the centre, or else 0.
+    greatest_lead: float
 
 
 @step
@@ -68,29 +72,39 @@ def _choose_reference(keys: View, box: View, scores: Scores) -> float:
 
 @step
 def prune(
-    keys: View, box: View, scores: Scores, tail: float, work: View, fits_grid: bool
+    keys: View,
+    seen: int,
+    box: View,
+    scores: Scores,
+    tail: float,
+    share: float,
+    work: View,
+    fits_grid: bool,
 ) -> Pruned:
     """Find the keys to keep. If there are few enough to copy, list them in `work[1]`.
 
     Each key's weight, relative to the reference's, has an upper and a lower bound over the box.
-    The lightest keys are dropped for as long as their upper bounds add up to a small enough part of
-    the sum of all lower bounds. `work` is (3, m + `SLACK`).
+    The lightest keys are dropped for as long as their upper bounds add up to `share` of `tail`,
+    times the sum of the lower bounds. The reference and the lower bounds come from the first `seen`
+    keys, which every query sees. `work` is (3, m + `SLACK`).
 
     With `fits_grid`, even a few keys are dropped if that shrinks the box that a grid must cover.
     """
     m, width = keys.shape[1], lanes(keys, 4)
-    bias = _choose_reference(keys, box, scores)
+    bias = _choose_reference(keys[:, : max(seen, 1)], box, scores)
     upper, lower, leads = work[0], work[1], work[2]
     for c in spans(m, width):
         lead, variation = local_scores(keys, clip(c, m), box, bias, scores)
         leads[c] = lead = existing(lead, c, m)
-        upper[c], lower[c] = lead + variation, lead - variation
-    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(TAIL_SHARE * tail / m))
+        upper[c], lower[c] = lead + variation, existing(lead - variation, c, seen)
+    allowed, greatest = share * tail, _greatest(leads, m) if seen < m else 0.0
+    has_outliers = fits_grid and _has_outliers(upper, leads, m, math.log(allowed / m))
     most = m - 1.0 if has_outliers else _WORTH_COPYING * m
     # The sum of the lower bounds is at most m, which often settles the matter.
-    if _count_above(upper, m, math.log(TAIL_SHARE * tail * m)) > most:
-        return Pruned(m, _count_above(leads, m, math.log(TAIL_SHARE * tail)), tail, bias)
-    floor = _log_least_total(lower, m, scores.skips_own) + math.log(TAIL_SHARE * tail)
+    if _count_above(upper, m, math.log(allowed * m)) > most:
+        near, near_seen = _count_near(leads, m, seen, math.log(allowed))
+        return Pruned(m, near, near_seen, tail, bias, greatest)
+    floor = _log_least_total(lower, m, scores.skips_own) + math.log(allowed)
 
     # From here on, weights are in units of what may be dropped. Any cut below 1/m will do.
     for c in spans(m, width):
@@ -101,14 +115,14 @@ def prune(
         low, high = (middle, high) if _below(upper, m, middle)[0] <= 1 else (low, middle)
     spent, kept = _below(upper, m, low)
 
-    near = _count_above(leads, m, floor + low)
+    near, near_seen = _count_near(leads, m, seen, floor + low)
     if kept > most:
-        return Pruned(m, near, tail, bias)
+        return Pruned(m, near, near_seen, tail, bias, greatest)
     kept, cut = 0, math.exp(low)
     for j in range(m):
         lower[kept] = j
         kept += upper[j] >= cut
-    return Pruned(kept, near, tail * (1 - TAIL_SHARE * spent), bias)
+    return Pruned(kept, near, near_seen, tail - allowed * spent, bias, greatest)
 
 
 @inline
@@ -128,8 +142,15 @@ def _count_above(row: View, m: int, level: float) -> int:
     width = lanes(row, 4)
     counts = nothing = zeros(row, span(0, width))
     for c in spans(m, width):
-        counts += where(row[c] > level, 1.0, nothing)
+        counts += where(existing(row[c], c, m) > level, 1.0, nothing)
     return int(lane_sum(counts))
+
+
+@inline
+def _count_near(leads: View, m: int, seen: int, level: float) -> tuple[int, int]:
+    """The leads above this level, and those of them that are seen, which include the reference."""
+    near = max(_count_above(leads, m, level), 1)
+    return near, near if seen == m else max(_count_above(leads, seen, level), min(seen, 1))
 
 
 @inline

@@ -15,6 +15,7 @@ from .context import TreeContext
 from .packing import PreparedKeys, query_rows
 
 SHARES_LAUNCHES = False
+TREE_TAKES_MASK = True
 
 new_pool = ForkJoinPool
 solve_dense = dense.attend

@@ -19,6 +19,7 @@ from .lists import Lists
 from .packing import PreparedKeys, chosen
 
 SHARES_LAUNCHES = True
+TREE_TAKES_MASK = False
 
 
 @dataclass

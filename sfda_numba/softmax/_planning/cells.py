@@ -31,6 +31,15 @@ DEEP = 60
 _MOST_QUERIES = 2**15
 # A leaf's split has to be expected to spare this fraction of the pairs, beyond its own cost.
 _GAIN = 0.3
+# The typical number of queries in a leaf.
+_LEAF = 100
+# The leaves of a large cell differ, and the costliest count most. So on average they keep no fewer
+# keys than this far from `near` to m, on a logarithmic scale.
+_LEAST_EXPONENT = 0.45
+# With pruning and staging, a pair in a leaf costs this many of the dense method's.
+_LEAF_FACTOR = 1.7
+# `by_parts` looks this many splits ahead.
+_MOST_SPLITS = 10
 
 
 class Estimates(NamedTuple):
@@ -56,6 +65,8 @@ class Planner(NamedTuple):
     steps: Steps
     pair_seconds: float
     costs: Costs
+    #: In a causal cell, the keys that only some of its queries see.
+    masked_keys: int = 0
 
     @classmethod
     def of(cls, problem: SoftmaxProblem, budget: Budget, costs: Costs) -> "Planner":
@@ -67,12 +78,16 @@ class Planner(NamedTuple):
             d, channels_for(dv), steps, costs.pair_seconds(d, problem.columns, budget), costs
         )
 
-    def grids(self, coupling: Sequence[float], points: float) -> GridPlan | None:
-        return grids.cheapest(coupling, points, self.channels, self.steps, self.costs)
+    def grids(self, coupling: Sequence[float], n: float, m: float) -> GridPlan | None:
+        """The best grids for a cell, if any will do."""
+        options = grids.plans(coupling, self.channels, self.steps, self.costs)
+        if self.masked_keys:
+            options = [x.in_chunks(n * self.masked_keys / 2 * self.pair_seconds) for x in options]
+        return min(options, key=lambda option: option.seconds(n + m), default=None)
 
     def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> GridPlan | None:
         """For a cell that can't be split, the grids if they beat its pairs."""
-        chosen = self.grids(coupling, n + m)
+        chosen = self.grids(coupling, n, m)
         return chosen if chosen and chosen.seconds(n + m) < n * m * self.pair_seconds else None
 
     def is_leaf(self, n: Counts, m: Counts) -> Any:
@@ -86,15 +101,40 @@ class Planner(NamedTuple):
         self, n: int, m: int, near: int, coupling: Sequence[float], axis: int
     ) -> Estimates:
         """The time of each way to finish a cell that would be split along `axis`."""
-        chosen = self.grids(coupling, n + m)
+        chosen = self.grids(coupling, n, m)
         by_pairs = n * self.pair_seconds * (near + 0.1 * (m - near) + 100)
         if not chosen:
             return Estimates(None, math.inf, by_pairs, math.inf)
         # Each half would have a smaller grid and somewhat fewer keys, but would spread them anew.
         points = n / 2 + near + 0.7 * (m - near)
-        half = self.grids([c * 0.45 if a == axis else c for a, c in enumerate(coupling)], points)
+        halved = [c * 0.45 if a == axis else c for a, c in enumerate(coupling)]
+        half = self.grids(halved, n / 2, points - n / 2)
         by_halves = 2 * half.seconds(points) + self.costs.visit * (n + 2 * m) if half else math.inf
         return Estimates(chosen, chosen.seconds(n + m), by_pairs, by_halves)
+
+    def by_leaves(self, n: float, m: float, near: float) -> float:
+        """The time to split a cell down to its leaves, and sum their pairs.
+
+        A leaf keeps a number of keys between `near` and m, which shrinks with its box.
+        """
+        exponent = max(min(_LEAF / n, 1) ** (1 / self.d), _LEAST_EXPONENT)
+        return float(n * self.leaf_seconds(near * (m / near) ** exponent))
+
+    def leaf_seconds(self, keys: Counts) -> Any:
+        """For one query, whose leaf keeps this many keys."""
+        return self.pair_seconds * _LEAF_FACTOR * (keys + 100)
+
+    def by_parts(self, n: float, m: float, coupling: Sequence[float]) -> float:
+        """The time of moments, after any splits that their grids gain by. No key is dropped."""
+        best, coupling = math.inf, list(coupling)
+        for splits in range(_MOST_SPLITS):
+            if chosen := self.grids(coupling, n, m):
+                if (seconds := 2**splits * chosen.seconds(n + m)) > best:
+                    break
+                best = seconds
+            coupling[coupling.index(max(coupling))] /= 2
+            n /= 2
+        return best
 
 
 def pairs_spared(n: Counts, m: Counts, near: Counts, pairs_per_visit: float) -> Any:

@@ -31,7 +31,7 @@ class Spline(NamedTuple):
 
 def error(order: int, step: float) -> float:
     """The relative error on one side of an axis: 4 ζ(order) (step / 4π)^order, and truncation."""
-    return (1 + 2 * _TRUNCATION) * (4 + 12 / 2**order) * (step / (4 * math.pi)) ** order
+    return (1 + 2 * _TRUNCATION) * (4 + 12 / 2.0**order) * (step / (4 * math.pi)) ** order
 
 
 def longest_step(order: int, allowed: float, allowed_slope: float) -> float:
@@ -68,7 +68,7 @@ def _exponential(rate: float) -> Array:
     """The matrix that multiplies a row of Taylor coefficients by ``exp(rate · x)``."""
     series = np.cumprod(np.r_[1, rate / np.arange(1, _TERMS)])
     lags = np.arange(_TERMS) - np.arange(_TERMS)[:, None]
-    return np.triu(series[lags])
+    return np.asarray(np.triu(series[lags]))
 
 
 def _convolved(pieces: Array, rate: float) -> Array:

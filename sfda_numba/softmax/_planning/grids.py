@@ -24,6 +24,8 @@ _GREATEST_COUPLING = 200
 _GREATEST_STEP = 3.0
 # A spline's derivative, which gives a mean of the keys, may have this multiple of its error.
 _SLOPE_ERROR = 6
+# What Python takes for one chunk of a causal cell.
+_CHUNK_SECONDS = 5e-4
 
 #: The orders worth trying, each with the greatest change of score across a step.
 Steps: TypeAlias = list[tuple[int, float]]
@@ -39,9 +41,17 @@ class GridPlan(NamedTuple):
     #: Rough times for one key or query, and for the work that is independent of their number.
     point_seconds: float
     fixed_seconds: float
+    #: Under a causal mask, how many times the keys' grid is transformed as it fills.
+    chunks: int = 1
 
     def seconds(self, points: float) -> float:
         return self.fixed_seconds + points * self.point_seconds
+
+    def in_chunks(self, triangle_seconds: float) -> "GridPlan":
+        """Under a causal mask whose pairs take this long. Each chunk leaves a small triangle."""
+        once = self.fixed_seconds + _CHUNK_SECONDS
+        chunks = max(1, round(math.sqrt(triangle_seconds / once)))
+        return self._replace(fixed_seconds=chunks * once + triangle_seconds / chunks, chunks=chunks)
 
     def greatest_couplings(self) -> Array:
         """The most that these grids allow on each axis."""
@@ -71,16 +81,14 @@ def cheapest_point(d: int, channels: int, steps: Steps, costs: Costs) -> float:
     return costs.point_seconds(steps[0][0], d, channels) if steps else math.inf
 
 
-def cheapest(
-    coupling: Sequence[float], points: float, channels: int, steps: Steps, costs: Costs
-) -> GridPlan | None:
-    """The best grids, if any will do.
+def plans(coupling: Sequence[float], channels: int, steps: Steps, costs: Costs) -> list[GridPlan]:
+    """The grids of each order that will do.
 
     An axis's coupling is the greatest product of a query's and a key's offsets from their centres.
     """
     d = len(coupling)
     if not sum(coupling) <= _GREATEST_COUPLING:
-        return None
+        return []
     options = []
     for order, step in steps:
         keys = [max(1, math.ceil(2 * c / step)) for c in coupling]
@@ -100,7 +108,7 @@ def cheapest(
             fixed = costs.grids + costs.product * products * channels / CHANNELS
             point = costs.point_seconds(order, d, channels)
             options.append(GridPlan(order, step, keys, queries, point, fixed))
-    return min(options, key=lambda option: option.seconds(points), default=None)
+    return options
 
 
 def density(half: Array, intervals: Array) -> Array:

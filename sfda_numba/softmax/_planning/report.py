@@ -19,7 +19,7 @@ import numpy as np
 
 #: What became of a cell. Only a backward pass recentres one, to sum it about an origin of its own.
 Kind: TypeAlias = Literal[
-    "pairs", "moments", "prefix", "convolution", "split", "peeled", "recentred"
+    "pairs", "moments", "prefix", "convolution", "split", "peeled", "rotated", "recentred"
 ]
 
 
