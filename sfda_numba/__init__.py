@@ -3,6 +3,7 @@
 from . import softmax as softmax  # first, as the backends import its budget and planning
 from .delta import chunk_summary, prefix_factors, prefix_outputs, sfda, sfda_vjp, wy_factors
 from .softmax import (
+    GaussTransform,
     KeyIndex,
     attention,
     attention_loss_gradient,
@@ -15,6 +16,7 @@ from .softmax import (
 )
 
 __all__ = [
+    "GaussTransform",
     "KeyIndex",
     "attention",
     "attention_loss_gradient",

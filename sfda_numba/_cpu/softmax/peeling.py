@@ -139,21 +139,21 @@ def solve(
     cell: Cell,
     inliers: Inliers,
     context: TreeContext,
-    descend: Callable[..., None],
+    descend: Callable[[TreeContext, Array, Array], None],
 ) -> None:
-    """Write the results of the cell's queries. `descend` is the tree's."""
+    """Write the results of the cell's queries. `descend` does so for any queries and keys."""
     queries, slabs = _slabs(cell.queries, inliers.query_limits)
 
     def solve_inner() -> None:
         part, is_inner = context, _is_inside(cell.keys.T, inliers.key_limits)
         if is_inner.all():
-            return descend(part, queries, cell.keys, may_peel=False)
+            return descend(part, queries, cell.keys)
         if not len(part.results.lse):
             lse = np.empty(len(part.results.output))
             part = part._replace(results=part.results._replace(lse=lse))
-        descend(part, queries.copy(), cell.keys.compress(is_inner, axis=1), may_peel=False)
+        descend(part, queries.copy(), cell.keys.compress(is_inner, axis=1))
         with part.merging(queries):
-            return descend(part, queries, cell.keys.compress(~is_inner, axis=1), may_peel=False)
+            return descend(part, queries, cell.keys.compress(~is_inner, axis=1))
 
     outer = (functools.partial(descend, context, slab, cell.keys) for slab in slabs)
     context.pool.map(lambda task: task(), [solve_inner, *outer], context.splitters_for(cell.keys))
