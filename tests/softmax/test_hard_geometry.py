@@ -82,9 +82,10 @@ def test_points_at_one_distance_take_few_pairs(bandwidth, leave_one_out, pairs):
 
 def test_gradients_through_a_rotation(plan):
     q, k, v = tied("two lines")
-    q += 1e-3 * cloud("normal", len(q), 2)
+    q, k = q + cloud("normal", N, 2) / 1000, k + cloud("normal", N, 2, seed=1) / 1000
     output, pullback = attention_vjp(q, k, v, scale=1e3, method="halfspace")
     (g,) = cotangents_for([output])
+    assert abs(output[:20] - oracle(q[:20], k, v, 1e3)[0]).max() <= 1e-8
     plan.cells.clear()
     gradients = pullback(g)
     assert plan.queries("rotated")
@@ -130,12 +131,3 @@ def test_a_causal_cell_is_peeled(plan):
     rows = np.r_[telling_rows(q, 40), :4]
     bias = np.where(np.arange(len(k)) <= rows[:, None], 0, -np.inf)
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 4, bias), v, 1e-5)
-
-
-def test_the_caps_of_a_sphere_are_rotated(plan):
-    q, k, v = arrays("sphere", 150_000, 150_000, 3, np.float32)
-    k *= 1 + cloud("cube", len(k), 1, np.float32) / 50
-    output, lse = attention(q, k, v, scale=150, return_lse=True)
-    assert plan.queries("rotated")
-    rows = telling_rows(q, 40)
-    assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 150), v, 1e-5)

@@ -4,7 +4,6 @@ Keys are added to one grid in their order, a chunk at a time. A query reads the 
 before its own chunk, and the tree sums the triangle that is left.
 """
 
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -27,12 +26,9 @@ def solve(
     queries, keys = cell.queries.take(cell.queries[:, -1].argsort(), axis=0), cell.keys
     seen = keys[-1].searchsorted(queries[:, -1] + context.scores.diagonal, side="right")
     key_cuts = np.linspace(seen[0], seen[-1], chosen.chunks + 1).astype(int)
-    query_cuts = [*seen.searchsorted(key_cuts[:-1]), len(queries)]
-    chunks = [
-        (queries[slice(*rows)], *columns)
-        for rows, columns in zip(*map(itertools.pairwise, (query_cuts, key_cuts)), strict=True)
-        if rows[0] < rows[1]
-    ]
+    query_cuts = seen.searchsorted(key_cuts[1:-1])
+    parts = zip(np.split(queries, query_cuts), key_cuts[:-1], key_cuts[1:], strict=True)
+    chunks = [(own, start, stop) for own, start, stop in parts if len(own)]
 
     grids, added = CellGrids(cell, chosen, context.scores, context.pool), seen[0]
     grid = grids.spread(keys[:, :added], context.values)

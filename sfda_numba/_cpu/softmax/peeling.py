@@ -4,7 +4,6 @@ The outliers are left to the tree. A grid grows with the product of the two boxe
 in three or four dimensions, peeling off a thin shell saves a great deal.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -155,5 +154,7 @@ def solve(
         with part.merging(queries):
             return descend(part, queries, cell.keys.compress(~is_inner, axis=1))
 
-    outer = (functools.partial(descend, context, slab, cell.keys) for slab in slabs)
-    context.pool.map(lambda task: task(), [solve_inner, *outer], context.splitters_for(cell.keys))
+    def solve_part(part: Array) -> None:
+        return solve_inner() if part is queries else descend(context, part, cell.keys)
+
+    context.pool.map(solve_part, [queries, *slabs], context.splitters_for(cell.keys))
