@@ -23,9 +23,9 @@ from ..softmax.splines import Lattice
 from . import stencils
 from .stencils import Workspace
 
-# Points are sorted if the grid's nodes times a stencil's lines exceed this. Below it, the misses of
-# the cache cost less than gathering the weights would.
-_UNSORTED = 2**19
+# Points are sorted if the grid has more nodes than this, by dimension. On a smaller one, the misses
+# of the cache cost little more than gathering the weights would, and sorting is most of a plan.
+_UNSORTED_NODES = 2**20, 2**20, 2**13, 2**12
 # They are sorted into bins of this many steps a side, by dimension, whose nodes fit in L1.
 _BIN_STEPS = 2048, 48, 8, 4
 
@@ -108,7 +108,7 @@ class GridBlock(NamedTuple):
 def _in_pieces(side: Side, lattice: Lattice, longest_sum: int) -> Pieces:
     order, shape = lattice.pieces.shape[1], grids.shape(lattice)
     d, coordinates, rows = len(shape), side.coordinates, side.rows
-    is_sorted = math.prod(shape) * order ** (d - 1) > _UNSORTED
+    is_sorted = math.prod(shape) > _UNSORTED_NODES[d - 1]
     if is_sorted:
         ranking, _ = grids.sort_by_bins(coordinates.T, lattice, _BIN_STEPS[d - 1])
         coordinates, rows = coordinates.take(ranking, 1), rows.take(ranking)
