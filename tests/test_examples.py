@@ -10,9 +10,11 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 from sklearn.datasets import load_sample_image
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF
 from sklearn.metrics import adjusted_rand_score
 
-from docs.examples import bandwidth, decoding, mean_shift, sinkhorn
+from docs.examples import bandwidth, decoding, gaussian_process, mean_shift, sinkhorn
 from sfda_numba import sfda
 from tests.processes import python
 
@@ -62,6 +64,14 @@ def test_sinkhorn(tmp_path):
     np.testing.assert_allclose(destinations, n * plan @ y, atol=5e-5)
     costs = cdist(x, y, "sqeuclidean") / 2
     assert 0 < (plan * costs).sum() - costs[linear_sum_assignment(costs)].mean() < 2 * temperature
+
+
+def test_gaussian_process():
+    (x, y), queries = gaussian_process.observations(1500), np.random.default_rng(1).random((99, 2))
+    kernel = RBF(gaussian_process.LENGTH_SCALE)
+    peer = GaussianProcessRegressor(kernel, alpha=gaussian_process.NOISE**2, optimizer=None)
+    mean = gaussian_process.posterior_mean(queries, x, y)
+    np.testing.assert_allclose(mean, peer.fit(x, y).predict(queries), atol=1e-4)
 
 
 def test_decoding(capsys):

@@ -25,7 +25,10 @@ from .stencils import Workspace
 
 # Points are sorted if the grid has more nodes than this, by dimension. On a smaller one, the misses
 # of the cache cost little more than gathering the weights would, and sorting is most of a plan.
-_UNSORTED_NODES = 2**20, 2**20, 2**13, 2**12
+_UNSORTED_NODES = 2**20, 2**20, 2**14, 2**13
+# If the queries are the points, it pays on a grid this many times smaller: one sort serves both
+# sides, and such an operator is usually a solver's, with many products to come.
+_SQUARE_GAIN = 16
 # They are sorted into bins of this many steps a side, by dimension, whose nodes fit in L1.
 _BIN_STEPS = 2048, 48, 8, 4
 
@@ -40,6 +43,8 @@ class Piece(NamedTuple):
 
 
 class Pieces(NamedTuple):
+    """A block's queries, or its points."""
+
     size: int
     pieces: list[Piece]
 
@@ -58,9 +63,13 @@ class GridBlock(NamedTuple):
         intervals = np.ceil(2 * np.maximum(high - centre, centre - low) / steps + 0.01)
         intervals[-1] += -(intervals[-1] + spline.order - 1) % CHANNELS  # for `convolve_axes`
         lattice = grids.lattice(spline.order, centre, intervals * steps / 2, intervals.tolist())
-        queries = _in_pieces(block.queries, lattice, longest_sum)
-        is_square = block.points is block.queries
-        points = queries if is_square else _in_pieces(block.points, lattice, longest_sum)
+        is_square, nodes = block.points is block.queries, math.prod(grids.shape(lattice))
+        is_sorted = nodes * (_SQUARE_GAIN if is_square else 1) > _UNSORTED_NODES[len(widths) - 1]
+        size = int(grids.TASK_SECONDS / point_seconds(spline.order, len(widths)))
+        # An unsorted piece's subgrid is the whole grid, so it needs enough points to repay that.
+        size = min(size if is_sorted else max(size, nodes), longest_sum)
+        queries = _in_pieces(block.queries, lattice, is_sorted, size)
+        points = queries if is_square else _in_pieces(block.points, lattice, is_sorted, size)
         return cls(queries, points, lattice, spline)
 
     def add(self, weights: Array, sums: Array, pool: ForkJoinPool) -> None:
@@ -105,12 +114,10 @@ class GridBlock(NamedTuple):
         stencils.interpolate(Constant(order), *queries, grid.ravel(), self.lattice, work, sums)
 
 
-def _in_pieces(side: Side, lattice: Lattice, longest_sum: int) -> Pieces:
-    order, shape = lattice.pieces.shape[1], grids.shape(lattice)
-    d, coordinates, rows = len(shape), side.coordinates, side.rows
-    is_sorted = math.prod(shape) > _UNSORTED_NODES[d - 1]
+def _in_pieces(side: Side, lattice: Lattice, is_sorted: bool, size: int) -> Pieces:
+    order, coordinates, rows = lattice.pieces.shape[1], side.coordinates, side.rows
     if is_sorted:
-        ranking, _ = grids.sort_by_bins(coordinates.T, lattice, _BIN_STEPS[d - 1])
+        ranking, _ = grids.sort_by_bins(coordinates.T, lattice, _BIN_STEPS[len(coordinates) - 1])
         coordinates, rows = coordinates.take(ranking, 1), rows.take(ranking)
 
     def window(x: Array) -> tuple[slice, ...]:
@@ -121,6 +128,5 @@ def _in_pieces(side: Side, lattice: Lattice, longest_sum: int) -> Pieces:
         # A step to spare at each end, as the kernels round their own way.
         return tuple(map(slice, np.maximum(first - 1, 0), last + order + 1))
 
-    size = min(int(grids.TASK_SECONDS / point_seconds(order, d)), longest_sum)
     parts = [(coordinates[:, some], rows[some]) for some in pieces(side.size, size)]
     return Pieces(side.size, [Piece(x, own, window(x)) for x, own in parts])
