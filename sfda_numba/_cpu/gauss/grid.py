@@ -31,6 +31,8 @@ _UNSORTED_NODES = 2**20, 2**20, 2**14, 2**13
 _SQUARE_GAIN = 16
 # They are sorted into bins of this many steps a side, by dimension, whose nodes fit in L1.
 _BIN_STEPS = 2048, 48, 8, 4
+# A block's two sides are cut into this many tasks, if each then takes between these times.
+_TASKS, _TASK_SECONDS = 8, (3e-4, grids.TASK_SECONDS)
 
 
 class Piece(NamedTuple):
@@ -65,7 +67,8 @@ class GridBlock(NamedTuple):
         lattice = grids.lattice(spline.order, centre, intervals * steps / 2, intervals.tolist())
         is_square, nodes = block.points is block.queries, math.prod(grids.shape(lattice))
         is_sorted = nodes * (_SQUARE_GAIN if is_square else 1) > _UNSORTED_NODES[len(widths) - 1]
-        size = int(grids.TASK_SECONDS / point_seconds(spline.order, len(widths)))
+        least, most = (int(x / point_seconds(spline.order, len(widths))) for x in _TASK_SECONDS)
+        size = min(max(-(-block.size // _TASKS), least), most)
         # An unsorted piece's subgrid is the whole grid, so it needs enough points to repay that.
         size = min(size if is_sorted else max(size, nodes), longest_sum)
         queries = _in_pieces(block.queries, lattice, is_sorted, size)
@@ -102,7 +105,7 @@ class GridBlock(NamedTuple):
             )
             return None if is_first else target
 
-        for some in pieces(len(every), pool.workers):
+        for some in pieces(len(every), 2 * pool.workers):  # few subgrids are held at once
             for piece, subgrid in zip(every[some], pool.map(spread, every[some]), strict=True):
                 if subgrid is not None:
                     grid[piece.window] += subgrid
