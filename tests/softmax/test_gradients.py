@@ -278,7 +278,9 @@ def test_each_gradient_alone(name, d, kernel, backend, fit):
     precise = {key: x.astype(float) if np.ndim(x) > 1 else x for key, x in arguments.items()}
     cotangents = cotangents_for([result])
     for key, expected in vjp(**precise, **exact)[1](*cotangents).items():
-        assert_gradients(pullback(*cotangents, wrt=key), {key: expected}, BY_GRIDS[0])
+        # The kernel's gradient has a term of either sign for each query, and those may cancel.
+        floor = len(result) ** 0.5 if key in ("bandwidth", "covariance") else 0
+        assert_gradients(pullback(*cotangents, wrt=key), {key: expected}, BY_GRIDS[0], floor)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
