@@ -210,19 +210,21 @@ def interpolate(
             for i in range(count):
                 stencils.coordinates[axis, i] = queries[first + i, axis]
         locate(stencils.coordinates, count, lattice, stencils, min(reads, 2))
-        for read in range(reads):
+        # The last axis is summed last, so its derivative needs no read of its own.
+        for read in range(max(reads - 1, 1)):
             slot = AXES - d + read - 1 if read else -1
             chosen = (
                 weights[int(slot == 0), 0],
                 weights[int(slot == 1), 1],
                 weights[int(slot == 2), 2],
-                weights[int(slot == 3), 3],
             )
             for channels in spans(grid.shape[1], CHANNELS):
                 for i in range(count):
-                    corner, line = int(stencils.corners[i]), span(0, order)
-                    total = _read(grid, corner, line, channels, chosen, i, lattice)
-                    totals[first + i, read, channels] = total
+                    corner, line, own = int(stencils.corners[i]), span(0, order), totals[first + i]
+                    along = _read(grid, corner, line, channels, chosen, i, lattice)
+                    own[read, channels] = column_sum(weights[0, 3, line, i, None] * along)
+                    if read == 0 and reads > 1:
+                        own[d, channels] = column_sum(weights[1, 3, line, i, None] * along)
     restore_mode(mode)
 
 
@@ -230,6 +232,7 @@ def interpolate(
 def _read(
     grid: View, corner: int, line: Span, channels: Span, weights: View, i: int, lattice: Lattice
 ) -> Tile:
+    """A stencil's weighted sum over all axes but the last."""
     extents, strides = stencil_extents(lattice), lattice.strides
     along = zeros(grid, (line, channels))
     for x in range(extents[0]):
@@ -239,4 +242,4 @@ def _read(
             for z in range(extents[2]):
                 nodes = span(node + z * strides[2], line)
                 along = fma(outer * weights[2][z, i], grid[nodes, channels], along)
-    return column_sum(weights[3][line, i, None] * along)
+    return along

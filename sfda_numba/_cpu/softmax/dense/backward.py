@@ -34,7 +34,8 @@ def least_precision(problem: SoftmaxProblem) -> np.dtype[Any]:
     if problem.dtype == float or batch * n * m < _FEWEST_PAIRS or min(n, m) < _SHORTEST_SIDE:
         return problem.dtype
     q, k, _, bias = problem.entry(0)
-    q, k = (x[:: -(-len(x) * d // _SAMPLE) or 1].astype(float) for x in (q, k[bias > -np.inf]))
+    step = -(-max(n, m) * max(d, 1) // _SAMPLE)
+    q, k = q[::step].astype(float), k[::step][bias[::step] > -np.inf].astype(float)
     norms = (math.sqrt(np.einsum("ia,ia->i", x, x).max(initial=0)) for x in (q, k))
     sizes = GradientSizes._make([*norms, *[0.0] * (len(GradientSizes._fields) - 2)])
     return problem.dtype if sizes.allow(problem, problem.dtype) else np.dtype(float)
