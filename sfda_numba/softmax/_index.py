@@ -23,7 +23,6 @@ from .._core.workers import worker_count
 from .._cpu.index.forest import MOST_AXES, RECENT, Forest, rival_seconds
 from .._cpu.index.store import Store
 from .._cpu.index.walk import Request
-from .._cpu.primitives.packing import converted
 from ._arguments import tolerance, with_columns
 from ._attention import attention
 from ._budget import total_error
@@ -315,14 +314,14 @@ class KeyIndex:
         if q.dtype is not dtype:
             if would_round(q):
                 return None
-            q = converted(q, dtype)
+            q = q.astype(dtype)
         if store.length - forest.bounds[-1] > RECENT:
             with self._lock():
                 forest, store = self._forest, self._store
                 if not store.is_moderate:
                     return None
                 if store.length - forest.bounds[-1] > RECENT:
-                    forest = self._forest = forest.covering(store, workers)
+                    forest = self._forest = forest.covering(store, widths, workers)
         if n > 1:
             check_allocatable("the result", (n, dv or 1), dtype)
         results = np.empty((n, dv), dtype), np.empty(n)

@@ -90,6 +90,13 @@ def test_every_row_where_moments_do_the_work(d, scale, bandwidth, eps, monkeypat
     assert_within(fitted, exact, v, eps)
 
 
+def test_axes_in_different_units_cost_no_more(monkeypatch):
+    q, k, v = arrays("cube", 16, 60_000, 2)
+    q, k, bandwidth = q * [1e9, 1], k * [1e9, 1], np.array([1e8, 0.1])
+    monkeypatch.setattr(_index, "rival_seconds", lambda *_: len(q) * len(k) * _KEY_SECONDS / 2)
+    check_gaussian(KeyIndex(k, v, eps=1e-5), q, k, v, bandwidth, 1e-5)
+
+
 @pytest.mark.parametrize("d", [1, 2])
 def test_keys_appended_in_sorted_order(d):
     q, k, v = arrays("normal", 2, 12_000, d)
@@ -173,7 +180,7 @@ def test_biases(name, d, eps):
 def test_the_moments_are_rounded_by_far_less_than_they_are_charged(distribution, d):
     _, k, v = arrays(distribution, 1, 40_000, d)
     basis, v = basis_for(d, 1e-12), np.full((len(k), 1), 1 / 3)
-    root = tree.build(k, v, np.zeros(len(k)), basis, ForkJoinPool(1)).moments[0]
+    root = tree.build(k, v, np.zeros(len(k)), np.ones(d), basis, ForkJoinPool(1)).moments[0]
     x = 2 * (extended(k) - k.min(axis=0)) / (extended(k.max(axis=0)) - k.min(axis=0)) - 1
     polynomials = [chebvander(column, len(basis.points)).T.copy() for column in x.T]
     for block in range(0, len(basis.degrees), 1 + len(basis.degrees) // 12):

@@ -33,6 +33,8 @@ RECENT = 256
 _LEVELS = 3
 # At most one query in `_PROBE_STEP`, and `_MOST_PROBES` in all, is walked to estimate the cost.
 _PROBE_STEP, _MOST_PROBES = 16, 16
+# The probe may always take as long as calling it does.
+_PROBE_SECONDS = 6e-6
 # A task takes about this long.
 _TASK_SECONDS = 1e-3
 # For each number of axes, the least that a walk takes; and what the one-shot functions take for
@@ -42,7 +44,7 @@ _POINT_SECONDS = (2e-8, 2e-8), (4e-8, 6e-8), (1e-7, 1.5e-7), (3e-7, 5e-7)
 # Their Gaussian grid, for each axis of each cube whose side is a bandwidth.
 _CELL_SECONDS = 1e-7
 # The one-shot functions' checks and planning, and a key's entry in their kernel for few queries.
-_CALL_SECONDS, _DECODE_SECONDS = 2e-5, 4e-10
+_CALL_SECONDS, _DECODE_SECONDS = 3e-5, 4e-10
 
 
 class Forest(NamedTuple):
@@ -56,13 +58,18 @@ class Forest(NamedTuple):
     def empty(cls, d: int, eps: float) -> "Forest":
         return cls((tree.EMPTY,) * _LEVELS, (0,) * (_LEVELS + 1), basis_for(d, eps))
 
-    def covering(self, store: Store, workers: int) -> "Forest":
-        """A forest of all the store's keys, which shares the trees that needn't be rebuilt."""
+    def covering(self, store: Store, widths: Array, workers: int) -> "Forest":
+        """A forest of all the store's keys, which shares the trees that needn't be rebuilt.
+
+        The new tree suits these bandwidths best, if there are any. It serves all others too.
+        """
         m, level = store.length, _LEVELS - 1
         while level and m - self.bounds[level] > m * (RECENT / m) ** (level / _LEVELS):
             level -= 1
         rows, pool = slice(self.bounds[level], m), ForkJoinPool(worker_count(workers))
-        new = tree.build(store.keys[rows], store.values[rows], store.bias[rows], self.basis, pool)
+        k, v, bias = store.keys[rows], store.values[rows], store.bias[rows]
+        units = widths if len(widths) else np.ones(k.shape[1])
+        new = tree.build(k, v, bias, units, self.basis, pool)
         trees = (*self.trees[:level], new, *(tree.EMPTY,) * (_LEVELS - 1 - level))
         return Forest(trees, self.bounds[: level + 1] + (m,) * (_LEVELS - level), self.basis)
 
@@ -88,7 +95,8 @@ class Forest(NamedTuple):
             return walk.solve(q[rows], *fixed, limit, reused(spec), output[rows], lse[rows])
 
         stride = max(_PROBE_STEP, n // _MOST_PROBES)
-        seconds = solve(slice(0, n, stride), rival / stride) / math.ceil(n / stride)
+        count, limit = math.ceil(n / stride), max(rival / stride, min(rival / n, _PROBE_SECONDS))
+        seconds = solve(slice(0, n, stride), limit) / count
         if seconds == math.inf:
             return False
         parts = pieces(n, int(_TASK_SECONDS / max(seconds, _LEAST_WALK_SECONDS[0])))

@@ -72,15 +72,15 @@ class Tree(NamedTuple):
 EMPTY = Tree(np.empty((0, 4), np.intp), *(np.empty((0,) * ndim) for ndim in (3, 2, 3, 2, 1)))
 
 
-def build(k: Array, v: Array, bias: Array, basis: Basis, pool: ForkJoinPool) -> Tree:
-    """The tree of the keys that aren't masked."""
+def build(k: Array, v: Array, bias: Array, units: Array, basis: Basis, pool: ForkJoinPool) -> Tree:
+    """The tree of the keys that aren't masked. Its boxes tend to be cubes in these `units`."""
     rows = query_rows(k, pool)
     if bias.min() == -math.inf and not len(rows := rows[bias > -math.inf]):
         return EMPTY
     (m, width), d, dv = rows.shape, k.shape[1], v.shape[1]
     capacity = 2 * (m // (KEYS // 4)) + 1
     links, boxes = np.empty((capacity, 4), np.intp), np.empty((capacity, 2, width))
-    nodes = _split(rows, d, links, boxes, np.empty(DEPTH, np.intp))
+    nodes = _split(rows, units, links, boxes, np.empty(DEPTH, np.intp))
     links, boxes = links[:nodes].copy(), boxes[:nodes].copy()
 
     keys = np.zeros((d + dv, m + OVERHANG), k.dtype)
@@ -111,7 +111,7 @@ def with_moments(
 
 
 @kernel()
-def _split(rows: View, d: int, links: View, boxes: View, stack: View) -> int:
+def _split(rows: View, units: View, links: View, boxes: View, stack: View) -> int:
     """Reorder the rows into leaves of at most `KEYS`, and return the number of nodes."""
     links[0, START], links[0, STOP], stack[0] = 0, rows.shape[0], 0
     nodes = pending = 1
@@ -122,9 +122,7 @@ def _split(rows: View, d: int, links: View, boxes: View, stack: View) -> int:
         _bound(rows[start:stop], box)
         links[node, CHILD] = nodes if stop - start > KEYS else 0
         if links[node, CHILD]:
-            axis = 0
-            for a in range(1, d):
-                axis = a if box[HIGH, a] - box[LOW, a] > box[HIGH, axis] - box[LOW, axis] else axis
+            axis = _widest_axis(box, units)
             cut = start + _cut(rows[start:stop], axis, (box[LOW, axis] + box[HIGH, axis]) / 2)
             links[nodes, START], links[nodes, STOP] = start, cut
             links[nodes + 1, START], links[nodes + 1, STOP] = cut, stop
@@ -140,6 +138,16 @@ def _bound(rows: View, box: View) -> None:
         for j in range(1, rows.shape[0]):
             low, high = minimum(rows[j, c], low), maximum(rows[j, c], high)
         box[LOW, c], box[HIGH, c] = low, high
+
+
+@inline
+def _widest_axis(box: View, units: View) -> int:
+    best, widest = 0, 0.0
+    for axis in range(units.shape[0]):
+        width = (box[HIGH, axis] - box[LOW, axis]) / units[axis]
+        if width > widest:
+            best, widest = axis, width
+    return best
 
 
 @inline
