@@ -49,10 +49,10 @@ class OneQuery:
         q, k, v = self.q[:_QUERIES], self.k, self.v
 
         def ours():
-            return [self.index.attention(x, scale=scale) for x in q]
+            return [self.index.attention(x, scale=scale) for x in q[:, None]]
 
         exact = torch_sdpa(*(x.astype(float) for x in (q[:8], k, v)), scale=scale)()
-        assert abs(ours()[:8] - exact).max() <= 1e-5
+        assert abs(np.concatenate(ours()[:8]) - exact).max() <= 1e-5
         return len(q) * ratio_of_times(torch_sdpa(q[:1], k, v, scale=scale), ours)
 
 
