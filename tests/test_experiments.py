@@ -109,3 +109,31 @@ def test_phase_drift(load, run):
     assert errors["float64, complex128 state"][10**5] < 1e-10
     assert scores["SFDA"][10**4] < 0.6
     assert scores["SFDA, snapped, gates off"][10**4] > 0.9
+
+
+def test_recall_asks_for_the_value_that_followed_each_key(load):
+    tasks = load("_tasks")
+    symbols, targets = tasks.Recall(16).sample(np.random.default_rng(0), 20, 24)
+    for word, got in zip(symbols.tolist(), targets.tolist(), strict=True):
+        values = dict(zip(word[:16:2], word[1:16:2], strict=True))
+        assert len(values) == 8
+        assert got == [tasks.UNSCORED] * 16 + [values[key] - 16 for key in word[16:]]
+
+
+def test_the_layers_have_equal_parameters_and_state_bytes(load):
+    task, symbols = load("_tasks").counter(2), torch.zeros(1, 1, dtype=torch.long)
+    designs = [load("_layer_model").LayerDesign(x) for x in ("none", "rotation", "phase")]
+    models = [design.build(task) for design in designs]
+    assert [model(symbols)[1].nbytes for model in models] == [2432] * 3
+    assert [sum(x.numel() for x in m.layer.parameters()) for m in models] == [6418, 6418, 6401]
+
+
+def test_the_default_layer_recalls_8_pairs(load):
+    training, recall = load("_training"), load("layer").STUDIES[0]
+    model = training.train(recall.task, load("_layer_model").LayerDesign(), 24, recall.steps, 0)
+    assert training.evaluate([model], recall.task, [24], 2**15).item() > 0.99
+
+
+@pytest.mark.parametrize("name", ["layer", "initial_angle"])
+def test_the_layer_experiments_score_six_models_on_three_tasks(run, name):
+    assert [len(scores) for scores in run(name)] == [6, 6, 6]

@@ -1,4 +1,4 @@
-"""The model that every experiment trains: an embedding, one head of `sfda`, a linear readout."""
+"""The model of the state-tracking experiments: an embedding, one head of `sfda`, a readout."""
 
 import math
 from dataclasses import dataclass
@@ -24,6 +24,9 @@ class Design:
     has_phase: bool = True
     has_gates: bool = True  # without them nothing decays and nothing is written
     reflections: tuple[int, ...] = ()  # the symbols that swap rows 2j and 2j + 1 of the state
+
+    def build(self, task: Task) -> "Tracker":
+        return Tracker(task, self)
 
 
 class Tracker(nn.Module):

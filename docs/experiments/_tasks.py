@@ -1,10 +1,12 @@
-"""State-tracking tasks: read random symbols and name the state of an automaton after each."""
+"""Tasks: name the state of an automaton after each random symbol, or recall a key's value."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+UNSCORED = -100  # the target that `cross_entropy` ignores
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,31 @@ class Task:
         """Independent symbols and the states that they lead to, both (batch, length)."""
         symbols = rng.choice(self.symbols, (batch, length), p=self.weights)
         return torch.from_numpy(symbols), torch.from_numpy(self.track(symbols)).long()
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Associative recall. The symbols are `states` keys and then as many values.
+
+    Two thirds of a sequence are pairs of a key and a value, with no key twice. The rest are keys
+    drawn from those, and the target of each is its value.
+    """
+
+    states: int
+
+    @property
+    def symbols(self) -> int:
+        return 2 * self.states
+
+    def sample(self, rng: np.random.Generator, batch: int, length: int) -> tuple[Tensor, Tensor]:
+        """Symbols and targets, both (batch, length), for a `length` of three times the pairs."""
+        pairs, rows = length // 3, np.arange(batch)[:, None]
+        keys = rng.random((batch, self.states)).argsort()[:, :pairs]
+        values, asked = (rng.integers(n, size=keys.shape) for n in (self.states, pairs))
+        shown = np.stack([keys, self.states + values], axis=2).reshape(batch, -1)
+        symbols = np.hstack([shown, keys[rows, asked]])
+        targets = np.hstack([np.full_like(shown, UNSCORED), values[rows, asked]])
+        return torch.from_numpy(symbols), torch.from_numpy(targets)
 
 
 def _orbit(maps: np.ndarray) -> np.ndarray:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from _model import Design, Tracker
-from _tasks import Task
-from torch import Tensor
+from _layer_model import LayerDesign
+from _model import Design
+from _tasks import Recall, Task
+from torch import Tensor, nn
 from torch.nn import functional
 
 BATCH = 32
@@ -32,15 +33,17 @@ FULL = Budget(seeds=5, steps=2000, test_tokens=2**17)
 TINY = Budget(seeds=1, steps=150, test_tokens=2**12)
 
 
-def cross_entropy(model: Tracker, symbols: Tensor, states: Tensor) -> Tensor:
+def cross_entropy(model: nn.Module, symbols: Tensor, states: Tensor) -> Tensor:
     return functional.cross_entropy(model(symbols)[0].mT, states)
 
 
-def train(task: Task, design: Design, length: int, steps: int, seed: int) -> Tracker:
+def train(
+    task: Task | Recall, design: Design | LayerDesign, length: int, steps: int, seed: int
+) -> nn.Module:
     """Train on fresh sequences, and keep the weights of least validation loss at that length."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = Tracker(task, design)
+        model = design.build(task)
     rng = np.random.default_rng(seed)
     validation = task.sample(rng, VALIDATION_SEQUENCES, length)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
@@ -60,7 +63,7 @@ def train(task: Task, design: Design, length: int, steps: int, seed: int) -> Tra
     return best
 
 
-def held_out(task: Task, length: int, tokens: int, seed: int) -> tuple[Tensor, Tensor]:
+def held_out(task: Task | Recall, length: int, tokens: int, seed: int) -> tuple[Tensor, Tensor]:
     """Test sequences, from a stream of their own. Every model of a seed gets the same ones."""
     return task.sample(np.random.default_rng([seed, length]), max(1, tokens // length), length)
 
@@ -75,7 +78,7 @@ def accuracy(predicted: Tensor, states: Tensor) -> float:
 
 
 @torch.no_grad()
-def predict(model: Tracker, symbols: Tensor) -> Tensor:
+def predict(model: nn.Module, symbols: Tensor) -> Tensor:
     predicted, state = [], None
     for piece in symbols.split(max(1, PIECE // len(symbols)), dim=1):
         logits, state = model(piece, state)
@@ -84,7 +87,7 @@ def predict(model: Tracker, symbols: Tensor) -> Tensor:
 
 
 def evaluate(
-    models: Sequence[Tracker], task: Task, lengths: Sequence[int], tokens: int
+    models: Sequence[nn.Module], task: Task | Recall, lengths: Sequence[int], tokens: int
 ) -> np.ndarray:
     """The accuracy of each seed's model at each length."""
     scores = np.empty((len(models), len(lengths)))
@@ -95,7 +98,10 @@ def evaluate(
 
 
 def compare(
-    task: Task, designs: dict[str, Design], lengths: Sequence[int], budget: Budget
+    task: Task | Recall,
+    designs: dict[str, Design | LayerDesign],
+    lengths: Sequence[int],
+    budget: Budget,
 ) -> dict[str, np.ndarray]:
     """Train each design at the first of `lengths`, once per seed, and test it at all of them."""
     scores = {}
