@@ -131,3 +131,22 @@ def test_a_causal_cell_is_peeled(plan):
     rows = np.r_[telling_rows(q, 40), :4]
     bias = np.where(np.arange(len(k)) <= rows[:, None], 0, -np.inf)
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 4, bias), v, 1e-5)
+
+
+@pytest.mark.parametrize("scale", [-40, 15])
+def test_unit_vectors_take_a_convolution(scale, plan):
+    """Some queries have other norms, or lie where the keys leave a gap. Those go to the tree."""
+    q, k, v = arrays("sphere", 3 * N, 3 * N, 3, np.float32)
+    q, bias = 5 * q, np.where(k[:, 0] > 0.8, -np.inf, k[:, 1])
+    q[1:20] *= np.linspace(0.5, 1.3, 19, dtype=np.float32)[:, None]
+    output, lse = attention(q, k, v, scale=scale, bias=bias, return_lse=True)
+    assert 2 * N < plan.queries("convolution") < 3 * N
+    rows = np.arange(100)
+    assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, scale, bias), v, 1e-5)
+
+
+def test_a_peaked_density_takes_a_convolution_at_the_default_eps(plan):
+    points = cloud("normal", 3 * N, 3)
+    log_pdf, rows = kernel_log_density(points, points, 0.25), telling_rows(points)
+    assert plan.queries("convolution") > 0.9 * len(points)
+    assert abs(log_pdf[rows] - gaussian_oracle(points[rows], points, points, 0.25)[1]).max() <= 1e-8

@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from ..._core.problems import Array
+from ...softmax._planning.basis import sample
 from ...softmax._planning.convolution import is_worth_planning, plan
 from ...softmax._planning.costs import CHANNELS
+from ...softmax._planning.splines import AXES
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
 from ..runtime.scratch import aligned, padded
@@ -19,6 +21,9 @@ from .splines import Lattice
 
 # Columns of the grid that are convolved together.
 _STRIP = 32
+# Below the first of these couplings, one cell's grids serve a sphere better than a convolution.
+# Above the second, no grid would fit, and the terms that cancel in a score could round it.
+_LEAST_COUPLING, _GREATEST_COUPLING = 120, 10_000
 
 
 def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
@@ -31,7 +36,8 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     centres = box[[boxes.CENTRE, boxes.KEY_CENTRE], :d]
     halves = box[[boxes.HALF, boxes.KEY_HALF], :d]
     limits = np.array([(centres - halves).min(axis=0), (centres + halves).max(axis=0)])
-    chosen = plan(limits, gain, n, m, context.has_cotangents, context.budget, context.planner)
+    budget, points = context.budget, (queries[:, :d], keys[:d].T)
+    chosen = plan(limits, gain, n, m, context.has_cotangents, budget, context.planner, points)
     if chosen is None:
         return queries
 
@@ -59,6 +65,43 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     if context.plan:
         context.plan.add_cell("convolution", n - len(left))
     return left
+
+
+def solve_on_spheres(context: TreeContext, queries: Array, keys: Array) -> Array:
+    """`solve` for attention, if its queries have about one norm, and so have its keys.
+
+    With q = λx, a score is ``λ (|x|² + |k|² − |x − k|²) / 2``: a Gaussian one, with even weights.
+    The tree would spread each key anew for every cell near it. `queries` are in order of id.
+    """
+    scores, d = context.scores, len(context.scores.gain)
+    if not 2 < d <= AXES or scores.diagonal < np.inf or context.has_cotangents:
+        return queries
+    q_norms, k_norms = (np.linalg.norm(sample(x[:, :d], 64), axis=1) for x in (queries, keys.T))
+    with np.errstate(all="ignore"):
+        ratio, size = (
+            q_norms.mean() / k_norms.mean(),
+            scores.gain[0] * q_norms.mean() * k_norms.mean(),
+        )
+        spreads = [
+            size**0.5 * np.ptp(q_norms) / q_norms.mean(),
+            size * np.ptp(k_norms) / k_norms.mean(),
+        ]
+    if not (_LEAST_COUPLING < d * size < _GREATEST_COUPLING and np.max(spreads) < 1):
+        return queries
+
+    gain, centres, points = scores.gain * ratio, queries.copy(), keys.copy()
+    centres[:, :d] /= ratio
+    with np.errstate(over="ignore", invalid="ignore"):
+        points[d] += gain[0] / 2 * np.einsum("ij,ij->j", keys[:d], keys[:d])
+        row_terms = gain[0] / 2 * np.einsum("ij,ij->i", centres[:, :d], centres[:, :d])
+    if not max(points[d].max(), row_terms.max()) < _GREATEST_COUPLING:
+        return queries
+    gaussian = context._replace(scores=scores._replace(gain=gain, is_gaussian=True))
+    is_left = np.zeros(len(queries), bool)
+    is_left[solve(gaussian, centres, points)[:, -1].astype(np.intp)] = True
+    if len(lse := context.results.lse):
+        lse[~is_left] += row_terms[~is_left]
+    return np.asarray(queries[is_left])
 
 
 def convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:

@@ -44,6 +44,8 @@ def solve_tree(
         context = TreeContext.of(problem, prepared, call, pool)
         if call.method == "convolution":
             queries = convolution.solve(context, queries, keys)
+        elif call.method == "auto":
+            queries = convolution.solve_on_spheres(context, queries, keys)
         tree.solve(context, queries, keys)
         output, lse, _ = context.results
     if prepared.units is not None:

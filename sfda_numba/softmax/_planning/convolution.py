@@ -4,6 +4,7 @@ Its error is a small part of the greatest density. That is within budget whereve
 far below the greatest; the other queries are left for the tree.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..._core.problems import Array
 from .._budget import Budget
+from .basis import sample
 from .cells import Planner
 from .gaussian_taps import stencil, step_for
 from .splines import AXES
@@ -20,8 +22,12 @@ ORDERS = 4, 6, 8, 10, 12
 # The step is set so that rows pass down to one of these fractions of the greatest density. Beside
 # each is a factor on its time, for the rows that it is likely to leave to the tree.
 _CONTRASTS = (1 / 7, 2.0), (1 / 16, 1.25), (1 / 1000, 1.0)
+# Where a sample says how many rows that is, these fractions are tried.
+_SAMPLED_CONTRASTS = 1 / 7, 1 / 16, 1 / 60, 1 / 250, 1 / 1000
 # The tree would sum the pairs within this many bandwidths.
 _REACH = 8
+# The queries and points in that sample, and how long a plan must take to be worth one.
+_QUERIES, _POINTS, _SECONDS_TO_SAMPLE = 256, 1024, 0.08
 
 
 class Convolution(NamedTuple):
@@ -53,41 +59,65 @@ def plan(
     has_cotangents: bool,
     budget: Budget,
     planner: Planner,
+    points: tuple[Array, Array] | None = None,
 ) -> Convolution | None:
-    """The best grid between these least and greatest coordinates, if it would beat the tree."""
+    """The best grid between these least and greatest coordinates, if it would beat the tree.
+
+    Given the queries and the keys as `points`, it doesn't assume that they fill that box evenly.
+    """
     (low, high), d, costs = limits, planner.d, planner.costs
     widths = ((high - low) * np.sqrt(gain)).tolist()
     # The error may take the shares of both the weights and the tail. It counts twice in an output.
     allowed = budget.weights / 2 + budget.tail
-    options = _options(widths, n + m, allowed, has_cotangents, planner)
+    grids = functools.partial(_grids, widths, n + m, has_cotangents, planner)
+    options = [(x[0] * penalty, *x) for c, penalty in _CONTRASTS for x in grids(allowed * c)]
     if not options:
         return None
     _, seconds, order, step, intervals = min(options)
     pairs = n * m * math.prod(min(1, 2 * _REACH / max(width, 1)) for width in widths)
-    if seconds > pairs * planner.pair_seconds + (n + m) * d * costs.gaussian_tree:
+    by_pairs = pairs * planner.pair_seconds
+    if points and seconds > _SECONDS_TO_SAMPLE:
+        densities, near = _sample(*points, gain)
+        each = planner.leaf_seconds(near) * n / len(near)
+        left = {c: each[densities < c].sum() for c in _SAMPLED_CONTRASTS}
+        options = [(x[0] + left[c], *x) for c in left for x in grids(allowed * c)]
+        (seconds, _, order, step, intervals), by_pairs = min(options), each.sum()
+    if seconds > by_pairs + (n + m) * d * costs.gaussian_tree:
         return None
     half, (taps, bound) = np.array(intervals) * step / 2 / np.sqrt(gain), stencil(order, step)
     error = (1 + bound) ** d - 1
     return Convolution(order, low / 2 + high / 2, half, intervals, taps, error, allowed)
 
 
-def _options(
-    widths: list[float], points: int, allowed: float, has_cotangents: bool, planner: Planner
-) -> list[tuple[float, float, int, float, list[int]]]:
-    """The time with its penalty and without, the order, the step and the intervals of each grid."""
+def _sample(queries: Array, points: Array, gain: Array) -> tuple[Array, Array]:
+    """For some queries, the density as a share of the greatest, and the points within reach.
+
+    The kernel is widened until the sample can resolve it.
+    """
+    x, y = (sample(*pair) * np.sqrt(gain) for pair in [(queries, _QUERIES), (points, _POINTS)])
+    squares = np.sum([np.subtract.outer(a, b) ** 2 for a, b in zip(x.T, y.T, strict=True)], axis=0)
+    variance = max(np.quantile(np.partition(squares, 4, axis=1)[:, 4], 0.25), 1)
+    densities = np.exp(-squares / (2 * variance)).sum(axis=1)
+    near = (squares < _REACH**2).mean(axis=1) * len(points)
+    return densities / max(densities.max(), 1e-300), near
+
+
+def _grids(
+    widths: list[float], points: int, has_cotangents: bool, planner: Planner, error: float
+) -> list[tuple[float, int, float, list[int]]]:
+    """The time, the order, the step and the intervals of each grid that has this error."""
     d, channels, costs = planner.d, planner.channels, planner.costs
     once, each_axis, each_step = costs.node
     if not max(widths) < costs.convolution_bytes:
         return []
     options = []
     for order in ORDERS[has_cotangents:]:  # the lowest needs steps too fine for a derivative
-        for contrast, penalty in _CONTRASTS:
-            if step := step_for(order, allowed * contrast / d):
-                # The margin is for the rounding of the box.
-                intervals = [math.ceil(width / step + 0.01) for width in widths]
-                entries = math.prod(n + order - 1 for n in intervals) * channels
-                seconds = points * costs.point_seconds(order, d, channels)
-                seconds += entries * (once + d * (each_axis + each_step / step))
-                if 8 * entries <= costs.convolution_bytes:
-                    options.append((seconds * penalty, seconds, order, step, intervals))
+        if step := step_for(order, error / d):
+            # The margin is for the rounding of the box.
+            intervals = [math.ceil(width / step + 0.01) for width in widths]
+            entries = math.prod(n + order - 1 for n in intervals) * channels
+            seconds = points * costs.point_seconds(order, d, channels)
+            seconds += entries * (once + d * (each_axis + each_step / step))
+            if 8 * entries <= costs.convolution_bytes:
+                options.append((seconds, order, step, intervals))
     return options
