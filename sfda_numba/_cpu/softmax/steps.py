@@ -15,6 +15,7 @@ from .context import TreeContext
 from .packing import PreparedKeys, query_rows
 
 SHARES_LAUNCHES = False
+TREE_TAKES_MASK = True
 
 new_pool = ForkJoinPool
 solve_dense = dense.attend
@@ -43,6 +44,8 @@ def solve_tree(
         context = TreeContext.of(problem, prepared, call, pool)
         if call.method == "convolution":
             queries = convolution.solve(context, queries, keys)
+        elif call.method == "auto":
+            queries = convolution.solve_on_spheres(context, queries, keys)
         tree.solve(context, queries, keys)
         output, lse, _ = context.results
     if prepared.units is not None:
