@@ -45,6 +45,16 @@ def test_results_and_gradcheck(name, arguments):
 
 
 @each_call
+def test_only_needed_gradients_are_found(name, arguments, asked_for):
+    function, tensors = as_function(name, arguments)
+    expected = gradients(function, tensors)[1]
+    only = [x.detach().requires_grad_(number == 1) for number, x in enumerate(tensors)]
+    sum((x * x).real.sum() for x in function(*only)).backward()
+    torch.testing.assert_close(only[1].grad, expected)
+    assert list(map(len, asked_for)) == [len(tensors), 1]
+
+
+@each_call
 def test_opcheck(name, arguments, monkeypatch):
     calls, call = [], torch.library.CustomOpDef.__call__
     with monkeypatch.context() as patch:
@@ -260,7 +270,7 @@ def test_a_layer_that_is_built_on_meta(control, order):
 def test_stored_layers_still_load(control):
     stored = torch.load(Path(__file__).with_name("stored_layers.pt"))[control]
     layer = SFDALayer(16, 2, control=control)
-    assert list(layer.state_dict()) == list(stored["state_dict"])
+    assert list(layer.state_dict()) == [*stored["state_dict"], "convolution.weight"]
     layer.load_state_dict(stored["state_dict"])
     torch.testing.assert_close(layer(stored["x"], stored["state"])[0], stored["y"])
 

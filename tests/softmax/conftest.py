@@ -45,7 +45,9 @@ def costs_like_a_cpu(request, fit, monkeypatch):
     once = "grids", "small_cell", "tree", "small_gaussian", "pairs_per_visit"
     costs = COSTS._replace(
         term=COSTS.term * VECTOR_BYTES / 32 * fit.shrink,
+        has_exponential_splines=False,
         triangle=fit(4 * COSTS.triangle),
+        prefix_columns=0,
         **{name: getattr(COSTS, name) / fit.shrink for name in once},
     )
     monkeypatch.setattr("sfda_numba._gpu.softmax.costs.COSTS", costs)

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from numpy.polynomial.polynomial import polyder, polyval
 from scipy.interpolate import BSpline
 
 from sfda_numba import attention, kernel_log_density, kernel_regression
 from sfda_numba.reference.moments import halfspace_attention, sorted_prefix_attention
 from sfda_numba.softmax._budget import spline_step
+from sfda_numba.softmax._planning import exponential_splines
 from sfda_numba.softmax._planning.gaussian_taps import stencil
 from sfda_numba.softmax._planning.splines import pieces
 from tests.softmax.cases import (
@@ -166,7 +168,7 @@ def test_causal(n, m, causal, method, d, plan, backend, fit):
     mask = np.arange(m) % fit(1000) > fit(300)
     options = {"scale": -2, "mask": mask, "causal": causal, "return_lse": True}
     results = attention(q, k, v, method=method, backend=backend, **options)
-    assert plan.queries("moments")
+    assert plan.queries("moments", "prefix")
     rows = np.arange(0, n, fit(97))
     is_seen = mask & (np.arange(m) <= rows[:, None] + (m - n) * (causal == "lower_right"))
     expected = oracle(q[rows], k, v, -2, np.where(is_seen, 0, -np.inf))
@@ -186,7 +188,7 @@ def test_low_rank_takes_the_fast_path(dtype, low, rank, plan, backend, fit):
     )
     q, k, v = (x.astype(dtype) for x in (q, k, np.sign(k[:, :3])))
     output, lse = attention(q, k, v, return_lse=True, backend=backend)
-    assert plan.queries("moments") > len(q) / 2
+    assert plan.queries("moments", "prefix") > len(q) / 2
     rows, eps = telling_rows(q), 1e-5 if dtype == "float32" else 1e-8
     assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1 / 8), v, eps)
 
@@ -213,6 +215,25 @@ def test_the_spline_bound_holds_and_is_not_slack(order):
     deconvolution = (np.sinh(step / 2) / (step / 2)) ** order
     error = abs(weights @ np.exp(step * nodes) / deconvolution / np.exp(step * offsets) - 1).max()
     assert 0.5 * allowed < error <= allowed
+
+
+@pytest.mark.parametrize("order", [4, 6, 8, 12, 16])
+@pytest.mark.parametrize("allowed", [3e-3, 1e-6, 1e-9, 2e-14])
+def test_the_exponential_spline_bounds_hold_and_are_not_slack(order, allowed):
+    step = min(exponential_splines.longest_step(order, allowed, np.inf), 3)
+    (terms, derivatives), log_gain = exponential_splines.spline_for(order, step)
+    x, nodes = np.linspace(-0.5, 0.5, 41), np.arange(order) - (order - 1) / 2
+    theta = np.linspace(-step, step, 201)[:, None]
+    divisor = np.exp(theta * x + polyval(theta**2, log_gain))
+    weights, slopes = (np.exp(theta * nodes) @ polyval(x, c.T) for c in (terms, derivatives))
+    bound, rounding = exponential_splines.error(order, step), 2.0**-53 * 4 * order
+    assert 0.3 * bound < abs(weights / divisor - 1).max() <= bound + rounding
+
+    # A mean of the keys has an error from each side. Both are here in half-widths of one step.
+    by_queries = abs(slopes / divisor - theta).max() * (order + 1) / step
+    means = np.exp(theta * nodes) * nodes @ polyval(x, terms.T) / weights
+    by_keys = 2 * abs(means - x - 2 * theta * polyval(theta**2, polyder(log_gain))).max()
+    assert by_queries + by_keys <= 5 * order**2 * (bound + rounding) / step
 
 
 @pytest.mark.parametrize("scale", [0, 1, 1000])
@@ -256,4 +277,4 @@ def test_an_outlier_neither_spoils_nor_slows_the_other_rows(
     (q if side == "q" else k)[0] = size if side == "q" else -size
     output, lse = attention(q, k, v, scale=1, return_lse=True, backend=backend)
     assert_within((output[1:30], lse[1:30]), oracle(q[1:30], k, v, 1), v, 1e-8)
-    assert plan.queries("moments") > fit(15_000)
+    assert plan.queries("moments", "prefix") > fit(15_000)

@@ -26,7 +26,8 @@ from .pruning import SLACK
 
 # `sparse` takes a cell with at most `_MOST_PAIRS` pairs or `_FEWEST_QUERIES` queries.
 _MOST_PAIRS, _FEWEST_QUERIES = 2**18, 32
-# That kernel also beats two sums if fewer than `_FEWEST_KEYS` matter to each sampled query.
+# That kernel also beats two sums if fewer than `_FEWEST_KEYS` matter to each sampled query, or
+# that many for each key, if the keys outnumber the queries.
 _FEWEST_KEYS, _SAMPLE = 12, 3
 # The leaves' results are added in order, after each round of this many.
 _ROUND = 16
@@ -43,7 +44,7 @@ def add_pairwise_gradients(
     """Add the gradients from these queries of a batch of one, but for the cells returned."""
     q, k, _, bias = problem.entry(0)
     queries = query_rows(q[rows], ForkJoinPool(how.workers))
-    ids = np.flatnonzero((bias > -np.inf) | request.wants_weights)
+    ids = np.flatnonzero((bias > -np.inf) | request.wants("weights"))
     queries[:, -1] = rows
     keys = np.ascontiguousarray(np.vstack([k[ids].T, bias[ids], ids], dtype=float))
     if not len(ids):
@@ -51,14 +52,14 @@ def add_pairwise_gradients(
     given, score = (problem.v, request.d_output, request.d_lse), problem.score
     sources = sparse.Sources(*(np.array(x[0], float, order="C") for x in given))
     scores = Scores(np.array(score.gains(q.shape[1])), score.is_gaussian, problem.skips_own)
-    least_bias = float(bias.max()) if request.wants_weights else -math.inf
+    least_bias = float(bias.max()) if request.wants("weights") else -math.inf
     pruning = sparse.Pruning(int(problem.diagonal), _cut(problem, queries, keys), least_bias)
 
     def solve(leaf: tuple[Array, Array]) -> SoftmaxGradients:
         queries, keys = leaf
         shaped = problem._replace(q=problem.q[:, : len(queries)], v=problem.v[:, : keys.shape[1]])
         part, work = SoftmaxGradients.zeros(shaped, np), _workspace(keys)
-        sparse.solve(queries, keys, sources, scores, pruning, request.wants_covariance, work, part)
+        sparse.solve(queries, keys, sources, scores, pruning, request.wants("spread"), work, part)
         pool.advance(len(queries))
         return part
 
@@ -126,7 +127,8 @@ def _leaves(
         box, work = np.empty((5, queries.shape[1])), _workspace(keys)
         sample = (queries[len(queries) * i // _SAMPLE :][:1] for i in range(_SAMPLE))
         counts = (sparse.prune(x, keys, box, scores, pruning, work)[0] for x in sample)
-        return any(count >= _FEWEST_KEYS for count in counts)
+        least = _FEWEST_KEYS * max(keys.shape[1] / len(queries), 1)
+        return any(count >= least for count in counts)
 
     pending, unsigned = [(queries, keys)], scores._replace(gain=abs(scores.gain))
     while pending:

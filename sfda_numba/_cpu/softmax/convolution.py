@@ -5,10 +5,13 @@ import math
 import numpy as np
 
 from ..._core.problems import Array
+from ...softmax._planning.basis import sample
 from ...softmax._planning.convolution import is_worth_planning, plan
 from ...softmax._planning.costs import CHANNELS
+from ...softmax._planning.splines import AXES
 from ..runtime.fork_join import ForkJoinPool, pieces
 from ..runtime.jit import kernel
+from ..runtime.scratch import aligned, padded
 from ..simd import View, fma, lanes, span, spans, zeros
 from . import boxes, cells, grids
 from .boxes import Scores
@@ -18,6 +21,9 @@ from .splines import Lattice
 
 # Columns of the grid that are convolved together.
 _STRIP = 32
+# Below the first of these couplings, one cell's grids serve a sphere better than a convolution.
+# Above the second, no grid would fit, and the terms that cancel in a score could round it.
+_LEAST_COUPLING, _GREATEST_COUPLING = 120, 10_000
 
 
 def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
@@ -30,7 +36,8 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     centres = box[[boxes.CENTRE, boxes.KEY_CENTRE], :d]
     halves = box[[boxes.HALF, boxes.KEY_HALF], :d]
     limits = np.array([(centres - halves).min(axis=0), (centres + halves).max(axis=0)])
-    chosen = plan(limits, gain, n, m, context.has_cotangents, context.budget, context.planner)
+    budget, points = context.budget, (queries[:, :d], keys[:d].T)
+    chosen = plan(limits, gain, n, m, context.has_cotangents, budget, context.planner, points)
     if chosen is None:
         return queries
 
@@ -40,7 +47,7 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
         lambda: grids.spread(keys, context.values, box, top, flat, nodes, pool),
         lambda: grids.sort_queries(queries, nodes, channels),
     )
-    _convolve_axes(grid, nodes, chosen.taps, pool)
+    convolve_axes(grid, nodes, chosen.taps, pool)
 
     least = chosen.least_density(float(grid[:, context.results.cotangents.shape[1]].max()))
     units = nodes.density / gain
@@ -60,10 +67,49 @@ def solve(context: TreeContext, queries: Array, keys: Array) -> Array:
     return left
 
 
-def _convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:
+def solve_on_spheres(context: TreeContext, queries: Array, keys: Array) -> Array:
+    """`solve` for attention, if its queries have about one norm, and so have its keys.
+
+    With q = λx, a score is ``λ (|x|² + |k|² − |x − k|²) / 2``: a Gaussian one, with even weights.
+    The tree would spread each key anew for every cell near it. `queries` are in order of id.
+    """
+    scores, d = context.scores, len(context.scores.gain)
+    if not 2 < d <= AXES or scores.diagonal < np.inf or context.has_cotangents:
+        return queries
+    q_norms, k_norms = (np.linalg.norm(sample(x[:, :d], 64), axis=1) for x in (queries, keys.T))
+    with np.errstate(all="ignore"):
+        ratio, size = (
+            q_norms.mean() / k_norms.mean(),
+            scores.gain[0] * q_norms.mean() * k_norms.mean(),
+        )
+        spreads = [
+            size**0.5 * np.ptp(q_norms) / q_norms.mean(),
+            size * np.ptp(k_norms) / k_norms.mean(),
+        ]
+    if not (_LEAST_COUPLING < d * size < _GREATEST_COUPLING and np.max(spreads) < 1):
+        return queries
+
+    gain, centres, points = scores.gain * ratio, queries.copy(), keys.copy()
+    centres[:, :d] /= ratio
+    with np.errstate(over="ignore", invalid="ignore"):
+        points[d] += gain[0] / 2 * np.einsum("ij,ij->j", keys[:d], keys[:d])
+        row_terms = gain[0] / 2 * np.einsum("ij,ij->i", centres[:, :d], centres[:, :d])
+    if not max(points[d].max(), row_terms.max()) < _GREATEST_COUPLING:
+        return queries
+    gaussian = context._replace(scores=scores._replace(gain=gain, is_gaussian=True))
+    is_left = np.zeros(len(queries), bool)
+    is_left[solve(gaussian, centres, points)[:, -1].astype(np.intp)] = True
+    if len(lse := context.results.lse):
+        lse[~is_left] += row_terms[~is_left]
+    return np.asarray(queries[is_left])
+
+
+def convolve_axes(grid: Array, nodes: Lattice, taps: Array, pool: ForkJoinPool) -> None:
+    """In place. The grid's last axis, of channels or of nodes, is a multiple of `CHANNELS` long."""
+
     def convolve(lines: Array) -> None:
         length = (lines.shape[1] + len(taps)) * min(_STRIP, lines.shape[2]) + 128
-        _convolve(lines, taps, np.zeros((2, length)))
+        _convolve(lines, taps, aligned(np.float64, 2, padded(length, _STRIP)))
 
     sizes = grids.shape(nodes)
     for axis, size in enumerate(sizes):
@@ -85,17 +131,25 @@ def _convolve(lines: View, taps: View, work: View) -> None:
         for left in range(0, inner, width):
             # The strip's rows are laid end to end, so that any width fills the vectors.
             strip = lines[outer, :, left : left + width]
-            for i in range(size):
-                for c in spans(strip.shape[1], CHANNELS):
-                    source[span(margin + i * width + c.start, c)] = strip[i, c]
+            if width == 1:
+                for i in range(size):
+                    source[margin + i] = strip[i, 0]
+            else:
+                for i in range(size):
+                    for c in spans(strip.shape[1], CHANNELS):
+                        source[span(margin + i * width + c.start, c)] = strip[i, c]
             for c in spans(size * width, lanes(work, 8)):
                 total = zeros(work, c)
                 for tap in range(taps.shape[0]):
                     total = fma(taps[tap], source[span(c.start + tap * width, c)], total)
                 target[c] = total
-            for i in range(size):
-                for c in spans(strip.shape[1], CHANNELS):
-                    strip[i, c] = target[span(i * width + c.start, c)]
+            if width == 1:
+                for i in range(size):
+                    strip[i, 0] = target[i]
+            else:
+                for i in range(size):
+                    for c in spans(strip.shape[1], CHANNELS):
+                        strip[i, c] = target[span(i * width + c.start, c)]
 
 
 @kernel(key=lambda *_: None)

@@ -11,7 +11,8 @@ from ...softmax import _driver
 from ...softmax._budget import Budget
 from ...softmax._inputs import SoftmaxInputs, UncheckedResults
 from ...softmax._planning import methods
-from ...softmax._problem import Results, Score, SoftmaxProblem
+from ...softmax._planning.splines import AXES
+from ...softmax._problem import GradientRequest, Results, Score, SoftmaxProblem
 from ..runtime import replay
 from . import dense, steps
 from .costs import COSTS
@@ -27,6 +28,11 @@ def attend(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution
     may_be_dense = problem.score.is_gaussian and _suits_dense(problem, "auto")
     if may_be_dense and (results := dense.try_attend(problem, np.dtype(float), wants_lse, how)):
         return results
+    if method == "auto" and problem.gradient_moments and not problem.is_causal:
+        # Moments double the dense method's time, as double precision would.
+        _, n, m, d, dv = problem.shape
+        if d <= AXES and not _is_small(n, m, d, dv, problem.eps, np.dtype(float)):
+            method = "halfspace"
     return _driver.solve(problem, method, wants_lse, how, steps, COSTS)
 
 
@@ -41,16 +47,18 @@ def try_unchecked(
 
 
 def try_unchecked_gradients(
-    inputs: SoftmaxInputs, cotangents: tuple[Array, Array], wants_bias: bool, how: Execution
+    inputs: SoftmaxInputs, request: GradientRequest, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """Each entry's gradients of q, k, v and the bias, if the dense kernel can give them."""
-    if not _suits_dense(problem := inputs.problem(), inputs.method):
+    problem = inputs.problem()
+    planned = problem._replace(dtype=dense.least_precision(problem))
+    if not _suits_dense(planned, inputs.method, is_backward=True):
         return None
-    return dense.try_gradients(problem, *cotangents, wants_bias, how)
+    return dense.try_gradients(problem, request, planned.dtype, how)
 
 
 def try_gaussian_gradients(
-    problem: SoftmaxProblem, cotangents: tuple[Array, Array], how: Execution
+    problem: SoftmaxProblem, request: GradientRequest, how: Execution
 ) -> tuple[Array, Array, Array, Array] | None:
     """For a Gaussian score and weights of at most 1, if the dense kernel can give them.
 
@@ -64,11 +72,12 @@ def try_gaussian_gradients(
     root = np.sqrt(problem.score.gains(q.shape[1]))
     q, k = (np.multiply(x, root, dtype=float) for x in (q, k))
     products = problem.with_entry(q, k, v, bias - np.einsum("ja,ja->j", k, k) / 2)
-    found = dense.try_gradients(products._replace(score=Score()), *cotangents, True, how)
+    request = request._replace(wanted=frozenset(["q", "k", "v", "bias"]))
+    found = dense.try_gradients(products._replace(score=Score()), request, problem.dtype, how)
     return found and (found[0] / root, found[1] / root, found[2], found[3])
 
 
-def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
+def _suits_dense(problem: SoftmaxProblem, method: str, is_backward: bool = False) -> bool:
     """Whether the dense method would take all entries, and would read every value."""
     (_, n, d), (_, m, dv) = problem.q.shape, problem.v.shape
     if not (len(problem.which) and n and m) or n + problem.diagonal < m or problem.gradient_moments:
@@ -78,7 +87,7 @@ def _suits_dense(problem: SoftmaxProblem, method: str) -> bool:
     if _is_small(n, m, d, dv, problem.eps, problem.dtype):
         return True
     replay.refuse()  # the values decide
-    return not methods.may_any_gain(problem, COSTS)
+    return not methods.may_any_gain(problem, COSTS, is_backward)
 
 
 @functools.lru_cache(maxsize=64)  # working it out takes a tenth of the shortest calls

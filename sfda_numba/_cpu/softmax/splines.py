@@ -1,7 +1,7 @@
 """The kernels of the moment method: spread keys on a grid, transform it, and interpolate.
 
 A grid is a matrix with a row for each node, in C order, and a column for each value channel. The
-moments are those of the cardinal B-spline of an even order, so that every term is positive.
+moments are those of a B-spline of an even order, so that every term is positive.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ class Lattice(NamedTuple):
     intervals: View
     #: (AXES,): rows between neighbouring nodes, with the grid's own axes last.
     strides: View
-    #: (2, order, order): see `pieces_and_derivatives`.
+    #: (2, order, terms): see `pieces_and_derivatives`.
     pieces: View
 
 
@@ -84,11 +84,9 @@ def _place(x: Tile, axis: int, lattice: Lattice) -> tuple[Tile, Tile]:
 
 
 @step
-def _locate(
-    coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int
-) -> None:
+def locate(coordinates: View, count: int, lattice: Lattice, stencils: Stencils, kinds: int) -> None:
     """Find the stencils of a block of points, and if there are two `kinds`, their derivatives."""
-    d, order = lattice.centre.shape[0], lattice.pieces.shape[1]
+    d, (_, order, powers) = lattice.centre.shape[0], lattice.pieces.shape
     for c in spans(count, lanes(coordinates, 4)):
         corner = zeros(coordinates, c)
         for axis in range(d):
@@ -99,7 +97,7 @@ def _locate(
                 weights, terms = stencils.weights[kind, slot], lattice.pieces[kind]
                 for node in range(order // 2):  # a node and its mirror image share their terms
                     even = odd = zeros(coordinates, c)
-                    for power in range(order - 2, -1, -2):
+                    for power in range(powers - 2, -1, -2):
                         even = fma(square, even, terms[node, power])
                         odd = fma(square, odd, terms[node, power + 1])
                     weights[node, c], mirrored = fma(x, odd, even), fma(-x, odd, even)
@@ -129,7 +127,7 @@ def sort_by_node(
 
 
 @inline
-def _extents(lattice: Lattice) -> tuple[int, int, int]:
+def stencil_extents(lattice: Lattice) -> tuple[int, int, int]:
     """The stencil's length on each axis but the last."""
     d, order = lattice.centre.shape[0], lattice.pieces.shape[1]
     return order if d > 3 else 1, order if d > 2 else 1, order if d > 1 else 1
@@ -152,12 +150,12 @@ def spread(
     weights = stencils.weights[0]
     strides = lattice.strides
     line = span(0, order)
-    extents = _extents(lattice)
+    extents = stencil_extents(lattice)
     mode = flush_denormals()
     for first in range(0, keys.shape[1], BLOCK):
         block = keys[:, first : first + BLOCK]
         count = block.shape[1]
-        _locate(block, count, lattice, stencils, 1)
+        locate(block, count, lattice, stencils, 1)
         for c in spans(count, lanes(keys, 4)):
             stencils.factors[c] = exp(
                 boxes.local_scores(block, clip(c, count), box, bias, scores)[0]
@@ -211,20 +209,22 @@ def interpolate(
         for axis in range(d):
             for i in range(count):
                 stencils.coordinates[axis, i] = queries[first + i, axis]
-        _locate(stencils.coordinates, count, lattice, stencils, min(reads, 2))
-        for read in range(reads):
+        locate(stencils.coordinates, count, lattice, stencils, min(reads, 2))
+        # The last axis is summed last, so its derivative needs no read of its own.
+        for read in range(max(reads - 1, 1)):
             slot = AXES - d + read - 1 if read else -1
             chosen = (
                 weights[int(slot == 0), 0],
                 weights[int(slot == 1), 1],
                 weights[int(slot == 2), 2],
-                weights[int(slot == 3), 3],
             )
             for channels in spans(grid.shape[1], CHANNELS):
                 for i in range(count):
-                    corner, line = int(stencils.corners[i]), span(0, order)
-                    total = _read(grid, corner, line, channels, chosen, i, lattice)
-                    totals[first + i, read, channels] = total
+                    corner, line, own = int(stencils.corners[i]), span(0, order), totals[first + i]
+                    along = _read(grid, corner, line, channels, chosen, i, lattice)
+                    own[read, channels] = column_sum(weights[0, 3, line, i, None] * along)
+                    if read == 0 and reads > 1:
+                        own[d, channels] = column_sum(weights[1, 3, line, i, None] * along)
     restore_mode(mode)
 
 
@@ -232,7 +232,8 @@ def interpolate(
 def _read(
     grid: View, corner: int, line: Span, channels: Span, weights: View, i: int, lattice: Lattice
 ) -> Tile:
-    extents, strides = _extents(lattice), lattice.strides
+    """A stencil's weighted sum over all axes but the last."""
+    extents, strides = stencil_extents(lattice), lattice.strides
     along = zeros(grid, (line, channels))
     for x in range(extents[0]):
         for y in range(extents[1]):
@@ -241,4 +242,4 @@ def _read(
             for z in range(extents[2]):
                 nodes = span(node + z * strides[2], line)
                 along = fma(outer * weights[2][z, i], grid[nodes, channels], along)
-    return column_sum(weights[3][line, i, None] * along)
+    return along
