@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._core.blas import serial_blas
 from ..._core.problems import Array
+from ...softmax._planning.cells import LEAF
 from ...softmax._planning.splines import AXES
 from .boxes import HALF, KEY_HALF, Scores
 from .cells import Cell
@@ -25,8 +26,8 @@ _SAMPLE, _KEY_SAMPLE = 1024, 512
 _KEY_CUTS = 0, 1, 4
 # The queries that may be kept are those within each of these couplings of a centre, on every axis.
 _QUERY_COUPLINGS = 13, 18, 25, 35, 48, 64
-# A leaf's bounds overstate the logarithm of a key's weight by about this much.
-_SLACK = 4
+# Many keys share what a leaf may drop, so the logarithm of its cut is lower by about this much.
+_SLACK = 3
 # Unless some query needs most keys, or this multiple of what most need, plain splits do as well.
 _UNEVEN = 4
 # Where scores vary more than this, too few inliers would fit on a grid to matter.
@@ -51,7 +52,7 @@ def choose(cell: Cell, context: TreeContext, seconds: float) -> Inliers | None:
     if sum(couplings(cell, scores)) > _GREATEST_COUPLING:
         return None
     queries, keys = cell.queries[:: n // _SAMPLE].copy(), _sample_keys(cell.keys)
-    queries[:, -1] = near = _near(queries[:, :d], keys, scores, cell.pruned.tail)
+    queries[:, -1] = near = _near(queries[:, :d], keys, scores, cell.pruned.tail, n)
     if not near.max() > min(m / 2, _UNEVEN * np.median(near)):
         return None
     each = n / len(queries)
@@ -69,6 +70,8 @@ def choose(cell: Cell, context: TreeContext, seconds: float) -> Inliers | None:
 
     best, seconds = None, _REQUIRED_RATIO * min(seconds, unpeeled(queries))
     centre = np.average(queries[:, :d], axis=0, weights=near)
+    if not scores.is_gaussian:  # the sample is noisy, and at the origin all keys tie
+        centre[abs(centre) < np.ptp(queries[:, :d], axis=0) / 8] = 0
     slopes = np.maximum(gain * cell.box[KEY_HALF, :d], 1e-300)
     for coupling in _QUERY_COUPLINGS:
         query_limits = centre + np.outer([-coupling, coupling], 1 / slopes)
@@ -100,15 +103,20 @@ def _sample_keys(keys: Array) -> Array:
     return np.hstack([outer, inner])
 
 
-def _near(queries: Array, keys: Array, scores: Scores, tail: float) -> Array:
+def _near(queries: Array, keys: Array, scores: Scores, tail: float, n: int) -> Array:
     """From `_sample_keys`, about how many keys the leaf of each query would keep."""
     d, counts = queries.shape[1], keys[-1]
+    half = np.ptp(np.quantile(queries, [0.25, 0.75], axis=0), axis=0) * (LEAF / n) ** (1 / d)
     gaps, terms = keys[:d].T - keys[:d, 0], keys[d]
     if scores.is_gaussian:
         queries, terms = queries - keys[:d, 0], terms - (scores.gain * gaps**2).sum(axis=1) / 2
     with serial_blas():
         logs = queries @ (scores.gain * gaps).T + terms
-        return np.asarray((logs >= logs.max(1, keepdims=True) + math.log(tail) - _SLACK) @ counts)
+    best = logs.argmax(axis=1)
+    logs -= logs[range(len(best)), best, None]
+    for row in (gaps * scores.gain * half).T:  # as in `pruning`
+        logs += abs(row - row[best, None])
+    return np.asarray(np.einsum("ij,j->i", logs >= math.log(tail) - _SLACK, counts))
 
 
 def _slabs(queries: Array, limits: Array) -> tuple[Array, list[Array]]:

@@ -26,13 +26,13 @@ ROUNDING = 2.0**-50
 MARGIN = 0.999
 #: Beyond this depth, cuts go by the queries' ranks, so that even wild outliers end the recursion.
 DEEP = 60
+#: The typical number of queries in a leaf.
+LEAF = 100
 
 # A cell with more queries than this is split even if its keys are few, as its halves may drop more.
 _MOST_QUERIES = 2**15
 # A leaf's split has to be expected to spare this fraction of the pairs, beyond its own cost.
 _GAIN = 0.3
-# The typical number of queries in a leaf.
-_LEAF = 100
 # The leaves of a large cell differ, and the costliest count most. So on average they keep no fewer
 # keys than this far from `near` to m, on a logarithmic scale.
 _LEAST_EXPONENT = 0.45
@@ -117,7 +117,7 @@ class Planner(NamedTuple):
 
         A leaf keeps a number of keys between `near` and m, which shrinks with its box.
         """
-        exponent = max(min(_LEAF / n, 1) ** (1 / self.d), _LEAST_EXPONENT)
+        exponent = max(min(LEAF / n, 1) ** (1 / self.d), _LEAST_EXPONENT)
         return float(n * self.leaf_seconds(near * (m / near) ** exponent))
 
     def leaf_seconds(self, keys: Counts) -> Any:

@@ -26,6 +26,8 @@ _CONTRASTS = (1 / 7, 2.0), (1 / 16, 1.25), (1 / 1000, 1.0)
 _SAMPLED_CONTRASTS = 1 / 7, 1 / 16, 1 / 60, 1 / 250, 1 / 1000
 # The tree would sum the pairs within this many bandwidths.
 _REACH = 8
+# The greatest node of a grid, which the certificate uses, exceeds the greatest density a little.
+_OVERSHOOT = 1.3
 # The queries and points in that sample, and how long a plan must take to be worth one.
 _QUERIES, _POINTS, _SECONDS_TO_SAMPLE = 256, 1024, 0.08
 
@@ -79,9 +81,18 @@ def plan(
     if points and seconds > _SECONDS_TO_SAMPLE:
         densities, near = _sample(*points, gain)
         each = planner.leaf_seconds(near) * n / len(near)
-        left = {c: each[densities < c].sum() for c in _SAMPLED_CONTRASTS}
-        options = [(x[0] + left[c], *x) for c in left for x in grids(allowed * c)]
-        (seconds, _, order, step, intervals), by_pairs = min(options), each.sum()
+        by_pairs, seconds = each.sum(), math.inf
+        options = [
+            (x[0] + each[densities < c].sum(), *x)
+            for c in _SAMPLED_CONTRASTS
+            for x in grids(allowed * c)
+        ]
+        # A long step can have far more than its expected error, which is too slow to find for all.
+        for expected, by_grid, *grid in sorted(options):
+            if expected < seconds:
+                contrast = _OVERSHOOT * d * stencil(*grid[:2])[1] / allowed
+                if (total := by_grid + each[densities < contrast].sum()) < seconds:
+                    seconds, (order, step, intervals) = total, grid
     if seconds > by_pairs + (n + m) * d * costs.gaussian_tree:
         return None
     half, (taps, bound) = np.array(intervals) * step / 2 / np.sqrt(gain), stencil(order, step)
