@@ -179,11 +179,11 @@ def _solve_reduced(entry: SoftmaxProblem, reduced: basis.Reduction, call: Call) 
 def _needs_cover(
     problem: SoftmaxProblem, method: str, steps: Steps[Any, Any], costs: Costs
 ) -> bool:
-    """Whether a causal mask is cut into blocks. Small sums are, so that threads can share them."""
+    """Whether a causal mask is cut into blocks. Small sums are, as most of those are then dense."""
     if not (problem.is_causal and steps.TREE_TAKES_MASK):
         return problem.is_causal
     _, n, m, d, dv = problem.shape
-    is_small = methods.is_dense(method, n // 2, m // 2, d, dv, Budget.of(problem), costs)
+    is_small = methods.is_dense(method, n // 4, m // 4, d, dv, Budget.of(problem), costs)
     return is_small or methods.takes_prefix(problem, method, costs)
 
 

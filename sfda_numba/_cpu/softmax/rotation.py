@@ -21,7 +21,8 @@ _SAMPLE = 128
 # The nodes that a grid has on every axis, as a coupling.
 _MARGIN = 8
 # A rotation must shrink the grids by the first factor. By the second, it is worth trying even if
-# few keys matter at the cell's centre, which may be far from every query.
+# few keys matter at the cell's centre, which may be far from every query, or in two dimensions,
+# where grids are small.
 _GAIN, _DECISIVE_GAIN = 2, 30
 # A bound on what a rotation rounds off a score, relative to the product of two norms.
 _ROUNDING = 2.0**-48
@@ -56,7 +57,7 @@ def choose(cell: Cell, context: TreeContext, is_crowded: bool) -> Rotation | Non
     options = [np.linalg.svd(z - z.mean(axis=0), full_matrices=False)[2].T for z in (x, y)]
     sizes = [nodes(x @ axes, y @ axes, gain) if axes.shape[1] == d else np.inf for axes in options]
     shrinkage = nodes(queries[:, :d], keys[:, :d], scores.gain) / min(sizes)
-    if not shrinkage >= (_GAIN if is_crowded else _DECISIVE_GAIN):
+    if not shrinkage >= (_GAIN if is_crowded and d > 2 else _DECISIVE_GAIN):
         return None
 
     frame = plain._replace(matrix=plain.matrix @ options[np.argmin(sizes)])

@@ -125,9 +125,16 @@ def _splits_gain(context: TreeContext, planner: Planner, cell: Cell) -> bool:
 
 
 def _pivot(context: TreeContext, cell: Cell) -> float:
-    """The middle of the widest axis, or zero if that is near: there attention's best key jumps."""
-    centre, half = cell.box[[CENTRE, HALF], cell.widest_axis]
-    return float(centre if context.scores.is_gaussian or abs(centre) > half / 2 else 0)
+    """The middle of the widest axis, or zero if that is near: there attention's best key jumps.
+
+    The origin needs every key, though, so a cut through it would leave them all to both halves.
+    """
+    d, axis = len(context.scores.gain), cell.widest_axis
+    centres, halves = cell.box[CENTRE, :d].tolist(), cell.box[HALF, :d].tolist()
+    if context.scores.is_gaussian or abs(centres[axis]) > halves[axis] / 2:
+        return float(centres[axis])
+    has_origin = all(abs(centre) <= half for centre, half in zip(centres, halves, strict=True))
+    return float(centres[axis]) if has_origin else 0.0
 
 
 def _split(
