@@ -1,4 +1,4 @@
-"""The prefix method's groups, for scores q·k on a line.
+"""The prefix method's groups on the GPU, for scores q·k on a line.
 
 The keys that matter to a positive query are the greatest ones, and the larger the query, the fewer
 they are. So the queries are grouped by size, the keys are sorted, and each group sums one prefix.
