@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -107,8 +108,6 @@ class SFDALayer(nn.Module):
     True
     """
 
-    _version = 2  # version 1 had no convolution
-
     def __init__(
         self,
         hidden_size: int,
@@ -151,6 +150,7 @@ class SFDALayer(nn.Module):
         self.convolution = (
             _ShortConvolution(hidden_size, conv_size, **factory) if conv_size > 1 else None
         )
+        self._version = 1 if self.convolution is None else 2  # `state_dict` records it
         self._layout = StateLayout(num_heads, d, dv, parts, conv_size - 1, hidden_size)
 
     def forward(
@@ -197,6 +197,10 @@ class SFDALayer(nn.Module):
         """If `is_padded`, `cu_seqlens` may end before T."""
         if self.convolution is None:
             return self._attend(x, state, cu_seqlens, is_padded)
+        if x.shape[2] != (size := self._layout.channels):
+            raise ValueError(f"x has {x.shape[2]} channels; expected hidden_size, which is {size}")
+        if state is not None and not isinstance(state, Tensor):  # as `sfda` takes it
+            state = torch.as_tensor(np.array(state) if isinstance(state, list) else state)
         sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1
         memory, history = self._layout.split(state, sequences)
         x, history = self.convolution(x, history, cu_seqlens, is_padded)
@@ -231,18 +235,24 @@ class SFDALayer(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
     ) -> None:
-        """Give the identity to a whole layer's weights that come with no convolution.
+        """Give the identity to weights that were trained with no convolution.
 
-        A part of them, such as an adapter's, must leave a trained convolution alone.
+        Plain dicts have no version. A whole layer's weights then count as such, but a part of
+        them, such as an adapter's, must leave a trained convolution alone.
         """
-        missing = [name for name, _ in self.named_parameters() if prefix + name not in state_dict]
-        is_old = metadata.get("version", 1) < 2 and missing == ["convolution.weight"]
-        if is_old and self.convolution is not None:
-            like = state_dict[prefix + "norm.weight"]  # `assign` keeps its device and dtype
-            state_dict[prefix + missing[0]] = self.convolution.identity(like)
+        if (
+            self.convolution is not None
+            and (key := prefix + "convolution.weight") not in state_dict
+        ):
+            names = {prefix + name for name, _ in self.named_parameters()} - {key}
+            found, version = names & state_dict.keys(), metadata.get("version")
+            if (found and version == 1) or (found == names and version is None):
+                # `assign` keeps its device and dtype.
+                like = state_dict.get(prefix + "norm.weight", self.convolution.weight)
+                state_dict[key] = self.convolution.identity(like)
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A layer that was pickled at version 1 stays as it was."""
-        is_old = "max_beta" not in state
-        super().__setstate__(state | {"max_beta": 1.0, "convolution": None} if is_old else state)
+        old = {"max_beta": 1.0, "convolution": None, "_version": 1}
+        super().__setstate__(state if "max_beta" in state else state | old)

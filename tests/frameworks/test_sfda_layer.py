@@ -146,6 +146,8 @@ def test_the_state_is_a_plain_tensor(control):
     assert_close(layer(x[beams, 5:], state[beams])[0], layer(x)[0][beams, 5:])
     for zeros in torch.zeros_like(state), torch.zeros(state.shape), torch.zeros(3, 2, 4, 7):
         assert_close(layer(x, zeros), layer(x))
+    for stored_state in state.numpy(), state.tolist():
+        assert_close(layer(x, stored_state), layer(x, state), rtol=0, atol=0)
 
 
 @each_control
@@ -168,10 +170,28 @@ def test_a_layer_that_was_pickled_with_no_convolution(control):
     old, layer = stored(control), SFDALayer(16, 2, control=control, conv_size=1)
     assert list(layer.state_dict()) == list(old["state_dict"])
     layer.load_state_dict(old["state_dict"])
-    del layer.convolution, layer.max_beta, layer._layout
-    y, state = reloaded(layer, weights_only=False)(old["x"], old["state"])
+    weights = layer.state_dict()
+    del layer.convolution, layer.max_beta, layer._layout, layer._version
+    layer = reloaded(layer, weights_only=False)
+    y, state = layer(old["x"], old["state"])
     assert_close(y, old["y"])
     assert state.shape == old["state"].shape
+    for saved_again in weights, layer.state_dict():
+        new = SFDALayer(16, 2, control=control)
+        new.load_state_dict(saved_again)
+        assert_close(new(old["x"], old["state"])[0], old["y"])
+
+
+def test_weights_with_no_convolution_load_in_parts_and_beside_new_ones():
+    old, layer = make(conv_size=1), make()
+    layer.extra = nn.Parameter(torch.ones(1))
+    for half in slice(None, 5), slice(5, None):
+        weights = old.state_dict()
+        for name in list(weights)[half]:
+            del weights[name]
+        layer.load_state_dict(weights, strict=False)
+    x = tokens(2, 6)
+    assert_close(layer(x)[0], old(x)[0])
 
 
 def test_a_trained_convolution_is_never_lost():
@@ -204,12 +224,13 @@ def test_device_and_dtype(control):
         ({"attention_mask": torch.ones(1, 6)}, r"attention_mask has shape \(1, 6\)"),
         ({"attention_mask": torch.full((1, 5), -torch.inf)}, "other values than 0 and 1"),
         ({"attention_mask": torch.ones(1, 5), "cu_seqlens": [0, 3]}, "totals from 0 to 5"),
+        ({"x": torch.zeros(1, 5, 8)}, "x has 8 channels; expected hidden_size, which is 10"),
         ({"state": torch.zeros(2, 2, 4, 7)}, r"expected \(1, 2, 6, 7\) or \(1, 2, 4, 7\)"),
     ],
 )
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
-        make()(tokens(1, 5), **arguments)
+        make()(**{"x": tokens(1, 5)} | arguments)
 
 
 @pytest.mark.parametrize(("name", "value"), [("conv_size", 0), ("max_beta", 0), ("max_beta", 2.1)])
