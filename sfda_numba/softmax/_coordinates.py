@@ -204,6 +204,6 @@ def _check_resolved(
             raise ValueError(
                 f"some queries and points are near each other, but {abs(worst.scaled).max():.0e} "
                 "bandwidths from the middle of the points, where float64 rounds their differences "
-                f"by {worst.errors.max():.1e} of a bandwidth; expected at most eps, {eps:g}. Give "
-                "fill values a weight of zero, pass distant groups separately, or raise eps"
+                f"by {worst.errors.max():.1e} of a bandwidth; expected at most {eps:g}. Raise eps, "
+                "pass distant groups separately, or drop fill values or give them a weight of zero"
             )

@@ -20,8 +20,8 @@ from ._times import without_times
 
 # Weights further than this factor from 1 are scaled, so that no grid overflows or underflows.
 _MODERATE = 1e100
-# Whitening may round coordinates by this share of eps.
-_WHITENING = 1 / 8
+# A change of coordinates may round them by this share of eps, in bandwidths.
+_COORDINATES = 1 / 8
 
 
 class GaussTransform(LinearOperator):  # type: ignore[misc]
@@ -102,15 +102,15 @@ class GaussTransform(LinearOperator):  # type: ignore[misc]
                 "a backend of 'auto', 'cpu' or 'reference'"
             )
         is_square = queries is points
-        queries, points, bandwidth = without_times(queries, points, bandwidth, eps)
+        queries, points, bandwidth = without_times(queries, points, bandwidth, eps, _COORDINATES)
         given, kernel = parse_gaussian(
-            queries, points, None, bandwidth, covariance, None, None, False, eps, np
+            queries, points, None, bandwidth, covariance, None, None, False, eps, np, _COORDINATES
         )
         super().__init__(given.dtype, (len(given.q), len(given.k)))
         self.eps = given.eps
 
         with np.errstate(under="ignore", over="ignore"):
-            checked = kernel.validate(given._replace(eps=_WHITENING * given.eps), check_values)
+            checked = kernel.validate(given._replace(eps=_COORDINATES * given.eps), check_values)
         q, k, gain = (
             checked.inputs.q,
             checked.inputs.k,
@@ -129,11 +129,19 @@ class GaussTransform(LinearOperator):  # type: ignore[misc]
 
     def dot(self, x: Any) -> Any:
         """``self @ x``, for weights, a scalar or another operator."""
-        if not (isinstance(x, LinearOperator) or np.isscalar(x) or issparse(x)):
+        if _is_weights(x):
             x, m = as_array("weights", x), self.shape[1]
             if x.ndim not in (1, 2) or len(x) != m:
                 raise ValueError(f"weights has shape {x.shape}; expected ({m},) or ({m}, c)")
         return super().dot(x)
+
+    def __rmul__(self, x: Any) -> Any:
+        """``x @ self`` comes here too. SciPy would drop the mask of a masked array."""
+        if _is_weights(x):
+            x, n = as_array("weights", x), self.shape[0]
+            if x.ndim not in (1, 2) or x.shape[-1] != n:
+                raise ValueError(f"weights has shape {x.shape}; expected ({n},) or (c, {n})")
+        return super().__rmul__(x)
 
     def _matmat(self, weights: ArrayLike) -> Array:
         weights, how = as_array("weights", weights), execution(*self._options)
@@ -171,6 +179,10 @@ class GaussTransform(LinearOperator):  # type: ignore[misc]
             sums = np.ldexp(self._operator.apply(np.ldexp(columns, -exponents), how), exponents)
         sums[~is_valid] = sums[:, bad_rows] = np.nan
         return sums.T
+
+
+def _is_weights(x: Any) -> bool:
+    return not (isinstance(x, LinearOperator) or np.isscalar(x) or issparse(x))
 
 
 def _indices(flags: Array | None) -> Array:

@@ -74,8 +74,12 @@ def parse_gaussian(
     leave_one_out: bool,
     eps: float | None,
     xp: Any,
+    share: float = 1,
 ) -> tuple[SoftmaxInputs, Kernel]:
-    """The points are the keys, and their log weights the bias. A density's values are None."""
+    """The points are the keys, and their log weights the bias. A density's values are None.
+
+    Coordinates that float64 can't hold may be rounded by this `share` of `eps`, in bandwidths.
+    """
     check_flags(leave_one_out=leave_one_out)
     q, k = _as_coordinates("queries", queries), _as_coordinates("points", points)
     shape, rows = q.shape, query_shape(q.shape, k.shape)
@@ -94,7 +98,7 @@ def parse_gaussian(
     skips_own = bool(leave_one_out)  # with an int, the kernels would be compiled again
     if exceeds_double(q) or exceeds_double(k):
         is_kept = to_host(bias > -np.inf)
-        q, k = as_doubles(to_host(q), to_host(k), kernel.widths, eps, skips_own, is_kept)
+        q, k = as_doubles(to_host(q), to_host(k), kernel.widths, share * eps, skips_own, is_kept)
     if xp is not np:
         q, k, v = (without_bfloat16(to_device(x, xp)) for x in (q, k, v))
     inputs = SoftmaxInputs(

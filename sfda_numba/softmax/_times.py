@@ -61,11 +61,14 @@ def accepts_times(
     return cast(_F, wrapper)
 
 
-def without_times(queries: Any, points: Any, bandwidth: Any, eps: float | None) -> tuple[Any, ...]:
+def without_times(
+    queries: Any, points: Any, bandwidth: Any, eps: float | None, share: float
+) -> tuple[Any, ...]:
     """The first three, with any times as counts of one unit. That leaves the kernel as it was."""
     if not _has_durations(bandwidth):
         return queries, points, bandwidth
-    ticks, _ = _in_ticks({"queries": queries, "points": points, "bandwidth": bandwidth, "eps": eps})
+    given = {"queries": queries, "points": points, "bandwidth": bandwidth, "eps": eps}
+    ticks, _ = _in_ticks(given, share)
     return tuple(ticks.values())
 
 
@@ -86,8 +89,11 @@ def _per_second(pullback: Callable[..., Gradients], rates: Array, *cotangents: A
     return gradients
 
 
-def _in_ticks(given: Arguments) -> tuple[dict[str, Array], Array]:
-    """The queries, points and bandwidth in float64, and each axis's ticks in a second, or 1."""
+def _in_ticks(given: Arguments, share: float = 1) -> tuple[dict[str, Array], Array]:
+    """The queries, points and bandwidth in float64, and each axis's ticks in a second, or 1.
+
+    They may be rounded by this `share` of `eps`, in bandwidths.
+    """
     queries, points = _table("queries", given["queries"]), _table("points", given["points"])
     bandwidth = given["bandwidth"]
     x, p = (
@@ -110,7 +116,8 @@ def _in_ticks(given: Arguments) -> tuple[dict[str, Array], Array]:
         for i, name in enumerate(names)
     )
     width = bandwidths((widths.high + widths.low)[0], d)
-    eps, skips_own = tolerance(given.get("eps"), np.dtype(float)), bool(given.get("leave_one_out"))
+    eps = share * tolerance(given.get("eps"), np.dtype(float))
+    skips_own = bool(given.get("leave_one_out"))
     try:
         x, p = centred(x_split, p_split, width, eps, skips_own)
     except ValueError:  # the weights are read only now, as that may wait for a GPU

@@ -187,6 +187,18 @@ def test_arrays_as_users_have_them(small):
     close(GaussTransform(*days, pd.Timedelta("2D")) @ w, matrix(x[:, 0], p[:, 0], 2) @ w)
 
 
+@pytest.mark.parametrize(("dates", "durations"), [("i8", "i8"), ("M8[ns]", "m8[ns]")])
+def test_nanoseconds_that_round_apart(dates, durations):
+    """Three years from the middle, float64 moves each of this pair by 8 ns: 1.25e-8 of a kernel."""
+    points = np.r_[np.arange(5) * 10**9, 10**17 + 8]
+    queries, bandwidth = points[-1:] + 810_000_016, np.array(810_000_000, durations)
+    arguments = queries.astype(dates), points.astype(dates), bandwidth
+    with pytest.raises(ValueError, match="Raise eps"):
+        GaussTransform(*arguments)
+    (total,) = GaussTransform(*arguments, eps=1e-7) @ np.ones(6)
+    assert abs(total - np.exp(-0.5 * (810_000_016 / 810_000_000) ** 2)) <= 1e-7
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_it_owns_its_coordinates(small, backend):
     x, p, w = (a.astype(float) for a in (small[0][:, 0], small[1][:, 0], small[2]))
@@ -238,6 +250,10 @@ def test_bad_arguments():
         G @ [1, 2]
     with pytest.raises(ValueError, match="weights has masked entries"):
         G @ np.ma.masked_equal([1, 2, 3], 2)
+    with pytest.raises(ValueError, match="weights has masked entries"):
+        np.ma.masked_equal([1, 2], 2) @ G
+    with pytest.raises(ValueError, match=r"weights has shape \(3,\); expected \(2,\) or \(c, 2\)"):
+        [1, 2, 3] @ G
     with pytest.raises(ValueError, match="no GPU kernels"):
         GaussTransform([0], [0], 1, backend="cuda")
     with pytest.raises(ValueError, match="bandwidth and covariance are both missing"):
