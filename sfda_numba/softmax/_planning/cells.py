@@ -82,7 +82,7 @@ class Planner(NamedTuple):
         """The best grids for a cell, if any will do."""
         options = grids.plans(coupling, self.channels, self.steps, self.costs)
         if self.masked_keys:
-            options = [x.in_chunks(n * self.masked_keys / 2 * self.pair_seconds) for x in options]
+            options = [x.in_chunks(n * self.leaf_seconds(self.masked_keys / 2)) for x in options]
         return min(options, key=lambda option: option.seconds(n + m), default=None)
 
     def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> GridPlan | None:

@@ -49,6 +49,14 @@ class Convolution(NamedTuple):
         return self.error * (greatest_node / (1 - self.error)) / self.allowed
 
 
+class _Grid(NamedTuple):
+    seconds: float
+    order: int
+    #: In bandwidths.
+    step: float
+    intervals: list[int]
+
+
 def is_worth_planning(n: int, m: int, planner: Planner) -> bool:
     return planner.d <= AXES and n * m * planner.pair_seconds >= planner.costs.small_gaussian
 
@@ -72,29 +80,31 @@ def plan(
     # The error may take the shares of both the weights and the tail. It counts twice in an output.
     allowed = budget.weights / 2 + budget.tail
     grids = functools.partial(_grids, widths, n + m, has_cotangents, planner)
-    options = [(x[0] * penalty, *x) for c, penalty in _CONTRASTS for x in grids(allowed * c)]
+    options = [(x.seconds * penalty, x) for c, penalty in _CONTRASTS for x in grids(allowed * c)]
     if not options:
         return None
-    _, seconds, order, step, intervals = min(options)
+    _, best = min(options)
     pairs = n * m * math.prod(min(1, 2 * _REACH / max(width, 1)) for width in widths)
-    by_pairs = pairs * planner.pair_seconds
+    seconds, by_pairs = best.seconds, pairs * planner.pair_seconds
     if points and seconds > _SECONDS_TO_SAMPLE:
         densities, near = _sample(*points, gain)
         each = planner.leaf_seconds(near) * n / len(near)
-        by_pairs, seconds = each.sum(), math.inf
+        seconds, by_pairs = math.inf, each.sum()
+
+        def with_failed_rows(grid: _Grid, contrast: float) -> float:
+            return float(grid.seconds + each[densities < contrast].sum())
+
         options = [
-            (x[0] + each[densities < c].sum(), *x)
-            for c in _SAMPLED_CONTRASTS
-            for x in grids(allowed * c)
+            (with_failed_rows(x, c), x) for c in _SAMPLED_CONTRASTS for x in grids(allowed * c)
         ]
         # A long step can have far more than its expected error, which is too slow to find for all.
-        for expected, by_grid, *grid in sorted(options):
+        for expected, grid in sorted(options):
             if expected < seconds:
-                contrast = _OVERSHOOT * d * stencil(*grid[:2])[1] / allowed
-                if (total := by_grid + each[densities < contrast].sum()) < seconds:
-                    seconds, (order, step, intervals) = total, grid
+                contrast = _OVERSHOOT * d * stencil(grid.order, grid.step)[1] / allowed
+                seconds, best = min((seconds, best), (with_failed_rows(grid, contrast), grid))
     if seconds > by_pairs + (n + m) * d * costs.gaussian_tree:
         return None
+    _, order, step, intervals = best
     half, (taps, bound) = np.array(intervals) * step / 2 / np.sqrt(gain), stencil(order, step)
     error = (1 + bound) ** d - 1
     return Convolution(order, low / 2 + high / 2, half, intervals, taps, error, allowed)
@@ -105,7 +115,10 @@ def _sample(queries: Array, points: Array, gain: Array) -> tuple[Array, Array]:
 
     The kernel is widened until the sample can resolve it.
     """
-    x, y = (sample(*pair) * np.sqrt(gain) for pair in [(queries, _QUERIES), (points, _POINTS)])
+    x, y = (
+        (z - points[0]) * np.sqrt(gain)
+        for z in (sample(queries, _QUERIES), sample(points, _POINTS))
+    )
     squares = np.sum([np.subtract.outer(a, b) ** 2 for a, b in zip(x.T, y.T, strict=True)], axis=0)
     variance = max(np.quantile(np.partition(squares, 4, axis=1)[:, 4], 0.25), 1)
     densities = np.exp(-squares / (2 * variance)).sum(axis=1)
@@ -115,8 +128,8 @@ def _sample(queries: Array, points: Array, gain: Array) -> tuple[Array, Array]:
 
 def _grids(
     widths: list[float], points: int, has_cotangents: bool, planner: Planner, error: float
-) -> list[tuple[float, int, float, list[int]]]:
-    """The time, the order, the step and the intervals of each grid that has this error."""
+) -> list[_Grid]:
+    """The grid of each order that has about this error."""
     d, channels, costs = planner.d, planner.channels, planner.costs
     once, each_axis, each_step = costs.node
     if not max(widths) < costs.convolution_bytes:
@@ -130,5 +143,5 @@ def _grids(
             seconds = points * costs.point_seconds(order, d, channels)
             seconds += entries * (once + d * (each_axis + each_step / step))
             if 8 * entries <= costs.convolution_bytes:
-                options.append((seconds, order, step, intervals))
+                options.append(_Grid(seconds, order, step, intervals))
     return options
