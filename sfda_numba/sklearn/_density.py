@@ -179,7 +179,7 @@ class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
                 f"{self.bandwidth!r} has no spread to follow; give the bandwidth as a number"
             )
         if self.bandwidth == "cv":
-            return density_bandwidth(points, self.weights_, domain, self._workers)
+            return density_bandwidth(points, self.weights_, spread, domain, self._workers)
         return spread * rule_factor(self.bandwidth, self.weights_, *points.shape)
 
     def _abramson_scales(self, points: Array, bandwidth: float | Array, domain: Domain) -> Array:

@@ -37,12 +37,16 @@ def parse_bounds(bounds: Any, d: int) -> Array:
 
 def parse_period(period: Any, d: int) -> Array:
     """The periods (d,), which are infinite on other axes. A single one serves every axis."""
-    lengths = [period] * d if np.ndim(period) == 0 else period
-    periods = np.array([np.inf if length is None else length for length in lengths], float)
+    message = (
+        f"period is {period!r}; expected a positive length or None for each of the {d} features"
+    )
+    try:
+        lengths = [period] * d if np.ndim(period) == 0 else period
+        periods = np.array([np.inf if length is None else length for length in lengths], float)
+    except (TypeError, ValueError):
+        raise ValueError(message) from None
     if periods.shape != (d,) or not (periods > 0).all():
-        raise ValueError(
-            f"period is {period!r}; expected a positive length or None for each of the {d} features"
-        )
+        raise ValueError(message)
     return periods
 
 
@@ -54,8 +58,9 @@ class Domain:
         self.periods, self.is_periodic = periods, periods < np.inf
         self.is_bounded = (self.low > -np.inf) | (self.high < np.inf)
         self.has_images = bool((self.is_periodic | self.is_bounded).any())
+        self.lengths = np.minimum(periods, self.high - self.low)
         #: The shift that takes images to images. Two reflections make one.
-        self.strides = np.minimum(periods, 2 * (self.high - self.low))
+        self.strides = self.lengths * (1 + self.is_bounded)
         #: Where each periodic axis starts. Signed angles, such as longitudes, keep their signs.
         self.origins = np.zeros(len(periods))
         if not self.has_images:

@@ -31,8 +31,12 @@ _GREATEST_SUM_EPS = 1e-6
 _ROUNDING = 2.0**-50
 # The weights' errors lie within about this many bandwidths of a query among the points.
 _ERROR_RADIUS = 7
+# Up to this many bandwidths, products of distances can't overflow.
+_FARTHEST = 1e140
 # Sums over pairs go in blocks of this many coordinates, which stay in the cache.
 _BLOCK = 2**16
+# This few need no tiles, and are too few for BLAS to start threads.
+_TINY = 2**11
 # For up to this many queries, forming the columns of a fast sum costs more than the pairs do.
 _FEW_QUERIES = 4
 
@@ -50,10 +54,26 @@ class Moments(NamedTuple):
 
 class Solution(NamedTuple):
     fitted: Array
-    #: The query's squared Mahalanobis distance from the features' mean.
-    distance: Array
-    #: To first order, the most that a change of the weights by a total of 1 moves the fit.
-    sensitivity: Array
+    #: Along the principal axes: the offset, the variances and the slopes, and which are determined.
+    offset: Array
+    variances: Array
+    slopes: Array
+    is_kept: Array
+
+    def distance(self) -> Array:
+        """The query's squared Mahalanobis distance from the features' mean."""
+        return np.asarray((self.is_kept * self.offset**2 / self.variances).sum(axis=1))
+
+    def sensitivity(self) -> Array:
+        """To first order, the most that a change of the weights by a total of 1 moves the fit.
+
+        More weight on a point moves it by that point's influence times its residual. A dropped axis
+        counts too, since that weight might have determined it.
+        """
+        radius = _ERROR_RADIUS + 2 * np.linalg.norm(self.offset, axis=1)
+        influence = 1 + radius * np.linalg.norm(self.offset / self.variances, axis=1)
+        residual = 2 + radius * np.linalg.norm(self.slopes, axis=1).max(axis=1)
+        return np.asarray(influence * residual)
 
 
 def solve(moments: Moments) -> Solution:
@@ -64,12 +84,7 @@ def solve(moments: Moments) -> Solution:
     offset = np.einsum("nf,nfa->na", moments.offset, axes)
     slopes = axes.mT @ moments.cross * (is_kept / variances)[..., None]
     fitted = moments.mean - np.einsum("na,nat->nt", offset, slopes)
-    # More weight on a point moves the fit by its influence times its residual. A dropped axis
-    # counts too, since that weight might have determined it.
-    radius = _ERROR_RADIUS + 2 * np.linalg.norm(offset, axis=1)
-    influence = 1 + radius * np.linalg.norm(offset / variances, axis=1)
-    residual = 2 + radius * np.linalg.norm(slopes, axis=1).max(axis=1)
-    return Solution(fitted, (is_kept * offset**2 / variances).sum(axis=1), influence * residual)
+    return Solution(fitted, offset, variances, slopes, is_kept)
 
 
 class LocalFit:
@@ -92,6 +107,10 @@ class LocalFit:
         self.widths, self.eps = widths, eps
         self.log_weights = np.log(weights)
         self._low, self._high = points.min(axis=0), points.max(axis=0)
+        if not ((self._high - self._low) / _FARTHEST <= widths).all():
+            raise ValueError(
+                f"bandwidth is {widths}; expected at least {1 / _FARTHEST:g} of a feature's range"
+            )
         #: The axes that have a slope.
         (self.features,) = ((self._low < self._high) & (degree > 0)).nonzero()
         # The features' unit is the bandwidth, or the points' spread if that is less.
@@ -100,6 +119,9 @@ class LocalFit:
         self._units_per_width = 1 / spreads.clip(1e-150, 1)
 
     def predict(self, queries: Array, workers: int) -> Array:
+        if queries.size * len(self.points) <= _TINY:
+            with np.errstate(under="ignore", over="ignore"):
+                return solve(self._by_pairs(queries, slice(None))[0]).fitted
         return self._fit(queries, workers, wants_leverage=False)[0]
 
     def in_sample(self, queries: Array, workers: int) -> tuple[Array, Array]:
@@ -128,13 +150,15 @@ class LocalFit:
             for rows, keys in self._tiles(queries, np.flatnonzero(is_left), is_tile):
                 if len(rows) > _FEW_QUERIES and not self._is_block(queries[rows], keys):
                     moments, rounding = self._by_sums(queries[rows], keys, eps, workers)
-                    fitted[rows], distance[rows], sensitivity = solve(moments)
-                    is_left[rows] = ~((eps + rounding) * sensitivity <= self.eps)
+                    solution = solve(moments)
+                    fitted[rows], distance[rows] = solution.fitted, solution.distance()
+                    is_left[rows] = ~((eps + rounding) * solution.sensitivity() <= self.eps)
                     if wants_leverage:
                         log_mass[rows] = self._log_mass(queries[rows], keys, eps, workers)
         for rows, keys in self._tiles(queries, np.flatnonzero(is_left), self._is_block):
             moments, log_mass[rows] = self._by_pairs(queries[rows], keys)
-            fitted[rows], distance[rows], _ = solve(moments)
+            solution = solve(moments)
+            fitted[rows], distance[rows] = solution.fitted, solution.distance()
         return fitted, (1 + distance) * np.exp(-log_mass)
 
     def _by_sums(
@@ -172,13 +196,13 @@ class LocalFit:
         return log_pdf + np.logaddexp.reduce(logs) + np.log(self.widths * math.tau**0.5).sum()
 
     def _by_pairs(
-        self, queries: Array, keys: Array, is_skipped: Array | None = None
+        self, queries: Array, keys: Array | slice, is_skipped: Array | None = None
     ) -> tuple[Moments, Array]:
         """The moments in two passes, and the `_log_mass` of queries among the points."""
         # A query far outside the points would round away their differences.
         anchors, widths = queries.clip(self._low, self._high), self.widths[:, None]
         gaps = (self.points[keys].T.copy() - anchors[:, :, None]) / widths  # (n, d, m)
-        beyond = (queries - anchors)[:, :, None] / widths
+        beyond = ((queries - anchors)[:, :, None] / widths).clip(-_FARTHEST, _FARTHEST)
         scores = self.log_weights[keys] + np.einsum("ndm,ndm->nm", gaps, beyond - gaps / 2)
         if is_skipped is not None:
             scores[is_skipped] = -np.inf

@@ -13,6 +13,8 @@ from ._domain import Domain
 
 # The rounding of a lifted score, relative to the square of its distance from the origin.
 _LIFTED_ROUNDING = 2.0**-49
+# Attention refuses a query this far away, but would give NaN if its square overflowed.
+_FARTHEST = 1e150
 # Of `eps`, the sums take this share. An image is dropped if it adds less than the second share,
 # which leaves room for those beyond it, as they fall off like a Gaussian.
 _SUM_SHARE, _IMAGE_SHARE = 0.75, 1e-3
@@ -52,7 +54,7 @@ class AdaptiveSum:
             origin = self._centre + tiles[rows[0]] * self._tile
             x, (keys, bias) = (queries[rows] - origin) / self.whitening.widths, self._keys(origin)
             _, log_pdf[rows] = attention(
-                np.c_[x, np.square(x).sum(axis=1)],
+                np.c_[x, np.square(x.clip(-_FARTHEST, _FARTHEST)).sum(axis=1)],
                 keys,
                 None,
                 scale=1,
@@ -94,6 +96,7 @@ class Density:
             reach = _GRID_REACH * deviations(factor)
             atol *= _SUM_SHARE / domain.most_images(lows - reach, highs + reach)[0]
             atol *= factor.ndim == 1  # with correlations, the grid's corners reach further
+        self._cut = -2 * math.log(_IMAGE_SHARE * min(self.eps, 1))
         self.factor, self._deviations = factor, greatest * deviations(factor)
         self._sum = (
             GaussianSum(points, factor, weights, eps, atol=atol)
@@ -121,7 +124,9 @@ class Density:
 
     @np.errstate(under="ignore")
     def _with_images(self, queries: Array, direct: Array, workers: int, skips_own: bool) -> Array:
-        reach, total = self._reach(direct), direct.copy()
+        # No kernel is above the greatest peak, and the density is at least its direct term.
+        squares, total = self._cut + 2 * (self._sum.log_peak - direct).clip(0), direct.copy()
+        reach = np.minimum(np.sqrt(squares)[:, None] * self._deviations, self._nearest_reach())
         lows, highs = self._box[0] - reach, self._box[1] + reach
         counts = self.domain.most_images(lows, highs)
         if counts.max() > _MOST_IMAGES:
@@ -133,6 +138,8 @@ class Density:
         cuts = np.diff(counts.cumsum() // _BATCH_IMAGES).nonzero()[0] + 1
         for batch in np.split(np.arange(len(queries)), cuts):
             images, rows = self.domain.images(queries[batch], lows[batch], highs[batch])
+            is_near = self._squared_gaps(images) <= squares[batch[rows]]
+            images, rows = images[is_near], rows[is_near]
             if len(rows):
                 terms = self._sum.log_density(images, workers)
                 if skips_own:
@@ -140,15 +147,15 @@ class Density:
                 np.logaddexp.at(total, batch[rows], terms)
         return total
 
-    def _reach(self, direct: Array) -> Array:
-        """How far beyond the points an image can matter, for each query and axis."""
-        cut, domain = -2 * math.log(_IMAGE_SHARE * self.eps), self.domain
-        # No kernel is above the greatest peak, and the density is at least its direct term.
-        by_peak = np.sqrt(cut + 2 * (self._sum.log_peak - direct).clip(0))[:, None]
-        # On an independent axis, each point also has a nearest image, within half a stride.
-        by_nearest = np.hypot(domain.strides / 2, self._deviations * math.sqrt(cut))
-        by_nearest[is_correlated(self.factor)] = np.inf
-        return np.asarray(np.minimum(by_peak * self._deviations, by_nearest))
+    def _nearest_reach(self) -> Array:
+        """On an independent axis, a query has an image within half a stride of each point."""
+        reach = np.hypot(self.domain.strides / 2, self._deviations * math.sqrt(self._cut))
+        return np.where(is_correlated(self.factor), np.inf, reach)
+
+    def _squared_gaps(self, images: Array) -> Array:
+        """At most their squared Mahalanobis distance from any point."""
+        squares = np.square((images - images.clip(*self._box)) / self._deviations)
+        return np.asarray(squares.sum(axis=1) if self.factor.ndim == 1 else squares.max(axis=1))
 
     def _without_own(self, terms: Array, images: Array, rows: Array) -> Array:
         """Less the kernel of the point that each is an image of. What is lost in error is zero."""

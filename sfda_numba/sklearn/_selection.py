@@ -25,9 +25,21 @@ _EPS = 1e-6
 _STEP, _TOLERANCE = math.log(2), 0.06
 # Data with two scales have two minima, so the scan goes on until the loss has risen by this much.
 _DECISIVE_RISE = 0.1
-# A kernel of this many spreads is flat across the data, and one of this many strides across a
-# periodic axis. One of this many rounding steps leaves a ripple of 1.4% between them.
-_MOST_SPREADS, _MOST_STRIDES, _LEAST_STEPS = 64, 0.25, 0.5
+# One axis is scanned until this rise, which takes it across a plateau.
+_SLIGHT_RISE = 0.01
+# A kernel of this many spreads is flat across the data.
+_MOST_SPREADS = 64
+# Wider kernels would gain little, and have many images. This is a fraction of an axis's length.
+_MOST_LENGTHS = 1 / 4
+# A density's kernel of this many rounding steps leaves a ripple of 1.4% between them. A
+# regression's, of this many of the least gap, keeps all distinct values apart.
+_LEAST_STEPS, _LEAST_GAPS = 1 / 2, 1 / 8
+# Differences below these fractions of a column's median, or of its quartiles' range, are noise.
+_NOISE_OF_SIZE, _NOISE_OF_SPREAD = 2.0**-46, 2.0**-30
+# A value is common if it has this fraction of the weight that a typical point's value has.
+_COMMON = 0.1
+# Among other values, a lattice must hold this share of the weight, on this many nodes.
+_LATTICE_SHARE, _LEAST_LATTICE = 1 / 4, 8
 # On a lattice, most gaps are at least this fraction of the next. Among random values 1 in 9 is.
 _EVEN_GAPS = 0.8
 # Above this leverage, the shortcut from a fit's residual to its left-out one would cancel.
@@ -43,19 +55,22 @@ class Trial(NamedTuple):
     is_narrowest: bool = False
 
 
-def density_bandwidth(points: Array, weights: Array | None, domain: Domain, workers: int) -> Array:
+def density_bandwidth(
+    points: Array, weights: Array | None, spread: Array, domain: Domain, workers: int
+) -> Array:
     """The multiple of the spreads with the greatest leave-one-out likelihood.
 
     On rounded data, leaving out a value empties its whole cell of the lattice. So the kernel is
     normalised over the other cells, which makes the estimate a distribution on the lattice.
     """
-    given, (first, groups) = shares(weights, len(points)), _distinct(points)
-    points, share = points[first], np.bincount(groups, given)
+    share = shares(weights, len(points))
+    columns, sizes = zip(*(_lattice(column, share) for column in _snapped(points).T), strict=True)
+    points, steps = np.column_stack(columns).clip(domain.low, domain.high), np.array(sizes, float)
+    first, groups = _distinct(points)
+    points, share = points[first], np.bincount(groups, share)
     points, share = points[share > 0], share[share > 0]
-    spread = spreads(points, share, domain.periods)
-    steps = np.array([_rounding_step(column, share) for column in points.T])
     least = _LEAST_STEPS * steps
-    most = np.maximum(np.minimum(_MOST_SPREADS * spread, _MOST_STRIDES * domain.strides), least)
+    most = np.maximum(np.minimum(_MOST_SPREADS * spread, _MOST_LENGTHS * domain.lengths), least)
 
     def trial(widths: Array) -> Trial:
         log_pdf = Density(points, widths, share, domain, _EPS).leave_one_out(workers)
@@ -65,6 +80,8 @@ def density_bandwidth(points: Array, weights: Array | None, domain: Domain, work
             own_cell = np.prod(steps / widths / math.tau**0.5)
         return Trial(math.log(total - own_cell) - (share * log_pdf).sum())
 
+    if len(points) == 1:
+        return spread
     start = 2 * spread * rule_factor("scott", share, *points.shape)
     return _search(trial, start.clip(least, most), least, most, _DECISIVE_RISE)
 
@@ -77,7 +94,8 @@ def regression_bandwidth(
     Where rows share their features but differ in their targets, they are replicates and not copies.
     Each is left out alone, or if its weight is above 1, one unit of it.
     """
-    first, groups = _distinct(np.c_[points, targets])
+    points = _snapped(points)
+    first, groups = _distinct(np.c_[points, _snapped(targets)])
     points, targets, weights = points[first], targets[first], np.bincount(groups, weights)
     first, sites = _distinct(points)
     points, totals, share = points[first], np.bincount(sites, weights), shares(weights, len(sites))
@@ -104,14 +122,15 @@ def regression_bandwidth(
         loss = math.log((share[:, None] * errors**2).sum() + _EPS**2)
         return Trial(loss, bool(np.median(totals * leverage) > _HIGH_LEVERAGE))
 
-    most = np.minimum(_MOST_SPREADS * widths, _MOST_STRIDES * domain.strides)
-    least = np.finfo(float).eps * widths
-    widths = _search(trial, np.minimum(widths, most), least, most, _DECISIVE_RISE)
+    most = np.minimum(_MOST_SPREADS * widths, _MOST_LENGTHS * domain.lengths)
+    gaps = np.diff(np.sort(points, axis=0), axis=0)
+    least = np.minimum(_LEAST_GAPS * gaps.min(axis=0, where=gaps > 0, initial=np.inf), most)
+    widths = _search(trial, widths.clip(least, most), least, most, _DECISIVE_RISE)
     if 1 < len(axes) <= _MOST_SEARCHED_AXES:
         for axis in axes:
             is_free = np.arange(len(widths)) == axis
             limits = np.where(is_free, least, widths), np.where(is_free, most, widths)
-            widths = _search(trial, widths, *limits, rise=0)
+            widths = _search(trial, widths, *limits, _SLIGHT_RISE)
         widths = _search(trial, widths, least, most, rise=0)
     return np.where(spread > 0, widths, 1)
 
@@ -157,13 +176,39 @@ def _distinct(rows: Array) -> tuple[Array, Array]:
     return order[is_new], groups
 
 
-def _rounding_step(column: Array, share: Array) -> float:
-    """The typical gap between the distinct values if they are evenly spaced, and otherwise zero."""
+def _snapped(rows: Array) -> Array:
+    """With values made equal if they differ only by the rounding of some earlier arithmetic."""
+    low, middle, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
+    quanta = np.maximum(_NOISE_OF_SIZE * abs(middle), _NOISE_OF_SPREAD * (high - low))
+    quanta = np.maximum(quanta, np.spacing(abs(rows)))  # which leaves a value as it is
+    quanta = np.ldexp(0.5, np.frexp(quanta)[1])
+    return np.asarray(np.rint(rows / quanta) * quanta)
+
+
+def _lattice(column: Array, share: Array) -> tuple[Array, float]:
+    """The column and the step to which it was rounded, or zero if it seems not to have been.
+
+    If only the commonest values form a lattice, the others are moved onto it.
+    """
     values, groups = np.unique(column, return_inverse=True)
-    gaps, mass = np.diff(values), np.bincount(groups, share)[1:-1]
+    mass = np.bincount(groups, share)
+    if step := _even_step(values, mass):
+        return column, step
+    is_common = mass > max(mass.mean(), _COMMON * (mass * mass).sum())
+    if mass[is_common].sum() < _LATTICE_SHARE or is_common.sum() < _LEAST_LATTICE:
+        return column, 0
+    common = values[is_common]
+    step = _even_step(common, mass[is_common])
+    nearest = common[(common[1:] / 2 + common[:-1] / 2).searchsorted(column)]
+    return np.where(abs(column - nearest) <= step / 2, nearest, column), step
+
+
+def _even_step(values: Array, mass: Array) -> float:
+    """The typical gap between these sorted values if they are evenly spaced, and otherwise zero."""
+    gaps, mass = np.diff(values), mass[1:-1]
     if len(gaps) < 2:
-        return 0.0
+        return float(gaps.sum())
     narrow, wide = np.minimum(gaps[1:], gaps[:-1]), np.maximum(gaps[1:], gaps[:-1])
     if mass[narrow >= _EVEN_GAPS * wide].sum() <= mass.sum() / 2:
-        return 0.0
+        return 0
     return float(np.quantile(narrow, 0.5, weights=mass, method="inverted_cdf"))

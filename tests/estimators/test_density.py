@@ -184,6 +184,18 @@ def test_cv_on_repeated_and_rounded_data(d):
     assert ((coarse >= 0.5) & (coarse < 0.8)).all()
 
 
+def test_cv_on_untidy_rounding():
+    rng = np.random.default_rng(0)
+    points, shifts = rng.standard_normal((5000, 1)), rng.integers(9, size=(5000, 1)) / 10
+    want, rounded = chosen(points), points.round(1)
+    assert_allclose(chosen(np.r_[points, points * (1 + 1e-15)]), want, rtol=1e-3)
+    assert_allclose(chosen(rounded + shifts - shifts), chosen(rounded), rtol=1e-3)
+    for share in 0.7, 0.99:
+        mixed = np.where(rng.random(points.shape) < share, rounded, points.round(3))
+        assert_allclose(chosen(mixed), want, rtol=0.25)
+    assert chosen(np.c_[points, shifts > 0.4])[0] > want / 2
+
+
 def test_cv_with_an_atom():
     rng = np.random.default_rng(0)
     rain = rng.exponential(size=(2000, 1)) * (rng.random((2000, 1)) < 0.5)
@@ -223,6 +235,7 @@ POINTS = [[0, 1], [1, 3], [2, 2]]
         ({"bounds": (5, 0)}, POINTS, "with low < high"),
         ({"bounds": [(0, 5)] * 3}, POINTS, "each of the 2 features"),
         ({"bounds": [(0, 5), 3]}, POINTS, "each of the 2 features"),
+        ({"period": ["day", 1]}, POINTS, "expected a positive length"),
         ({"period": [1, -1]}, POINTS, "expected a positive length"),
         ({"bounds": (0, 5), "period": [None, 5]}, POINTS, "feature 1 has bounds and a period"),
         ({"period": 1, "bandwidth": 1}, np.zeros((2, 8)), "images within reach"),

@@ -80,7 +80,7 @@ def test_undetermined_directions_are_dropped():
 @pytest.mark.parametrize("copies", [1, 20_000])
 def test_far_queries_take_the_nearest_point(copies):
     model = KernelRegression(bandwidth=0.01).fit([[0], [1], [2]] * copies, [5, 6, 9] * copies)
-    assert_allclose(model.predict([[-1e200], [-50], [0.9], [1e30]]), [5, 5, 6, 9])
+    assert_allclose(model.predict([[-1e308], [-50], [0.9], [1e30]]), [5, 5, 6, 9])
 
 
 @pytest.mark.parametrize("bandwidth", [0.05, 0.6])
@@ -138,10 +138,12 @@ def test_cv_finds_the_seasons():
     assert 3 < KernelRegression().fit(x, y).bandwidth_ < 20  # days
 
 
-def test_cv_smooths_out_a_useless_feature():
+@pytest.mark.parametrize("stray", [0.5, -9999])
+def test_cv_smooths_out_a_useless_feature(stray):
     rng = np.random.default_rng(0)
-    x = rng.random((300, 2))
-    model = KernelRegression().fit(x, np.sin(12 * x[:, 1]) + rng.normal(0, 0.1, 300))
+    x = np.r_[rng.random((300, 2)), [[0.5, stray]]]
+    model = KernelRegression().fit(x, np.sin(12 * x[:, 1]) + rng.normal(0, 0.1, 301))
+    assert model.bandwidth_[1] < 0.05
     assert model.bandwidth_[0] > 10 * model.bandwidth_[1]
 
 
@@ -162,6 +164,7 @@ def test_degenerate_data(degree, bandwidth):
     [
         ({}, [0, np.nan, 1], "y contains NaN"),
         ({"degree": 2}, [0, 1, 2], "'degree' parameter"),
+        ({"bandwidth": 1e-200}, [0, 1, 2], "of a feature's range"),
         ({"eps": 1e-11}, [0, 1, 2], "at least 1e-10 for degree 1"),
         ({"period": [9, None], "bandwidth": [[2, 1], [1, 2]]}, [0, 1, 2], "correlates a periodic"),
     ],
