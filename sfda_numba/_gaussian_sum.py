@@ -24,10 +24,8 @@ _CONTRASTS = np.array([1e-3, 3e-3, 1e-2, 3e-2, 0.1])
 _LEAST_GRID_EPS, _GREATEST_GRID_EPS = 5e-12, 1e-2
 # A grid may have this many nodes for each point, within these limits: 64 to 256 MB.
 _NODES_PER_POINT, _FEW_NODES, _MOST_NODES = 32, 2**23, 2**25
-# Its box leaves out this share of a sample at each end, and then grows by some bandwidths.
-_STRAYS, _SAMPLE, _MARGIN = 5e-4, 2**14, 1
-# With `atol`, it reaches this many margins beyond all the points.
-_PLOT_MARGIN = 4
+# Its box leaves out this share of a sample at each end, and then grows by a bandwidth.
+_STRAYS, _SAMPLE = 5e-4, 2**14
 # A sum that is lost in the grid's error is raised to this fraction of it, to have a logarithm.
 _FLOOR = 1e-3
 
@@ -92,6 +90,7 @@ class GaussianSum:
         self._weights, self._values, self._eps = weights, values, eps
         #: `atol`, as a fraction of the kernel's peak.
         self._slack = math.exp(min(math.log(atol) - self.log_peak, 0)) if atol else 0.0
+        self._slack *= self._slack > _LEAST_GRID_EPS  # no grid could make use of less
         self._grid: StoredGrid | None = None
 
     def log_density(self, queries: Array, workers: int) -> Array:
@@ -99,6 +98,16 @@ class GaussianSum:
         if not self._suits_grid(queries):
             return self._by_index(queries, workers)
         log_pdf, is_left = self._by_grid(queries, 0, workers)
+        if self._slack and is_left.any():
+            # Far from the points' box, a bound on the density is itself within `atol`.
+            (rows,), side = is_left.nonzero(), self._side
+            with np.errstate(over="ignore"):
+                gaps = (
+                    queries[rows] - queries[rows].clip(side.low, side.high)
+                ) / self.whitening.widths
+                log_bounds = -np.square(gaps).sum(axis=1) / 2
+            log_pdf[rows] = self.log_peak + log_bounds
+            is_left[rows] = ~(log_bounds <= math.log(self._slack))
         if is_left.any():
             log_pdf[is_left] = self._by_index(queries[is_left], workers)
         return log_pdf
@@ -167,14 +176,19 @@ class GaussianSum:
         return bool(self._plan.block.seconds < seconds)
 
     @functools.cached_property
+    def _side(self) -> Side:
+        points = self.whitening.points
+        return Side.of(points.T.copy(), np.arange(len(points)))
+
+    @functools.cached_property
     def _plan(self) -> GridPlan | None:
         """A grid around all the points if it is for `atol`, or else around all but the strays."""
         points, widths = self.whitening.points, self.whitening.widths
-        side = Side.of(points.T.copy(), np.arange(m := len(points)))
-        margins = np.outer([-_MARGIN, _MARGIN], widths)
+        side, m, margins = self._side, len(points), np.outer([-1, 1], widths)
         boxes = [np.quantile(points[:: 1 + m // _SAMPLE], [_STRAYS, 1 - _STRAYS], axis=0) + margins]
         if self._slack:
-            boxes.insert(0, np.array([side.low, side.high]) + _PLOT_MARGIN * margins)
+            reach = math.sqrt(-2 * math.log(self._slack))
+            boxes.insert(0, np.array([side.low, side.high]) + reach * margins)
         nodes = min(max(_NODES_PER_POINT * m, _FEW_NODES), _MOST_NODES)
         # No sum exceeds the peak, so half of the slack settles every row.
         tolerances = np.maximum(_CONTRASTS * self._eps, self._slack / 2).clip(

@@ -23,10 +23,11 @@ from ._smoother import Smoother
 _EPS = 1e-6
 # The search scans the bandwidth's logarithm in these steps, and finds it to this tolerance.
 _STEP, _TOLERANCE = math.log(2), 0.06
-# Data with two scales have two minima, so the scan goes on until the loss has risen by this much.
+# A signal with two scales has two minima, so its scan goes on until the loss has risen by this.
 _DECISIVE_RISE = 0.1
-# One axis is scanned until this rise, which takes it across a plateau.
-_SLIGHT_RISE = 0.01
+# A density, or one axis of a regression, is scanned until this rise, which takes it over a plateau.
+_SLIGHT_RISE = 0.02
+_NORMAL_QUARTILE_RANGE = 1.349
 # A kernel of this many spreads is flat across the data.
 _MOST_SPREADS = 64
 # Wider kernels would gain little, and have many images. This is a fraction of an axis's length.
@@ -83,7 +84,7 @@ def density_bandwidth(
     if len(points) == 1:
         return spread
     start = 2 * spread * rule_factor("scott", share, *points.shape)
-    return _search(trial, start.clip(least, most), least, most, _DECISIVE_RISE)
+    return _search(trial, start.clip(least, most), least, most, _SLIGHT_RISE)
 
 
 def regression_bandwidth(
@@ -125,6 +126,9 @@ def regression_bandwidth(
     most = np.minimum(_MOST_SPREADS * widths, _MOST_LENGTHS * domain.lengths)
     gaps = np.diff(np.sort(points, axis=0), axis=0)
     least = np.minimum(_LEAST_GAPS * gaps.min(axis=0, where=gaps > 0, initial=np.inf), most)
+    # A fill value would inflate its feature's spread, and start the search far from the others.
+    robust = np.subtract(*np.quantile(points, [0.75, 0.25], axis=0)) / _NORMAL_QUARTILE_RANGE
+    widths = np.where(robust > 0, np.minimum(robust, widths), widths)
     widths = _search(trial, widths.clip(least, most), least, most, _DECISIVE_RISE)
     if 1 < len(axes) <= _MOST_SEARCHED_AXES:
         for axis in axes:
@@ -198,9 +202,10 @@ def _lattice(column: Array, share: Array) -> tuple[Array, float]:
     if mass[is_common].sum() < _LATTICE_SHARE or is_common.sum() < _LEAST_LATTICE:
         return column, 0
     common = values[is_common]
-    step = _even_step(common, mass[is_common])
+    if not (step := _even_step(common, mass[is_common])):
+        return column, 0
     nearest = common[(common[1:] / 2 + common[:-1] / 2).searchsorted(column)]
-    return np.where(abs(column - nearest) <= step / 2, nearest, column), step
+    return nearest + np.rint((column - nearest) / step) * step, step
 
 
 def _even_step(values: Array, mass: Array) -> float:

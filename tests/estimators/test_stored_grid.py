@@ -51,7 +51,7 @@ def test_leave_one_out(d, h, kind):
 
 def test_atol_settles_the_tails():
     points, _ = sample("normal", 2)
-    x = np.random.default_rng(0).uniform(-4, 4, (5000, 2)) + 1e6
+    x = np.random.default_rng(0).uniform(-7, 7, (5000, 2)) + 1e6
     total = GaussianSum(points, np.full(2, 0.1), None, 1e-8, atol=1e-5)
     got = total.log_density(x, workers=2)
     assert "_index" not in vars(total)
