@@ -100,12 +100,10 @@ class GaussianSum:
         log_pdf, is_left = self._by_grid(queries, 0, workers)
         if self._slack and is_left.any():
             # Far from the points' box, a bound on the density is itself within `atol`.
-            (rows,), side = is_left.nonzero(), self._side
+            rows, side = np.flatnonzero(is_left), self._side
+            gaps = queries[rows] - queries[rows].clip(side.low, side.high)
             with np.errstate(over="ignore"):
-                gaps = (
-                    queries[rows] - queries[rows].clip(side.low, side.high)
-                ) / self.whitening.widths
-                log_bounds = -np.square(gaps).sum(axis=1) / 2
+                log_bounds = -np.square(gaps / self.whitening.widths).sum(axis=1) / 2
             log_pdf[rows] = self.log_peak + log_bounds
             is_left[rows] = ~(log_bounds <= math.log(self._slack))
         if is_left.any():
@@ -133,9 +131,8 @@ class GaussianSum:
                     eps=self._eps,
                     workers=workers,
                 )
-                log_pdf += self.whitening.log_jacobian + log_total_weight(
-                    bias[is_summed], skips_own
-                )
+                log_pdf += log_total_weight(bias[is_summed], skips_own)
+                log_pdf += self.whitening.log_jacobian
                 log_sums[is_left] = np.logaddexp(log_sums[is_left], log_pdf)
         return np.asarray(log_sums - log_total_weight(bias, True))
 
@@ -191,12 +188,11 @@ class GaussianSum:
             boxes.insert(0, np.array([side.low, side.high]) + reach * margins)
         nodes = min(max(_NODES_PER_POINT * m, _FEW_NODES), _MOST_NODES)
         # No sum exceeds the peak, so half of the slack settles every row.
-        tolerances = np.maximum(_CONTRASTS * self._eps, self._slack / 2).clip(
-            max=_GREATEST_GRID_EPS
-        )
+        tolerances = np.maximum(_CONTRASTS * self._eps, self._slack / 2)
+        tolerances = tolerances[tolerances >= _LEAST_GRID_EPS].clip(max=_GREATEST_GRID_EPS)
         plans = (
             GridPlan.of(side, box, widths, eps, nodes)
-            for eps in np.unique(tolerances[tolerances >= _LEAST_GRID_EPS]).tolist()
+            for eps in np.unique(tolerances).tolist()
             for box in boxes
         )
         return next(filter(None, plans), None)
