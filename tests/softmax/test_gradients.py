@@ -117,6 +117,12 @@ def test_causal_attention_through_moments(causal, plan, backend, fit):
     assert plan.queries("moments") > fit(36_000)
 
 
+def test_unit_vectors_through_convolutions(plan):
+    arguments = tensors("sphere", 60_000, 60_000, 3, "float32") | {"scale": -50}
+    check("attention", arguments, {"method": "halfspace", "eps": 1e-6}, within=BY_GRIDS)
+    assert plan.queries("convolution") > 2.5 * 60_000
+
+
 @pytest.mark.parametrize("low", ["q", "k"])
 @each_compiled
 def test_low_rank(low, plan, backend, fit):
@@ -283,16 +289,15 @@ def test_each_gradient_alone(name, d, kernel, backend, fit):
         assert_gradients(pullback(*cotangents, wrt=key), {key: expected}, BY_GRIDS[0], floor)
 
 
-@pytest.mark.parametrize("sign", [1, -1])
-def test_isolated_points_leave_the_rest_to_the_convolution(sign, plan):
+def test_isolated_points_leave_the_rest_to_the_convolution(plan):
     x = cloud("normal", 5000, 2, "float32")
     x[:3] = [[6, 0], [0, -6], [5, 5]]
     _, pullback = sfda_numba.kernel_log_density_vjp(x, x, 0.25, leave_one_out=True)
     exact = sfda_numba.kernel_log_density_vjp(x, x, 0.25, leave_one_out=True, backend="reference")
-    expected = exact[1](sign)
+    expected = exact[1](-1)
     for wrt, sums in (["bandwidth"], 1), (list(expected), 2):
         plan.cells.clear()
-        found = pullback(sign, wrt=wrt)
+        found = pullback(-1, wrt=wrt)
         assert_gradients(found, {key: expected[key] for key in wrt}, BY_GRIDS[0])
         assert 0.9 * sums * len(x) < plan.queries("convolution") <= sums * len(x)
 

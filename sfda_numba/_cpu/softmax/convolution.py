@@ -74,7 +74,7 @@ def solve_on_spheres(context: TreeContext, queries: Array, keys: Array) -> Array
     The tree would spread each key anew for every cell near it. `queries` are in order of id.
     """
     scores, d = context.scores, len(context.scores.gain)
-    if not 2 < d <= AXES or scores.diagonal < np.inf or context.has_cotangents:
+    if not 2 < d <= AXES or scores.diagonal < np.inf:
         return queries
     q_norms, k_norms = (np.linalg.norm(sample(x[:, :d], 64), axis=1) for x in (queries, keys.T))
     with np.errstate(all="ignore"):
@@ -97,6 +97,12 @@ def solve_on_spheres(context: TreeContext, queries: Array, keys: Array) -> Array
     if not max(points[d].max(), row_terms.max()) < _GREATEST_COUPLING:
         return queries
     gaussian = context._replace(scores=scores._replace(gain=gain, is_gaussian=True))
+    if (dv := context.results.cotangents.shape[1]) == context.values.shape[1]:
+        # The certificate needs the totals, for which these values had no room.
+        values = np.zeros((len(context.values), dv + CHANNELS))
+        values[:, :dv], values[:, dv] = context.values, 1
+        planner = context.planner._replace(channels=dv + CHANNELS)
+        gaussian = gaussian._replace(values=values, planner=planner)
     is_left = np.zeros(len(queries), bool)
     is_left[solve(gaussian, centres, points)[:, -1].astype(np.intp)] = True
     if len(lse := context.results.lse):

@@ -18,19 +18,20 @@ from .costs import COSTS
 
 # The gradient of a weight is that of its logarithm over the weight, so that mustn't underflow.
 _LEAST_BIAS = -20
+_DOUBLE = np.dtype(float)
 
 
 def attend(problem: SoftmaxProblem, method: str, wants_lse: bool, how: Execution) -> Results:
     """The results of a checked problem, in float64."""
     # The dense kernel can refuse even checked Gaussian scores, so the driver doesn't count on it.
     may_be_dense = problem.score.is_gaussian and _suits_dense(problem, "auto")
-    if may_be_dense and (results := dense.try_attend(problem, np.dtype(float), wants_lse, how)):
+    if may_be_dense and (results := dense.try_attend(problem, _DOUBLE, wants_lse, how)):
         return results
     if method == "auto" and problem.gradient_moments and not problem.is_causal:
         # Moments double the dense method's time, as double precision would.
         _, n, m, d, dv = problem.shape
-        if d <= AXES and not _is_small(n, m, d, dv, problem.eps, np.dtype(float)):
-            method = "halfspace"
+        plain, doubled = (_is_small(n, m, d, dv, problem.eps, x) for x in (problem.dtype, _DOUBLE))
+        method = "halfspace" if d <= AXES and plain and not doubled else method
     return _driver.solve(problem, method, wants_lse, how, steps, COSTS)
 
 
