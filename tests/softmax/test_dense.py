@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import sfda_numba
 from sfda_numba import attention, attention_vjp, kernel_log_density, kernel_regression
+from sfda_numba._cpu.runtime.machine import VECTOR_BYTES
 from tests.autograd import assert_gradients, cotangents_for
 from tests.softmax.cases import arrays, assert_within, cloud, gaussian_oracle, oracle
 
@@ -135,6 +136,25 @@ def test_the_backward_pass_takes_the_precision_that_it_needs(change, expected, p
     )
     assert plan.backward_dtypes == [expected]
     assert_gradients(got, want, 1e-3, floor=1)
+
+
+@pytest.mark.parametrize(
+    ("d", "rank", "scale", "forward", "backward"),
+    [
+        (24, 2, 1, "halfspace", "dense"),
+        (4, 4, 0.7, "dense", "dense"),
+        (4, 4, 20, "halfspace", "halfspace"),
+    ],
+)
+def test_each_pass_chooses_by_its_own_cost(d, rank, scale, forward, backward, plan):
+    n = int(1800 * VECTOR_BYTES**0.5)  # a little past the switch, on any processor
+    q, k = (cloud("normal", n, rank, "float32", seed) for seed in range(2))
+    q, k, v = np.pad(q, [(0, 0), (0, d - rank)]), np.pad(k, [(0, 0), (0, d - rank)]), k[::-1]
+    output, pullback = attention_vjp(q, k, np.tile(v, d // rank), scale=scale)
+    assert [x.method for x in plan.choices] == [forward]
+    pullback(output)
+    assert [x.method for x in plan.choices[1:]] == ([] if backward == "dense" else [backward] * 2)
+    assert len(plan.backward_dtypes) == (backward == "dense")
 
 
 def test_gradients_do_not_depend_on_the_workers(plan):

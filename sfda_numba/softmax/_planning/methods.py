@@ -5,8 +5,10 @@ import numpy as np
 from .._budget import DROPPED_AXES, Budget
 from .._problem import SoftmaxProblem
 from . import basis, columns
+from .cells import Planner
 from .costs import Costs
 from .forecast import pruning_pays
+from .grids import LEAST_COUPLING
 from .splines import AXES
 
 # Up to this many axes, pruning dot products can pay even without moments.
@@ -15,6 +17,12 @@ _MOST_PRUNED_AXES = 8
 _WIDE_FACTORS = 1.5, 4
 # The dense method must take this many times the tree's least time, as it uses threads better.
 _MARGIN = 1.75
+# From this many seconds, a sum has cells that gain from moments, whatever its scale.
+_LONG_SUM = 0.07
+# Where scores vary by this much, enough keys are pruned.
+_SHARP_COUPLING = 400
+# The rows that stand for all, in judging the size of a grid.
+_SAMPLE = 1024
 
 
 def may_gain(
@@ -66,12 +74,25 @@ def may_any_gain(problem: SoftmaxProblem, costs: Costs, is_backward: bool) -> bo
 def may_prune(problem: SoftmaxProblem, number: int, budget: Budget, costs: Costs) -> bool:
     """Whether the tree can gain on a batch entry's own axes."""
     d = problem.q.shape[2]
-    if d <= AXES:
+    if d < AXES or (d == AXES and _tree_pays(problem, number, budget, costs)):
         return True
     if d > _MOST_PRUNED_AXES and not problem.score.is_gaussian:
         return False
     q, k, _, bias = problem.entry(number)
     return pruning_pays(q, k, bias, problem.score, budget.tail, costs)
+
+
+@np.errstate(all="ignore")
+def _tree_pays(problem: SoftmaxProblem, number: int, budget: Budget, costs: Costs) -> bool:
+    """Whether it is likely to beat the dense method, on the most axes that moments take."""
+    (_, n, m, d, dv), (q, k, _, _) = problem.shape, problem.entry(number)
+    seconds = n * m * costs.pair_seconds(d, dv, budget)
+    if problem.score.is_gaussian or seconds > _LONG_SUM:
+        return True
+    q_half, k_half = (np.ptp(basis.sample(x, _SAMPLE), axis=0) / 2 for x in (q, k))
+    coupling = np.maximum(abs(problem.score.scale) * q_half * k_half, LEAST_COUPLING)
+    chosen = Planner.of(problem, budget, costs).grids(coupling.tolist(), n, m)
+    return bool(chosen.seconds(n + m) < seconds if chosen else coupling.sum() > _SHARP_COUPLING)
 
 
 def _reduction_pays(
@@ -84,7 +105,7 @@ def _reduction_pays(
     k = k if is_kept.all() or not is_kept.any() else k[is_kept]
     _, n, m, d, dv = problem.shape
     rank = max(basis.sampled_rank(q, k, _allowance(problem, budget)), 1)
-    if rank > AXES or not may_gain(n, m, d, dv, budget, costs, rank=rank):
+    if rank > min(d - 1, AXES) or not may_gain(n, m, d, dv, budget, costs, rank=rank):
         return False
     return not is_backward or columns.beats_backward_kernel(problem, rank, budget, costs)
 
