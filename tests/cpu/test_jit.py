@@ -92,14 +92,15 @@ def fill(arrays: Arrays, count: int, value: float):
         (np.zeros(4), np.zeros((1, 1)), 2),
         (np.zeros(4), None, 2),
         (np.zeros(4), np.zeros(1), 3),
+        (np.zeros(8)[::2], np.zeros(1), 2),
     ],
-    ids=["itemsize", "kind", "byte order", "ndim", "ndim of any dtype", "no array", "constant"],
+    ids=["itemsize", "kind", "byte order", "ndim", "any dtype", "no array", "constant", "gaps"],
 )
 @pytest.mark.skipif(numba.config.BOUNDSCHECK, reason="the types are then compared in Python")
 def test_a_key_that_misses_a_change_of_type_raises(target, other, count):
     right = np.zeros(4)
     fill(Arrays(right, np.zeros(1)), Constant(2), 1)
-    with pytest.raises(TypeError, match="its key missed a change of type"):
+    with pytest.raises(TypeError, match="was given another type or layout"):
         fill(Arrays(target, other), Constant(count), 1)
     assert not target.any()
 

@@ -76,7 +76,7 @@ def _check_constant(constant: _ConstantType, number: ir.Value, c: Any) -> Native
 
 @unbox(ViewType)
 def _borrow(view_type: ViewType, array: ir.Value, c: Any) -> NativeValue:
-    """A view of the array's memory, if it has the view's dtype and number of axes."""
+    """A view of the array's memory, if it has the view's dtype, number of axes and contiguity."""
     builder = c.builder
     view = c.context.make_helper(builder, view_type)
     native = c.context.make_helper(builder, types.Array(types.uint8, view_type.ndim, "A"))
@@ -102,9 +102,18 @@ def _borrow(view_type: ViewType, array: ir.Value, c: Any) -> NativeValue:
             dtype = as_dtype(view_type.dtype)
             require(kind, "==", ord(dtype.kind))
             require(native.itemsize, "==", dtype.itemsize)
+            require(_has_gaps(builder, native), "==", 0)
         builder.store(cgutils.true_bit, matches)
 
     return _refused_unless(builder.load(matches), view._getvalue(), view_type, c)
+
+
+def _has_gaps(builder: ir.IRBuilder, native: Any) -> ir.Value:
+    """Whether it has neighbours on its last axis that aren't so in memory."""
+    last, one = len(native.shape.type) - 1, native.nitems.type(1)
+    length, stride = (builder.extract_value(x, last) for x in (native.shape, native.strides))
+    has_pairs = builder.and_(*(builder.icmp_signed(">", x, one) for x in (length, native.nitems)))
+    return builder.and_(has_pairs, builder.icmp_signed("!=", stride, native.itemsize))
 
 
 def _is_array(value: ir.Value, c: Any) -> ir.Value:
@@ -120,6 +129,6 @@ def _field(builder: ir.IRBuilder, start: ir.Value, offset: int, content: ir.Type
 def _refused_unless(matches: ir.Value, value: ir.Value, expected: types.Type, c: Any) -> Any:
     is_error = c.builder.not_(matches)
     with cgutils.if_unlikely(c.builder, is_error):
-        message = f"a kernel was compiled for {expected}, and its key missed a change of type"
+        message = f"a kernel was compiled for {expected}, and was given another type or layout"
         c.pyapi.err_set_string("PyExc_TypeError", message)
     return NativeValue(value, is_error)
