@@ -92,6 +92,9 @@ class Sums(NamedTuple):
         self, found: Moments, values: Array, bias: Array, unit: float, reach: float
     ) -> Moments:
         problem, (batch, _, m, d, dv) = self.problem, self.problem.shape
+        if self.request.wanted <= {"q", "v"} and reach <= USUAL_TAIL_REACH:  # these need no δ
+            means, lse = self._transposed(problem, values[..., :dv], bias, None)
+            return found._replace(v=self._shared(means, unit * np.exp(lse + problem.bias)))
         cotangents, moments = namespace(bias).empty((batch, m, dv + 1)), None
         cotangents[..., :dv], cotangents[..., dv] = problem.v, -1
         if self.request.wants("k", *KERNEL) or reach > USUAL_TAIL_REACH:
