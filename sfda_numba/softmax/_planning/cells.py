@@ -26,13 +26,13 @@ ROUNDING = 2.0**-50
 MARGIN = 0.999
 #: Beyond this depth, cuts go by the queries' ranks, so that even wild outliers end the recursion.
 DEEP = 60
+#: The typical number of queries in a leaf.
+LEAF = 100
 
 # A cell with more queries than this is split even if its keys are few, as its halves may drop more.
 _MOST_QUERIES = 2**15
 # A leaf's split has to be expected to spare this fraction of the pairs, beyond its own cost.
 _GAIN = 0.3
-# The typical number of queries in a leaf.
-_LEAF = 100
 # The leaves of a large cell differ, and the costliest count most. So on average they keep no fewer
 # keys than this far from `near` to m, on a logarithmic scale.
 _LEAST_EXPONENT = 0.45
@@ -82,7 +82,7 @@ class Planner(NamedTuple):
         """The best grids for a cell, if any will do."""
         options = grids.plans(coupling, self.channels, self.steps, self.costs)
         if self.masked_keys:
-            options = [x.in_chunks(n * self.masked_keys / 2 * self.pair_seconds) for x in options]
+            options = [x.in_chunks(n * self.leaf_seconds(self.masked_keys / 2)) for x in options]
         return min(options, key=lambda option: option.seconds(n + m), default=None)
 
     def grids_before_pairs(self, n: int, m: int, coupling: Sequence[float]) -> GridPlan | None:
@@ -117,7 +117,7 @@ class Planner(NamedTuple):
 
         A leaf keeps a number of keys between `near` and m, which shrinks with its box.
         """
-        exponent = max(min(_LEAF / n, 1) ** (1 / self.d), _LEAST_EXPONENT)
+        exponent = max(min(LEAF / n, 1) ** (1 / self.d), _LEAST_EXPONENT)
         return float(n * self.leaf_seconds(near * (m / near) ** exponent))
 
     def leaf_seconds(self, keys: Counts) -> Any:
