@@ -78,22 +78,17 @@ class GridBlock(NamedTuple):
     def add(self, weights: Array, sums: Array, pool: ForkJoinPool) -> None:
         """Add the block's product with each row of `weights` to that row of `sums`."""
         for column, total in zip(weights, sums, strict=True):
-            grid = self._spread(column, pool)
+            grid = self.spread(column, pool)
             convolve_axes(grid, self.lattice, self.spline.taps, pool)
-            pool.map(functools.partial(self._interpolate, grid, total), self.queries.pieces)
+            pool.map(functools.partial(self.interpolate, grid, total), self.queries.pieces)
             pool.advance(self.queries.size)
 
-    def _workspace(self) -> Workspace:
-        return cast(
-            Workspace, reused((Workspace.allocate, self.spline.order, len(self.lattice.centre)))
-        )
-
-    def _spread(self, weights: Array, pool: ForkJoinPool) -> Array:
-        """Subgrids are added in a fixed order, so the sums don't depend on the workers."""
+    def spread(self, weights: Array, pool: ForkJoinPool) -> Array:
+        """The weights' grid. Subgrids are added in a fixed order, whatever the workers."""
         order, every = self.spline.order, self.points.pieces
         grid = aligned(np.float64, *grids.shape(self.lattice))
 
-        def spread(piece: Piece) -> Array | None:
+        def spread_piece(piece: Piece) -> Array | None:
             is_first = piece is every[0]  # it needs no subgrid
             target = grid if is_first else aligned(np.float64, *grid[piece.window].shape)
             lattice = self.lattice._replace(strides=grids.strides_of(np.array(target.shape)))
@@ -106,15 +101,22 @@ class GridBlock(NamedTuple):
             return None if is_first else target
 
         for some in pieces(len(every), 2 * pool.workers):  # few subgrids are held at once
-            for piece, subgrid in zip(every[some], pool.map(spread, every[some]), strict=True):
+            subgrids = pool.map(spread_piece, every[some])
+            for piece, subgrid in zip(every[some], subgrids, strict=True):
                 if subgrid is not None:
                     grid[piece.window] += subgrid
         return grid
 
-    def _interpolate(self, grid: Array, sums: Array, piece: Piece) -> None:
+    def interpolate(self, grid: Array, sums: Array, piece: Piece) -> None:
+        """Add the convolved grid's values at the piece's points to their rows of `sums`."""
         order, queries = self.spline.order, (piece.coordinates, piece.rows)
         work = self._workspace()
         stencils.interpolate(Constant(order), *queries, grid.ravel(), self.lattice, work, sums)
+
+    def _workspace(self) -> Workspace:
+        return cast(
+            Workspace, reused((Workspace.allocate, self.spline.order, len(self.lattice.centre)))
+        )
 
 
 def _in_pieces(side: Side, lattice: Lattice, is_sorted: bool, size: int) -> Pieces:

@@ -49,7 +49,7 @@ class StoredGrid:
     def __init__(self, plan: GridPlan, weights: Array, widths: Array, workers: int) -> None:
         block = GridBlock.of(plan.block, widths, plan.spline, plan.longest_sum)
         pool = ForkJoinPool(workers)
-        self._grid = block._spread(weights, pool)
+        self._grid = block.spread(weights, pool)
         convolve_axes(self._grid, block.lattice, block.spline.taps, pool)
         self._block = block._replace(points=block.queries)  # the points aren't needed again
         self._low, self._high = plan.block.queries.low, plan.block.queries.high
@@ -64,7 +64,7 @@ class StoredGrid:
 
         def interpolate(part: slice) -> None:
             coordinates = np.array(queries.take(rows[part], 0).T, float, order="C")
-            self._block._interpolate(self._grid, sums, Piece(coordinates, rows[part], ()))
+            self._block.interpolate(self._grid, sums, Piece(coordinates, rows[part], ()))
 
         if len(rows) > self._task:
             ForkJoinPool(workers).map(interpolate, pieces(len(rows), self._task))
