@@ -27,8 +27,8 @@ class gaussian_kde(scipy.stats.gaussian_kde):
     """``scipy.stats.gaussian_kde``, evaluated in far less than quadratic time.
 
     The bandwidth rules, the attributes, ``resample`` and the other integrals are inherited. The
-    first evaluation indexes a copy of the data, so to change the data, assign to ``dataset``
-    instead of writing into it.
+    data are copied, and are read-only once an evaluation has indexed them. To change them, assign
+    to ``dataset``.
 
     Parameters
     ----------
@@ -55,6 +55,8 @@ class gaussian_kde(scipy.stats.gaussian_kde):
     array([-32723.76])
     """
 
+    dataset: Array
+    cho_cov: Array
     # Some subclasses of SciPy's class never call its constructor.
     eps: float | None = None
     #: The attributes from which the sum was made, and the sum.
@@ -69,7 +71,7 @@ class gaussian_kde(scipy.stats.gaussian_kde):
         eps: float | None = None,
     ) -> None:
         self.eps = None if eps is None else tolerance(eps, np.dtype(float))
-        super().__init__(dataset, bw_method, weights)
+        super().__init__(np.array(dataset), bw_method, weights)
 
     def logpdf(self, x: ArrayLike) -> NDArray[Any]:
         """The log density (m,) at `x`, of shape (d, m) or (d,). NaN where `x` isn't finite."""
@@ -123,12 +125,25 @@ class gaussian_kde(scipy.stats.gaussian_kde):
 
     def _sum(self) -> GaussianSum:
         """It is made again if any attribute that SciPy would read has been replaced."""
-        sources = self.dataset, self.weights, self.cho_cov, self.eps
-        if self._cache is None or not all(map(operator.is_, sources, self._cache[0])):
+        if self._cache is None or not all(map(operator.is_, self._sources(), self._cache[0])):
+            # The sum would miss a write into one of them.
+            arrays = map(_read_only, (self.dataset, self.weights, self.cho_cov))
+            self.dataset, self._weights, self.cho_cov = arrays
             points, weights = _weighted_points(self.dataset, self.weights)
             factor = self.cho_cov if self.d > 1 else self.cho_cov[0]
-            self._cache = sources, GaussianSum(points, factor, weights, self._tolerance())
+            self._cache = self._sources(), GaussianSum(points, factor, weights, self._tolerance())
         return self._cache[1]
+
+    def _sources(self) -> tuple[Any, ...]:
+        return self.dataset, self.weights, self.cho_cov, self.eps
+
+
+def _read_only(array: Array) -> Array:
+    """A copy, unless it already owns its memory and is read-only."""
+    if array.flags.writeable or not array.flags.owndata:
+        array = np.array(array)
+        array.flags.writeable = False
+    return array
 
 
 def _weighted_points(dataset: Array, weights: Array) -> tuple[Array, Array | None]:

@@ -45,6 +45,21 @@ def test_changes_after_an_evaluation_are_seen():
         assert_allclose(ours.logpdf(x), theirs.logpdf(x), rtol=0, atol=1e-8)
 
 
+def test_a_write_is_never_missed():
+    data = np.random.default_rng(0).standard_normal(50)
+    kde, want = gaussian_kde(data), scipy.stats.gaussian_kde(data)(0)
+    data += 1
+    assert_allclose(kde(0), want)
+    kde.dataset = data[None]
+    assert_allclose(kde(1), want)
+    data += 1
+    for array in kde.dataset, kde.weights, kde.cho_cov:
+        with pytest.raises(ValueError, match="read-only"):
+            array *= 2
+    kde.set_bandwidth()
+    assert_allclose(kde(1), want)
+
+
 def test_marginal_and_product():
     a, b = np.random.default_rng(0).standard_normal((2, 3, 200))
     options = {"bw_method": 0.3, "weights": abs(b[0])}
