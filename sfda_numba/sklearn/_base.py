@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,9 +13,11 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from .._core.problems import Array
 
+Evaluator = TypeVar("Evaluator")
 
-class KernelEstimator(BaseEstimator):
-    """The fitted attributes are plain arrays. `_prepare` derives `_evaluator` from them."""
+
+class KernelEstimator(BaseEstimator, Generic[Evaluator]):
+    """The fitted attributes are plain arrays. The evaluator derived from them isn't stored."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "bandwidth": [
@@ -31,17 +33,39 @@ class KernelEstimator(BaseEstimator):
         ],
     }
 
-    n_jobs: int | None
+    #: The parameters that the evaluator reads, so that a change of one needs no new fit.
+    _live_parameters: ClassVar[tuple[str, ...]]
 
-    def _prepare(self) -> None:
+    n_jobs: int | None
+    bandwidth_: float | Array
+    #: The settings from which the evaluator was made, and the evaluator.
+    _prepared: tuple[list[Any], Evaluator]
+
+    def _new_evaluator(self) -> Evaluator:
         raise NotImplementedError
 
+    def _prepare(self) -> None:
+        self._prepared = self._settings(), self._new_evaluator()
+
+    def _settings(self) -> list[Any]:
+        live = [getattr(self, name) for name in self._live_parameters]
+        return [np.asarray(self.bandwidth_).tolist(), *live]
+
+    def _evaluator(self) -> Evaluator:
+        """For the present settings: scikit-learn reads them at each call, as unpickling does."""
+        if self._prepared[0] != self._settings():
+            self._validate_params()
+            self._prepare()
+        return self._prepared[1]
+
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_evaluator")
+        return hasattr(self, "_prepared")
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {name: value for name, value in state.items() if name != "_evaluator"}
+        # A fit that failed may have left a bandwidth, which marks a stored estimator as fitted.
+        dropped = "_prepared" if "_prepared" in state else "bandwidth_"
+        return {name: value for name, value in state.items() if name != dropped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -55,7 +79,7 @@ class KernelEstimator(BaseEstimator):
     def _start_fit(self) -> None:
         """Check the parameters and forget any fit, so that a failure leaves it unfitted."""
         self._validate_params()
-        for name in "_evaluator", "bandwidth_":
+        for name in "_prepared", "bandwidth_":
             self.__dict__.pop(name, None)
 
     def _queries(self, X: ArrayLike) -> Array:

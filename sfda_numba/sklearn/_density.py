@@ -21,7 +21,7 @@ from ._mixtures import Density
 from ._selection import density_bandwidth
 
 
-class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
+class KernelDensity(KernelEstimator[Density], sklearn.neighbors.KernelDensity):
     """A Gaussian kernel density estimate, whose tolerance holds on every row.
 
     Parameters
@@ -29,7 +29,7 @@ class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
     bandwidth : float, array_like of shape (d,) or (d, d), or {'scott', 'silverman', 'cv'}
         The kernel's standard deviation for all axes or for each, or its covariance, in the data's
         units. A name gives a multiple of each axis's standard deviation: by a rule of thumb, or
-        for 'cv' the one with the greatest leave-one-out likelihood.
+        for 'cv' the one with the greatest leave-one-out likelihood, apart from outliers and atoms.
     rtol, atol : float, optional
         Each density `f` is within ``atol + rtol * f``. An `rtol` below 1e-12 is taken as that.
     bounds : sequence of (low, high) or None, optional
@@ -85,6 +85,7 @@ class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
         "kernel": [StrOptions({"gaussian"})],
         "metric": [StrOptions({"euclidean", "l2"})],
     }
+    _live_parameters = "rtol", "atol"
 
     def __init__(
         self,
@@ -137,11 +138,7 @@ class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
     def score_samples(self, X: ArrayLike) -> NDArray[np.float64]:
         """The log density (n,) at each row of `X` (n, d). It is ``-inf`` out of bounds."""
         queries = self._queries(X)
-        # scikit-learn reads the tolerances at each call, so a change needs no new fit.
-        if (self._evaluator.rtol, self._evaluator.atol) != (self.rtol, self.atol):
-            self._validate_params()
-            self._prepare()
-        return self._evaluator.log_density(queries, self._workers)
+        return self._evaluator().log_density(queries, self._workers)
 
     def score(self, X: ArrayLike, y: Any = None) -> float:
         """The sum of the log densities at the rows of `X` (n, d). `y` is ignored."""
@@ -157,7 +154,7 @@ class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
         check_is_fitted(self)
         is_generator = isinstance(random_state, np.random.Generator)
         rng = random_state if is_generator else check_random_state(random_state)
-        density, (m, d) = self._evaluator, self.points_.shape
+        density, (m, d) = self._evaluator(), self.points_.shape
         # These draws are scikit-learn's, so that a seed gives the same points.
         cumulative = shares(self.weights_, m).cumsum()
         rows = cumulative.searchsorted(rng.uniform(size=n_samples) * cumulative[-1])
@@ -190,9 +187,7 @@ class KernelDensity(KernelEstimator, sklearn.neighbors.KernelDensity):
         mean = (shares(self.weights_, len(points)) * log_pdf).sum()
         return np.asarray(np.exp((mean - log_pdf) / 2))
 
-    def _prepare(self) -> None:
+    def _new_evaluator(self) -> Density:
         domain = Domain(self.points_, self.period_, self.bounds_)
         points, factor = domain.wrap(self.points_), kernel_factor(self.bandwidth_, self.points_)
-        self._evaluator = Density(
-            points, factor, self.weights_, domain, self.rtol, self.atol, self.scales_
-        )
+        return Density(points, factor, self.weights_, domain, self.rtol, self.atol, self.scales_)

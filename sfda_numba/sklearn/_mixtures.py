@@ -85,7 +85,6 @@ class Density:
         scales: Array | None = None,
     ) -> None:
         self.points, self.weights, self.domain = points, weights, domain
-        self.rtol, self.atol = rtol, atol
         self.eps = eps = max(math.log1p(rtol), LEAST_EPS[8])
         least, greatest = (1, 1) if scales is None else (scales.min(), scales.max())
         if domain.has_images:

@@ -21,7 +21,7 @@ from ._selection import regression_bandwidth
 from ._smoother import Smoother
 
 
-class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator):
+class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator[Smoother]):
     """Local linear or local constant regression, with a Gaussian kernel.
 
     Parameters
@@ -72,6 +72,7 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator):
         "degree": [Options(Integral, {0, 1})],
         "eps": [None, Interval(Real, LEAST_EPS[8], None, closed="left")],
     }
+    _live_parameters = "degree", "eps"
 
     def __init__(
         self,
@@ -91,10 +92,6 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Keep copies of `X` (m, d) and the targets `y`, (m,) or (m, t); choose the bandwidth."""
         self._start_fit()
-        if self.degree and self.eps is not None and self.eps < LEAST_LINEAR_EPS:
-            raise ValueError(
-                f"eps is {self.eps}; expected at least {LEAST_LINEAR_EPS} for degree 1"
-            )
         points, y = validate_data(self, X, y, dtype=np.float64, multi_output=True)
         targets = check_array(y, dtype=np.float64, ensure_2d=False, input_name="y")
         rows, self.weights_ = weighted_rows(sample_weight, points)
@@ -107,8 +104,15 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator):
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:
         """The fit at each row of `X` (n, d), of shape (n,) or (n, t) as the targets were."""
         queries = self._queries(X)
-        fitted = self._evaluator.predict(queries, self._workers)
+        fitted = self._evaluator().predict(queries, self._workers)
         return fitted.reshape(len(queries), *self.targets_.shape[1:])
+
+    def _validate_params(self) -> None:
+        super()._validate_params()
+        if self.degree and self.eps is not None and self.eps < LEAST_LINEAR_EPS:
+            raise ValueError(
+                f"eps is {self.eps}; expected at least {LEAST_LINEAR_EPS} for degree 1"
+            )
 
     def _data(self) -> tuple[Array, Array, Domain]:
         domain = Domain(self.points_, self.period_)
@@ -126,7 +130,7 @@ class KernelRegression(MultiOutputMixin, RegressorMixin, KernelEstimator):
         factor = rule_factor(self.bandwidth, weights, len(points), len(spread[spread > 0]))
         return np.where(spread > 0, factor * spread, 1)
 
-    def _prepare(self) -> None:
+    def _new_evaluator(self) -> Smoother:
         points, targets, domain = self._data()
         factor, eps = kernel_factor(self.bandwidth_, points), self.eps or DEFAULT_EPS[8]
-        self._evaluator = Smoother(points, targets, self.weights_, factor, domain, self.degree, eps)
+        return Smoother(points, targets, self.weights_, factor, domain, self.degree, eps)

@@ -75,6 +75,32 @@ def test_a_failed_fit_leaves_it_unfitted(estimator):
         evaluate(model, x)
 
 
+def test_a_fit_that_fails_late_is_stored_as_unfitted():
+    model = KernelRegression(period=9, bandwidth=[[2, 1], [1, 2]])
+    with pytest.raises(ValueError, match="correlates a periodic"):
+        model.fit(*data())
+    with pytest.raises(NotFittedError):
+        pickle.loads(pickle.dumps(model)).predict([[0, 0]])
+
+
+@both
+def test_a_changed_bandwidth_is_seen(estimator):
+    x, y = data()
+    model = estimator(bandwidth="scott").fit(x, y)
+    evaluate(model, x)
+    model.bandwidth_ *= 3
+    want = evaluate(estimator(bandwidth=model.bandwidth_).fit(x, y), x)
+    assert_array_equal(evaluate(model, x), want)
+
+
+def test_a_changed_degree_is_seen_before_storing_as_after():
+    x, y = data()
+    model = KernelRegression(bandwidth=0.3).fit(x, y).set_params(degree=0)
+    want = KernelRegression(bandwidth=0.3, degree=0).fit(x, y).predict(x)
+    assert_array_equal(pickle.loads(pickle.dumps(model)).predict(x), want)
+    assert_array_equal(model.predict(x), want)
+
+
 @both
 def test_a_pickle_has_only_data_and_parameters(estimator):
     x, y = data(20_000)
