@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import minimize_scalar
 
 from .._core.problems import Array
@@ -27,7 +28,7 @@ _STEP, _TOLERANCE = math.log(2), 0.06
 _DECISIVE_RISE = 0.1
 # A density, or one axis of a regression, is scanned until this rise, which takes it over a plateau.
 _SLIGHT_RISE = 0.02
-_NORMAL_QUARTILE_RANGE = 1.349
+_NORMAL_MEDIAN_DEVIATION = 0.6745
 # A kernel of this many spreads is flat across the data.
 _MOST_SPREADS = 64
 # Wider kernels would gain little, and have many images. This is a fraction of an axis's length.
@@ -35,14 +36,23 @@ _MOST_LENGTHS = 1 / 4
 # A density's kernel of this many rounding steps leaves a ripple of 1.4% between them. A
 # regression's, of this many of the least gap, keeps all distinct values apart.
 _LEAST_STEPS, _LEAST_GAPS = 1 / 2, 1 / 8
-# Differences below these fractions of a column's median, or of its quartiles' range, are noise.
-_NOISE_OF_SIZE, _NOISE_OF_SPREAD = 2.0**-46, 2.0**-30
+# Differences below these fractions of a column's median, or of its median deviation, are noise.
+_NOISE_OF_SIZE, _NOISE_OF_SPREAD = 2.0**-46, 2.0**-29
 # A value is common if it has this fraction of the weight that a typical point's value has.
 _COMMON = 0.1
 # Among other values, a lattice must hold this share of the weight, on this many nodes.
 _LATTICE_SHARE, _LEAST_LATTICE = 1 / 4, 8
 # On a lattice, most gaps are at least this fraction of the next. Among random values 1 in 9 is.
 _EVEN_GAPS = 0.8
+# A value is an atom if it has this many times the rows of the third commonest in a window of values
+# around it. The third, since two fill values are often next to each other.
+_ATOM_RATIO, _ATOM_WINDOW = 4, 7
+# A feature is discrete if this many distinct rows share its typical value.
+_LEVEL_ROWS = 4
+# A value is an outlier beyond this many median absolute deviations: 13 of a normal's deviations.
+_OUTLIER_DEVIATIONS = 20
+# The weight of the Cauchy density that explains outliers. It takes over about 5 bandwidths away.
+_CONTAMINATION = 1e-5
 # Above this leverage, the shortcut from a fit's residual to its left-out one would cancel.
 _HIGH_LEVERAGE = 0.99
 # With up to this many features, a regression's bandwidths are also searched one by one.
@@ -59,18 +69,29 @@ class Trial(NamedTuple):
 def density_bandwidth(
     points: Array, weights: Array | None, spread: Array, domain: Domain, workers: int
 ) -> Array:
-    """The multiple of the spreads with the greatest leave-one-out likelihood.
+    """The multiple of the robust spreads with the greatest leave-one-out likelihood.
 
     On rounded data, leaving out a value empties its whole cell of the lattice. So the kernel is
     normalised over the other cells, which makes the estimate a distribution on the lattice.
+
+    No bandwidth suits an atom or an outlier, so neither may decide it. An atom counts no more than
+    the values around it, and the estimate is mixed with a trace of a fixed, heavy-tailed density.
     """
     share = shares(weights, len(points))
     columns, sizes = zip(*(_lattice(column, share) for column in _snapped(points).T), strict=True)
     points, steps = np.column_stack(columns).clip(domain.low, domain.high), np.array(sizes, float)
+    for column in points.T:
+        share = shares(share * _atom_discounts(column), len(share))
     first, groups = _distinct(points)
     points, share = points[first], np.bincount(groups, share)
     points, share = points[share > 0], share[share > 0]
-    least = _LEAST_STEPS * steps
+    if len(points) == 1:
+        return spread
+    centre, robust = _robust_moments(points, share, domain.periods)
+    spread = np.where(robust > 0, robust, spread)
+    log_cauchy = -2 * np.log(np.hypot(1, (points - centre) / spread)) - np.log(np.pi * spread)
+    log_floor = math.log(_CONTAMINATION) + log_cauchy.sum(axis=1)
+    least = _LEAST_STEPS * np.where(steps > 0, steps, [*map(_level_gap, points.T)])
     most = np.maximum(np.minimum(_MOST_SPREADS * spread, _MOST_LENGTHS * domain.lengths), least)
 
     def trial(widths: Array) -> Trial:
@@ -79,10 +100,9 @@ def density_bandwidth(
         with np.errstate(divide="ignore", over="ignore", under="ignore"):
             total = np.prod(1 + 2 * np.exp(-2 * np.square(np.pi * widths / steps)))
             own_cell = np.prod(steps / widths / math.tau**0.5)
-        return Trial(math.log(total - own_cell) - (share * log_pdf).sum())
+            log_pdf = np.logaddexp(log_pdf - math.log(total - own_cell), log_floor)
+        return Trial(-(share * log_pdf).sum())
 
-    if len(points) == 1:
-        return spread
     start = 2 * spread * rule_factor("scott", share, *points.shape)
     return _search(trial, start.clip(least, most), least, most, _SLIGHT_RISE)
 
@@ -127,7 +147,7 @@ def regression_bandwidth(
     gaps = np.diff(np.sort(points, axis=0), axis=0)
     least = np.minimum(_LEAST_GAPS * gaps.min(axis=0, where=gaps > 0, initial=np.inf), most)
     # A fill value would inflate its feature's spread, and start the search far from the others.
-    robust = np.subtract(*np.quantile(points, [0.75, 0.25], axis=0)) / _NORMAL_QUARTILE_RANGE
+    robust = np.array([_median_and_deviation(x)[1] for x in points.T]) / _NORMAL_MEDIAN_DEVIATION
     widths = np.where(robust > 0, np.minimum(robust, widths), widths)
     widths = _search(trial, widths.clip(least, most), least, most, _DECISIVE_RISE)
     if 1 < len(axes) <= _MOST_SEARCHED_AXES:
@@ -182,11 +202,46 @@ def _distinct(rows: Array) -> tuple[Array, Array]:
 
 def _snapped(rows: Array) -> Array:
     """With values made equal if they differ only by the rounding of some earlier arithmetic."""
-    low, middle, high = np.quantile(rows, [0.25, 0.5, 0.75], axis=0)
-    quanta = np.maximum(_NOISE_OF_SIZE * abs(middle), _NOISE_OF_SPREAD * (high - low))
+    centre, deviation = np.transpose([*map(_median_and_deviation, rows.T)])
+    quanta = np.maximum(_NOISE_OF_SIZE * abs(centre), _NOISE_OF_SPREAD * deviation)
     quanta = np.maximum(quanta, np.spacing(abs(rows)))  # which leaves a value as it is
     quanta = np.ldexp(0.5, np.frexp(quanta)[1])
     return np.asarray(np.rint(rows / quanta) * quanta)
+
+
+def _atom_discounts(column: Array) -> Array:
+    """Factors for the rows' weights, by which an atom counts as much as the values around it."""
+    _, groups, counts = np.unique(column, return_inverse=True, return_counts=True)
+    if len(counts) < _ATOM_WINDOW:
+        return np.ones(len(column))
+    usual = np.sort(sliding_window_view(counts, _ATOM_WINDOW), axis=1)[:, -3]
+    usual = np.pad(usual, _ATOM_WINDOW // 2, mode="edge")
+    return np.where(counts > _ATOM_RATIO * usual, usual / counts, 1)[groups]
+
+
+def _median_and_deviation(column: Array) -> tuple[float, float]:
+    """The median and the median absolute deviation, with each value counted once, as a fill is."""
+    values = np.unique(column)
+    median = float(np.median(values))
+    return median, float(np.median(abs(values - median)))
+
+
+def _robust_moments(points: Array, share: Array, periods: Array) -> tuple[Array, Array]:
+    """Each feature's median, and its standard deviation without its outliers."""
+    centre, spread = np.empty((2, len(periods)))
+    for axis, column in enumerate(points.T):
+        centre[axis], deviation = _median_and_deviation(column)
+        is_kept = abs(column - centre[axis]) <= _OUTLIER_DEVIATIONS * deviation
+        (spread[axis],) = spreads(column[is_kept, None], share[is_kept], periods[[axis]])
+    return centre, spread
+
+
+def _level_gap(column: Array) -> float:
+    """The typical gap between the levels of a discrete feature of distinct rows, or else zero."""
+    values, counts = np.unique(column, return_counts=True)
+    if len(values) < 2 or np.median(counts) < _LEVEL_ROWS:
+        return 0
+    return float(np.quantile(np.diff(values), 0.5, method="lower"))
 
 
 def _lattice(column: Array, share: Array) -> tuple[Array, float]:

@@ -202,6 +202,25 @@ def test_cv_with_an_atom():
     assert 0.02 < chosen(rain, bounds=(0, None)) < 0.5
 
 
+@pytest.mark.parametrize("d", [1, 2])
+@pytest.mark.parametrize("decimals", [9, 1], ids=["continuous", "rounded"])
+@pytest.mark.parametrize(
+    ("value", "count"), [(-9999, 1), (-9999, 50), (1e20, 600), (-5, 300), (0, 400)]
+)
+def test_cv_ignores_a_fill_value_or_an_atom(value, count, decimals, d):
+    samples = np.random.default_rng(0).standard_normal((3, 1000, d)).round(decimals)
+    samples[:, :count, 0] = value
+    best = ((1000 - count) * (d + 2) / 4) ** (-1 / (d + 4))  # asymptotically, for the normal rows
+    # A sample's likelihood can have two maxima, a factor of two apart.
+    assert_allclose(np.median([*map(chosen, samples)], axis=0), best, rtol=0.4)
+
+
+def test_cv_beside_a_feature_with_uneven_levels():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1000, 1))
+    assert_allclose(chosen(np.c_[x, rng.choice([0, 1, 5, 20], 1000)])[0], chosen(x), rtol=0.5)
+
+
 def test_a_point_of_weight_zero_has_no_effect():
     points = np.random.default_rng(0).random((50, 2))
     want = KernelDensity(bounds=(0, 1)).fit(points).score_samples(points)

@@ -147,6 +147,15 @@ def test_cv_smooths_out_a_useless_feature(stray):
     assert model.bandwidth_[0] > 10 * model.bandwidth_[1]
 
 
+def test_cv_with_many_large_fill_values():
+    rng = np.random.default_rng(0)
+    x = rng.random((500, 1))
+    y = np.sin(12 * x[:, 0]) + rng.normal(0, 0.1, 500)
+    x[:200] = 1e20
+    want = KernelRegression().fit(x[200:], y[200:]).bandwidth_
+    assert_allclose(KernelRegression().fit(x, y).bandwidth_, want, rtol=0.2)
+
+
 @pytest.mark.parametrize("bandwidth", ["cv", "scott", 1])
 @pytest.mark.parametrize("degree", [0, 1])
 def test_degenerate_data(degree, bandwidth):
