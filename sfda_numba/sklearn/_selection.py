@@ -26,8 +26,8 @@ _EPS = 1e-6
 _STEP, _TOLERANCE = math.log(2), 0.06
 # A signal with two scales has two minima, so its scan goes on until the loss has risen by this.
 _DECISIVE_RISE = 0.1
-# A density, or one axis of a regression, is scanned until this rise, which takes it over a plateau.
-_SLIGHT_RISE = 0.02
+# One axis of a regression, and a density, are scanned until these rises, which pass a plateau.
+_AXIS_RISE, _DENSITY_RISE = 0.02, 0.01
 _NORMAL_MEDIAN_DEVIATION = 0.6745
 # A kernel of this many spreads is flat across the data.
 _MOST_SPREADS = 64
@@ -80,15 +80,17 @@ def density_bandwidth(
     share = shares(weights, len(points))
     columns, sizes = zip(*(_lattice(column, share) for column in _snapped(points).T), strict=True)
     points, steps = np.column_stack(columns).clip(domain.low, domain.high), np.array(sizes, float)
-    for column in points.T:
-        share = shares(share * _atom_discounts(column), len(share))
+    discounts = [*map(_atom_discounts, points.T)]
+    # A spread takes only its own feature's discounts, since few rows may be free of every atom.
+    centre, robust = _robust_moments(points, share * np.array(discounts), domain.periods)
+    spread = np.where(robust > 0, robust, spread)
+    for discount in discounts:
+        share = shares(share * discount, len(share))
     first, groups = _distinct(points)
     points, share = points[first], np.bincount(groups, share)
     points, share = points[share > 0], share[share > 0]
     if len(points) == 1:
         return spread
-    centre, robust = _robust_moments(points, share, domain.periods)
-    spread = np.where(robust > 0, robust, spread)
     log_cauchy = -2 * np.log(np.hypot(1, (points - centre) / spread)) - np.log(np.pi * spread)
     log_floor = math.log(_CONTAMINATION) + log_cauchy.sum(axis=1)
     least = _LEAST_STEPS * np.where(steps > 0, steps, [*map(_level_gap, points.T)])
@@ -104,7 +106,7 @@ def density_bandwidth(
         return Trial(-(share * log_pdf).sum())
 
     start = 2 * spread * rule_factor("scott", share, *points.shape)
-    return _search(trial, start.clip(least, most), least, most, _SLIGHT_RISE)
+    return _search(trial, start.clip(least, most), least, most, _DENSITY_RISE)
 
 
 def regression_bandwidth(
@@ -154,7 +156,7 @@ def regression_bandwidth(
         for axis in axes:
             is_free = np.arange(len(widths)) == axis
             limits = np.where(is_free, least, widths), np.where(is_free, most, widths)
-            widths = _search(trial, widths, *limits, _SLIGHT_RISE)
+            widths = _search(trial, widths, *limits, _AXIS_RISE)
         widths = _search(trial, widths, least, most, rise=0)
     return np.where(spread > 0, widths, 1)
 
@@ -226,13 +228,13 @@ def _median_and_deviation(column: Array) -> tuple[float, float]:
     return median, float(np.median(abs(values - median)))
 
 
-def _robust_moments(points: Array, share: Array, periods: Array) -> tuple[Array, Array]:
-    """Each feature's median, and its standard deviation without its outliers."""
+def _robust_moments(points: Array, weights: Array, periods: Array) -> tuple[Array, Array]:
+    """Each feature's median, and its standard deviation without outliers, for `weights` (d, m)."""
     centre, spread = np.empty((2, len(periods)))
     for axis, column in enumerate(points.T):
         centre[axis], deviation = _median_and_deviation(column)
         is_kept = abs(column - centre[axis]) <= _OUTLIER_DEVIATIONS * deviation
-        (spread[axis],) = spreads(column[is_kept, None], share[is_kept], periods[[axis]])
+        (spread[axis],) = spreads(column[is_kept, None], weights[axis, is_kept], periods[[axis]])
     return centre, spread
 
 

@@ -215,6 +215,12 @@ def test_cv_ignores_a_fill_value_or_an_atom(value, count, decimals, d):
     assert_allclose(np.median([*map(chosen, samples)], axis=0), best, rtol=0.4)
 
 
+def test_cv_when_every_row_has_an_atom():
+    rng = np.random.default_rng(0)
+    widths = chosen(rng.exponential(size=(600, 6)) * (rng.random((600, 6)) < 0.3))
+    assert 0.3 < widths.min() <= widths.max() < 1.5 * widths.min()
+
+
 def test_cv_beside_a_feature_with_uneven_levels():
     rng = np.random.default_rng(0)
     x = rng.standard_normal((1000, 1))
