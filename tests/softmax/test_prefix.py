@@ -30,6 +30,12 @@ def test_hard_keys(name, eps):
         assert_within(results, expected, v, eps)
 
 
+def test_a_huge_query_does_not_lengthen_the_sums_of_equal_keys():
+    k, q, value = np.r_[-1, np.zeros(65_000)], np.r_[1e280, 1], 1 - 2.0**-39
+    output = attention(q, k, np.full(len(k), value), eps=1e-12, method="prefix")
+    assert abs(output - value).max() < 1e-12 / 4  # the share for sums
+
+
 @pytest.mark.parametrize(
     ("options", "columns", "is_prefix"),
     [

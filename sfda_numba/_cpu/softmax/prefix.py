@@ -137,7 +137,7 @@ def _binned(
     """(2, bins, terms, channels): for each end and bin, Σ v xⁿ/n!, with x in [−1, 1] across it."""
     m = prepared.keys.shape[1]
     # Equal keys all round the same way, so a small eps needs short sums.
-    run = max(_LEAST_RUN, int(budget.weights * 2**50), 4 * shape[1])
+    run = max(_LEAST_RUN, int(budget.weights * 2**50))
 
     def total(part: slice) -> Array:
         keys, sums = prepared.keys[:, part], np.zeros(shape)
