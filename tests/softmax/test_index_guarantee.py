@@ -145,6 +145,16 @@ def test_hard_keys(name, d, eps):
     check_both(KeyIndex(k, v, eps=eps), q, k, v, eps)
 
 
+@pytest.mark.parametrize("scale", [39, 40.9, 41.5])
+def test_many_leaves_that_round_the_same_way(scale):
+    # Six axes have no moments. At these scales, a leaf weighs about one rounding of the sum.
+    k, v = np.zeros((10**6, 6)), np.full((10**6, 1), -1.0)
+    k[1:, 0], v[0] = -1, 1
+    results = KeyIndex(k, v, eps=1e-12).attention(np.eye(6)[:1], scale=scale, return_lse=True)
+    crowd = (len(k) - 1) * np.exp([-scale])
+    assert_within(results, ((1 - crowd) / (1 + crowd), np.log1p(crowd)), v, 1e-12)
+
+
 @pytest.mark.parametrize("d", [1, 2, 3])
 def test_far_queries_and_a_far_origin(d):
     q, k, v = arrays("cube", 4, 5000, d)

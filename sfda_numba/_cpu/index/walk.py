@@ -17,6 +17,7 @@ from ..runtime.jit import inline, kernel, step
 from ..runtime.scratch import aligned, padded
 from ..simd import (
     AnyView,
+    Tile,
     View,
     astype,
     clip,
@@ -95,8 +96,10 @@ class Workspace(NamedTuple):
     #: (2, ·): the query, and the factor on each axis, which is the scale or an inverse bandwidth.
     query: View
     state: View
-    #: (dv, OVERHANG): the weighted sums of the values, each spread over some lanes.
+    #: (1 + dv, OVERHANG): the sums of the weights, and of the values times them, each spread over
+    #: some lanes; and what rounding has left out of those.
     sums: View
+    carries: View
     #: (KEYS,): the scores of a leaf, and then its weights.
     weights: View
     #: (d + dv, KEYS): recent keys, laid out as in a tree.
@@ -108,7 +111,7 @@ class Workspace(NamedTuple):
 
 
 def scratch(d: int, dv: int, points: int, blocks: int) -> Workspace:
-    shapes = (2, padded(d, AXES)), (5,), (dv, OVERHANG), (KEYS,), (d + dv, KEYS)
+    shapes = (2, padded(d, AXES)), (5,), *[(1 + dv, OVERHANG)] * 2, (KEYS,), (d + dv, KEYS)
     arrays = (aligned(np.float64, *shape) for shape in shapes)
     stack, series = np.empty(DEPTH, np.intp), expansion.scratch(points, BLOCK * blocks)
     return Workspace._make([*arrays, stack, np.empty(DEPTH), series])
@@ -131,7 +134,7 @@ def solve(
     Give up and return inf if that passes `limit`, or if a query or a gain isn't `MODERATE`.
     """
     (n, d), dv, state = queries.shape, output.shape[1], work.state
-    is_gaussian = request.widths.shape[0] > 0
+    is_gaussian, c = request.widths.shape[0] > 0, span(0, OVERHANG)
     bias, offset = _normaliser(request.widths, trees, recent) if request.is_density else (0.0, 0.0)
     state[_SECONDS] = 0.0
     for i in range(n):
@@ -151,18 +154,18 @@ def solve(
 
         state[_SHIFT], state[_TOTAL], state[_ERROR] = -math.inf, 0.0, 0.0
         state[_SHARES] = _FIRST_SHARES
-        for column in range(dv):
-            work.sums[column, span(0, OVERHANG)] = 0.0
+        for channel in range(1 + dv):
+            work.sums[channel, c], work.carries[channel, c] = 0.0, 0.0
         _sum_recent(recent, is_gaussian, dv, work)
         for tree in trees:
             if tree.links.shape[0]:
                 _walk(tree, basis, d, dv, is_gaussian, request.tolerance, limit, work)
         if state[_SECONDS] > limit:
             return math.inf
+        total = lane_sum(work.sums[0, c])
         for column in range(dv):
-            total = lane_sum(work.sums[column, span(0, OVERHANG)])
-            _write(total / state[_TOTAL], output, i, column)
-        typed(lse, np.float64)[i] = (state[_SHIFT] - bias) + (math.log(state[_TOTAL]) - offset)
+            _write(lane_sum(work.sums[1 + column, c]) / total, output, i, column)
+        typed(lse, np.float64)[i] = (state[_SHIFT] - bias) + (math.log(total) - offset)
     return float(state[_SECONDS])
 
 
@@ -283,8 +286,18 @@ def _raise_shift(top: float, work: Workspace) -> None:
         state[_SHIFT] = top
         state[_TOTAL] *= shrink
         state[_ERROR] *= shrink
-        for column in range(work.sums.shape[0]):
-            work.sums[column, span(0, OVERHANG)] *= shrink
+        for channel in range(work.sums.shape[0]):
+            work.sums[channel, span(0, OVERHANG)] *= shrink
+            work.carries[channel, span(0, OVERHANG)] *= shrink
+
+
+@inline
+def _add(terms: Tile, channel: int, work: Workspace) -> None:
+    """Kahan summation, since many leaves that are alike would all round the same way."""
+    c = span(0, OVERHANG)
+    before, terms = work.sums[channel, c], terms + work.carries[channel, c]
+    work.sums[channel, c] = after = before + terms
+    work.carries[channel, c] = terms - (after - before)
 
 
 @step
@@ -320,8 +333,10 @@ def _sum_moments(
     state[_TOTAL] += unit * total
     state[_ERROR] += unit * mass * error
     state[_SHARES] += _MORE_SHARES * excess / share if excess > 0 else 0.0
+    spread = zeros(moments, span(0, OVERHANG)) + unit / OVERHANG
+    _add(spread * total, 0, work)
     for channel in range(1, moments.shape[0]):
-        work.sums[channel - 1, 0] += unit * expansion.contract(series, count, moments[channel])
+        _add(spread * expansion.contract(series, count, moments[channel]), channel, work)
         state[_SECONDS] += _MOMENT_SECONDS * count
     return True
 
@@ -356,8 +371,9 @@ def _sum_keys(
         weights[c] = exponentials = exp(weights[c] - shift)
         total += exponentials
     state[_TOTAL] += lane_sum(total)
+    _add(total, 0, work)
     for column in range(keys.shape[0] - d):
         total = zeros(weights, span(0, OVERHANG))
         for c in spans(count, OVERHANG):
             total = fma(weights[c], keys[d + column, c], total)
-        work.sums[column, span(0, OVERHANG)] += total
+        _add(total, 1 + column, work)
