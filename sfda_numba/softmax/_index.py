@@ -325,6 +325,6 @@ class KeyIndex:
         if n > 1:
             check_allocatable("the result", (n, dv or 1), dtype)
         results = np.empty((n, dv), dtype), np.empty(n)
-        request = Request(widths, scale, total_error(eps), is_density)
+        request = Request(widths, scale, total_error(eps), is_density, store.common_bias())
         is_done = forest.try_attend(store, q, request, rival, results, workers, progress)
         return results if is_done else None

@@ -184,6 +184,20 @@ def test_biases(name, d, eps):
         np.testing.assert_allclose(index.attention(q), v[[bias.argmax()] * 3], rtol=eps)
 
 
+@pytest.mark.parametrize("common", [-1e12, np.finfo(np.float32).min, 1e300])
+def test_a_bias_that_all_keys_share_rounds_no_score(common):
+    q, k, v = arrays("normal", 3, 5000, 2)
+    bias = np.where(np.arange(len(k)) % 9, float(common), -np.inf)
+    index = KeyIndex(k[:-50], v[:-50], bias=bias[:-50])
+    index.attention(q)
+    index.append(k[-50:], v[-50:], bias=bias[-50:])
+    check_gaussian(index, q, k, v, 0.3, 1e-8, bias - common)
+    output, lse = index.attention(q, scale=9, return_lse=True)
+    expected = oracle(q, k, v, 9, bias - common)
+    assert abs(output - expected[0]).max() < 1e-8
+    np.testing.assert_allclose(lse, expected[1] + common, rtol=2.0**-50)
+
+
 @pytest.mark.parametrize(
     ("distribution", "d"), [("heavy tails", 1), ("lattice", 1), ("heavy tails", 2), ("lattice", 3)]
 )

@@ -22,7 +22,7 @@ class Store(NamedTuple):
     bias: Array  # (capacity,)
     length: int
     has_bias: bool
-    #: (d + dv, 2): the least and the greatest unmasked entry of each column.
+    #: (d + dv + 1, 2): the least and the greatest unmasked entry of each column, and of the bias.
     ranges: Array
     #: Whether every unmasked key is finite, with a bias below inf; and whether there are some,
     #: and all are `MODERATE`.
@@ -32,13 +32,18 @@ class Store(NamedTuple):
     @classmethod
     def empty(cls, d: int, dv: int, dtype: np.dtype[Any]) -> "Store":
         keys, values = np.empty((0, d), dtype), np.empty((0, dv), dtype)
-        ranges = np.array([(math.inf, -math.inf)] * (d + dv))
+        ranges = np.array([(math.inf, -math.inf)] * (d + dv + 1))
         return cls(keys, values, np.empty(0), 0, False, ranges, True, False)
 
     def arrays(self) -> tuple[Array, Array, Array | None]:
         """The keys, the values and any bias."""
         m = self.length
         return self.keys[:m], self.values[:m], self.bias[:m] if self.has_bias else None
+
+    def common_bias(self) -> float:
+        """The number in the range of the bias that is nearest to zero."""
+        low, high = self.ranges.item(-1, 0), self.ranges.item(-1, 1)
+        return float(min(max(low, 0), high))
 
     def extended(self, k: Array, v: Array, b: Array | None, dtype: np.dtype[Any]) -> "Store":
         """With these rows too, in this dtype. It may share its arrays with this store."""
@@ -66,10 +71,13 @@ def _measure(
     keys: View, values: View, bias: View, start: int, stop: int, ranges: View
 ) -> tuple[bool, bool]:
     """Clear the masked rows, widen `ranges`, and return whether all is valid, and moderate."""
-    d, is_valid, is_moderate = keys.shape[1], True, True
+    d, last, is_valid, is_moderate = keys.shape[1], ranges.shape[0] - 1, True, True
     for j in range(start, stop):
         is_valid &= bias[j] < math.inf
-        for column in range(ranges.shape[0]):
+        if bias[j] > -math.inf:
+            ranges[last, 0] = min(ranges[last, 0], bias[j])
+            ranges[last, 1] = max(ranges[last, 1], bias[j])
+        for column in range(last):
             row, c = (keys[j], column) if column < d else (values[j], column - d)
             if bias[j] == -math.inf:
                 row[c] = 0
@@ -77,7 +85,7 @@ def _measure(
                 is_valid &= abs(row[c]) < math.inf
                 ranges[column, 0] = min(ranges[column, 0], row[c])
                 ranges[column, 1] = max(ranges[column, 1], row[c])
-    for column in range(ranges.shape[0]):
+    for column in range(last):
         size = max(-ranges[column, 0], ranges[column, 1])
         is_moderate &= 0 <= size < MODERATE and (column < d or size == 0 or size > 1 / MODERATE)
     return is_valid, is_moderate

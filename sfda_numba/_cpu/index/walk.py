@@ -54,8 +54,8 @@ from .tree import (
     weigh_keys,
 )
 
-# The entries of `Workspace.state`. Weights are in units of exp(shift).
-_SHIFT, _TOTAL, _ERROR, _SHARES, _SECONDS = range(5)
+# The entries of `Workspace.state`. Weights are in units of exp(common bias + shift).
+_COMMON_BIAS, _SHIFT, _TOTAL, _ERROR, _SHARES, _SECONDS = range(6)
 # A node may spend one share of the unspent tolerance. There are this many shares at first, and this
 # many more for each that is spent, so that a long walk doesn't run out.
 _FIRST_SHARES, _MORE_SHARES = 8.0, 2.0
@@ -80,6 +80,8 @@ class Request(NamedTuple):
     tolerance: float
     #: Whether `lse` is to be a Gaussian log density.
     is_density: bool
+    #: It is taken from each bias before that is added to a score, which it would otherwise round.
+    common_bias: float
 
 
 class Recent(NamedTuple):
@@ -111,7 +113,7 @@ class Workspace(NamedTuple):
 
 
 def scratch(d: int, dv: int, points: int, blocks: int) -> Workspace:
-    shapes = (2, padded(d, AXES)), (5,), *[(1 + dv, OVERHANG)] * 2, (KEYS,), (d + dv, KEYS)
+    shapes = (2, padded(d, AXES)), (6,), *[(1 + dv, OVERHANG)] * 2, (KEYS,), (d + dv, KEYS)
     arrays = (aligned(np.float64, *shape) for shape in shapes)
     stack, series = np.empty(DEPTH, np.intp), expansion.scratch(points, BLOCK * blocks)
     return Workspace._make([*arrays, stack, np.empty(DEPTH), series])
@@ -136,7 +138,8 @@ def solve(
     (n, d), dv, state = queries.shape, output.shape[1], work.state
     is_gaussian, c = request.widths.shape[0] > 0, span(0, OVERHANG)
     bias, offset = _normaliser(request.widths, trees, recent) if request.is_density else (0.0, 0.0)
-    state[_SECONDS] = 0.0
+    state[_COMMON_BIAS], state[_SECONDS] = request.common_bias, 0.0
+    bias -= request.common_bias
     for i in range(n):
         size = non_finite = 0.0
         for axis in range(d):
@@ -215,7 +218,7 @@ def _walk(
     work: Workspace,
 ) -> None:
     state, stack, tops = work.state, work.stack, work.tops
-    stack[0], tops[0], pending = 0, _top(tree, 0, d, is_gaussian, work.query), 1
+    stack[0], tops[0], pending = 0, _top(tree, 0, d, is_gaussian, work), 1
     while pending and state[_SECONDS] <= limit:
         pending -= 1
         node, top = stack[pending], tops[pending]
@@ -237,8 +240,8 @@ def _walk(
                 for row in range(d + dv):
                     prefetch(tree.keys[row, link[START] : link[STOP]])
             first, second = link[CHILD], link[CHILD] + 1
-            high = _top(tree, first, d, is_gaussian, work.query)
-            low = _top(tree, second, d, is_gaussian, work.query)
+            high = _top(tree, first, d, is_gaussian, work)
+            low = _top(tree, second, d, is_gaussian, work)
             if low > high:
                 first, second, high, low = second, first, low, high
             stack[pending], tops[pending] = second, low
@@ -254,17 +257,17 @@ def _walk(
 
 
 @inline
-def _top(tree: Tree, node: int, d: int, is_gaussian: bool, query: View) -> float:
+def _top(tree: Tree, node: int, d: int, is_gaussian: bool, work: Workspace) -> float:
     """The greatest score that a key in this node could have."""
-    box, total = tree.boxes[node], zeros(query, span(0, AXES))
+    box, total = tree.boxes[node], zeros(work.query, span(0, AXES))
     for c in spans(d, AXES):
-        x, gain = query[0, c], query[1, c]
+        x, gain = work.query[0, c], work.query[1, c]
         if is_gaussian:
             gap = maximum(maximum(box[LOW, c] - x, x - box[HIGH, c]), 0.0) * gain
             total = fma(-0.5 * gap, gap, total)
         else:
             total += maximum(gain * x * box[LOW, c], gain * x * box[HIGH, c])
-    return float(lane_sum(total) + tree.weights[node, BIAS])
+    return float(lane_sum(total) + (tree.weights[node, BIAS] - work.state[_COMMON_BIAS]))
 
 
 @inline
@@ -360,7 +363,7 @@ def _sum_keys(
             else:
                 scores = fma(gain * x, coordinates, scores)
         if bias.shape[0]:
-            scores += bias[clip(c, count)]
+            scores += bias[clip(c, count)] - state[_COMMON_BIAS]
         weights[c] = scores = where(positions(c) < count, scores, -math.inf)
         peak = maximum(scores, peak)
     if lane_max(peak) == -math.inf:
