@@ -61,18 +61,23 @@ def parse_keys(
     if keys.ndim > 2:
         raise ValueError(f"keys has shape {keys.shape}; expected (m, {d}), with no batch axes")
     k, rows = as_rows("keys", keys, d)
-    if would_round(k):
-        raise ValueError(
-            f"keys has entries of {k.dtype} that float64 would round; subtract an offset from the "
-            "keys and the queries first, or convert them to float64"
-        )
     if (values is None) != (value_shape is None):
         given, held = ("missing", "has") if values is None else ("given", "has no")
         raise ValueError(
             f"values is {given}, but the index {held} values; expected both or neither"
         )
     v = k[:, :0] if value_shape is None else _per_key("values", values, rows, value_shape)
-    return k, v, None if bias is None else _per_key("bias", bias, rows, ())[:, 0]
+    b = None if bias is None else _per_key("bias", bias, rows, ())[:, 0]
+    if b is not None and b.dtype == bool:
+        raise TypeError("bias has dtype bool; expected real numbers, with -inf to mask a key")
+    if b is not None and would_round(k):
+        k = np.where(b[:, None] == -np.inf, 0, k)  # a masked key may hold anything
+    if would_round(k):
+        raise ValueError(
+            f"keys has entries of {k.dtype} that float64 would round; subtract an offset from the "
+            "keys and the queries first, or convert them to float64"
+        )
+    return k, v, b
 
 
 def _per_key(name: str, value: Any, rows: tuple[int, ...], each: tuple[int, ...]) -> Array:

@@ -119,6 +119,11 @@ def test_masked_keys_may_hold_anything_and_bad_queries_give_nan():
     assert np.isnan(np.c_[output, lse]).tolist() == [[True] * 4, [False] * 4, [True] * 4]
 
 
+@pytest.mark.parametrize("fill", [np.int64(2**63 - 1), np.finfo(np.longdouble).max])
+def test_a_masked_key_need_not_fit_in_float64(fill):
+    assert KeyIndex(np.array([1, fill]), [3, 4], bias=[0, -np.inf]).attention(1) == 3
+
+
 @pytest.mark.parametrize("unit", [1e-310, 1e-200, 1e306])
 def test_extreme_values(unit):
     assert_answers(KeyIndex(K, V * unit), K, V * unit)
@@ -164,6 +169,8 @@ def test_other_refusals():
         KeyIndex(K, backend="cuda")
     with pytest.raises(TypeError, match="times as numbers"):
         KeyIndex(np.arange(3).astype("datetime64[D]"))
+    with pytest.raises(TypeError, match="bias has dtype bool"):
+        KeyIndex(K, V, bias=BIAS > 0)
     with pytest.raises(ValueError, match="q has shape"):
         KeyIndex(K, V).attention(V)
     with pytest.raises(ValueError, match="bandwidth"):
