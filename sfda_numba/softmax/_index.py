@@ -317,8 +317,9 @@ class KeyIndex:
             q = q.astype(dtype)
         if store.length - forest.bounds[-1] > RECENT:
             with self._lock():
-                forest, store = self._forest, self._store
-                if not store.is_moderate:
+                forest, seen, store = self._forest, store, self._store
+                # An append since then may have changed the precision, and with it eps.
+                if not store.is_moderate or store.keys.dtype != seen.keys.dtype:
                     return None
                 if store.length - forest.bounds[-1] > RECENT:
                     forest = self._forest = forest.covering(store, widths, workers)

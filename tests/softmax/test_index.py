@@ -10,6 +10,7 @@ import pytest
 
 from sfda_numba import KeyIndex, attention, kernel_log_density, kernel_regression
 from sfda_numba._cpu.index import tree
+from sfda_numba.softmax import _index
 from tests.softmax.cases import arrays, assert_within, gaussian_oracle, oracle
 
 Q, K, V = arrays("normal", 5, 3000, 2)
@@ -225,6 +226,19 @@ def test_threads_query_while_another_appends():
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
     assert_answers(index, K, V)
+
+
+def test_an_append_changes_the_precision_under_a_query(monkeypatch):
+    q, k, v = (x.astype(np.float32) for x in (Q, K, V))
+    index = KeyIndex(k, v)
+
+    def append_meanwhile(*_):
+        index.append(K, V * 1e60)
+        return np.inf
+
+    monkeypatch.setattr(_index, "rival_seconds", append_meanwhile)
+    results, values = index.attention(q, scale=5, return_lse=True), np.r_[v, V * 1e60]
+    assert_within(results, oracle(q, np.r_[k, K], values, 5), values, 1e-8)
 
 
 @pytest.mark.parametrize(("n", "d"), [(300, 2), (30_000, 1), (5, 12)])
