@@ -33,3 +33,6 @@ __all__ = [
     "sfda_vjp",
     "wy_factors",
 ]
+
+# Pickles then name the package, and don't depend on where the class is defined.
+KeyIndex.__module__ = __name__

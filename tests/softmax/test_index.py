@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ from tests.softmax.cases import arrays, assert_within, gaussian_oracle, oracle
 
 Q, K, V = arrays("normal", 5, 3000, 2)
 BIAS = np.random.default_rng(0).standard_normal(len(K))
+#: Written by release 0.1.0: some arrays, and three indexes of them. Never rewrite it.
+STORED = Path(__file__).with_name("stored_indexes.pkl")
 
 
 def assert_answers(index, k, v, bias=0.0, q=Q, eps=1e-8):
@@ -202,14 +205,20 @@ def test_a_copy_holds_the_data_and_is_independent(duplicate):
     assert_answers(other, K, V, BIAS, eps=1e-11)
 
 
-def test_the_first_format_opens_and_a_later_one_is_refused():
-    state = {"format": 1, "keys": K, "values": V, "bias": None, "eps": None}
-    state |= {"workers": -1, "progress": False, "check_values": True}
-    index = KeyIndex.__new__(KeyIndex)
-    index.__setstate__(state)
-    assert_answers(index, K, V)
+def test_stored_indexes_open():
+    (q, k, v, bias), (full, single, empty) = pickle.loads(STORED.read_bytes())
+    assert_answers(full, k, v, bias, q, eps=1e-11)
+    assert single.attention(q.astype(np.float32)).dtype == np.float32
+    np.testing.assert_allclose(single.attention(q, scale=5), oracle(q, k, v, 5)[0][:, 0], atol=1e-5)
+    empty.append(k)
+    assert abs(empty.kernel_log_density(q, 0.2) - gaussian_oracle(q, k, v, 0.2)[1]).max() < 1e-8
+
+
+def test_a_pickle_names_no_private_module_and_a_later_format_is_refused():
+    index = KeyIndex(K, V)
+    assert b"sfda_numba." not in pickle.dumps(index)
     with pytest.raises(ValueError, match="upgrade"):
-        index.__setstate__(state | {"format": 2})
+        index.__setstate__(index.__getstate__() | {"format": 2})
 
 
 def test_threads_query_while_another_appends():
