@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._backends import execution
 from .._core.arguments import (
     REAL,
     as_array,
@@ -24,12 +25,14 @@ from .._cpu.index.forest import MOST_AXES, RECENT, Forest, rival_seconds
 from .._cpu.index.store import Store
 from .._cpu.index.walk import Request
 from ._arguments import tolerance, with_columns
-from ._attention import attention
+from ._attention_arguments import validate_attention
 from ._budget import total_error
+from ._forward import forward
 from ._gaussian import kernel_log_density, kernel_regression
 from ._gaussian_arguments import bandwidths
 from ._index_arguments import as_points, as_rows, describe_invalid, parse_keys, would_round
-from ._problem import Results
+from ._inputs import SoftmaxInputs
+from ._problem import Results, Score
 
 # The version of what a pickle holds.
 _FORMAT = 1
@@ -189,12 +192,8 @@ class KeyIndex:
             raise ValueError("the index has no values; expected them, or return_lse=True")
         (q, rows), how = self._queries("q", q), self._options(workers, progress)
         scale = q.shape[1] ** -0.5 if scale is None else finite_scalar("scale", scale)
-        found: Any = self._try_walk(q, _NO_WIDTHS, scale, False, *how)
-        if not found:
-            k, v, bias = self._store.arrays()
-            options = self._keywords(*how)
-            found = attention(q, k, v, scale=scale, bias=bias, return_lse=return_lse, **options)
-            found = found if return_lse else (found, None)
+        found = self._try_walk(q, _NO_WIDTHS, scale, False, *how)
+        found = found or self._attend(q, scale, return_lse, *how)
         output = None if self._value_shape is None else found[0].reshape(rows + self._value_shape)
         return (output, found[1].reshape(rows)) if return_lse else output
 
@@ -229,7 +228,7 @@ class KeyIndex:
             fitted = found[0]
         else:
             k, v, bias = self._store.arrays()
-            fitted = kernel_regression(q, k, v, widths, log_weights=bias, **self._keywords(*how))
+            fitted = kernel_regression(q, k, v, bandwidth, log_weights=bias, **self._keywords(*how))
         return fitted.reshape(rows + self._value_shape)
 
     def kernel_log_density(
@@ -257,7 +256,7 @@ class KeyIndex:
             log_pdf = found[1]
         else:
             k, _, bias = self._store.arrays()
-            log_pdf = kernel_log_density(q, k, widths, log_weights=bias, **self._keywords(*how))
+            log_pdf = kernel_log_density(q, k, bandwidth, log_weights=bias, **self._keywords(*how))
         return cast(Array, log_pdf.reshape(rows))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -298,6 +297,18 @@ class KeyIndex:
         """Those of the one-shot functions."""
         options = {"workers": workers, "progress": progress, "check_values": self._check_values}
         return {"eps": self._eps, **options}
+
+    def _attend(
+        self, q: Array, scale: float, wants_lse: bool, workers: int, progress: bool
+    ) -> Results:
+        """The one-shot `attention`, less its parsing, which is a third of the shortest calls."""
+        k, v, bias = self._store.arrays()
+        dtype, rows, each = result_dtype((q, k)), q.shape[:1], v.shape[1:]
+        check_allocatable("the result", rows + each, dtype)
+        rest = Score(scale), len(k), tolerance(self._eps, dtype), dtype, "auto"
+        inputs = SoftmaxInputs(q, k, v, bias, None, (), rows, each, *rest)
+        how = execution("cpu", workers, progress, self._check_values)
+        return forward(inputs, validate_attention, wants_lse, how)
 
     def _try_walk(
         self, q: Array, widths: Array, scale: float, is_density: bool, workers: int, progress: bool

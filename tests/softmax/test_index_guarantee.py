@@ -30,7 +30,7 @@ PRECISIONS = [(np.float32, 1e-5), (np.float64, 1e-2), (np.float64, 1e-8), (np.fl
 def always_walk(monkeypatch):
     """No batch goes to the one-shot functions, so these tests are of the tree."""
     monkeypatch.setattr(_index, "rival_seconds", lambda *_: math.inf)
-    for name in "attention", "kernel_regression", "kernel_log_density":
+    for name in "forward", "kernel_regression", "kernel_log_density":
         monkeypatch.delattr(_index, name)
 
 
