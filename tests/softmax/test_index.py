@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,10 +11,13 @@ import pytest
 
 from sfda_numba import KeyIndex, attention, kernel_log_density, kernel_regression
 from sfda_numba._cpu.index import tree
+from sfda_numba.softmax import _index
 from tests.softmax.cases import arrays, assert_within, gaussian_oracle, oracle
 
 Q, K, V = arrays("normal", 5, 3000, 2)
 BIAS = np.random.default_rng(0).standard_normal(len(K))
+#: Written by release 0.1.0: some arrays, and three indexes of them. Never rewrite it.
+STORED = Path(__file__).with_name("stored_indexes.pkl")
 
 
 def assert_answers(index, k, v, bias=0.0, q=Q, eps=1e-8):
@@ -119,6 +123,11 @@ def test_masked_keys_may_hold_anything_and_bad_queries_give_nan():
     assert np.isnan(np.c_[output, lse]).tolist() == [[True] * 4, [False] * 4, [True] * 4]
 
 
+@pytest.mark.parametrize("fill", [np.int64(2**63 - 1), np.finfo(np.longdouble).max])
+def test_a_masked_key_need_not_fit_in_float64(fill):
+    assert KeyIndex(np.array([1, fill]), [3, 4], bias=[0, -np.inf]).attention(1) == 3
+
+
 @pytest.mark.parametrize("unit", [1e-310, 1e-200, 1e306])
 def test_extreme_values(unit):
     assert_answers(KeyIndex(K, V * unit), K, V * unit)
@@ -164,6 +173,8 @@ def test_other_refusals():
         KeyIndex(K, backend="cuda")
     with pytest.raises(TypeError, match="times as numbers"):
         KeyIndex(np.arange(3).astype("datetime64[D]"))
+    with pytest.raises(TypeError, match="bias has dtype bool"):
+        KeyIndex(K, V, bias=BIAS > 0)
     with pytest.raises(ValueError, match="q has shape"):
         KeyIndex(K, V).attention(V)
     with pytest.raises(ValueError, match="bandwidth"):
@@ -194,14 +205,20 @@ def test_a_copy_holds_the_data_and_is_independent(duplicate):
     assert_answers(other, K, V, BIAS, eps=1e-11)
 
 
-def test_the_first_format_opens_and_a_later_one_is_refused():
-    state = {"format": 1, "keys": K, "values": V, "bias": None, "eps": None}
-    state |= {"workers": -1, "progress": False, "check_values": True}
-    index = KeyIndex.__new__(KeyIndex)
-    index.__setstate__(state)
-    assert_answers(index, K, V)
+def test_stored_indexes_open():
+    (q, k, v, bias), (full, single, empty) = pickle.loads(STORED.read_bytes())
+    assert_answers(full, k, v, bias, q, eps=1e-11)
+    assert single.attention(q.astype(np.float32)).dtype == np.float32
+    np.testing.assert_allclose(single.attention(q, scale=5), oracle(q, k, v, 5)[0][:, 0], atol=1e-5)
+    empty.append(k)
+    assert abs(empty.kernel_log_density(q, 0.2) - gaussian_oracle(q, k, v, 0.2)[1]).max() < 1e-8
+
+
+def test_a_pickle_names_no_private_module_and_a_later_format_is_refused():
+    index = KeyIndex(K, V)
+    assert b"sfda_numba." not in pickle.dumps(index)
     with pytest.raises(ValueError, match="upgrade"):
-        index.__setstate__(state | {"format": 2})
+        index.__setstate__(index.__getstate__() | {"format": 2})
 
 
 def test_threads_query_while_another_appends():
@@ -218,6 +235,19 @@ def test_threads_query_while_another_appends():
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, range(3)))
     assert_answers(index, K, V)
+
+
+def test_an_append_changes_the_precision_under_a_query(monkeypatch):
+    q, k, v = (x.astype(np.float32) for x in (Q, K, V))
+    index = KeyIndex(k, v)
+
+    def append_meanwhile(*_):
+        index.append(K, V * 1e60)
+        return np.inf
+
+    monkeypatch.setattr(_index, "rival_seconds", append_meanwhile)
+    results, values = index.attention(q, scale=5, return_lse=True), np.r_[v, V * 1e60]
+    assert_within(results, oracle(q, np.r_[k, K], values, 5), values, 1e-8)
 
 
 @pytest.mark.parametrize(("n", "d"), [(300, 2), (30_000, 1), (5, 12)])
