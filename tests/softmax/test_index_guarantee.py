@@ -30,7 +30,7 @@ PRECISIONS = [(np.float32, 1e-5), (np.float64, 1e-2), (np.float64, 1e-8), (np.fl
 def always_walk(monkeypatch):
     """No batch goes to the one-shot functions, so these tests are of the tree."""
     monkeypatch.setattr(_index, "rival_seconds", lambda *_: math.inf)
-    for name in "attention", "kernel_regression", "kernel_log_density":
+    for name in "forward", "kernel_regression", "kernel_log_density":
         monkeypatch.delattr(_index, name)
 
 
@@ -145,6 +145,16 @@ def test_hard_keys(name, d, eps):
     check_both(KeyIndex(k, v, eps=eps), q, k, v, eps)
 
 
+@pytest.mark.parametrize("scale", [39, 40.9, 41.5])
+def test_many_leaves_that_round_the_same_way(scale):
+    # Six axes have no moments. At these scales, a leaf weighs about one rounding of the sum.
+    k, v = np.zeros((10**6, 6)), np.full((10**6, 1), -1.0)
+    k[1:, 0], v[0] = -1, 1
+    results = KeyIndex(k, v, eps=1e-12).attention(np.eye(6)[:1], scale=scale, return_lse=True)
+    crowd = (len(k) - 1) * np.exp([-scale])
+    assert_within(results, ((1 - crowd) / (1 + crowd), np.log1p(crowd)), v, 1e-12)
+
+
 @pytest.mark.parametrize("d", [1, 2, 3])
 def test_far_queries_and_a_far_origin(d):
     q, k, v = arrays("cube", 4, 5000, d)
@@ -172,6 +182,20 @@ def test_biases(name, d, eps):
         check_both(index, q, k, v, eps, bias)
     if name == "huge":  # the exception allows anything there, but one key has all the weight
         np.testing.assert_allclose(index.attention(q), v[[bias.argmax()] * 3], rtol=eps)
+
+
+@pytest.mark.parametrize("common", [-1e12, np.finfo(np.float32).min, 1e300])
+def test_a_bias_that_all_keys_share_rounds_no_score(common):
+    q, k, v = arrays("normal", 3, 5000, 2)
+    bias = np.where(np.arange(len(k)) % 9, float(common), -np.inf)
+    index = KeyIndex(k[:-50], v[:-50], bias=bias[:-50])
+    index.attention(q)
+    index.append(k[-50:], v[-50:], bias=bias[-50:])
+    check_gaussian(index, q, k, v, 0.3, 1e-8, bias - common)
+    output, lse = index.attention(q, scale=9, return_lse=True)
+    expected = oracle(q, k, v, 9, bias - common)
+    assert abs(output - expected[0]).max() < 1e-8
+    np.testing.assert_allclose(lse, expected[1] + common, rtol=2.0**-50)
 
 
 @pytest.mark.parametrize(
