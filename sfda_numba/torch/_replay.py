@@ -51,5 +51,5 @@ def replays(function: _F) -> _F:
         return replayed((function, *keywords), values, lambda: function(*positional, **keywords))
 
     # Dynamo limits the recompilations of a code object, so each function needs its own.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return cast(_F, wrapper)
