@@ -80,6 +80,19 @@ def test_points_at_one_distance_take_few_pairs(bandwidth, leave_one_out, pairs):
     assert_within((fitted[rows], log_pdf[rows]), expected, values, 1e-8, rounding)
 
 
+@pytest.mark.parametrize("unit", [1e8, 1e12])
+def test_axes_in_unlike_units_are_not_mixed(unit):
+    """Every term of a score is small, though the norms of a query and a key are huge."""
+    q, k, v = tied("two lines", N // 2)
+    q, k = (
+        np.hstack([30 * x, cloud("normal", len(x), 2, seed=seed) * units / 3])
+        for seed, (x, units) in enumerate([(q, [unit, 1 / unit]), (k, [1 / unit, unit])])
+    )
+    output, lse = attention(q, k, v, scale=1, return_lse=True, method="halfspace")
+    rows = telling_rows(q, 8)
+    assert_within((output[rows], lse[rows]), oracle(q[rows], k, v, 1), v, 1e-8)
+
+
 def test_gradients_through_a_rotation(plan):
     q, k, v = tied("two lines")
     q, k = q + cloud("normal", N, 2) / 1000, k + cloud("normal", N, 2, seed=1) / 1000

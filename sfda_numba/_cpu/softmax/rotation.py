@@ -26,6 +26,9 @@ _MARGIN = 8
 _GAIN, _DECISIVE_GAIN = 2, 30
 # A bound on what a rotation rounds off a score, relative to the product of two norms.
 _ROUNDING = 2.0**-48
+# A rotation rounds like the product of two norms, and a plain score like its terms. The first may
+# be this many times the second, as it is for a slight tilt, but not for axes in unlike units.
+_NORMS_OVER_TERMS = 2**10
 # Beyond this, products of coordinates could overflow.
 _GREATEST = 1e150
 
@@ -72,7 +75,9 @@ def choose(cell: Cell, context: TreeContext, is_crowded: bool) -> Rotation | Non
         squares = (plain.coordinates(queries, cell.keys.T)[1] ** 2).sum(axis=1)
         is_within = 4 * size <= squares.min()
     else:
-        is_within = size < _GREATEST and abs(cell.keys[:d]).max() < _GREATEST
+        terms = gain * abs(x).max(axis=0) @ abs(y).max(axis=0)
+        is_within = size < min(_NORMS_OVER_TERMS * terms, _GREATEST)
+        is_within &= abs(cell.keys[:d]).max() < _GREATEST
     return Rotation(frame, tail) if is_within and shrinkage >= _DECISIVE_GAIN else None
 
 
