@@ -8,6 +8,7 @@ from sklearn.datasets import load_sample_image
 
 from asv_benchmarks.benchmarks.softmax_peers import cities
 from sfda_numba import kernel_log_density, kernel_regression
+from sfda_numba.softmax._planning import convolution
 from tests.softmax.cases import (
     arrays,
     assert_within,
@@ -15,6 +16,7 @@ from tests.softmax.cases import (
     each_backend,
     each_compiled,
     gaussian_oracle,
+    telling_rows,
 )
 
 
@@ -36,8 +38,22 @@ def test_a_tight_cluster_among_queries_in_empty_space(backend, fit):
     queries, points, values = arrays("normal", fit(20_000), fit(20_000), 2, np.float32)
     queries[::2] /= 100
     points /= 100
-    exact = both(queries.astype(float), points, values, 0.02, backend="reference")
-    assert_within(both(queries, points, values, 0.02, backend=backend), exact, values, 1e-5)
+    results, rows = both(queries, points, values, 0.02, backend=backend), telling_rows(queries, 200)
+    exact = both(queries[rows].astype(float), points, values, 0.02, backend="reference")
+    assert_within([x[rows] for x in results], exact, values, 1e-5)
+
+
+@pytest.mark.parametrize("m", [1, 4, 5])
+def test_a_convolution_is_planned_for_very_few_points(m, plan, monkeypatch):
+    """Otherwise it would take millions of queries for a sample to be drawn."""
+    monkeypatch.setattr(convolution, "_SECONDS_TO_SAMPLE", 0)
+    monkeypatch.setattr("sfda_numba._cpu.softmax.convolution.is_worth_planning", lambda *_: True)
+    queries, points, values = arrays("normal", 20_000, 5000, 1)
+    results = both(queries, points, values, 0.3, weights=np.arange(5000) < m)
+    assert plan.choices[0].method == "convolution"
+    rows = telling_rows(queries)
+    expected = gaussian_oracle(queries[rows], points[:m], values[:m], 0.3)
+    assert_within([x[rows] for x in results], expected, values[:m], 1e-8)
 
 
 @each_backend

@@ -30,6 +30,8 @@ _REACH = 8
 _OVERSHOOT = 1.3
 # The queries and points in that sample, and how long a plan must take to be worth one.
 _QUERIES, _POINTS, _SECONDS_TO_SAMPLE = 256, 1024, 0.08
+# The sample resolves a kernel that holds this many of its points.
+_NEIGHBOURS = 5
 
 
 class Convolution(NamedTuple):
@@ -120,7 +122,8 @@ def _sample(queries: Array, points: Array, gain: Array) -> tuple[Array, Array]:
         for z in (sample(queries, _QUERIES), sample(points, _POINTS))
     )
     squares = np.sum([np.subtract.outer(a, b) ** 2 for a, b in zip(x.T, y.T, strict=True)], axis=0)
-    variance = max(np.quantile(np.partition(squares, 4, axis=1)[:, 4], 0.25), 1)
+    last = min(_NEIGHBOURS, len(y)) - 1
+    variance = max(np.quantile(np.partition(squares, last, axis=1)[:, last], 0.25), 1)
     densities = np.exp(-squares / (2 * variance)).sum(axis=1)
     near = (squares < _REACH**2).mean(axis=1) * len(points)
     return densities / max(densities.max(), 1e-300), near
