@@ -153,12 +153,12 @@ class Place(NamedTuple):
             }
             return _mapped(give_back, call(inside), True)
 
-    def _again(self, function: Callable[..., Any], *cotangents: Any) -> Any:
+    def _again(self, function: Callable[..., Any], *cotangents: Any, wrt: Any = None) -> Any:
         given = {f"cotangent {number}": x for number, x in enumerate(cotangents)}
         other = Place.of(given, given, "cuda")
         if other and other.device not in (None, self.device):
             raise ValueError(f"a cotangent is {other}; expected it on the results' device")
-        return self.run(lambda inside: function(*inside.values()), given, given)
+        return self.run(lambda inside: function(*inside.values(), wrt=wrt), given, given)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:
