@@ -1,7 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# PyTorch's threads would spin on the cores that the other test processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # Seeded, and with no deadline because a first call compiles.
 settings.register_profile(
