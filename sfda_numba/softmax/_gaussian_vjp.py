@@ -153,12 +153,13 @@ def _backward(
             units = np.sqrt(sanitized.inputs.score.gains(d))
             jacobian = to_device(whitening / units[:, None], xp)
             d_q, d_k = d_q @ jacobian, d_k @ jacobian
+        of_kernel = {}
         if "covariance" in wanted:
             whitening = to_device(whitening, xp)
             of_kernel = {"covariance": whitening.T @ (spread + spread.T) @ whitening / 4}
         elif is_per_axis:
             of_kernel = {"bandwidth": spread.diagonal() / to_device(kernel.factor, xp)}
-        else:
+        elif "bandwidth" in wanted:
             of_kernel = {"bandwidth": trace / kernel.factor[0]}
     d_q, d_k, d_v = (x.astype(inputs.dtype, copy=False) for x in (d_q, d_k, d_v))
     of_weights = {"weights": d_weights, "log_weights": d_log_weights}
