@@ -18,6 +18,7 @@ TALL, FEW = zeros(HUGE, 2), np.ones((3, 2), "f")
 WIDE = zeros(3, 2**24)
 REQUESTS = {
     "GaussTransform": (TALL, FEW, 1),
+    "KeyIndex": (TALL,),
     "attention": (TALL, FEW, FEW),
     "attention_vjp": (zeros(2**20, 1, 2**10, 2), zeros(2**20, 3, 2), FEW),
     "merge_attention": ([zeros(2**28, 2**20)] * 2, [zeros(2**28)] * 2),

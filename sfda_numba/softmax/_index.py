@@ -119,7 +119,9 @@ class KeyIndex:
         # Queries in double precision may have this eps even if the keys are single.
         self._eps = None if eps is None else tolerance(eps, np.dtype(float))
         self._workers, self._progress, self._check_values = workers, progress, check_values
-        self._store = Store.empty(k.shape[1], v.shape[1], result_dtype((k, v)))
+        dtype = result_dtype((k, v))
+        check_allocatable("the index", (len(k), k.shape[1] + v.shape[1]), dtype)
+        self._store = Store.empty(k.shape[1], v.shape[1], dtype)
         self._forest = self._empty_forest(self._store)
         self._locks: dict[int, threading.Lock] = {}
         self.append(k, given, bias=bias)
