@@ -61,7 +61,7 @@ def packed(seed):
 #: A function, its arguments for each seed, and whether such calls can be replayed.
 CASES = {
     "chunks": (sfda, lambda seed: delta(seed, T=40, dtype="F", controls=("phase",)), True),
-    "threads": (sfda, lambda seed: in_place(seed, d=128, H=16) | {"workers": 3}, True),
+    "threads": (sfda, lambda seed: in_place(seed, d=128, H=64) | {"workers": 3}, True),
     "fused": (sfda, fused, True),
     "in place": (sfda, in_place, True),
     "in place with a control": (sfda, lambda seed: in_place(seed, controls=("rotation",)), False),
