@@ -56,7 +56,7 @@ def tied(shape, n=N):
 )
 @pytest.mark.parametrize(("dtype", "scale"), [("float32", -1e6), ("float64", 1e8)])
 def test_ties_take_few_pairs(shape, dtype, scale, pairs):
-    q, k, v = (x.astype(dtype) for x in tied(shape, 2 * N))
+    q, k, v = (x.astype(dtype) for x in tied(shape, 5 * N))
     output, lse = attention(q, k, v, scale=scale, return_lse=True, eps=1e-5)
     assert sum(pairs) < len(q) * len(k) / 5
     rows = telling_rows(q, 8)
