@@ -290,7 +290,7 @@ def test_each_gradient_alone(name, d, kernel, backend, fit):
 
 
 def test_isolated_points_leave_the_rest_to_the_convolution(plan):
-    x = cloud("normal", 5000, 2, "float32")
+    x = cloud("normal", 10_000, 2, "float32")
     x[:3] = [[6, 0], [0, -6], [5, 5]]
     _, pullback = sfda_numba.kernel_log_density_vjp(x, x, 0.25, leave_one_out=True)
     exact = sfda_numba.kernel_log_density_vjp(x, x, 0.25, leave_one_out=True, backend="reference")
