@@ -148,6 +148,10 @@ class Model:
     timeout = 600
 
     def setup(self, dtype, work):
+        from torch.backends.cpu import get_cpu_capability
+
+        if (dtype, work, get_cpu_capability()) == ("bfloat16", "training step", "AVX2"):
+            raise NotImplementedError("PyTorch's own backward pass would take minutes")
         self.stock, self.fast, self.projections = model_calls(qwen(dtype), work)
 
     @in_unit("times the fallback")
