@@ -152,6 +152,8 @@ def kernel_log_density(
     how = execution(backend, workers, progress, check_values)
     options = bandwidth, covariance, weights, log_weights, leave_one_out, eps
     inputs, kernel = parse_gaussian(queries, points, None, *options, how.backend.xp)
+    if log_weights is not None and len(inputs.k) and not kernel.weights_error:
+        inputs = inputs._replace(bias=_without_offset(inputs.masked_bias(), leave_one_out))
     _, log_pdf = forward(inputs, kernel.validate, True, how, kernel.may_try_unchecked)
     if len(inputs.k) and not kernel.weights_error:
         widths = kernel.widths.tolist()
@@ -162,6 +164,16 @@ def kernel_log_density(
             totals = log_total_weight(inputs.masked_bias(), leave_one_out)
             log_pdf -= totals.reshape(inputs.rows) if leave_one_out else totals
     return cast(Array, log_pdf)
+
+
+@np.errstate(over="ignore")
+def _without_offset(bias: Array, leave_one_out: bool) -> Array:
+    """A term that all log weights share cancels in the density, but would round its scores."""
+    top = bias.max()
+    if leave_one_out:  # the heaviest point's own query has only the others
+        second = np.where(heaviest(bias), -np.inf, bias).max()
+        top = np.where(np.isfinite(top - second), second, top)
+    return cast(Array, bias - top)
 
 
 @np.errstate(under="ignore", over="ignore")

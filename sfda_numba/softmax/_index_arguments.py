@@ -83,7 +83,11 @@ def parse_keys(
 def _per_key(name: str, value: Any, rows: tuple[int, ...], each: tuple[int, ...]) -> Array:
     """As a matrix with a row for each key."""
     array, shape = as_array(name, value, REAL), (rows[0] if rows else 1, each[0] if each else 1)
-    if array.shape not in (rows + each, shape) and (*array.shape, 1) != shape:
+    if array.shape != rows + each and shape not in (
+        array.shape,
+        (*array.shape, 1),
+        (1, *array.shape),
+    ):
         raise ValueError(f"{name} has shape {array.shape}; expected {rows + each}, as for keys")
     array = array.reshape(shape)
     if array.itemsize > 8:

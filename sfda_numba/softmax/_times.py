@@ -81,9 +81,11 @@ def _has_durations(bandwidth: Any) -> bool:
     return kind == "m" or (kind == "O" and _has_durations(np.ravel(bandwidth).tolist()))
 
 
-def _per_second(pullback: Callable[..., Gradients], rates: Array, *cotangents: Any) -> Gradients:
-    gradients = pullback(*cotangents)
-    for name in "queries", "points", "bandwidth":
+def _per_second(
+    pullback: Callable[..., Gradients], rates: Array, *cotangents: Any, wrt: Any = None
+) -> Gradients:
+    gradients = pullback(*cotangents, wrt=wrt)
+    for name in gradients.keys() & {"queries", "points", "bandwidth"}:
         x = gradients[name]
         x *= rates if x.ndim and x.shape[-1] == len(rates) else rates[0]
     return gradients
@@ -226,7 +228,7 @@ def _unit(queries: Array, points: Array, bandwidth: Array) -> np.dtype[Any] | No
                 f"{name} has the unit {unit!r}, which has no fixed length; expected weeks, days or "
                 "less"
             )
-    dtypes = (x.dtype.str.replace("m", "M", 1) for x in (queries, points) if x.dtype.kind in _KINDS)
+    dtypes = (x.dtype.str.replace("m8", "M8") for x in (queries, points) if x.dtype.kind in _KINDS)
     return np.dtype(np.result_type("M8[s]", *dtypes).str.replace("M", "m", 1))
 
 

@@ -47,11 +47,15 @@ class TextModel(Accelerated):
 
 def _parameter_names(model: type) -> list[str]:
     """Those of its `forward`. One that takes ``*args`` is taken to pass them on to its parent's."""
-    classes = (x for x in model.__mro__ if "forward" in vars(x))
-    for parameters in (inspect.signature(vars(x)["forward"]).parameters for x in classes):
-        if all(x.kind != x.VAR_POSITIONAL for x in parameters.values()):
-            return [*parameters][1:]
-    return []
+    names: dict[str, None] = {}
+    for forward in (vars(x)["forward"] for x in model.__mro__ if "forward" in vars(x)):
+        for x in [*inspect.signature(forward).parameters.values()][1:]:
+            if x.kind == x.VAR_POSITIONAL:
+                break
+            names[x.name] = None
+        else:
+            break
+    return [*names]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

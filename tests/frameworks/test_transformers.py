@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from transformers import DataCollatorWithFlattening, DynamicCache
 
 from asv_benchmarks.benchmarks.models import FAMILIES, MODELS, small_config, small_model
-from sfda_numba.transformers import _layer, accelerate, restore
+from sfda_numba.transformers import _layer, _packing, accelerate, restore
 from sfda_numba.transformers._families import LAYERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -461,3 +461,10 @@ def test_an_unsupported_layer_leaves_the_model_unchanged(attribute, message):
     with pytest.raises(NotImplementedError, match=message):
         accelerate(model)
     assert type(first) is kind
+
+
+def test_a_subclass_names_its_own_leading_arguments():
+    class Own(transformers.Qwen3NextModel):
+        def forward(self, input_ids, position_ids=None, *args, **kwargs): ...
+
+    assert _packing._parameter_names(Own)[:3] == ["input_ids", "position_ids", "attention_mask"]

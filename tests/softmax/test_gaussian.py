@@ -7,7 +7,7 @@ from scipy.stats import gaussian_kde
 from sklearn.datasets import load_sample_image
 
 from asv_benchmarks.benchmarks.softmax_peers import cities
-from sfda_numba import kernel_log_density, kernel_regression
+from sfda_numba import kernel_log_density, kernel_log_density_vjp, kernel_regression
 from sfda_numba.softmax._planning import convolution
 from tests.softmax.cases import (
     arrays,
@@ -205,3 +205,18 @@ def test_a_sentinel_point_does_not_slow_the_rest(plan, backend, fit):
     assert_within(
         [x[:30] for x in results], gaussian_oracle(queries[:30], points, values, 1), values, 1e-8
     )
+
+
+@pytest.mark.parametrize("offset", [-1e30, -1e12, 1e16])
+@pytest.mark.parametrize("leave_one_out", [False, True])
+def test_a_log_weight_that_all_points_share_changes_no_density(offset, leave_one_out):
+    x, options = np.random.default_rng(0).random((300, 2)), {"leave_one_out": leave_one_out}
+    found = kernel_log_density(x, x, 0.1, log_weights=np.full(300, offset), **options)
+    np.testing.assert_allclose(found, kernel_log_density(x, x, 0.1, **options), rtol=0, atol=1e-8)
+
+
+def test_one_gradient_of_times():
+    times = np.datetime64("2020-01-01") + np.arange(9) * np.timedelta64(700, "ms")
+    _, pullback = kernel_log_density_vjp(times, times, np.timedelta64(2, "s"))
+    expected = {"bandwidth": pytest.approx(pullback(1)["bandwidth"], rel=1e-6)}
+    assert pullback(1, wrt="bandwidth") == expected

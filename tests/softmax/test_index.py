@@ -256,3 +256,10 @@ def test_batches_of_any_size_and_any_workers(n, d):
     first, second = (KeyIndex(k, v, workers=x).kernel_regression(q, 0.3) for x in (1, 3))
     np.testing.assert_array_equal(first, second)
     assert (abs(first - kernel_regression(q, k, v, 0.3)) <= 2e-8 * abs(v).max(axis=0)).all()
+
+
+def test_one_row_of_a_line_can_be_appended():
+    keys, values = np.zeros((2, 1)), np.eye(2)
+    index = KeyIndex(keys[:1], values[:1])
+    index.append(keys[1], values[1])
+    np.testing.assert_allclose(index.attention([[1.0]]), [[0.5, 0.5]])
