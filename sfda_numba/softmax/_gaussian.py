@@ -17,6 +17,9 @@ from ._forward import forward
 from ._gaussian_arguments import Bandwidth, parse_gaussian
 from ._times import accepts_times
 
+# Log weights of this size round a score by far less than the least `eps`.
+_HARMLESS_OFFSET = 100
+
 #: Runs a function where its arrays live. `parse_gaussian` copies them, once it has centred any long
 #: doubles. The bandwidth and covariance may be on either side.
 on_device = placed(unmoved=("queries", "points", "values", "weights", "log_weights"))
@@ -152,28 +155,37 @@ def kernel_log_density(
     how = execution(backend, workers, progress, check_values)
     options = bandwidth, covariance, weights, log_weights, leave_one_out, eps
     inputs, kernel = parse_gaussian(queries, points, None, *options, how.backend.xp)
-    if log_weights is not None and len(inputs.k) and not kernel.weights_error:
-        inputs = inputs._replace(bias=_without_offset(inputs.masked_bias(), leave_one_out))
-    _, log_pdf = forward(inputs, kernel.validate, True, how, kernel.may_try_unchecked)
-    if len(inputs.k) and not kernel.weights_error:
-        widths = kernel.widths.tolist()
-        log_pdf -= sum(map(math.log, widths)) + len(widths) * math.log(math.tau) / 2
-        if weights is None and log_weights is None:
+    if not len(inputs.k) or kernel.weights_error:
+        return cast(Array, forward(inputs, kernel.validate, True, how, kernel.may_try_unchecked)[1])
+    widths = kernel.widths.tolist()
+    log_volume = sum(map(math.log, widths)) + len(widths) * math.log(math.tau) / 2
+
+    def log_density(bias: Array | None) -> Array:
+        weighted = inputs if bias is None else inputs._replace(bias=bias)
+        _, log_pdf = forward(weighted, kernel.validate, True, how, kernel.may_try_unchecked)
+        log_pdf -= log_volume
+        if bias is None:
             log_pdf -= math.log(max(len(inputs.k) - inputs.skips_own, 1))
         else:
-            totals = log_total_weight(inputs.masked_bias(), leave_one_out)
+            totals = log_total_weight(bias, leave_one_out)
             log_pdf -= totals.reshape(inputs.rows) if leave_one_out else totals
-    return cast(Array, log_pdf)
+        return cast(Array, log_pdf)
+
+    if log_weights is None:
+        return log_density(None if weights is None else inputs.masked_bias())
+    log_pdf = log_density(_without_offset(bias := inputs.masked_bias()))
+    if leave_one_out:  # the heaviest point's own query has only the others, with their own offset
+        others = np.where(is_heaviest := heaviest(bias), -np.inf, bias)
+        if -np.inf < others.max() < bias.max() - _HARMLESS_OFFSET:
+            again = log_density(_without_offset(others))
+            return np.where(is_heaviest.reshape(inputs.rows), again, log_pdf)
+    return log_pdf
 
 
 @np.errstate(over="ignore")
-def _without_offset(bias: Array, leave_one_out: bool) -> Array:
+def _without_offset(bias: Array) -> Array:
     """A term that all log weights share cancels in the density, but would round its scores."""
-    top = bias.max()
-    if leave_one_out:  # the heaviest point's own query has only the others
-        second = np.where(heaviest(bias), -np.inf, bias).max()
-        top = np.where(np.isfinite(top - second), second, top)
-    return cast(Array, bias - top)
+    return cast(Array, bias - bias.max())
 
 
 @np.errstate(under="ignore", over="ignore")

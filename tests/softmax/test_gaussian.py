@@ -220,3 +220,11 @@ def test_one_gradient_of_times():
     _, pullback = kernel_log_density_vjp(times, times, np.timedelta64(2, "s"))
     expected = {"bandwidth": pytest.approx(pullback(1)["bandwidth"], rel=1e-6)}
     assert pullback(1, wrt="bandwidth") == expected
+
+
+@pytest.mark.parametrize("gap", [1e12, 1e30])
+def test_leaving_one_out_beside_a_weight_that_dwarfs_the_rest(gap):
+    x = np.random.default_rng(0).random((6, 1))
+    found = kernel_log_density(x, x, 0.1, log_weights=[0] + [-gap] * 5, leave_one_out=True)
+    expected = [*kernel_log_density(x[:1], x[1:], 0.1), *kernel_log_density(x[1:], x[:1], 0.1)]
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-8)
